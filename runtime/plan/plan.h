@@ -1,0 +1,170 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/error.h"
+#include "support/state.h"
+#include "support/tensor_type.h"
+
+/// A compiled plan as plain data: what the compiler hands to the runtime. docs/plan-format.md describes the
+/// file.
+namespace gradplan::plan {
+
+enum class Target : uint8_t { cpu, cuda };
+
+/// The arena, each buffer in it, the constants and each thread's scratch start at a multiple of this.
+constexpr int64_t alignment(Target target) { return target == Target::cuda ? 256 : 64; }
+
+/// An input or output, bound to a pointer at call time. It needs only its element's alignment.
+struct Slot {
+  std::string name;
+  TensorType type;
+  std::vector<int64_t> strides;  ///< In elements.
+
+  bool operator==(const Slot&) const = default;
+};
+
+struct StateSlot {
+  StateVariable variable;
+  std::vector<int64_t> strides;  ///< In elements.
+
+  bool operator==(const StateSlot&) const = default;
+};
+
+enum class Space : uint8_t { state, input, output, constant, arena, status };
+
+/// Memory that launches touch.
+struct Buffer {
+  std::string name;
+  Space space = Space::arena;
+  int64_t slot = 0;    ///< For state, inputs and outputs: which one.
+  int64_t offset = 0;  ///< For the arena and the constants: where, in bytes.
+  int64_t bytes = 0;
+  int64_t first = 0;  ///< The first and last launch that touch it. Outside them, its arena bytes are free.
+  int64_t last = 0;
+  Location origin;
+
+  bool operator==(const Buffer&) const = default;
+};
+
+enum class Access : uint8_t { read, write, read_write };
+
+struct Argument {
+  int64_t buffer = 0;
+  Access access = Access::read;
+
+  bool operator==(const Argument&) const = default;
+};
+
+/// A CPU kernel. It runs the tiles [first_tile, end_tile), which are independent of all other tiles.
+using CpuKernelFunction = void (*)(void* const* arguments, void* scratch, int64_t first_tile,
+                                   int64_t end_tile);
+
+/// Generated code. On CUDA a tile is a block, and the parameters are one device pointer per argument.
+struct Kernel {
+  std::string name;
+  int64_t tiles = 1;
+  int64_t scratch_bytes = 0;  ///< CPU: per thread. CUDA: dynamic shared memory.
+  int64_t code_offset = 0;    ///< CPU: the function's place in Plan::code.
+  int64_t block_threads = 0;  ///< CUDA.
+
+  bool operator==(const Kernel&) const = default;
+};
+
+/// One operand of a library product. Its element (batch, row, column) is at
+/// offset + batch * batch_stride + row * row_stride + column * column_stride, in elements, within its buffer.
+/// One of row_stride and column_stride is 1, and the other is at least that axis's size.
+struct Matrix {
+  int64_t offset = 0;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  bool operator==(const Matrix&) const = default;
+};
+
+/// c[batch,m,n] = a[batch,m,k] x b[batch,k,n] in f32, on the launch's arguments 0 (a), 1 (b) and 2 (c).
+/// c's column_stride is 1. cuBLASLt runs it where it can; the launch's kernel is the fallback.
+struct LibraryProduct {
+  int64_t batch = 1;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Matrix a;
+  Matrix b;
+  Matrix c;
+
+  bool operator==(const LibraryProduct&) const = default;
+};
+
+struct Launch {
+  int64_t kernel = 0;
+  std::vector<Argument> arguments;
+  std::optional<LibraryProduct> product;
+  int64_t stream = 0;
+  int64_t flops = 0;
+  Location origin;
+
+  bool operator==(const Launch&) const = default;
+};
+
+/// A range check on the elements of an integer tensor.
+struct Check {
+  std::string subject;  ///< What an element is to the user, such as "label".
+  Shape shape;
+  int64_t limit = 0;  ///< Valid values are 0 to limit - 1.
+  Location origin;
+
+  bool operator==(const Check&) const = default;
+};
+
+/// The buffer in Space::status. A variant with checks writes all of it on every call. If `check` is not zero,
+/// the call has left all state as it was, and its outputs mean nothing.
+struct Status {
+  int64_t check = 0;     ///< 1 + the index of the first check that failed.
+  int64_t position = 0;  ///< The first bad element, in row-major order.
+  int64_t value = 0;
+};
+
+/// An entry compiled for one set of shapes.
+struct Variant {
+  std::vector<Slot> inputs;
+  std::vector<Slot> outputs;
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;  ///< In order.
+  std::vector<Check> checks;
+  int64_t commit_point = 0;  ///< The status is final before this launch, and no earlier one writes state.
+  int64_t live_bytes = 0;
+  int64_t recomputed_flops = 0;
+
+  bool operator==(const Variant&) const = default;
+};
+
+struct Entry {
+  std::string name;
+  std::vector<Variant> variants;  ///< The first has the main shapes.
+
+  bool operator==(const Entry&) const = default;
+};
+
+struct Plan {
+  Target target = Target::cpu;
+  std::string arch;  ///< "x86-64-v3", "x86-64-v4", "sm_80"...
+  std::vector<std::string>
+      cpu_features;         ///< Instruction sets that the code needs: "avx2", "fma", "avx512f"...
+  int64_t max_threads = 1;  ///< CPU: how many threads have scratch.
+  int64_t arena_bytes = 0;
+  std::vector<StateSlot> state;
+  std::vector<Kernel> kernels;
+  std::vector<Entry> entries;
+  std::vector<std::byte> constants;
+  std::vector<std::byte> code;  ///< CPU: position-independent machine code. CUDA: PTX text, with no NUL.
+
+  bool operator==(const Plan&) const = default;
+};
+
+}  // namespace gradplan::plan

@@ -1,0 +1,2 @@
+gradplan_library(gp_support error.cpp state.cpp suggest.cpp tensor_type.cpp)
+target_link_libraries(gp_support PUBLIC fmt::fmt)

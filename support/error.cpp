@@ -1,0 +1,48 @@
+#include "support/error.h"
+
+#include <csignal>
+#include <cstdio>
+#include <new>
+
+namespace gradplan {
+namespace {
+
+constexpr int kUserErrorStatus = 1;
+constexpr int kInternalErrorStatus = 70;
+
+std::string located(const Location& location, const std::string& message) {
+  const std::string place = to_string(location);
+  return place.empty() ? message : place + ": " + message;
+}
+
+}  // namespace
+
+std::string to_string(const Location& location) {
+  std::string text = location.file;
+  if (location.line > 0) text += fmt::format("{}{}", text.empty() ? "line " : ":", location.line);
+  if (!location.node.empty()) text += fmt::format("{}node '{}'", text.empty() ? "" : ": ", location.node);
+  return text;
+}
+
+UserError::UserError(const Location& location, const std::string& message)
+    : std::runtime_error(located(location, message)) {}
+
+int run_program(const char* program, const std::function<int()>& body) noexcept {
+  // A closed pipe must fail the write, not kill the process.
+  std::signal(SIGPIPE, SIG_IGN);
+  try {
+    return body();
+  } catch (const UserError& error) {
+    std::fprintf(stderr, "%s: error: %s\n", program, error.what());
+    return kUserErrorStatus;
+  } catch (const std::bad_alloc&) {
+    std::fprintf(stderr, "%s: error: out of memory\n", program);
+    return kUserErrorStatus;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s: internal error: %s\nThis is a bug in gradplan; please report it.\n", program,
+                 error.what());
+    return kInternalErrorStatus;
+  }
+}
+
+}  // namespace gradplan

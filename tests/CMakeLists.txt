@@ -1,0 +1,4 @@
+add_subdirectory(unit)
+if(CUDAToolkit_FOUND)
+  add_subdirectory(simulator)
+endif()

@@ -1,0 +1,6 @@
+add_subdirectory(support)
+add_subdirectory(ir)
+add_subdirectory(frontend)
+add_subdirectory(passes)
+add_subdirectory(runtime)
+add_subdirectory(codegen)

@@ -1,0 +1,1 @@
+gradplan_unit_test(support_test SOURCES support_test.cpp LIBRARIES gp_support)
