@@ -1,0 +1,1 @@
+gradplan_unit_test(packing_test SOURCES packing_test.cpp LIBRARIES gp_packing gp_support)

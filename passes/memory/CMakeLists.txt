@@ -1,0 +1,2 @@
+gradplan_library(gp_packing packing.cpp)
+target_link_libraries(gp_packing PRIVATE gp_support)
