@@ -3,8 +3,8 @@
     .venv/bin/python tools/fit_math.py > codegen/llvm/math_coefficients.h
 
 Each fit minimises the largest error that it causes in the final result, by Lawson's algorithm: least squares,
-repeated with more weight wherever the error was large. The coefficients are then rounded one at a time, and the
-later ones are fitted again to make up for it.
+repeated with more weight wherever the error was large. The coefficients are then rounded one at a time, and
+the later ones are fitted again to make up for it.
 """
 
 import subprocess
@@ -181,7 +181,7 @@ def main() -> None:
         "namespace gradplan::codegen::math {\n",
         "/// One list for each type, exact in that type. A polynomial's list starts with its constant term.\n"
         "struct Coefficients {\nstd::vector<double> f32;\nstd::vector<double> f64;\n};\n",
-        "// NOLINTBEGIN(modernize-use-std-numbers): some values are near a named constant, but differ from it.\n",
+        "// NOLINTBEGIN(modernize-use-std-numbers): some values are close to a named constant.\n",
         split("kLn2", "log(2)", mp.log(2), 2, ["f32", "f64"]),
         split("kHalfPi", "pi / 2", mp.pi / 2, 3, ["f64"]),
         split("kTwoThirds", "2 / 3", mp.mpf(2) / 3, 2, ["f64"]),

@@ -11,7 +11,7 @@ struct Coefficients {
   std::vector<double> f64;
 };
 
-// NOLINTBEGIN(modernize-use-std-numbers): some values are near a named constant, but differ from it.
+// NOLINTBEGIN(modernize-use-std-numbers): some values are close to a named constant.
 
 /// log(2) as a sum of ever smaller parts.
 inline const Coefficients kLn2{.f32 = {0x1.62e43p-1, -0x1.05c61p-29},

@@ -14,6 +14,8 @@ namespace gradplan::passes {
 namespace {
 
 constexpr int64_t kMaxBytes = std::numeric_limits<int64_t>::max();
+/// No new order is tried after this many extents were read. A clock would make the result vary.
+constexpr int64_t kEffortLimit = 20'000'000;
 
 /// A buffer that takes room. Its size is aligned, and its times are ranks among all the times in use.
 struct Buffer : Lifetime {
@@ -160,11 +162,14 @@ int64_t best_fit(const std::vector<Extent>& taken, int64_t bytes) {
   return best.high == kMaxBytes ? top : best.low;
 }
 
-Packing place_in_order(const Problem& problem, size_t count) {
+/// Adds the number of extents that it reads to `effort`.
+Packing place_in_order(const Problem& problem, size_t count, int64_t& effort) {
   Packing packing{.offsets = std::vector<int64_t>(count)};
   Occupancy occupancy(problem.live.size());
   for (const Buffer& buffer : problem.buffers) {
-    const int64_t offset = best_fit(occupancy.taken(buffer), buffer.bytes);
+    const std::vector<Extent> taken = occupancy.taken(buffer);
+    effort += std::ssize(taken);
+    const int64_t offset = best_fit(taken, buffer.bytes);
     occupancy.take(buffer, {offset, offset + buffer.bytes});
     packing.offsets[buffer.index] = offset;
     packing.arena_bytes = std::max(packing.arena_bytes, offset + buffer.bytes);
@@ -190,13 +195,14 @@ Packing pack(std::span<const Lifetime> buffers, int64_t alignment) {
   Problem problem = make_problem(buffers, alignment);
   measure_crowds(problem);
   Packing best{.arena_bytes = kMaxBytes};
+  int64_t effort = 0;
   for (const auto priority : kOrders) {
     std::ranges::sort(problem.buffers, [&](const Buffer& a, const Buffer& b) {
       return std::pair(priority(b), a.index) < std::pair(priority(a), b.index);
     });
-    Packing packing = place_in_order(problem, buffers.size());
+    Packing packing = place_in_order(problem, buffers.size(), effort);
     if (packing.arena_bytes < best.arena_bytes) best = std::move(packing);
-    if (best.arena_bytes == problem.floor()) break;
+    if (best.arena_bytes == problem.floor() || effort > kEffortLimit) break;
   }
   return best;
 }

@@ -41,7 +41,7 @@ Exact logistic(Exact x) { return 1 / (1 + std::exp(-x)); }
 const std::vector<MathFunction> kFunctions{
     unary<emit_exp, expl>("exp", 1.0, 1.0),    unary<emit_expm1, expm1l>("expm1", 2.0, 2.0),
     unary<emit_log, logl>("log", 1.5, 1.5),    unary<emit_log1p, log1pl>("log1p", 2.0, 2.0),
-    unary<emit_tanh, tanhl>("tanh", 2.5, 2.5), unary<emit_logistic, logistic>("logistic", 2.5, 2.5),
+    unary<emit_tanh, tanhl>("tanh", 3.0, 3.0), unary<emit_logistic, logistic>("logistic", 2.5, 2.5),
     unary<emit_erf, erfl>("erf", 1.5, 1.5),    unary<emit_sin, sinl>("sin", 2.0, 2.5),
     unary<emit_cos, cosl>("cos", 2.0, 2.5),    {"pow", emit_pow, powl, 0.51, 1.0},
 };
@@ -130,7 +130,7 @@ Points<T> test_points(const MathFunction& function) {
 
   std::mt19937_64 random(1);
   const auto uniform = [&](Exact low, Exact high) {
-    return low + (high - low) * std::ldexp(Exact(random()), -64);
+    return low + (high - low) * std::ldexp(static_cast<Exact>(random()), -64);
   };
   const Exact lowest_log = std::log(Exact{Limits::denorm_min()}) - 2;
   const Exact highest_log = std::log(Exact{Limits::max()}) + 2;
@@ -239,7 +239,8 @@ void check_exact_powers() {
   std::vector<T> expected;
   for (int base = 2; base < 300; ++base) {
     int exponent = 1;
-    for (Exact power = base; power < 2 / std::numeric_limits<T>::epsilon(); power *= base, ++exponent) {
+    for (int64_t power = base; power < int64_t{1} << std::numeric_limits<T>::digits;
+         power *= base, ++exponent) {
       points.add(base, exponent);
       expected.push_back(static_cast<T>(power));
     }

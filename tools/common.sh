@@ -1,0 +1,39 @@
+# shellcheck shell=bash
+# What the scripts in this folder share. Sourcing it changes to the project's root.
+
+set -euo pipefail
+
+GRADPLAN_BUILD_DIR=$(realpath -m -- "${GRADPLAN_BUILD_DIR:-$(dirname -- "${BASH_SOURCE[0]}")/../build}")
+export GRADPLAN_BUILD_DIR
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+cd -P -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
+
+failed_steps=()
+
+note() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+
+die() {
+  note "error: $*"
+  exit 1
+}
+
+# usage STATUS: prints the comment at the top of the running script, and exits.
+usage() {
+  sed -n '2,/^$/s/^# \?//p' "tools/${0##*/}" >&$(($1 == 0 ? 1 : 2))
+  exit "$1"
+}
+
+# step NAME COMMAND...: runs a check. A failure waits for `finish`, so that one run shows them all.
+step() {
+  local name=$1 start=$SECONDS
+  shift
+  printf '== %s\n' "$name"
+  if "$@"; then
+    printf '== %s passed in %d s\n' "$name" $((SECONDS - start))
+  else
+    printf '== %s FAILED\n' "$name"
+    failed_steps+=("$name")
+  fi
+}
+
+finish() { ((${#failed_steps[@]} == 0)) || die "these failed: ${failed_steps[*]}"; }
