@@ -18,8 +18,8 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
 endif()
 
-# g++ 12 gives a false -Wrestrict on string concatenation.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+# g++ 12 gives a false -Wrestrict on string concatenation, and a false -Wmaybe-uninitialized on variants.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers "$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
 if(GRADPLAN_WARNINGS_AS_ERRORS)
   add_compile_options(-Werror)
 endif()

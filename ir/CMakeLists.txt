@@ -1,0 +1,25 @@
+gradplan_library(gp_ir
+  attributes.cpp
+  builder.cpp
+  interpreter.cpp
+  ir.cpp
+  op_def.cpp
+  rewriter.cpp
+  tensor.cpp
+  verifier.cpp
+  ops/activations.cpp
+  ops/boundary.cpp
+  ops/convolution.cpp
+  ops/dot.cpp
+  ops/elementwise.cpp
+  ops/movement.cpp
+  ops/normalization.cpp
+  ops/pooling.cpp
+  ops/random.cpp
+  ops/reduction.cpp
+  ops/rules.cpp
+  ops/sliding.cpp
+  text/lexer.cpp
+  text/parser.cpp
+  text/printer.cpp)
+target_link_libraries(gp_ir PUBLIC gp_support)

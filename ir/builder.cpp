@@ -1,0 +1,56 @@
+#include "ir/builder.h"
+
+#include <utility>
+
+#include "ir/ops.h"
+
+namespace gradplan::ir {
+
+Builder::Builder(Function& function) : function_(function), block_(&function.body) {
+  internal_check(function.builder == nullptr, "a builder is already open on @{}", function.name);
+  function.builder = this;
+}
+
+Builder::~Builder() { function_.builder = nullptr; }
+
+Values Builder::add(const OpDef& def, Values operands, Attributes attributes,
+                    std::optional<TensorType> type) {
+  auto op = std::make_unique<Op>(
+      Op{.def = &def, .operands = std::move(operands), .attributes = std::move(attributes)});
+  if (type) op->results.push_back({.type = std::move(*type)});
+  return append(std::move(op));
+}
+
+Values Builder::add_with_region(const OpDef& def, const std::function<Values()>& body) {
+  auto op = std::make_unique<Op>(Op{.def = &def});
+  const Location own_location = location;
+  Block* const outer = std::exchange(block_, &op->regions.emplace_back());
+  Values yielded = body();
+  location = own_location;
+  add(kYield, std::move(yielded));
+  block_ = outer;
+  return append(std::move(op));
+}
+
+Values Builder::add_like(const Op& op, Values operands) {
+  return add(*op.def, std::move(operands), op.attributes,
+             op.def->declares_type ? std::optional(op.type()) : std::nullopt);
+}
+
+Values Builder::append(std::unique_ptr<Op> op) {
+  op->function = &function_;
+  op->location = location;
+  for (const Value operand : op->operands) {
+    internal_check(operand && operand.op().function == &function_, "{} has a null or foreign operand",
+                   op->def->name);
+  }
+  Types types = infer_types(*op);
+  op->results.clear();
+  for (TensorType& type : types) op->results.push_back({.op = op.get(), .type = std::move(type)});
+  if (folder) {
+    if (std::optional<Values> folded = folder(*op)) return std::move(*folded);
+  }
+  return block_->emplace_back(std::move(op))->all_results();
+}
+
+}  // namespace gradplan::ir

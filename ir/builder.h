@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "ir/op_def.h"
+
+namespace gradplan::ir {
+
+/// Appends ops to a function. While it is open, the functions of ops.h build through it.
+class Builder {
+ public:
+  /// Sees each op before it is appended, and may give the values to use in its place.
+  using Folder = std::function<std::optional<Values>(const Op&)>;
+
+  explicit Builder(Function& function);
+  ~Builder();
+  Builder(const Builder&) = delete;
+  Builder& operator=(const Builder&) = delete;
+
+  /// Builds an op at the current location. `type` is for ops that declare theirs. Throws UserError if the
+  /// op is ill-typed.
+  Values add(const OpDef& def, Values operands, Attributes attributes = {},
+             std::optional<TensorType> type = std::nullopt);
+
+  /// Builds an op with one region: `body` builds its ops and returns the values to yield.
+  Values add_with_region(const OpDef& def, const std::function<Values()>& body);
+
+  /// Builds an op like `op` on other operands.
+  Values add_like(const Op& op, Values operands);
+
+  /// Where new ops go.
+  const Block& block() const { return *block_; }
+
+  Location location;  ///< Given to each new op.
+  Folder folder;
+
+ private:
+  Values append(std::unique_ptr<Op> op);
+
+  Function& function_;
+  Block* block_;
+};
+
+}  // namespace gradplan::ir

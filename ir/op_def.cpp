@@ -1,0 +1,147 @@
+#include "ir/op_def.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ir/ops.h"
+#include "ir/ops/rules.h"
+#include "support/suggest.h"
+
+namespace gradplan::ir {
+namespace {
+
+// The limit keeps one letter for each axis of a `dot`, and the work per op bounded.
+constexpr int64_t kMaxRank = 16;
+
+bool has_kind(const Attribute& attribute, AttributeKind kind) {
+  const auto actual = static_cast<AttributeKind>(attribute.index());
+  if (kind == AttributeKind::number) return actual == AttributeKind::integer || actual == AttributeKind::real;
+  return actual == kind;
+}
+
+void check_attributes(const Op& op) {
+  constexpr std::array<std::string_view, 6> kKindNames{"an integer",         "a real number",   "a string",
+                                                       "a list of integers", "a list of reals", "a number"};
+  const auto& specs = op.def->attributes;
+  for (const auto& entry : op.attributes.entries()) {
+    if (std::ranges::find(specs, entry.first, &AttributeSpec::name) != specs.end()) continue;
+    std::vector<std::string> names;
+    names.reserve(specs.size());
+    for (const AttributeSpec& spec : specs) names.emplace_back(spec.name);
+    expect(false, op, "unknown attribute '{}'{}", entry.first, did_you_mean(entry.first, names));
+  }
+  for (const AttributeSpec& spec : specs) {
+    const Attribute* attribute = op.attributes.find(spec.name);
+    expect(attribute != nullptr && has_kind(*attribute, spec.kind), op, "needs the attribute '{}', {}",
+           spec.name, kKindNames.at(static_cast<size_t>(spec.kind)));
+  }
+}
+
+void check_type(const Op& op, const TensorType& type) {
+  if (is_valid_shape(type.shape) && type.rank() <= kMaxRank) return;
+  expect(type.rank() <= kMaxRank, op, "the result has {} axes, but the limit is {}", type.rank(), kMaxRank);
+  expect(false, op, "the result's shape {} needs positive sizes and at most 2^48 elements",
+         to_string(type.shape));
+}
+
+}  // namespace
+
+const std::vector<const OpDef*>& all_op_defs() {
+  static const std::vector<const OpDef*> defs{&kAbs,
+                                              &kAdd,
+                                              &kAnd,
+                                              &kArgmax,
+                                              &kBroadcast,
+                                              &kCheck,
+                                              &kConcat,
+                                              &kConstant,
+                                              &kConv,
+                                              &kConvInputGrad,
+                                              &kConvWeightGrad,
+                                              &kConvert,
+                                              &kCos,
+                                              &kCrossEntropy,
+                                              &kDiv,
+                                              &kDot,
+                                              &kEq,
+                                              &kErf,
+                                              &kExp,
+                                              &kExpm1,
+                                              &kFloor,
+                                              &kFused,
+                                              &kGrad,
+                                              &kInput,
+                                              &kIota,
+                                              &kLe,
+                                              &kLog,
+                                              &kLog1p,
+                                              &kLogSoftmax,
+                                              &kLogistic,
+                                              &kLt,
+                                              &kMaxPool,
+                                              &kMaximum,
+                                              &kMinimum,
+                                              &kMoments,
+                                              &kMul,
+                                              &kNe,
+                                              &kNeg,
+                                              &kNormalize,
+                                              &kNot,
+                                              &kOr,
+                                              &kOutput,
+                                              &kPad,
+                                              &kPow,
+                                              &kRandom,
+                                              &kRead,
+                                              &kReduceMax,
+                                              &kReduceMin,
+                                              &kReduceSum,
+                                              &kRelu,
+                                              &kReport,
+                                              &kResample,
+                                              &kReshape,
+                                              &kRsqrt,
+                                              &kSelect,
+                                              &kShiftLeft,
+                                              &kShiftRight,
+                                              &kSign,
+                                              &kSin,
+                                              &kSlice,
+                                              &kSoftmax,
+                                              &kSoftplus,
+                                              &kSqrt,
+                                              &kStopGradient,
+                                              &kSub,
+                                              &kTanh,
+                                              &kTranspose,
+                                              &kVectorNorm,
+                                              &kWindow,
+                                              &kWindowSum,
+                                              &kWrite,
+                                              &kXor,
+                                              &kYield};
+  return defs;
+}
+
+const OpDef* find_op_def(std::string_view name) {
+  const auto& defs = all_op_defs();
+  const auto found = std::ranges::find(defs, name, &OpDef::name);
+  return found != defs.end() ? *found : nullptr;
+}
+
+Types infer_types(const Op& op) {
+  const OpDef& def = *op.def;
+  expect(def.operands == kVariadic || std::ssize(op.operands) == def.operands, op,
+         "takes {} operand(s), but has {}", def.operands, op.operands.size());
+  expect(op.regions.size() == (op.is(kFused) ? 1 : 0), op, "cannot have {} region(s)", op.regions.size());
+  check_attributes(op);
+  if (def.declares_type) {
+    expect(op.results.size() == 1, op, "needs one result, with its type");
+    check_type(op, op.type());
+  }
+  Types types = def.infer(op);
+  for (const TensorType& type : types) check_type(op, type);
+  return types;
+}
+
+}  // namespace gradplan::ir

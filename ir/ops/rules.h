@@ -1,0 +1,38 @@
+#pragma once
+
+#include "ir/axes.h"
+#include "ir/ops.h"
+
+/// What the definitions of ops share.
+namespace gradplan::ir {
+
+/// A check in a shape rule. The message names the op and its source line.
+template <class... Args>
+void expect(bool condition, const Op& op, fmt::format_string<Args...> format, Args&&... args) {
+  if (condition) return;
+  user_error(op.location, "{}: {}", op.def->name, fmt::format(format, std::forward<Args>(args)...));
+}
+
+void expect_float(const Op& op, Value operand);
+void expect_same_type(const Op& op, const TensorType& a, const TensorType& b);
+/// The attribute `axis`, checked against `rank`.
+int64_t expect_axis(const Op& op, int64_t rank);
+/// The attribute `axes`, checked to ascend and to be below `rank`.
+const Ints& expect_axes(const Op& op, int64_t rank);
+/// A list attribute of `count` sizes or offsets, each from `minimum` to kMaxElements.
+const Ints& expect_sizes(const Op& op, std::string_view name, int64_t count, int64_t minimum);
+int64_t expect_size(const Op& op, std::string_view name, int64_t minimum);
+/// How many positions `count` points that are `step` apart cover, checked against overflow.
+int64_t checked_span(const Op& op, int64_t count, int64_t step);
+
+/// The first operand's type without `axes`.
+TensorType reduced_type(const Op& op, const Ints& axes);
+
+/// a + b, where null is zero.
+Value add_or_null(Value a, Value b);
+/// The jvp of an op that is linear in all of its operands together.
+Values linear_jvp(const Op& op, const Values& tangents);
+/// The jvp of an op that is linear in each of two operands.
+Values bilinear_jvp(const Op& op, const Values& tangents);
+
+}  // namespace gradplan::ir

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "ir/ir.h"
+
+/// The text form of the IR, described in docs/ir.md. Printing what was parsed from printed text gives the
+/// same text.
+namespace gradplan::ir {
+
+constexpr int64_t kTextVersion = 1;
+
+struct PrintOptions {
+  bool locations = true;
+};
+
+std::string print(const Module& module, const PrintOptions& options = {});
+
+/// Parses and verifies a module. `file` names the text in messages, and in the locations of ops that state
+/// none. Throws UserError.
+Module parse(std::string_view text, const std::string& file);
+
+}  // namespace gradplan::ir

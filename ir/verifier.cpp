@@ -1,0 +1,113 @@
+#include "ir/verifier.h"
+
+#include <cmath>
+#include <map>
+#include <ranges>
+#include <set>
+#include <unordered_set>
+
+#include "ir/ops/rules.h"
+#include "support/suggest.h"
+
+namespace gradplan::ir {
+namespace {
+
+using StateByName = std::map<std::string_view, const StateVariable*>;
+/// What a function takes or touches: an op's name and the name that it refers to.
+using Interface = std::set<std::pair<std::string_view, std::string>>;
+
+class FunctionVerifier {
+ public:
+  explicit FunctionVerifier(const StateByName& state) : state_(state) {}
+
+  void verify_block(const Block& block, bool is_region) {
+    for (const auto& op : block) {
+      verify_types(*op);
+      if (op->is(kYield)) {
+        expect(is_region && op == block.back(), *op, "must be the last op of a region");
+      } else if (op->def->kind == OpKind::effect || op->is(kInput) || op->is(kRead)) {
+        expect(!is_region, *op, "cannot be in a region");
+        verify_boundary(*op);
+      }
+      in_scope_.insert(op.get());
+    }
+    for (const auto& op : block) in_scope_.erase(op.get());
+  }
+
+  const Interface& signature() const { return signature_; }
+
+ private:
+  void verify_types(const Op& op) {
+    for (const Value operand : op.operands) {
+      expect(in_scope_.contains(&operand.op()), op, "uses a value that is not defined before it");
+    }
+    for (const Block& region : op.regions) verify_block(region, true);
+    const Types types = infer_types(op);
+    expect(types.size() == op.results.size(), op, "has {} results, not {}", types.size(), op.results.size());
+    for (size_t i = 0; i < types.size(); ++i) {
+      const Result& result = op.results[i];
+      expect_same_type(op, result.type, types[i]);
+      expect(result.layout.empty() || is_permutation(result.layout, result.type.rank()), op,
+             "the layout {} is not a permutation of the result's axes", to_string(result.layout));
+    }
+  }
+
+  void verify_boundary(const Op& op) {
+    if (op.is(kInput) || op.is(kOutput)) {
+      const std::string& name = op.attributes.text("name");
+      expect(signature_.emplace(op.def->name, name).second, op, "the name '{}' is used twice", name);
+    }
+    if (!op.is(kRead) && !op.is(kWrite)) return;
+    const std::string& name = op.attributes.text("state");
+    const auto found = state_.find(name);
+    if (found == state_.end()) {
+      std::vector<std::string> names;
+      for (const auto& entry : state_) names.emplace_back(entry.first);
+      expect(false, op, "there is no state '{}'{}", name, did_you_mean(name, names));
+    }
+    expect_same_type(op, found->second->type, op.is(kRead) ? op.type() : op.operands[0].type());
+    expect(state_uses_.emplace(op.def->name, name).second, op, "the function already does this to '{}'",
+           name);
+  }
+
+  const StateByName& state_;
+  std::unordered_set<const Op*> in_scope_;
+  Interface signature_;
+  Interface state_uses_;
+};
+
+void verify_state(const StateVariable& variable) {
+  const TensorType& type = variable.type;
+  const Initializer& initializer = variable.initializer;
+  user_check(is_valid_shape(type.shape), "state '{}' has the invalid shape {}", variable.name,
+             to_string(type.shape));
+  user_check(variable.role != StateRole::seed || type == TensorType{DType::i64, {}},
+             "the seed '{}' must be an i64 scalar", variable.name);
+  user_check(variable.role != StateRole::hyperparameter || type.rank() == 0,
+             "the hyperparameter '{}' must be a scalar", variable.name);
+  user_check(initializer.kind == Initializer::Kind::constant ||
+                 (is_float(type.dtype) && std::isfinite(initializer.a) && std::isfinite(initializer.b)),
+             "state '{}' needs a float type and finite numbers for a random initializer", variable.name);
+}
+
+}  // namespace
+
+void verify(const Module& module) {
+  StateByName state;
+  for (const StateVariable& variable : module.state) {
+    user_check(state.emplace(variable.name, &variable).second, "state '{}' is declared twice", variable.name);
+    verify_state(variable);
+  }
+  std::map<std::string, Interface> signatures;
+  for (const auto& function : module.functions) {
+    FunctionVerifier verifier(state);
+    verifier.verify_block(function->body, false);
+    const Interface& first = signatures.try_emplace(function->name, verifier.signature()).first->second;
+    const auto is_output = [](const auto& entry) { return entry.first == kOutput.name; };
+    user_check(std::ranges::equal(first | std::views::filter(is_output),
+                                  verifier.signature() | std::views::filter(is_output)),
+               "the variants of @{} must have the same outputs", function->name);
+  }
+}
+
+}  // namespace gradplan::ir
