@@ -3,6 +3,8 @@ find_package(ZLIB REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
+find_package(FlatBuffers 2 REQUIRED CONFIG)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_package(LLVM 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22)
 
 # Only the toolkit's headers are needed: the driver and cuBLASLt are loaded at run time.

@@ -130,6 +130,14 @@ struct Status {
   int64_t value = 0;
 };
 
+/// One of the model's named sizes, as `--size` sets it.
+struct Size {
+  std::string name;
+  int64_t value = 0;
+
+  bool operator==(const Size&) const = default;
+};
+
 /// An entry compiled for one set of shapes.
 struct Variant {
   std::vector<Slot> inputs;
@@ -140,6 +148,7 @@ struct Variant {
   int64_t commit_point = 0;  ///< The status is final before this launch, and no earlier one writes state.
   int64_t live_bytes = 0;
   int64_t recomputed_flops = 0;
+  std::vector<Size> sizes;  ///< What it was compiled with, for messages. May be empty.
 
   bool operator==(const Variant&) const = default;
 };

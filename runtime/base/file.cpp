@@ -1,0 +1,159 @@
+#include "runtime/base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include "support/error.h"
+
+namespace gradplan {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void fail(const char* verb, const std::string& path, int error = errno) {
+  user_error("cannot {} '{}': {}", verb, path, std::generic_category().message(error));
+}
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
+
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+std::vector<std::byte> read_to_end(const Descriptor& file, const std::string& path) {
+  constexpr size_t kChunk = size_t{1} << 16;
+  std::vector<std::byte> bytes;
+  size_t filled = 0;
+  while (true) {
+    bytes.resize(filled + kChunk);
+    const ssize_t count = read(file.get(), bytes.data() + filled, kChunk);
+    if (count == 0) break;
+    if (count > 0) filled += count;
+    if (count < 0 && errno != EINTR) fail("read", path);
+  }
+  bytes.resize(filled);
+  return bytes;
+}
+
+void write_pieces(const Descriptor& file, const std::string& path,
+                  std::span<const std::span<const std::byte>> pieces) {
+  for (std::span<const std::byte> rest : pieces) {
+    while (!rest.empty()) {
+      const ssize_t count = write(file.get(), rest.data(), rest.size());
+      if (count > 0) rest = rest.subspan(count);
+      if (count < 0 && errno != EINTR) fail("write", path);
+    }
+  }
+}
+
+/// The path with links followed, so that a rename replaces a link's file and not the link.
+fs::path resolve(const std::string& path) {
+  std::error_code error;
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(path, error), error);
+  return error ? fs::path(path) : resolved;
+}
+
+bool is_device_or_pipe(const std::string& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode);
+}
+
+/// A new file beside `path` that is removed again unless it takes that path's place.
+class Replacement {
+ public:
+  explicit Replacement(const std::string& path) : path_(path), target_(resolve(path)), file_(create()) {}
+  Replacement(const Replacement&) = delete;
+  Replacement& operator=(const Replacement&) = delete;
+  ~Replacement() {
+    if (!temporary_.empty()) unlink(temporary_.c_str());
+  }
+
+  const Descriptor& file() const { return file_; }
+
+  void commit() {
+    if (struct stat old{}; stat(target_.c_str(), &old) == 0) fchmod(file_.get(), old.st_mode & ACCESSPERMS);
+    if (fsync(file_.get()) != 0 || rename(temporary_.c_str(), target_.c_str()) != 0) fail("write", path_);
+    temporary_.clear();
+    // Makes the rename durable. Some file systems cannot, and the file is whole either way.
+    const Descriptor folder(open(target_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (folder.get() >= 0) fsync(folder.get());
+  }
+
+ private:
+  int create() {
+    if (path_.empty()) fail("write", path_, ENOENT);
+    if (std::error_code ignored; fs::is_directory(target_, ignored)) fail("write", path_, EISDIR);
+    for (int attempt = 0;; ++attempt) {
+      temporary_ = target_.parent_path() / fmt::format(".gradplan-{}-{}.tmp", getpid(), attempt);
+      const int number = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE);
+      if (number >= 0) return number;
+      if (errno != EEXIST) fail("write", path_);
+    }
+  }
+
+  std::string path_;
+  fs::path target_;
+  fs::path temporary_;
+  Descriptor file_;
+};
+
+}  // namespace
+
+SharedBytes SharedBytes::from(std::vector<std::byte> bytes) {
+  const auto owner = std::make_shared<const std::vector<std::byte>>(std::move(bytes));
+  return {*owner, owner};
+}
+
+SharedBytes map_file(const std::string& path) {
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat status{};
+  if (file.get() < 0 || fstat(file.get(), &status) != 0) fail("read", path);
+  if (!S_ISREG(status.st_mode) || status.st_size == 0) return SharedBytes::from(read_to_end(file, path));
+  const auto size = static_cast<size_t>(status.st_size);
+  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  if (address == MAP_FAILED) fail("read", path);
+  return {{static_cast<const std::byte*>(address), size},
+          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
+}
+
+void write_file_atomically(const std::string& path, std::span<const std::span<const std::byte>> pieces) {
+  if (is_device_or_pipe(path)) {
+    const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
+    if (file.get() < 0) fail("write", path);
+    write_pieces(file, path, pieces);
+    return;
+  }
+  Replacement replacement(path);
+  write_pieces(replacement.file(), path, pieces);
+  replacement.commit();
+}
+
+void write_file_atomically(const std::string& path, std::span<const std::byte> contents) {
+  write_file_atomically(path, std::span<const std::span<const std::byte>>(&contents, 1));
+}
+
+void check_writable(const std::string& path) {
+  if (is_device_or_pipe(path)) return;
+  const Replacement trial(path);
+}
+
+bool is_same_file(const std::string& a, const std::string& b) {
+  return !is_device_or_pipe(a) && resolve(a) == resolve(b);
+}
+
+}  // namespace gradplan

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace gradplan {
+
+/// Read-only bytes that stay valid for as long as any copy of this lives.
+struct SharedBytes {
+  std::span<const std::byte> view;
+  std::shared_ptr<const void> owner;
+
+  static SharedBytes from(std::vector<std::byte> bytes);
+};
+
+/// Maps a regular file, and reads anything else (such as a pipe) to its end. Throws UserError.
+SharedBytes map_file(const std::string& path);
+
+/// Replaces the file with the pieces, joined. The path holds the old contents or all of the new ones at every
+/// moment, through a crash or a full disk too. Devices and pipes are written in place. Throws UserError.
+void write_file_atomically(const std::string& path, std::span<const std::span<const std::byte>> pieces);
+void write_file_atomically(const std::string& path, std::span<const std::byte> contents);
+
+/// Throws the error that writing `path` would meet, if it can be seen now. Leaves nothing behind.
+void check_writable(const std::string& path);
+
+/// Whether writing one path would replace the other's file. Neither needs to exist.
+bool is_same_file(const std::string& a, const std::string& b);
+
+}  // namespace gradplan

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace gradplan {
+
+/// "512 B", "1.50 MiB"
+std::string format_bytes(int64_t bytes);
+
+/// "950", "12.3 k", "4.56 G"
+std::string format_quantity(double value);
+
+/// "1 step", "3 steps"
+std::string counted(int64_t count, std::string_view noun);
+
+}  // namespace gradplan

@@ -1,0 +1,62 @@
+#define ZLIB_CONST
+#include <zlib.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <new>
+
+#include "runtime/io/formats.h"
+#include "support/error.h"
+
+namespace gradplan::io {
+namespace {
+
+/// zlib counts bytes in 32 bits.
+constexpr size_t kMaxInputChunk = size_t{1} << 30;
+constexpr size_t kOutputChunk = size_t{1} << 20;
+constexpr int kGzipWindowBits = 16 + MAX_WBITS;
+
+/// The size that the trailer states. Only a hint: it is modulo 2^32, and garbage in a truncated file.
+size_t likely_size(std::string_view contents) {
+  constexpr size_t kPlausibleRatio = 16;
+  uint32_t stated = 0;
+  if (contents.size() >= sizeof stated) std::memcpy(&stated, contents.end() - sizeof stated, sizeof stated);
+  return std::min<size_t>(stated, contents.size() * kPlausibleRatio);
+}
+
+}  // namespace
+
+bool is_gzip(std::string_view contents) { return contents.starts_with("\x1f\x8b"); }
+
+SharedBytes decompress_gzip(const std::string& path, const SharedBytes& contents) {
+  z_stream stream{};
+  if (inflateInit2(&stream, kGzipWindowBits) != Z_OK) throw std::bad_alloc();
+  const std::unique_ptr<z_stream, int (*)(z_stream*)> cleanup(&stream, inflateEnd);
+
+  std::string_view rest = as_text(contents);
+  std::vector<std::byte> result;
+  result.reserve(likely_size(rest) + kOutputChunk);
+  while (true) {
+    const size_t offered = std::min(rest.size(), kMaxInputChunk);
+    result.resize(result.size() + kOutputChunk);
+    stream.next_in = reinterpret_cast<const Bytef*>(rest.data());
+    stream.avail_in = offered;
+    stream.next_out = reinterpret_cast<Bytef*>(result.data() + result.size() - kOutputChunk);
+    stream.avail_out = kOutputChunk;
+    const int status = inflate(&stream, Z_NO_FLUSH);
+    rest.remove_prefix(offered - stream.avail_in);
+    result.resize(result.size() - stream.avail_out);
+
+    user_check(status != Z_BUF_ERROR, "'{}' is truncated: its gzip stream ends early", path);
+    user_check(status == Z_OK || status == Z_STREAM_END, "'{}' is a damaged gzip file: {}", path,
+               stream.msg != nullptr ? stream.msg : zError(status));
+    if (status == Z_STREAM_END) {
+      // Parallel compressors write several streams in a row.
+      if (!is_gzip(rest)) return SharedBytes::from(std::move(result));
+      inflateReset(&stream);
+    }
+  }
+}
+
+}  // namespace gradplan::io

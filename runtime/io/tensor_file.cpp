@@ -1,0 +1,96 @@
+#include "runtime/io/tensor_file.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/io/formats.h"
+#include "support/error.h"
+#include "support/suggest.h"
+
+namespace gradplan::io {
+namespace {
+
+constexpr size_t kMaxRank = 64;
+
+/// What to do about a file that people often have, but that we do not read.
+std::string_view advice_for(std::string_view contents) {
+  if (contents.starts_with("PK\3\4")) {
+    return "; it is a zip archive, as numpy.savez and torch.save write: use numpy.save or "
+           "safetensors.torch.save_file";
+  }
+  if (contents.starts_with('\x80')) return "; it looks like a pickle: use numpy.save or safetensors";
+  if (contents.starts_with("version https://git-lfs")) return "; it is a Git LFS pointer: run git lfs pull";
+  return "";
+}
+
+}  // namespace
+
+StoredTensor make_stored_tensor(std::string origin, const Encoding& encoding, Shape shape, SharedBytes data) {
+  user_check(shape.size() <= kMaxRank, "{} has {} axes; the most is {}", origin, shape.size(), kMaxRank);
+  Shape nonempty = shape;
+  std::ranges::replace(nonempty, 0, 1);
+  user_check(is_valid_shape(nonempty), "{} is damaged: its shape is {}", origin, to_string(shape));
+  const int64_t needed = element_count(shape) * encoding.bytes;
+  user_check(std::ssize(data.view) == needed, "{} is {}: {}{} takes {} bytes, but it has {}", origin,
+             std::ssize(data.view) < needed ? "truncated" : "longer than its header says",
+             encoding_name(encoding), to_string(shape), needed, data.view.size());
+  return {std::move(origin), encoding, std::move(shape), std::move(data)};
+}
+
+void StoredTensor::read(int64_t first, int64_t count, DType dtype, std::byte* to) const {
+  internal_check(first >= 0 && (first + count) * encoding.bytes <= std::ssize(data.view), "read past {}",
+                 origin);
+  const std::byte* from = data.view.data() + first * encoding.bytes;
+  if (const auto failed = convert(from, encoding, count, to, dtype)) {
+    user_error("{} holds {} at {}, which {} cannot represent", origin,
+               element_text(from + *failed * encoding.bytes, encoding),
+               to_string(unravel(first + *failed, shape)), to_string(dtype));
+  }
+}
+
+HostTensor StoredTensor::read(DType dtype) const {
+  HostTensor tensor = HostTensor::zeros({dtype, shape});
+  read(0, element_count(shape), dtype, tensor.data.data());
+  return tensor;
+}
+
+void StoredTensor::check_converts(DType dtype) const {
+  if (always_converts(encoding, dtype)) return;
+  constexpr int64_t kChunk = 4096;
+  std::vector<std::byte> discarded(kChunk * byte_size(dtype));
+  const int64_t total = element_count(shape);
+  for (int64_t first = 0; first < total; first += kChunk) {
+    read(first, std::min(kChunk, total - first), dtype, discarded.data());
+  }
+}
+
+std::vector<std::string> TensorFile::names() const {
+  std::vector<std::string> result;
+  result.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) result.push_back(name);
+  return result;
+}
+
+const StoredTensor& TensorFile::select(const std::string& name) const {
+  const auto found = tensors.size() == 1 ? tensors.begin() : tensors.find(name);
+  if (found == tensors.end()) {
+    user_error("'{}' holds {} tensors, and none is called '{}'{}", path, tensors.size(), name,
+               did_you_mean(name, names()));
+  }
+  return found->second;
+}
+
+TensorFile read_tensor_file(const std::string& path) {
+  SharedBytes contents = map_file(path);
+  if (is_gzip(as_text(contents)) && !is_safetensors(as_text(contents))) {
+    contents = decompress_gzip(path, contents);
+  }
+  const std::string_view text = as_text(contents);
+  user_check(!text.empty(), "'{}' is empty", path);
+  if (is_npy(text)) return {path, {{"", parse_npy(path, contents)}}};
+  if (is_safetensors(text)) return parse_safetensors(path, contents);
+  if (is_idx(text)) return {path, {{"", parse_idx(path, contents)}}};
+  user_error("'{}' is not a .npy, safetensors or IDX file{}", path, advice_for(text));
+}
+
+}  // namespace gradplan::io

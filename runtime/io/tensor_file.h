@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/base/file.h"
+#include "runtime/io/encoding.h"
+#include "runtime/io/host_tensor.h"
+
+namespace gradplan::io {
+
+/// A row-major tensor as its file holds it. Elements are converted as they are read, by convert()'s rules;
+/// one that fails is a UserError that names the file, the index and the value.
+struct StoredTensor {
+  std::string origin;  ///< For messages: "'x.npy'" or "tensor 'w' of 'x.safetensors'".
+  Encoding encoding;
+  Shape shape;  ///< Sizes may be zero.
+  SharedBytes data;
+
+  /// Writes `count` elements from row-major position `first` on. Allocates nothing.
+  void read(int64_t first, int64_t count, DType dtype, std::byte* to) const;
+  HostTensor read(DType dtype) const;
+  /// Throws now what any later read() would.
+  void check_converts(DType dtype) const;
+};
+
+using Metadata = std::map<std::string, std::string>;
+
+struct TensorFile {
+  std::string path;
+  std::map<std::string, StoredTensor> tensors;  ///< The one tensor of a .npy or IDX file is named "".
+  Metadata metadata;
+
+  std::vector<std::string> names() const;
+  /// The only tensor, whatever its name, or else the one called `name`. Throws UserError.
+  const StoredTensor& select(const std::string& name) const;
+};
+
+/// Opens a .npy, safetensors or IDX file, gzipped or not, whatever it is called. An uncompressed file in
+/// row-major order is mapped, so it may be larger than memory. Throws UserError.
+TensorFile read_tensor_file(const std::string& path);
+
+/// Writes atomically. Equal arguments give equal bytes. Throws UserError.
+void write_safetensors(const std::string& path, const std::map<std::string, HostTensor>& tensors,
+                       const Metadata& metadata = {});
+
+}  // namespace gradplan::io

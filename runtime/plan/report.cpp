@@ -1,0 +1,205 @@
+#include "runtime/plan/report.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "runtime/base/strides.h"
+#include "runtime/base/units.h"
+#include "runtime/plan/plan_file.h"
+
+namespace gradplan::plan {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+const char* target_name(Target target) { return target == Target::cuda ? "cuda" : "cpu"; }
+
+int64_t total_bytes(const std::vector<Slot>& slots) {
+  int64_t bytes = 0;
+  for (const Slot& slot : slots) bytes += spanned_bytes(slot.type, slot.strides);
+  return bytes;
+}
+
+int64_t total_flops(const Variant& variant) {
+  int64_t flops = 0;
+  for (const Launch& launch : variant.launches) flops += launch.flops;
+  return flops;
+}
+
+int64_t stream_count(const Variant& variant) {
+  std::set<int64_t> streams;
+  for (const Launch& launch : variant.launches) streams.insert(launch.stream);
+  return std::ssize(streams);
+}
+
+Json tensor_json(const std::string& name, const TensorType& type) {
+  return {{"name", name}, {"dtype", to_string(type.dtype)}, {"shape", type.shape}};
+}
+
+Json slots_json(const std::vector<Slot>& slots) {
+  Json list = Json::array();
+  for (const Slot& slot : slots) list.push_back(tensor_json(slot.name, slot.type));
+  return list;
+}
+
+Json variant_json(const Variant& variant) {
+  Json sizes = Json::object();
+  for (const Size& size : variant.sizes) sizes[size.name] = size.value;
+  return {{"sizes", sizes},
+          {"inputs", slots_json(variant.inputs)},
+          {"outputs", slots_json(variant.outputs)},
+          {"live_bytes", variant.live_bytes},
+          {"flops", total_flops(variant)},
+          {"recomputed_flops", variant.recomputed_flops},
+          {"kernels", variant.launches.size()},
+          {"streams", stream_count(variant)}};
+}
+
+Json entry_json(const Plan& plan, const Entry& entry) {
+  Json result = variant_json(entry.variants[0]);
+  result["trains"] = trains(plan, entry);
+  result["buffers"] = Json::array();
+  for (const Buffer& buffer : entry.variants[0].buffers) {
+    if (buffer.space != Space::arena) continue;
+    result["buffers"].push_back({{"name", buffer.name},
+                                 {"offset", buffer.offset},
+                                 {"bytes", buffer.bytes},
+                                 {"first", buffer.first},
+                                 {"last", buffer.last}});
+  }
+  for (const Variant& variant : entry.variants) result["variants"].push_back(variant_json(variant));
+  return result;
+}
+
+std::string slots_text(const std::vector<Slot>& slots) {
+  std::string text;
+  for (const Slot& slot : slots) text += (text.empty() ? "" : ", ") + slot.name + ": " + to_string(slot.type);
+  return text.empty() ? "none" : text;
+}
+
+std::string variant_text(const Entry& entry, const Variant& variant) {
+  std::string text = "\nentry " + entry.name;
+  for (const Size& size : variant.sizes) text += fmt::format(" {}={}", size.name, size.value);
+  text += fmt::format("\n  inputs   {}\n  outputs  {}\n", slots_text(variant.inputs),
+                      slots_text(variant.outputs));
+  text += fmt::format("  step     {} on {}, {} operations", counted(std::ssize(variant.launches), "kernel"),
+                      counted(stream_count(variant), "stream"),
+                      format_quantity(static_cast<double>(total_flops(variant))));
+  if (variant.recomputed_flops > 0) {
+    text += fmt::format(" ({} recomputed)", format_quantity(static_cast<double>(variant.recomputed_flops)));
+  }
+  return text + fmt::format(", at most {} of the arena live\n", format_bytes(variant.live_bytes));
+}
+
+std::string state_text(const Plan& plan) {
+  size_t width = 0;
+  int64_t trained = 0;
+  int64_t optimizer_tensors = 0;
+  std::vector<const StateVariable*> listed;
+  std::string hyperparameters;
+  for (const auto& [variable, strides] : plan.state) {
+    if (variable.role == StateRole::parameter) trained += variable.type.elements();
+    if (variable.role == StateRole::optimizer) ++optimizer_tensors;
+    if (variable.role == StateRole::hyperparameter) {
+      hyperparameters += fmt::format("  {} = {}\n", variable.name, variable.initializer.a);
+    }
+    if (variable.role == StateRole::parameter || variable.role == StateRole::buffer) {
+      listed.push_back(&variable);
+      width = std::max(width, variable.name.size());
+    }
+  }
+  std::string text = fmt::format("\nstate: {}, {}\n", counted(trained, "trained value"),
+                                 counted(optimizer_tensors, "optimizer tensor"));
+  for (const StateVariable* variable : listed) {
+    text += fmt::format("  {:<{}}  {:<9}  {}\n", variable->name, width, to_string(variable->role),
+                        to_string(variable->type));
+  }
+  return hyperparameters.empty() ? text
+                                 : text + "\nhyperparameters (change them with --set)\n" + hyperparameters;
+}
+
+}  // namespace
+
+int64_t scratch_bytes_per_thread(const Plan& plan) {
+  if (plan.target != Target::cpu) return 0;
+  int64_t bytes = 0;
+  for (const Kernel& kernel : plan.kernels) bytes = std::max(bytes, kernel.scratch_bytes);
+  return round_up(bytes, alignment(plan.target));
+}
+
+MemoryUse memory_use(const Plan& plan) {
+  MemoryUse use{.constants = std::ssize(plan.constants),
+                .arena = plan.arena_bytes,
+                .workspaces = scratch_bytes_per_thread(plan) * plan.max_threads};
+  for (const StateSlot& state : plan.state) use.state += spanned_bytes(state.variable.type, state.strides);
+  for (const Entry& entry : plan.entries) {
+    for (const Variant& variant : entry.variants) {
+      use.inputs_and_outputs =
+          std::max(use.inputs_and_outputs, total_bytes(variant.inputs) + total_bytes(variant.outputs));
+    }
+  }
+  return use;
+}
+
+int64_t peak_bytes(const Plan& plan) { return memory_use(plan).total(); }
+
+bool trains(const Plan& plan, const Entry& entry) {
+  const Variant& variant = entry.variants[0];
+  const auto writes_parameter = [&](const Argument& argument) {
+    const Buffer& buffer = variant.buffers[argument.buffer];
+    return argument.access != Access::read && buffer.space == Space::state &&
+           plan.state[buffer.slot].variable.role == StateRole::parameter;
+  };
+  return std::ranges::any_of(variant.launches, [&](const Launch& launch) {
+    return std::ranges::any_of(launch.arguments, writes_parameter);
+  });
+}
+
+std::string report_json(const Plan& plan) {
+  const MemoryUse use = memory_use(plan);
+  Json report{{"format", kFormatVersion},
+              {"target", target_name(plan.target)},
+              {"arch", plan.arch},
+              {"cpu_features", plan.cpu_features},
+              {"max_threads", plan.max_threads},
+              {"peak_bytes", use.total()},
+              {"state_bytes", use.state},
+              {"input_output_bytes", use.inputs_and_outputs},
+              {"constant_bytes", use.constants},
+              {"arena_bytes", use.arena},
+              {"workspace_bytes", use.workspaces},
+              {"code_bytes", plan.code.size()},
+              {"hyperparameters", Json::object()},
+              {"state", Json::array()}};
+  for (const auto& [variable, strides] : plan.state) {
+    if (variable.role == StateRole::hyperparameter)
+      report["hyperparameters"][variable.name] = variable.initializer.a;
+    report["state"].emplace_back(tensor_json(variable.name, variable.type))["role"] =
+        to_string(variable.role);
+  }
+  for (const Entry& entry : plan.entries) report["entries"][entry.name] = entry_json(plan, entry);
+  return report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string report_text(const Plan& plan) {
+  const MemoryUse use = memory_use(plan);
+  std::string text = fmt::format("target: {} {}", target_name(plan.target), plan.arch);
+  if (plan.target == Target::cpu) text += ", up to " + counted(plan.max_threads, "thread");
+  text += fmt::format(", {} of code\n\npeak memory: {}\n", format_bytes(std::ssize(plan.code)),
+                      format_bytes(use.total()));
+  for (const auto& [label, bytes] : {std::pair{"state", use.state},
+                                     {"arena", use.arena},
+                                     {"inputs and outputs", use.inputs_and_outputs},
+                                     {"constants", use.constants},
+                                     {"workspaces", use.workspaces}}) {
+    text += fmt::format("  {:<18}  {:>9}\n", label, format_bytes(bytes));
+  }
+  if (!plan.state.empty()) text += state_text(plan);
+  for (const Entry& entry : plan.entries) {
+    for (const Variant& variant : entry.variants) text += variant_text(entry, variant);
+  }
+  return text;
+}
+
+}  // namespace gradplan::plan

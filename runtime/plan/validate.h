@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "runtime/plan/plan.h"
+
+namespace gradplan::plan {
+
+/// Describes the plan's first structural fault, if it has one. Without one, every enumerator, index, offset
+/// and size is in range, names are unique, nothing writes an input or a constant, and nothing writes state
+/// before a commit point. The code itself is not examined.
+std::optional<std::string> find_fault(const Plan& plan);
+
+}  // namespace gradplan::plan
