@@ -3,7 +3,6 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
-#include <ranges>
 
 #include "codegen/llvm/lanes.h"
 #include "codegen/llvm/math_coefficients.h"
@@ -36,13 +35,21 @@ const std::vector<double>& for_type_of(Real x, const Coefficients& lists) {
   return x.is_f32() ? lists.f32 : lists.f64;
 }
 
+/// The sum of coefficients[first + i * step] * x^i, by Horner's rule.
+Real horner(const std::vector<double>& coefficients, size_t first, size_t step, Real x) {
+  if (first + step >= coefficients.size()) return x.like(coefficients[first]);
+  return fma(horner(coefficients, first + step, step, x), x, coefficients[first]);
+}
+
 Real polynomial(const Coefficients& lists, Real x) {
   const std::vector<double>& coefficients = for_type_of(x, lists);
-  Real sum = x.like(coefficients.back());
-  for (const double coefficient : coefficients | std::views::reverse | std::views::drop(1)) {
-    sum = fma(sum, x, coefficient);
-  }
-  return sum;
+  if (coefficients.size() < 7) return horner(coefficients, 0, 1, x);
+  // One long chain would wait on latency, so the odd and even terms run side by side. The largest term comes
+  // last.
+  const Real square = x * x;
+  const Real odd = horner(coefficients, 1, 2, square);
+  const Real even = horner(coefficients, 2, 2, square);
+  return fma(fma(even, x, odd), x, coefficients[0]);
 }
 
 /// An integer k, made without a conversion: AVX2 has none for 64 bits, and GPUs convert slowly.
