@@ -1,0 +1,130 @@
+// Allocations, copies and memsets. Only the Async forms exist: the others race with non-blocking streams.
+//
+// Freeing waits for all queued work, as a real driver does, so a Place found at a call is still valid when
+// the work runs.
+
+#include <algorithm>
+
+#include "tests/simulator/driver/driver.h"
+
+using namespace gradplan::simulator;
+
+namespace {
+
+uint64_t free_bytes(const Context& context) {
+  return context.settings.memory_bytes - std::min(context.settings.memory_bytes, context.memory.used_bytes());
+}
+
+template <class T>
+CUresult fill(const char* name, CUdeviceptr destination, T value, size_t count, CUstream stream) {
+  return context_call(name, [&](Context& context) {
+    if (count == 0) return;
+    require(destination % sizeof(T) == 0, "{:#x} is not aligned to {} bytes", destination, sizeof(T));
+    require(count <= SIZE_MAX / sizeof(T), "the count {} is too large", count);
+    const Place place = context.memory.locate(destination, count * sizeof(T), "the destination");
+    context.enqueue(stream, [=] {
+      for (size_t i = 0; i < count; ++i) place.region->store(place.offset + i * sizeof(T), value);
+    });
+  });
+}
+
+}  // namespace
+
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  return context_call(__func__, [&](Context& context) {
+    dereference(free) = free_bytes(context);
+    dereference(total) = context.settings.memory_bytes;
+  });
+}
+
+CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
+  return context_call(__func__, [&](Context& context) {
+    require(bytes > 0, "the size is 0");
+    if (bytes > free_bytes(context)) throw Refusal(CUDA_ERROR_OUT_OF_MEMORY);
+    dereference(pointer) = context.memory.allocate(bytes);
+  });
+}
+
+CUresult cuMemFree(CUdeviceptr pointer) {
+  return context_call(__func__, [&](Context& context) {
+    if (pointer == 0) return;
+    context.synchronize();
+    context.memory.free(pointer);
+  });
+}
+
+CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+  return context_call(__func__, [&](Context& context) {
+    require(bytes > 0, "the size is 0");
+    require((flags & ~(CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_WRITECOMBINED)) == 0,
+            "the flags {:#x} are not simulated", flags);
+    dereference(pointer) = context.pinned.allocate(bytes);
+  });
+}
+
+CUresult cuMemAllocHost(void** pointer, size_t bytes) { return cuMemHostAlloc(pointer, bytes, 0); }
+
+CUresult cuMemFreeHost(void* pointer) {
+  return context_call(__func__, [&](Context& context) {
+    if (pointer == nullptr) return;
+    context.synchronize();
+    context.pinned.free(pointer);
+  });
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr destination, const void* source, size_t bytes, CUstream stream) {
+  return context_call(__func__, [&](Context& context) {
+    if (bytes == 0) return;
+    const Place place = context.memory.locate(destination, bytes, "the destination");
+    const std::span host(&dereference(static_cast<const std::byte*>(source)), bytes);
+    if (!context.pinned.is_pinned(host)) {
+      // Pageable memory is staged before the call returns.
+      context.enqueue(stream, [place, staged = std::vector(host.begin(), host.end())] {
+        place.region->write(place.offset, staged);
+      });
+      return;
+    }
+    context.enqueue(stream, [&context, place, host, loan = context.pinned.lend(host)] {
+      context.pinned.end_loan(loan);
+      place.region->write(place.offset, host);
+    });
+  });
+}
+
+CUresult cuMemcpyDtoHAsync(void* destination, CUdeviceptr source, size_t bytes, CUstream stream) {
+  return context_call(__func__, [&](Context& context) {
+    if (bytes == 0) return;
+    const Place place = context.memory.locate(source, bytes, "the source");
+    const std::span host(&dereference(static_cast<std::byte*>(destination)), bytes);
+    const auto loan =
+        context.pinned.is_pinned(host) ? std::optional(context.pinned.lend(host)) : std::nullopt;
+    context.enqueue(stream, [&context, place, host, loan] {
+      if (loan) context.pinned.end_loan(*loan);
+      place.region->read(place.offset, host);
+      context.pinned.note_device_write(host);
+    });
+  });
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr destination, CUdeviceptr source, size_t bytes, CUstream stream) {
+  return context_call(__func__, [&](Context& context) {
+    if (bytes == 0) return;
+    const Place to = context.memory.locate(destination, bytes, "the destination");
+    const Place from = context.memory.locate(source, bytes, "the source");
+    require(destination >= source + bytes || source >= destination + bytes,
+            "the source and the destination overlap");
+    context.enqueue(stream, [=] { to.region->copy(to.offset, *from.region, from.offset, bytes); });
+  });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr destination, unsigned char value, size_t count, CUstream stream) {
+  return fill(__func__, destination, value, count, stream);
+}
+
+CUresult cuMemsetD16Async(CUdeviceptr destination, unsigned short value, size_t count, CUstream stream) {
+  return fill(__func__, destination, value, count, stream);
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr destination, unsigned value, size_t count, CUstream stream) {
+  return fill(__func__, destination, value, count, stream);
+}

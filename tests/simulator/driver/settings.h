@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+namespace gradplan::simulator {
+
+/// The simulated machine. docs/simulator.md lists the environment variables that choose it.
+struct Settings {
+  int device_count = 1;
+  int compute_capability = 80;
+  uint64_t memory_bytes = uint64_t{16} << 30;
+  int driver_version = 13000;
+  bool has_cublaslt_algorithms = true;
+
+  /// Reads the environment afresh, so that one test program can try several machines.
+  static Settings current();
+
+  int max_ptx_version() const;
+  /// Static plus dynamic, for a kernel that has opted in.
+  uint64_t max_shared_bytes() const;
+};
+
+constexpr uint64_t kDefaultSharedBytes = uint64_t{48} * 1024;
+constexpr uint32_t kMaxBlockThreads = 1024;
+constexpr uint32_t kMaxBlockZ = 64;
+constexpr uint32_t kMaxGridX = 0x7fffffff;
+constexpr uint32_t kMaxGridYZ = 65535;
+
+}  // namespace gradplan::simulator

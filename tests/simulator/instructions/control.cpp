@@ -1,0 +1,68 @@
+// Branches, barriers and exits. The warp runs most of these itself.
+
+#include "tests/simulator/instructions/decoder.h"
+#include "tests/simulator/interpreter/warp.h"
+
+namespace gradplan::simulator {
+namespace {
+
+void decode_branch(Decoding& d) {
+  d.take("uni");
+  d.instruction.flow = Flow::branch;
+  if (d.opcode() == "brx") {
+    d.take_required({"idx"});
+    d.add_source(d.take_operand(), kB32);
+  }
+  const Symbol target = d.resolve(d.take_operand(), Symbol::Kind::label);
+  d.instruction.immediate = target.value;
+  d.form().option = target.label_count;
+}
+
+void decode_ret(Decoding& d) {
+  d.take("uni");
+  const std::optional<uint32_t> label = d.builder().return_label();
+  d.instruction.flow = label ? Flow::branch : Flow::exit;
+  d.instruction.immediate = label.value_or(0);
+}
+
+void decode_exit(Decoding& d) { d.instruction.flow = Flow::exit; }
+
+void decode_trap(Decoding& d) {
+  d.instruction.flow = Flow::effect;
+  d.instruction.handler = [](const Instruction& instruction, Warp& warp, LaneMask lanes) {
+    warp.fail(FaultKind::trap, instruction, std::countr_zero(lanes), "reached a trap instruction");
+  };
+}
+
+void run_warp_barrier(const Instruction& instruction, Warp& warp, LaneMask lanes) {
+  warp.block().memory.advance_time();
+  for_each_lane(lanes, [&](int lane) {
+    warp.note_warp_barrier(lane,
+                           lanes & static_cast<LaneMask>(warp.registers()[instruction.sources[0]][lane]));
+  });
+}
+
+void decode_barrier(Decoding& d) {
+  d.take_required({"sync"});
+  if (d.take("warp")) {
+    d.instruction.flow = Flow::collective;
+    d.instruction.handler = run_warp_barrier;
+    d.add_source(d.take_operand(), kB32);
+    return;
+  }
+  d.take("cta");
+  d.instruction.flow = Flow::barrier;
+  d.form().option = d.take("aligned") || d.opcode() == "bar" ? 1 : 0;
+  d.instruction.immediate = literal_bits(d.take_operand(), kB32, d.instruction.line);
+  if (d.instruction.immediate > 15) d.reject("barriers are numbered 0 to 15");
+  if (d.has_operand()) d.reject("barriers for part of a block are not supported");
+}
+
+}  // namespace
+
+DecoderTable control_decoders() {
+  return {{"bra", decode_branch}, {"brx", decode_branch},  {"ret", decode_ret},        {"exit", decode_exit},
+          {"trap", decode_trap},  {"bar", decode_barrier}, {"barrier", decode_barrier}};
+}
+
+}  // namespace gradplan::simulator

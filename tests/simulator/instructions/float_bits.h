@@ -1,0 +1,41 @@
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <type_traits>
+
+#include "tests/simulator/interpreter/kernel.h"
+
+/// Moves floats in and out of registers, applying `.ftz` and `.sat`.
+namespace gradplan::simulator {
+
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+
+template <class T>
+T flush_subnormal(T value) {
+  return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(T{0}, value) : value;
+}
+
+/// Clamps to [0, 1]. NaN becomes 0.
+template <class T>
+T saturate_float(T value) {
+  return value > 1 ? T{1} : value > 0 ? value : T{0};
+}
+
+template <class T>
+T read_float(Form form, Bits bits) {
+  const T value = std::bit_cast<T>(static_cast<BitsOf<T>>(bits));
+  return form.flush ? flush_subnormal(value) : value;
+}
+
+template <class T>
+Bits write_float(Form form, T value) {
+  if (form.flush) value = flush_subnormal(value);
+  if (form.saturate) value = saturate_float(value);
+  // A GPU gives one NaN for every f32 operation, where the host would keep a sign and a payload.
+  if (sizeof(T) == 4 && std::isnan(value)) return 0x7fffffff;
+  return std::bit_cast<BitsOf<T>>(value);
+}
+
+}  // namespace gradplan::simulator
