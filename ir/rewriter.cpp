@@ -31,8 +31,12 @@ Values Rewriter::operands_of(const Op& old) const {
 void Rewriter::rewrite(const Op& old, const Rule& rule) {
   builder_.location = old.location;
   const Values operands = operands_of(old);
-  std::optional<Values> results = rule ? rule(old, operands) : std::nullopt;
-  if (!results) results = copy(old, operands, rule);
+  std::optional<Values> results = rule ? rule(*this, old, operands) : std::nullopt;
+  if (!results) {
+    results = old.regions.empty()
+                  ? builder_.add_like(old, operands)
+                  : builder_.add_with_region(*old.def, [&] { return rewrite_region(old, rule); });
+  }
   for (size_t i = 0; i < old.results.size(); ++i) {
     const Value replacement = results->at(i);
     internal_check(replacement.type() == old.results[i].type, "rewriting {} changed its type", old.def->name);
@@ -42,21 +46,15 @@ void Rewriter::rewrite(const Op& old, const Rule& rule) {
   }
 }
 
-void Rewriter::rewrite_all(const Rule& rule) {
-  for (const auto& old : old_body_) rewrite(*old, rule);
-}
-
-Values Rewriter::copy(const Op& old, const Values& operands, const Rule& rule) {
-  if (old.regions.empty()) return builder_.add_like(old, operands);
-  return builder_.add_with_region(*old.def, [&] {
-    const Block& region = old.regions.front();
-    for (size_t i = 0; i + 1 < region.size(); ++i) rewrite(*region[i], rule);
-    return operands_of(*region.back());
-  });
+Values Rewriter::rewrite_region(const Op& old, const Rule& rule) {
+  const Block& region = old.regions.front();
+  for (size_t i = 0; i + 1 < region.size(); ++i) rewrite(*region[i], rule);
+  return operands_of(*region.back());
 }
 
 void rewrite(Function& function, const Rewriter::Rule& rule) {
-  Rewriter(function).rewrite_all(rule);
+  Rewriter rewriter(function);
+  for (const auto& old : rewriter.old_body()) rewriter.rewrite(*old, rule);
   remove_dead_ops(function);
 }
 

@@ -12,7 +12,7 @@ namespace gradplan::ir {
 class Rewriter {
  public:
   /// Gives the values that replace an old op's results, built on `operands`, or nothing to keep the op.
-  using Rule = std::function<std::optional<Values>(const Op& old, const Values& operands)>;
+  using Rule = std::function<std::optional<Values>(Rewriter&, const Op& old, const Values& operands)>;
 
   explicit Rewriter(Function& function);
 
@@ -26,12 +26,10 @@ class Rewriter {
 
   /// Appends what `rule` makes of an old op, or else a copy of it.
   void rewrite(const Op& old, const Rule& rule = {});
-  /// The same for every old op in order.
-  void rewrite_all(const Rule& rule = {});
+  /// Does the same for the ops in an old op's region, and gives the values that it yields.
+  Values rewrite_region(const Op& old, const Rule& rule = {});
 
  private:
-  Values copy(const Op& old, const Values& operands, const Rule& rule);
-
   Block old_body_;
   Builder builder_;
   ValueMap<Value> replacements_;

@@ -25,7 +25,7 @@ class FunctionVerifier {
       verify_types(*op);
       if (op->is(kYield)) {
         expect(is_region && op == block.back(), *op, "must be the last op of a region");
-      } else if (op->def->kind == OpKind::effect || op->is(kInput) || op->is(kRead)) {
+      } else if (op->def->kind == OpKind::effect || op->is(kInput) || op->is(kRead) || op->is(kGrad)) {
         expect(!is_region, *op, "cannot be in a region");
         verify_boundary(*op);
       }
@@ -52,7 +52,16 @@ class FunctionVerifier {
     }
   }
 
+  void verify_check(const Op& op) {
+    if (checks_++ == 0) first_check_ = &op;
+    expect(op.def == first_check_->def, op, "a function has checks or reports, not both");
+    expect(
+        op.is(kCheck) || (op.operands == first_check_->operands && op.attributes.integer("check") == checks_),
+        op, "reports must share one status, and count from 1");
+  }
+
   void verify_boundary(const Op& op) {
+    if (op.is(kCheck) || op.is(kReport)) verify_check(op);
     if (op.is(kInput) || op.is(kOutput)) {
       const std::string& name = op.attributes.text("name");
       expect(signature_.emplace(op.def->name, name).second, op, "the name '{}' is used twice", name);
@@ -74,6 +83,8 @@ class FunctionVerifier {
   std::unordered_set<const Op*> in_scope_;
   Interface signature_;
   Interface state_uses_;
+  const Op* first_check_ = nullptr;
+  int64_t checks_ = 0;
 };
 
 void verify_state(const StateVariable& variable) {

@@ -7,7 +7,10 @@
 namespace gradplan::ir {
 namespace {
 
-enum Role : uint8_t { kX, kWeight, kY };
+using Role = size_t;
+constexpr Role kX = 0;
+constexpr Role kWeight = 1;
+constexpr Role kY = 2;
 /// The roles of an op's two operands and of its result.
 using Roles = std::array<Role, 3>;
 

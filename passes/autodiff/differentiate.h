@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ir/ir.h"
+
+namespace gradplan::passes {
+
+/// Replaces each `grad`, in program order, with ordinary ops that reuse the forward values. A later `grad`
+/// sees the expansion of an earlier one, so any order needs nothing more. The gradient of %x is named %d.x,
+/// and each new op has the location of the op that it differentiates.
+///
+/// It must come before any simplification: a `grad` means its inputs by identity, not by value.
+void differentiate(ir::Function& function);
+void differentiate(ir::Module& module);
+
+}  // namespace gradplan::passes

@@ -1,0 +1,159 @@
+#include "passes/fusion/storage.h"
+
+#include <ranges>
+
+#include "ir/axes.h"
+#include "ir/ops.h"
+
+namespace gradplan::passes {
+namespace {
+
+using namespace ir;
+
+// The cost model counts bytes of memory traffic for each element. A vector operation takes about as long as
+// moving this many, and writing a byte first reads its cache line.
+constexpr double kBytesPerOperation = 0.25;
+constexpr double kWriteCost = 2;
+// These bound a kernel's code size, and the compiler's recursion.
+constexpr double kMaxOperations = 400;
+constexpr int kMaxDepth = 200;
+// A value that is read many times over, as through a broadcast, is stored if it takes more than this.
+constexpr double kMaxRepeatedOperations = 1;
+
+double operations_of(const Op& op) {
+  if (op.is(kPow)) return 60;
+  for (const OpDef* def : {&kExp, &kExpm1, &kLog, &kLog1p, &kTanh, &kLogistic, &kErf, &kSin, &kCos}) {
+    if (op.is(*def)) return 25;
+  }
+  if (op.is(kDiv) || op.is(kSqrt) || op.is(kRsqrt)) return 8;
+  if (op.is(kPad) || op.is(kConcat)) return static_cast<double>(op.operands.size());
+  return op.def->kind == OpKind::elementwise || op.def->kind == OpKind::reduction ? 1 : 0;
+}
+
+/// A movement whose elements lie in its operand with fixed steps, which a contraction can read in place.
+bool is_view(const Op& op) {
+  return op.is(kReshape) || op.is(kTranspose) || op.is(kSlice) || op.is(kBroadcast);
+}
+
+/// Whether the op reads elements of its operand more than once.
+bool repeats_operand(const Op& op) {
+  if (op.is(kResample))
+    return std::ssize(op.attributes.ints("indices")) > op.operands[0].shape()[op.attributes.integer("axis")];
+  return (op.is(kBroadcast) || op.is(kWindow)) && op.type().elements() > op.operands[0].type().elements();
+}
+
+struct Uses {
+  /// The last op of each group of elementwise ops that uses the value. Within a group it is computed once.
+  std::vector<const Op*> groups;
+  bool repeated = false;
+  bool needs_memory = false;
+  bool feeds_contraction = false;  ///< Directly or through views.
+};
+
+/// The cost of computing one element of a value from what is stored.
+struct Cost {
+  double operations = 0;
+  double bytes_read = 0;
+};
+
+class StorageChooser {
+ public:
+  ValueSet choose(const Function& function) {
+    for (const auto& op : std::views::reverse(function.body)) record_uses(*op);
+    for (const auto& op : function.body) {
+      if (op->results.empty()) continue;
+      int depth = 0;
+      for (const Value operand : op->operands) depth = std::max(depth, depths_[operand] + 1);
+      if (depth > kMaxDepth || should_store(*op)) {
+        stored_.insert(op->result());
+      } else {
+        depths_[op->result()] = depth;
+      }
+    }
+    return std::move(stored_);
+  }
+
+ private:
+  void record_uses(const Op& op) {
+    const Uses own = op.results.empty() ? Uses() : uses_[op.result()];
+    const bool moves = op.def->kind == OpKind::movement && !own.needs_memory;
+    const bool joins_group = op.def->kind == OpKind::elementwise && own.groups.size() == 1 &&
+                             !own.needs_memory && own.groups[0]->def->kind == OpKind::elementwise &&
+                             !own.repeated;
+    for (size_t i = 0; i < op.operands.size(); ++i) {
+      Uses& uses = uses_[op.operands[i]];
+      for (const Op* group : moves || joins_group ? own.groups : std::vector{&op}) {
+        if (!contains(uses.groups, group)) uses.groups.push_back(group);
+      }
+      uses.repeated |= repeats_operand(op) || (moves && own.repeated);
+      uses.feeds_contraction |=
+          op.def->kind == OpKind::contraction || (moves && is_view(op) && own.feeds_contraction);
+      // A convolution's padding is whatever lies outside its image's buffer.
+      const bool is_image = op.is(kConvWeightGrad) || (i == 0 && (op.is(kConv) || op.is(kConvInputGrad)));
+      uses.needs_memory |= is_image || op.def->kind == OpKind::effect;
+    }
+  }
+
+  bool should_store(const Op& op) {
+    const Value value = op.result();
+    const Uses& uses = uses_[value];
+    if (op.is(kInput) || op.is(kRead) || uses.needs_memory || op.def->kind == OpKind::contraction)
+      return true;
+    if (uses.feeds_contraction) return !is_view(op);
+    if (op.def->kind == OpKind::reduction && reduction_terms(op) > kMaxUnrolledTerms) return true;
+    if (op.def->kind == OpKind::source || operations_of(op) == 0) return false;
+
+    const Cost cost = cost_of(value);
+    if (cost.operations > (uses.repeated ? kMaxRepeatedOperations : kMaxOperations)) return true;
+    // A smaller type is not worth a buffer of its own just for its size.
+    const double size = static_cast<double>(std::max<int64_t>(byte_size(value.dtype()), 4));
+    const auto extra_uses = static_cast<double>(uses.groups.size()) - 1;
+    return extra_uses * (cost.operations * kBytesPerOperation + cost.bytes_read) >
+           size * (kWriteCost + extra_uses);
+  }
+
+  Cost cost_of(Value root) const {
+    Cost cost;
+    ValueSet seen;
+    const auto elements = static_cast<double>(root.type().elements());
+    const std::function<void(Value, double)> visit = [&](Value value, double times) {
+      if (!seen.insert(value).second) return;
+      if (stored_.contains(value)) {
+        const double share = std::min(times, static_cast<double>(value.type().elements()) / elements);
+        cost.bytes_read += share * static_cast<double>(byte_size(value.dtype()));
+        return;
+      }
+      const Op& op = value.op();
+      if (op.def->kind == OpKind::reduction) times *= static_cast<double>(reduction_terms(op));
+      cost.operations += times * operations_of(op);
+      for (const Value operand : op.operands) visit(operand, times);
+    };
+    visit(root, 1);
+    return cost;
+  }
+
+  ValueMap<Uses> uses_;
+  ValueMap<int> depths_;
+  ValueSet stored_;
+};
+
+}  // namespace
+
+ValueSet choose_stored_values(const Function& function) { return StorageChooser().choose(function); }
+
+int64_t reduction_terms(const Op& op) {
+  if (op.is(kWindowSum)) {
+    const int64_t size = op.attributes.integer("size");
+    return op.attributes.integer("dilation") == 1 ? ceil_div(size, op.attributes.integer("stride")) : size;
+  }
+  if (op.is(kResample)) {
+    const Ints& starts = op.attributes.ints("starts");
+    int64_t longest = 1;
+    for (size_t row = 0; row + 1 < starts.size(); ++row)
+      longest = std::max(longest, starts[row + 1] - starts[row]);
+    return longest;
+  }
+  return element_count(pick(op.operands[0].shape(), op.attributes.ints("axes")));
+}
+
+}  // namespace gradplan::passes

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <unordered_set>
+
+#include "ir/ir.h"
+
+namespace gradplan::passes {
+
+using ValueSet = std::unordered_set<ir::Value, ir::Value::Hash>;
+
+/// The values that get memory. Every other one is computed again inside each of its users.
+ValueSet choose_stored_values(const ir::Function& function);
+
+/// How many operand elements each result element of an op of kind `reduction` combines, at most.
+int64_t reduction_terms(const ir::Op& op);
+
+/// A reduction with at most this many terms is written out, and so fuses like an elementwise op.
+constexpr int64_t kMaxUnrolledTerms = 9;
+
+}  // namespace gradplan::passes

@@ -1,0 +1,82 @@
+#include "passes/layout/choose_layouts.h"
+
+#include <ranges>
+
+#include "ir/axes.h"
+#include "ir/ops.h"
+
+namespace gradplan::passes {
+namespace {
+
+using namespace ir;
+
+constexpr int64_t kChannels = 1;
+constexpr int64_t kNoAxis = -1;
+
+/// For each axis of an operand, the result's axis that steps through the same elements, or kNoAxis.
+Ints axis_map(const Op& op, Value operand) {
+  Ints map(operand.rank(), kNoAxis);
+  if (op.is(kBroadcast)) return op.attributes.ints("axes");
+  if (op.is(kTranspose)) return inverse_permutation(op.attributes.ints("permutation"));
+  if (op.is(kReshape)) {
+    const Ints from = row_major_strides(operand.shape());
+    const Ints to = row_major_strides(op.type().shape);
+    for (size_t i = 0; i < from.size(); ++i) {
+      for (size_t j = 0; j < to.size(); ++j) {
+        if (from[i] == to[j] && operand.shape()[i] > 1 && op.type().shape[j] > 1) map[i] = j;
+      }
+    }
+  } else if (op.is(kReduceSum) || op.is(kReduceMax) || op.is(kReduceMin)) {
+    const Ints kept = other_axes(operand.rank(), op.attributes.ints("axes"));
+    for (size_t i = 0; i < kept.size(); ++i) map[kept[i]] = i;
+  } else if (op.def->kind == OpKind::elementwise || op.def->kind == OpKind::movement ||
+             op.def->kind == OpKind::reduction) {
+    std::iota(map.begin(), map.begin() + std::min(operand.rank(), op.type().rank()), 0);
+  }
+  return map;
+}
+
+Values images_of(const Op& op) {
+  if (op.is(kConv) || op.is(kConvInputGrad)) return {op.operands[0], op.result()};
+  return op.is(kConvWeightGrad) ? op.operands : Values();
+}
+
+}  // namespace
+
+void choose_layouts(Function& function) {
+  ValueMap<int64_t> innermost;
+  const auto wish = [&](Value value, int64_t axis) {
+    if (axis != kNoAxis && axis < value.rank() && value.shape()[axis] > 1) innermost.emplace(value, axis);
+  };
+  for (const auto& op : function.body) {
+    for (const Value image : images_of(*op)) wish(image, kChannels);
+  }
+  for (const auto& op : function.body) {
+    for (const Value operand : op->operands) {
+      if (op->results.empty() || !innermost.contains(operand)) continue;
+      wish(op->result(), axis_map(*op, operand)[innermost[operand]]);
+    }
+  }
+  for (const auto& op : std::views::reverse(function.body)) {
+    if (op->results.empty() || !innermost.contains(op->result())) continue;
+    for (const Value operand : op->operands)
+      wish(operand, position_of(axis_map(*op, operand), innermost[op->result()]));
+  }
+
+  for (const auto& op : function.body) {
+    for (const Value result : op->all_results()) {
+      const bool chosen = innermost.contains(result) && op->def->kind != OpKind::source;
+      result->layout = chosen ? layout_with_innermost(result.rank(), innermost[result]) : Ints();
+    }
+    if (op->def->kind == OpKind::effect) op->operands[0]->layout.clear();
+  }
+}
+
+Ints layout_with_innermost(int64_t rank, int64_t axis) {
+  if (axis == rank - 1) return {};
+  Ints layout = other_axes(rank, {axis});
+  layout.push_back(axis);
+  return layout;
+}
+
+}  // namespace gradplan::passes

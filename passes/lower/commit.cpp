@@ -1,0 +1,131 @@
+#include "passes/lower/commit.h"
+
+#include <map>
+#include <ranges>
+#include <unordered_set>
+
+#include "ir/axes.h"
+#include "ir/ops.h"
+#include "ir/rewriter.h"
+
+namespace gradplan::passes {
+namespace {
+
+using namespace ir;
+
+/// The three i64 scalars of a status.
+struct Status {
+  Value check;
+  Value position;
+  Value value;
+};
+
+Value integer_like(Value like, int64_t number) {
+  return constant(like.builder(), like.type(), Scalar{.integer = number});
+}
+
+/// The status if `check`, which has the given number, fails, and else `otherwise`.
+Status run_check(const Op& check, Value checked, int64_t number, const Status& otherwise) {
+  const Value x = convert(checked, DType::i64);
+  const Value negative = lt(x, 0.0);
+  Value bad = negative | ge(x, integer_like(x, check.attributes.integer("limit")));
+  for (const int64_t ignored : check.attributes.ints("ignored")) bad = bad & ne(x, integer_like(x, ignored));
+
+  const int64_t count = x.type().elements();
+  const Ints all = axis_range(0, x.rank());
+  const Value positions = reshape(iota(x.builder(), {DType::i64, {count}}, 0), x.shape());
+  const Value first = reduce_min(select(bad, positions, integer_like(x, count)), all);
+  const Value value = reduce_sum(select(eq(positions, broadcast(first, x.shape(), {})), x, 0.0), all);
+  const Value failed = lt(first, integer_like(first, count));
+  return {select(failed, integer_like(first, number), otherwise.check),
+          select(failed, first, otherwise.position), select(failed, value, otherwise.value)};
+}
+
+/// Builds the status and its reports, and returns whether it is clear.
+Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks) {
+  Builder& builder = rewriter.builder();
+  builder.location = checks.back()->location;
+  const Value zero = constant(builder, {DType::i64, {}}, 0.0);
+  Status status{zero, zero, zero};
+  for (int64_t number = std::ssize(checks); number > 0; --number) {
+    const Op& check = *checks[number - 1];
+    builder.location = check.location;
+    status = run_check(check, rewriter[check.operands[0]], number, status);
+  }
+  const Value word =
+      concat({reshape(status.check, {1}), reshape(status.position, {1}), reshape(status.value, {1})}, 0);
+  word->name = "status";
+  for (int64_t number = 1; number <= std::ssize(checks); ++number) {
+    const Op& check = *checks[number - 1];
+    builder.location = check.location;
+    builder.add(kReport, {word},
+                {{"check", number},
+                 {"shape", check.operands[0].shape()},
+                 {"limit", check.attributes.at("limit")},
+                 {"subject", check.attributes.at("subject")}});
+  }
+  // Reading the word itself puts its store before every update.
+  const Value clear = eq(reshape(slice_axis(word, 0, 0, 1), {}), 0.0);
+  clear->name = "status.clear";
+  return clear;
+}
+
+/// The ops that the checks depend on.
+std::unordered_set<const Op*> needed_by_checks(const Block& body) {
+  std::unordered_set<const Op*> needed;
+  for (const auto& op : std::views::reverse(body)) {
+    if (op->is(kCheck) || needed.contains(op.get()))
+      for_each_use(*op, [&](Value x) { needed.insert(&x.op()); });
+  }
+  return needed;
+}
+
+}  // namespace
+
+void commit(Function& function) {
+  std::vector<const Op*> checks;
+  std::map<std::string, const Op*> reads;
+  ValueMap<const Op*> first_writes;
+  for (const auto& op : function.body) {
+    if (op->is(kCheck)) checks.push_back(op.get());
+    if (op->is(kRead)) reads[op->attributes.text("state")] = op.get();
+    if (op->is(kWrite)) first_writes.emplace(op->operands[0], op.get());
+  }
+  if (checks.empty()) return;
+
+  Rewriter rewriter(function);
+  Builder& builder = rewriter.builder();
+  std::unordered_set<const Op*> early = needed_by_checks(rewriter.old_body());
+  for (const auto& op : rewriter.old_body()) {
+    if (op->is(kInput) || op->is(kRead)) early.insert(op.get());
+    if (early.contains(op.get())) rewriter.rewrite(*op);
+  }
+  const Value clear = report_checks(rewriter, checks);
+
+  const auto guard = [&](const Op& write, Value value) {
+    const std::string& state = write.attributes.text("state");
+    const Value old =
+        reads.contains(state) ? rewriter[reads[state]->result()] : read(builder, {state, value.type()});
+    return select(broadcast(clear, value.shape(), {}), value, old);
+  };
+  std::unordered_set<const Op*> guarded;
+  for (const auto& op : rewriter.old_body()) {
+    if (op->is(kCheck) || early.contains(op.get())) continue;
+    if (op->is(kWrite) && !guarded.contains(op.get())) {
+      builder.location = op->location;
+      write(op->attributes.text("state"), guard(*op, rewriter[op->operands[0]]));
+      continue;
+    }
+    rewriter.rewrite(*op);
+    // Later uses take the guarded value too, so that it is the only one stored. After a failure their
+    // results mean nothing anyway.
+    for (const Value result : op->all_results()) {
+      if (!first_writes.contains(result) || op->def->kind == OpKind::source) continue;
+      rewriter.replace(result, guard(*first_writes[result], rewriter[result]));
+      guarded.insert(first_writes[result]);
+    }
+  }
+  remove_dead_ops(function);
+}
+
+}  // namespace gradplan::passes

@@ -1,0 +1,26 @@
+#include "passes/lower/lower.h"
+
+#include "ir/ops.h"
+#include "ir/rewriter.h"
+#include "passes/lower/strided_convolution.h"
+
+namespace gradplan::passes {
+
+using namespace ir;
+
+void lower(Function& function) {
+  Rewriter rewriter(function);
+  // As a folder it also sees the composites that a body builds.
+  rewriter.builder().folder = [](const Op& op) -> std::optional<Values> {
+    user_check(!op.is(kGrad), op.location, "grad: run the differentiate pass first");
+    if (op.def->body) return op.def->body(op, op.operands);
+    if (op.is(kConvInputGrad)) {
+      if (const Value phases = split_into_phases(op)) return Values{phases};
+    }
+    return std::nullopt;
+  };
+  for (const auto& old : rewriter.old_body()) rewriter.rewrite(*old);
+  remove_dead_ops(function);
+}
+
+}  // namespace gradplan::passes

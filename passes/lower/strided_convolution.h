@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ir/ir.h"
+
+namespace gradplan::passes {
+
+/// A `conv_input_grad` with its first stride above 1 removed, or null if there is none. Input positions that
+/// are equal modulo the stride meet the same taps, so each such phase is a dense convolution of its own, and
+/// no product with an inserted zero is ever computed.
+ir::Value split_into_phases(const ir::Op& input_grad);
+
+}  // namespace gradplan::passes
