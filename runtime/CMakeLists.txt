@@ -2,4 +2,16 @@ add_subdirectory(base)
 add_subdirectory(io)
 add_subdirectory(plan)
 
-gradplan_library(gp_cores cpu/cores.cpp)
+# What this machine offers. The compiler takes its defaults from it.
+gradplan_library(gp_cores cpu/cores.cpp cpu/features.cpp)
+
+gradplan_library(gp_runtime arguments.cpp initializer.cpp instance.cpp trace.cpp cpu/executor.cpp cpu/thread_pool.cpp)
+target_link_libraries(gp_runtime PUBLIC gp_io gp_plan gp_cores PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
+
+if(CUDAToolkit_FOUND)
+  target_sources(gp_runtime PRIVATE cuda/blas.cpp cuda/device.cpp cuda/driver.cpp cuda/executor.cpp)
+  target_include_directories(gp_runtime SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(gp_runtime PRIVATE ${CMAKE_DL_LIBS})
+else()
+  target_sources(gp_runtime PRIVATE cuda/absent.cpp)
+endif()

@@ -154,8 +154,7 @@ bool always_converts(const Encoding& from, DType to) {
 
 std::optional<int64_t> convert(const std::byte* from, const Encoding& encoding, int64_t count, std::byte* to,
                                DType dtype) {
-  // Booleans are not copied: kernels rely on their being exactly 0 or 1.
-  if (encoding == encoding_of(dtype) && dtype != DType::boolean) {
+  if (is_native(encoding, dtype)) {
     std::copy_n(from, count * encoding.bytes, to);
     return std::nullopt;
   }

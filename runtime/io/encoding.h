@@ -23,6 +23,11 @@ Encoding encoding_of(DType dtype);
 /// "i16", "f64", "bool"
 std::string encoding_name(const Encoding& encoding);
 
+/// Whether stored elements can be used as they lie. Booleans cannot: kernels rely on their being 0 or 1.
+inline bool is_native(const Encoding& encoding, DType dtype) {
+  return encoding == encoding_of(dtype) && dtype != DType::boolean;
+}
+
 /// Whether `to` takes every value that `from` can hold, so that convert() cannot fail.
 bool always_converts(const Encoding& from, DType to);
 

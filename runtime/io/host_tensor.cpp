@@ -14,6 +14,13 @@ HostTensor HostTensor::from_values(const TensorType& type, std::span<const doubl
   return tensor;
 }
 
+HostTensor HostTensor::from_strided(const TensorType& type, const std::byte* data, Strides strides) {
+  HostTensor tensor = zeros(type);
+  copy_strided(type.shape, byte_size(type.dtype), data, strides, tensor.data.data(),
+               row_major_strides(type.shape));
+  return tensor;
+}
+
 double HostTensor::value(int64_t position) const {
   return element_value(&data.at(position * byte_size(type.dtype)), encoding_of(type.dtype));
 }

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/base/strides.h"
 #include "support/tensor_type.h"
 
 namespace gradplan::io {
@@ -17,6 +18,8 @@ struct HostTensor {
   static HostTensor zeros(const TensorType& type);
   /// Floats round to the nearest. Throws UserError for a value that the dtype cannot hold.
   static HostTensor from_values(const TensorType& type, std::span<const double> values);
+  /// Copies from memory with any layout.
+  static HostTensor from_strided(const TensorType& type, const std::byte* data, Strides strides);
 
   /// The element at a row-major position, rounded to a double.
   double value(int64_t position) const;

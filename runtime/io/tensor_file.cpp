@@ -42,9 +42,9 @@ void StoredTensor::read(int64_t first, int64_t count, DType dtype, std::byte* to
                  origin);
   const std::byte* from = data.view.data() + first * encoding.bytes;
   if (const auto failed = convert(from, encoding, count, to, dtype)) {
-    user_error("{} holds {} at {}, which {} cannot represent", origin,
+    user_error("{} holds {}{}, which {} cannot represent", origin,
                element_text(from + *failed * encoding.bytes, encoding),
-               to_string(unravel(first + *failed, shape)), to_string(dtype));
+               shape.empty() ? "" : " at " + to_string(unravel(first + *failed, shape)), to_string(dtype));
   }
 }
 

@@ -1,0 +1,149 @@
+#include "runtime/executor.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/arguments.h"
+#include "runtime/base/pages.h"
+#include "runtime/base/strides.h"
+#include "runtime/cpu/cores.h"
+#include "runtime/cpu/features.h"
+#include "runtime/cpu/thread_pool.h"
+#include "runtime/plan/report.h"
+#include "runtime/trace.h"
+
+namespace gradplan::runtime {
+namespace {
+
+Pages load_code(const plan::Plan& plan) {
+  std::vector<std::string> missing = plan.cpu_features;
+  std::erase_if(missing, cpu_supports);
+  user_check(missing.empty(),
+             "the plan is for {}, and this CPU lacks {}; compile it again here, or for a lower --arch",
+             plan.arch, fmt::join(missing, ", "));
+  Pages code(std::ssize(plan.code));
+  std::ranges::copy(plan.code, code.data());
+  code.make_executable();
+  return code;
+}
+
+int thread_count(const plan::Plan& plan, const Options& options) {
+  return std::min<int64_t>(options.threads > 0 ? options.threads : available_cores(), plan.max_threads);
+}
+
+/// All of an instance's own memory is one block, so that small tensors share huge pages too.
+struct Memory {
+  Memory(const plan::Plan& plan, const Options& options, int threads) {
+    std::vector<std::pair<std::byte**, int64_t>> offsets;
+    int64_t total = 0;
+    const auto reserve = [&](std::byte*& address, int64_t bytes) {
+      if (address != nullptr) return;
+      offsets.emplace_back(&address, total);
+      total += round_up(bytes, plan::alignment(plan::Target::cpu));
+    };
+    addresses.arena = static_cast<std::byte*>(options.bound_arena);
+    reserve(addresses.arena, plan.arena_bytes);
+    reserve(scratch, plan::scratch_bytes_per_thread(plan) * threads);
+    reserve(addresses.constants, std::ssize(plan.constants));
+    reserve(addresses.status, sizeof(plan::Status));
+    addresses.state = bound_state_addresses(plan, options);
+    for (size_t slot = 0; slot < plan.state.size(); ++slot) {
+      reserve(addresses.state[slot], spanned_bytes(plan.state[slot].variable.type, plan.state[slot].strides));
+    }
+    pages = Pages(total);
+    for (const auto& [address, offset] : offsets) *address = pages.data() + offset;
+    std::ranges::copy(plan.constants, addresses.constants);
+  }
+
+  Pages pages;
+  Addresses addresses;
+  std::byte* scratch = nullptr;
+};
+
+class CpuExecutor final : public Executor {
+ public:
+  CpuExecutor(const plan::Plan& plan, const Options& options, int threads)
+      : plan_(plan),
+        trace_(options.trace),
+        code_(load_code(plan)),
+        memory_(plan, options, threads),
+        pool_(threads, memory_.scratch, plan::scratch_bytes_per_thread(plan)) {
+    for (const plan::Entry& entry : plan.entries) {
+      auto& programs = programs_.emplace_back();
+      for (const plan::Variant& variant : entry.variants) programs.push_back(prepare(variant));
+    }
+  }
+
+  void read_state(size_t slot, std::span<std::byte> bytes) override {
+    std::copy_n(memory_.addresses.state[slot], bytes.size(), bytes.begin());
+  }
+
+  void write_state(size_t slot, std::span<const std::byte> bytes) override {
+    std::ranges::copy(bytes, memory_.addresses.state[slot]);
+  }
+
+  plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,
+                   std::span<void* const> outputs) override {
+    const plan::Variant& source = plan_.entries[entry].variants[variant];
+    Program& program = programs_[entry][variant];
+    program.arguments.bind(inputs, outputs);
+    run_launches(source, program, 0, source.commit_point);
+    plan::Status status;
+    if (!source.checks.empty()) std::memcpy(&status, memory_.addresses.status, sizeof status);
+    if (status.check == 0) run_launches(source, program, source.commit_point, source.launches.size());
+    return status;
+  }
+
+ private:
+  struct Call {
+    plan::CpuKernelFunction kernel;
+    int64_t tiles;
+  };
+
+  /// A variant in the compact form that a step walks.
+  struct Program {
+    ArgumentTable arguments;
+    std::vector<Call> calls;
+  };
+
+  Program prepare(const plan::Variant& variant) const {
+    Program program{{variant, memory_.addresses}};
+    for (const plan::Launch& launch : variant.launches) {
+      const plan::Kernel& kernel = plan_.kernels[launch.kernel];
+      program.calls.push_back(
+          {reinterpret_cast<plan::CpuKernelFunction>(code_.data() + kernel.code_offset), kernel.tiles});
+    }
+    return program;
+  }
+
+  void run_launches(const plan::Variant& variant, Program& program, size_t first, size_t end) {
+    for (size_t index = first; index < end; ++index) {
+      const Call& call = program.calls[index];
+      const auto launch = [&] {
+        pool_.run(call.kernel, program.arguments.of_launch(index).data(), call.tiles);
+      };
+      if (trace_ != nullptr) {
+        trace_->time(variant, index, launch);
+      } else {
+        launch();
+      }
+    }
+  }
+
+  const plan::Plan& plan_;
+  Trace* trace_;
+  Pages code_;
+  Memory memory_;
+  ThreadPool pool_;
+  std::vector<std::vector<Program>> programs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_cpu_executor(const plan::Plan& plan, const Options& options) {
+  return std::make_unique<CpuExecutor>(plan, options, thread_count(plan, options));
+}
+
+}  // namespace gradplan::runtime

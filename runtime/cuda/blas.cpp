@@ -1,0 +1,148 @@
+#include "runtime/cuda/blas.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "runtime/cuda/shared_library.h"
+
+namespace gradplan::runtime::cuda {
+
+struct Blas::Library {
+  Library() {
+    const SharedLibrary library("GRADPLAN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"});
+    const bool complete = library.find("cublasLtCreate", create) &&
+                          library.find("cublasLtDestroy", destroy) &&
+                          library.find("cublasLtMatmulDescCreate", create_operation) &&
+                          library.find("cublasLtMatmulDescSetAttribute", set_operation) &&
+                          library.find("cublasLtMatmulDescDestroy", destroy_operation) &&
+                          library.find("cublasLtMatrixLayoutCreate", create_layout) &&
+                          library.find("cublasLtMatrixLayoutSetAttribute", set_layout) &&
+                          library.find("cublasLtMatrixLayoutDestroy", destroy_layout) &&
+                          library.find("cublasLtMatmulPreferenceCreate", create_preference) &&
+                          library.find("cublasLtMatmulPreferenceSetAttribute", set_preference) &&
+                          library.find("cublasLtMatmulPreferenceDestroy", destroy_preference) &&
+                          library.find("cublasLtMatmulAlgoGetHeuristic", get_heuristic) &&
+                          library.find("cublasLtMatmul", multiply);
+    if (complete && create(&handle) != CUBLAS_STATUS_SUCCESS) handle = nullptr;
+  }
+  Library(const Library&) = delete;
+  Library& operator=(const Library&) = delete;
+  ~Library() {
+    if (handle != nullptr) destroy(handle);
+  }
+
+  cublasLtHandle_t handle = nullptr;
+  decltype(&cublasLtCreate) create = nullptr;
+  decltype(&cublasLtDestroy) destroy = nullptr;
+  decltype(&cublasLtMatmulDescCreate) create_operation = nullptr;
+  decltype(&cublasLtMatmulDescSetAttribute) set_operation = nullptr;
+  decltype(&cublasLtMatmulDescDestroy) destroy_operation = nullptr;
+  decltype(&cublasLtMatrixLayoutCreate) create_layout = nullptr;
+  decltype(&cublasLtMatrixLayoutSetAttribute) set_layout = nullptr;
+  decltype(&cublasLtMatrixLayoutDestroy) destroy_layout = nullptr;
+  decltype(&cublasLtMatmulPreferenceCreate) create_preference = nullptr;
+  decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference = nullptr;
+  decltype(&cublasLtMatmulPreferenceDestroy) destroy_preference = nullptr;
+  decltype(&cublasLtMatmulAlgoGetHeuristic) get_heuristic = nullptr;
+  decltype(&cublasLtMatmul) multiply = nullptr;
+};
+
+namespace {
+
+/// The most that the heuristic distinguishes, and what it assumes unless told.
+constexpr uint64_t kFullAlignment = 256;
+
+void check(cublasStatus_t status, const char* action) {
+  internal_check(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt cannot {}: status {}", action,
+                 static_cast<int>(status));
+}
+
+template <class Setter, class Descriptor, class Attribute, class Value>
+void set(Setter setter, const Descriptor& descriptor, Attribute attribute, Value value) {
+  check(setter(descriptor.get(), attribute, &value, sizeof value), "set an attribute");
+}
+
+/// The transpose of one of the plan's matrices, in cuBLASLt's column-major terms.
+struct Operand {
+  Operand(const Blas::Library& library, const plan::Matrix& matrix, int64_t batch, int64_t rows,
+          int64_t columns, void* buffer)
+      : address(static_cast<float*>(buffer) + matrix.offset) {
+    // Row-major memory already reads as the transpose. Column-major memory has to be transposed.
+    const bool row_major = matrix.column_stride == 1 && (matrix.row_stride >= columns || rows == 1);
+    operation = row_major ? CUBLAS_OP_N : CUBLAS_OP_T;
+    const int64_t height = row_major ? columns : rows;
+    const int64_t leading = std::max(height, row_major ? matrix.row_stride : matrix.column_stride);
+    cublasLtMatrixLayout_t created = nullptr;
+    check(library.create_layout(&created, CUDA_R_32F, height, row_major ? rows : columns, leading),
+          "describe a matrix");
+    layout.reset(created, library.destroy_layout);
+
+    uint64_t address_bits = reinterpret_cast<uint64_t>(address) | kFullAlignment;
+    if (batch > 1) {
+      set(library.set_layout, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(batch));
+      set(library.set_layout, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, matrix.batch_stride);
+      address_bits |= matrix.batch_stride * sizeof(float);
+    }
+    alignment = 1U << std::countr_zero(address_bits);
+  }
+
+  float* address;
+  int32_t operation;
+  uint32_t alignment;  ///< In bytes, of every matrix of the batch.
+  std::shared_ptr<cublasLtMatrixLayoutOpaque_t> layout;
+};
+
+}  // namespace
+
+Blas::Blas() : library_(std::make_shared<Library>()) {}
+
+Blas::Product Blas::prepare(const plan::LibraryProduct& product, std::span<void* const> arguments) const {
+  const Library& library = *library_;
+  if (library.handle == nullptr || product.batch > std::numeric_limits<int32_t>::max()) return {};
+
+  // A row-major c = a b is the column-major c' = b' a', so the operands swap.
+  const Operand left(library, product.b, product.batch, product.k, product.n, arguments[1]);
+  const Operand right(library, product.a, product.batch, product.m, product.k, arguments[0]);
+  const Operand result(library, product.c, product.batch, product.m, product.n, arguments[2]);
+  if (result.operation != CUBLAS_OP_N) return {};
+
+  cublasLtMatmulDesc_t new_operation = nullptr;
+  check(library.create_operation(&new_operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describe a product");
+  const std::shared_ptr<cublasLtMatmulDescOpaque_t> operation(new_operation, library.destroy_operation);
+  set(library.set_operation, operation, CUBLASLT_MATMUL_DESC_TRANSA, left.operation);
+  set(library.set_operation, operation, CUBLASLT_MATMUL_DESC_TRANSB, right.operation);
+
+  cublasLtMatmulPreference_t new_preference = nullptr;
+  check(library.create_preference(&new_preference), "create a preference");
+  const std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> preference(new_preference,
+                                                                     library.destroy_preference);
+  set(library.set_preference, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{0});
+  // The other schemes keep partial sums in the result, in an order that may vary.
+  set(library.set_preference, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  set(library.set_preference, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, left.alignment);
+  set(library.set_preference, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, right.alignment);
+  set(library.set_preference, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result.alignment);
+  set(library.set_preference, preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result.alignment);
+
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  const cublasStatus_t status =
+      library.get_heuristic(library.handle, operation.get(), left.layout.get(), right.layout.get(),
+                            result.layout.get(), result.layout.get(), preference.get(), 1, &best, &found);
+  if (status != CUBLAS_STATUS_SUCCESS || found == 0 || best.state != CUBLAS_STATUS_SUCCESS) return {};
+
+  return [shared = library_, operation, left, right, result, algorithm = best.algo](CUstream stream) {
+    const float one = 1;
+    const float zero = 0;
+    check(shared->multiply(shared->handle, operation.get(), &one, left.address, left.layout.get(),
+                           right.address, right.layout.get(), &zero, result.address, result.layout.get(),
+                           result.address, result.layout.get(), &algorithm, nullptr, 0, stream),
+          "run a product");
+  };
+}
+
+}  // namespace gradplan::runtime::cuda

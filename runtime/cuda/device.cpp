@@ -1,0 +1,139 @@
+#include "runtime/cuda/device.h"
+
+#include <array>
+#include <charconv>
+
+#include "runtime/base/units.h"
+
+namespace gradplan::runtime::cuda {
+namespace {
+
+/// A kernel that wants more shared memory than this must say so.
+constexpr int64_t kDefaultSharedBytes = int64_t{48} << 10;
+
+}  // namespace
+
+Device::Device() {
+  driver_.check(driver_.device_get(&device_, 0), "open the GPU");
+  driver_.check(driver_.primary_context_retain(&context_, device_), "open the GPU");
+  releases_.add([this] { driver_.primary_context_release(device_); });
+  make_current();
+  driver_.check(driver_.stream_create(&stream_, CU_STREAM_NON_BLOCKING), "create a stream");
+  releases_.add([this] { driver_.stream_destroy(stream_); });
+}
+
+void Device::drain() const noexcept {
+  driver_.context_set_current(context_);
+  driver_.stream_synchronize(stream_);
+}
+
+void Device::make_current() const { driver_.check(driver_.context_set_current(context_), "select the GPU"); }
+
+int Device::attribute(CUdevice_attribute which) const {
+  int value = 0;
+  driver_.check(driver_.device_get_attribute(&value, which, device_), "query the GPU");
+  return value;
+}
+
+std::string Device::name() const {
+  std::array<char, 256> text{};
+  driver_.check(driver_.device_get_name(text.data(), text.size() - 1, device_), "query the GPU");
+  return text.data();
+}
+
+void Device::require(const std::string& arch, int64_t bytes) const {
+  constexpr std::string_view kPrefix = "sm_";
+  int needed = 0;
+  if (arch.starts_with(kPrefix))
+    std::from_chars(arch.data() + kPrefix.size(), arch.data() + arch.size(), needed);
+  user_check(needed > 0, "the plan is for the unknown architecture '{}'", arch);
+  const int capability = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
+                         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  user_check(capability >= needed, "the plan is for {} or newer, but the GPU ({}) is sm_{}", arch, name(),
+             capability);
+
+  size_t free = 0;
+  size_t total = 0;
+  driver_.check(driver_.memory_get_info(&free, &total), "query the GPU's memory");
+  user_check(
+      static_cast<size_t>(bytes) <= free,
+      "too little GPU memory: the plan needs {}, but the GPU ({}) has {} free of {}; free some, or compile "
+      "with a smaller batch or --memory-budget",
+      format_bytes(bytes), name(), format_bytes(free), format_bytes(total));
+}
+
+std::byte* Device::allocate(int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  CUdeviceptr address = 0;
+  driver_.check(driver_.memory_allocate(&address, bytes),
+                "allocate " + format_bytes(bytes) + " of GPU memory");
+  releases_.add([this, address] { driver_.memory_free(address); });
+  return reinterpret_cast<std::byte*>(address);
+}
+
+std::byte* Device::allocate_pinned(int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  void* address = nullptr;
+  driver_.check(driver_.pinned_allocate(&address, bytes, 0),
+                "pin " + format_bytes(bytes) + " of host memory");
+  releases_.add([this, address] { driver_.pinned_free(address); });
+  return static_cast<std::byte*>(address);
+}
+
+CUmodule Device::load_module(std::span<const std::byte> ptx) {
+  const std::string text(reinterpret_cast<const char*>(ptx.data()), ptx.size());
+  std::array<char, 4096> log{};
+  std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+  std::array<void*, 2> values{log.data(), reinterpret_cast<void*>(log.size() - 1)};
+  CUmodule module = nullptr;
+  const CUresult result =
+      driver_.module_load(&module, text.c_str(), options.size(), options.data(), values.data());
+  user_check(result != CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+             "the NVIDIA driver is too old for the plan's PTX; update it, or compile for a lower --arch");
+  driver_.check(result,
+                log[0] == 0 ? "load the plan's PTX" : fmt::format("load the plan's PTX ({})", log.data()));
+  releases_.add([this, module] { driver_.module_unload(module); });
+  return module;
+}
+
+std::vector<CUfunction> Device::load_kernels(const plan::Plan& plan) {
+  std::vector<CUfunction> functions;
+  if (plan.kernels.empty()) return functions;
+  CUmodule module = load_module(plan.code);
+  const int shared_limit = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  for (const plan::Kernel& kernel : plan.kernels) {
+    CUfunction& function = functions.emplace_back();
+    driver_.check(driver_.module_get_function(&function, module, kernel.name.c_str()), "find " + kernel.name);
+    if (kernel.scratch_bytes <= kDefaultSharedBytes) continue;
+    user_check(
+        kernel.scratch_bytes <= shared_limit,
+        "the kernel {} needs {} of shared memory, but the GPU ({}) has {}; compile for this GPU's --arch",
+        kernel.name, format_bytes(kernel.scratch_bytes), name(), format_bytes(shared_limit));
+    driver_.check(driver_.function_set_attribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                                 static_cast<int>(kernel.scratch_bytes)),
+                  "reserve shared memory for " + kernel.name);
+  }
+  return functions;
+}
+
+void Device::copy_to_device(void* to, const void* from, int64_t bytes) const {
+  driver_.check(driver_.copy_to_device(reinterpret_cast<CUdeviceptr>(to), from, bytes, stream_),
+                "copy to the GPU");
+}
+
+void Device::copy_to_host(void* to, const void* from, int64_t bytes) const {
+  driver_.check(driver_.copy_to_host(to, reinterpret_cast<CUdeviceptr>(from), bytes, stream_),
+                "copy from the GPU");
+}
+
+void Device::launch(CUfunction function, const plan::Kernel& kernel, void** parameters) const {
+  const CUresult result = driver_.launch_kernel(function, kernel.tiles, 1, 1, kernel.block_threads, 1, 1,
+                                                kernel.scratch_bytes, stream_, parameters, nullptr);
+  if (result != CUDA_SUCCESS) driver_.check(result, "launch " + kernel.name);
+}
+
+void Device::synchronize() const {
+  driver_.check(driver_.stream_synchronize(stream_), "finish the GPU's work");
+}
+
+}  // namespace gradplan::runtime::cuda

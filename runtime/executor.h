@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "runtime/instance.h"
+
+namespace gradplan::runtime {
+
+/// What Instance needs from a target. Its arguments are already checked.
+class Executor {
+ public:
+  Executor() = default;
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  virtual ~Executor() = default;
+
+  /// The bytes are all that the slot spans, in its own layout.
+  virtual void read_state(size_t slot, std::span<std::byte> bytes) = 0;
+  virtual void write_state(size_t slot, std::span<const std::byte> bytes) = 0;
+
+  /// Returns the status as it stood at the commit point.
+  virtual plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,
+                           std::span<void* const> outputs) = 0;
+};
+
+/// One for each of Plan::state: where the caller keeps it, or null.
+std::vector<std::byte*> bound_state_addresses(const plan::Plan& plan, const Options& options);
+
+/// The plan must outlive the executor. State starts undefined.
+std::unique_ptr<Executor> make_cpu_executor(const plan::Plan& plan, const Options& options);
+std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& plan, const Options& options);
+
+}  // namespace gradplan::runtime

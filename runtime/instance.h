@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "runtime/io/host_tensor.h"
+#include "runtime/plan/plan.h"
+
+namespace gradplan::runtime {
+
+class Executor;
+class Trace;
+
+/// A range check that failed. The call has changed no state, and the instance can go on.
+class DataError : public UserError {
+ public:
+  DataError(const plan::Variant& variant, const plan::Status& status);
+
+  const plan::Status& status() const { return status_; }
+
+ private:
+  plan::Status status_;
+};
+
+struct Options {
+  uint64_t seed = 0;
+  /// CPU: how many threads run a step, the caller included. Zero means the available cores. Never more than
+  /// Plan::max_threads are used.
+  int threads = 0;
+  /// Records every launch, if given. It must outlive the instance.
+  Trace* trace = nullptr;
+  /// Memory to use in place, instead of allocating it: addresses on the plan's target that stay valid for the
+  /// instance's life. State is laid out by its slot's strides and keeps its contents. The arena has
+  /// Plan::arena_bytes and plan::alignment().
+  std::map<std::string, void*> bound_state;
+  void* bound_arena = nullptr;
+};
+
+/// A plan that is ready to run: its code, state, arena and constants, on its target. One thread at a time may
+/// use an instance. Instances share nothing but the plan.
+class Instance {
+ public:
+  /// The plan must have no fault (plan::find_fault). State starts from its initializers and the seed.
+  /// Throws UserError if this machine cannot run the plan.
+  explicit Instance(std::shared_ptr<const plan::Plan> plan, const Options& options = {});
+  Instance(const Instance&) = delete;
+  Instance& operator=(const Instance&) = delete;
+  ~Instance();
+
+  const plan::Plan& plan() const { return *plan_; }
+
+  /// State is row-major here, whatever its strides. An unknown name or another type is a UserError.
+  io::HostTensor read_state(std::string_view name);
+  void write_state(std::string_view name, const io::HostTensor& value);
+
+  /// Runs one step and waits for it, without allocating. The pointers are host memory, one for each of the
+  /// variant's slots and laid out by its strides. Throws DataError.
+  void run(size_t entry, size_t variant, std::span<const void* const> inputs, std::span<void* const> outputs);
+
+ private:
+  std::shared_ptr<const plan::Plan> plan_;
+  std::unique_ptr<Executor> executor_;
+};
+
+/// Positions in Plan::entries and Plan::state. An unknown name is a UserError that suggests a known one.
+size_t find_entry(const plan::Plan& plan, std::string_view name);
+size_t find_state(const plan::Plan& plan, std::string_view name);
+
+}  // namespace gradplan::runtime

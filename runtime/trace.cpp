@@ -1,0 +1,33 @@
+#include "runtime/trace.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+namespace gradplan::runtime {
+
+std::string Trace::to_json(const plan::Plan& plan) const {
+  using Json = nlohmann::json;
+  using Microseconds = std::chrono::duration<double, std::micro>;
+  const size_t dropped = recorded_ - std::min(recorded_, events_.size());
+  std::string text =
+      fmt::format(R"({{"otherData":{{"format":1,"dropped_launches":{}}},"traceEvents":[)", dropped);
+  for (size_t i = dropped; i < recorded_; ++i) {
+    const Event& event = events_[i % events_.size()];
+    const plan::Kernel& kernel = plan.kernels[event.launch->kernel];
+    const Json entry{{"name", kernel.name},
+                     {"ph", "X"},
+                     {"pid", 0},
+                     {"tid", event.launch->stream},
+                     {"ts", Microseconds(event.start - origin_).count()},
+                     {"dur", Microseconds(event.end - event.start).count()},
+                     {"args",
+                      {{"launch", event.index},
+                       {"tiles", kernel.tiles},
+                       {"flops", event.launch->flops},
+                       {"source", to_string(event.launch->origin)}}}};
+    text += (i == dropped ? "\n" : ",\n") + entry.dump(-1, ' ', false, Json::error_handler_t::replace);
+  }
+  return text + "\n]}\n";
+}
+
+}  // namespace gradplan::runtime

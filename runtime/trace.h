@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "runtime/plan/plan.h"
+
+namespace gradplan::runtime {
+
+/// The times of the latest launches. Older ones are dropped, so a long run keeps its warm steps.
+class Trace {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  static constexpr size_t kDefaultCapacity = 50'000;
+
+  explicit Trace(size_t capacity = kDefaultCapacity) : events_(capacity) {}
+
+  /// Runs `body` as one launch of the variant. Allocates nothing.
+  template <class Body>
+  void time(const plan::Variant& variant, size_t launch, Body body) {
+    const Clock::time_point start = Clock::now();
+    body();
+    events_[recorded_++ % events_.size()] = {&variant.launches[launch], launch, start, Clock::now()};
+  }
+
+  /// Chrome's trace event format, which Perfetto opens. `plan` is the one whose launches were timed.
+  std::string to_json(const plan::Plan& plan) const;
+
+ private:
+  struct Event {
+    const plan::Launch* launch = nullptr;
+    size_t index = 0;
+    Clock::time_point start;
+    Clock::time_point end;
+  };
+
+  std::vector<Event> events_;
+  size_t recorded_ = 0;
+  Clock::time_point origin_ = Clock::now();
+};
+
+}  // namespace gradplan::runtime
