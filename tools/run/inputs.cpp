@@ -1,0 +1,106 @@
+#include "tools/run/inputs.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/initializer.h"
+#include "support/suggest.h"
+
+namespace gradplan::run {
+namespace {
+
+using Names = std::vector<std::string>;
+
+bool contains(const Names& names, const std::string& name) { return std::ranges::count(names, name) > 0; }
+
+void add(Names& names, const std::string& name) {
+  if (!contains(names, name)) names.push_back(name);
+}
+
+[[noreturn]] void refuse_name(std::string_view kind, const std::string& name, const Names& known) {
+  user_error("the plan has no {} '{}' (it has {}){}", kind, name,
+             known.empty() ? "none" : fmt::to_string(fmt::join(known, ", ")), did_you_mean(name, known));
+}
+
+io::StoredTensor setting_as_tensor(const std::string& name, const Number& number, const TensorType& type) {
+  const io::Encoding encoding =
+      io::encoding_of(std::holds_alternative<double>(number) ? DType::f64 : DType::i64);
+  const auto bytes =
+      std::visit([](const auto& value) { return std::as_bytes(std::span(&value, 1)); }, number);
+  io::StoredTensor tensor{"--set " + name, encoding, type.shape,
+                          SharedBytes::from({bytes.begin(), bytes.end()})};
+  tensor.check_converts(type.dtype);
+  return tensor;
+}
+
+bool reads_input(const plan::Variant& variant, int64_t slot) {
+  return std::ranges::any_of(variant.buffers, [&](const plan::Buffer& buffer) {
+    return buffer.space == plan::Space::input && buffer.slot == slot;
+  });
+}
+
+}  // namespace
+
+void check_names(const plan::Plan& plan, const Arguments& arguments) {
+  Names inputs;
+  Names scalars;
+  for (const plan::Entry& entry : plan.entries) {
+    for (const plan::Slot& slot : entry.variants[0].inputs) {
+      add(inputs, slot.name);
+      if (slot.type.elements() == 1) add(scalars, slot.name);
+    }
+  }
+  for (const auto& [variable, strides] : plan.state) {
+    if (variable.role == StateRole::hyperparameter) add(scalars, variable.name);
+  }
+  for (const auto& [name, path] : arguments.inputs) {
+    if (contains(inputs, name)) continue;
+    user_check(!contains(scalars, name), "'{0}' is a hyperparameter: give it with --set {0}=VALUE", name);
+    refuse_name("input", name, inputs);
+  }
+  for (const auto& [name, value] : arguments.settings) {
+    if (contains(scalars, name)) continue;
+    user_check(!contains(inputs, name), "the input '{0}' is not a scalar: give it with --input {0}=FILE",
+               name);
+    refuse_name("hyperparameter or scalar input", name, scalars);
+  }
+}
+
+Sources open_inputs(const plan::Entry& entry, const Arguments& arguments) {
+  const std::vector<plan::Slot>& slots = entry.variants[0].inputs;
+  Sources sources(slots.size());
+  std::map<std::string, io::TensorFile> files;  // One file may hold several inputs.
+  for (int64_t index = 0; index < std::ssize(slots); ++index) {
+    const auto& [name, type, strides] = slots[index];
+    const bool scalar = type.elements() == 1;
+    if (const auto path = arguments.inputs.find(name); path != arguments.inputs.end()) {
+      if (!files.contains(path->second)) files[path->second] = io::read_tensor_file(path->second);
+      sources[index] = files[path->second].select(name);
+      sources[index]->check_converts(type.dtype);
+    } else if (scalar && arguments.settings.contains(name)) {
+      sources[index] = setting_as_tensor(name, arguments.settings.at(name), type);
+    } else if (std::ranges::any_of(entry.variants,
+                                   [&](const auto& each) { return reads_input(each, index); })) {
+      user_error("the entry '{}' needs the input '{}' ({}): add {} {}={}", entry.name, name, to_string(type),
+                 scalar ? "--set" : "--input", name, scalar ? "VALUE" : "FILE");
+    }
+  }
+  return sources;
+}
+
+std::map<std::string, io::HostTensor> hyperparameter_values(const plan::Plan& plan,
+                                                            const Arguments& arguments) {
+  std::map<std::string, io::HostTensor> values;
+  for (const auto& [variable, strides] : plan.state) {
+    if (variable.role != StateRole::hyperparameter) continue;
+    const auto setting = arguments.settings.find(variable.name);
+    values[variable.name] =
+        setting == arguments.settings.end()
+            ? runtime::initial_value(variable, 0)
+            : setting_as_tensor(variable.name, setting->second, variable.type).read(variable.type.dtype);
+  }
+  return values;
+}
+
+}  // namespace gradplan::run

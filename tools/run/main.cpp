@@ -1,0 +1,115 @@
+#include <CLI/CLI.hpp>
+#include <cmath>
+#include <limits>
+
+#include "support/error.h"
+#include "tools/run/parse_number.h"
+#include "tools/run/run.h"
+#include "tools/run/signals.h"
+
+namespace gradplan::run {
+namespace {
+
+constexpr int kUsageStatus = 2;
+/// Far beyond any run, and small enough that counting steps cannot overflow.
+constexpr int64_t kMaxSteps = 1'000'000'000'000'000;
+
+/// CLI11's own conversion reads "010" as octal, and lets "-1" wrap round.
+template <class T>
+CLI::Option* add_number(CLI::App& app, const std::string& flag, std::optional<T>& target, T lowest, T highest,
+                        const std::string& help) {
+  const auto store = [=, &target](const std::string& text) {
+    target = parse_number<T>(text);
+    if (!target || *target < lowest || *target > highest) {
+      throw CLI::ValidationError(
+          flag, fmt::format("'{}' is not a whole number from {} to {}", text, lowest, highest));
+    }
+  };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("N");
+}
+
+CLI::Option* add_text(CLI::App& app, const std::string& flag, std::optional<std::string>& target,
+                      const std::string& help) {
+  const auto store = [&target](const std::string& text) { target = text; };
+  return app.add_option_function<std::string>(flag, store, help)->type_name("FILE");
+}
+
+std::map<std::string, std::string> split_pairs(const std::string& flag, const std::string& form,
+                                               const std::vector<std::string>& pairs) {
+  std::map<std::string, std::string> result;
+  for (const std::string& pair : pairs) {
+    const size_t equals = pair.find('=');
+    if (equals == 0 || equals == std::string::npos || equals + 1 == pair.size()) {
+      throw CLI::ValidationError(flag, fmt::format("expected {}, not '{}'", form, pair));
+    }
+    if (!result.emplace(pair.substr(0, equals), pair.substr(equals + 1)).second) {
+      throw CLI::ValidationError(flag, fmt::format("'{}' is given twice", pair.substr(0, equals)));
+    }
+  }
+  return result;
+}
+
+Number parse_setting(const std::string& name, const std::string& text) {
+  if (text == "true" || text == "false") return int64_t{text == "true"};
+  if (const auto integer = parse_number<int64_t>(text)) return *integer;
+  if (const auto real = parse_number<double>(text); real && !std::isnan(*real)) return *real;
+  throw CLI::ValidationError("--set",
+                             fmt::format("the value of '{}' must be a number, not '{}'", name, text));
+}
+
+int parse_and_run(int argc, char** argv) {
+  Arguments arguments;
+  std::vector<std::string> inputs;
+  std::vector<std::string> settings;
+  CLI::App app("Trains or evaluates a compiled plan.", "gradplan-run");
+  app.set_version_flag("--version", "gradplan-run " GRADPLAN_VERSION);
+  app.add_option("PLAN", arguments.plan, "A .gplan file, from `gradplan compile`")->required()->type_name("");
+  add_text(app, "--entry", arguments.entry, "The entry to run (default: the first)")->type_name("NAME");
+  app.add_option("--input", inputs, "One batch or a data set: .npy, safetensors or IDX, gzipped or not")
+      ->type_name("NAME=FILE");
+  auto* steps =
+      add_number<int64_t>(app, "--steps", arguments.steps, 0, kMaxSteps, "Run N batches, in file order");
+  add_number<int64_t>(app, "--epochs", arguments.epochs, 0, kMaxSteps,
+                      "Walk the data N times; shuffled for training")
+      ->excludes(steps);
+  app.add_option("--set", settings, "Set a scalar input, or a hyperparameter such as lr")
+      ->type_name("NAME=VALUE");
+  auto* state = add_text(app, "--state", arguments.state, "Start from a saved state or a PyTorch state_dict");
+  app.add_flag("--partial-state", arguments.partial_state,
+               "Initialise the parameters and buffers that it lacks")
+      ->needs(state);
+  auto* save_state = add_text(app, "--save-state", arguments.save_state, "Save the state at the end");
+  add_number<int64_t>(app, "--save-every", arguments.save_every, 1, kMaxSteps, "Also save it every N steps")
+      ->needs(save_state);
+  add_text(app, "--output", arguments.output, "Write the entry's outputs, as safetensors");
+  add_number<uint64_t>(app, "--seed", arguments.seed, 0, std::numeric_limits<uint64_t>::max(),
+                       "Seeds initial values, dropout and shuffling (default: the state's, or 0)");
+  add_number<int>(app, "--threads", arguments.threads, 1, std::numeric_limits<int>::max(),
+                  "CPU threads (default: the available cores)");
+  add_text(app, "--trace", arguments.trace, "Write the launches' times, as a Chrome trace");
+
+  try {
+    app.parse(argc, argv);
+    arguments.inputs = split_pairs("--input", "NAME=FILE", inputs);
+    for (const auto& [name, text] : split_pairs("--set", "NAME=VALUE", settings)) {
+      if (arguments.inputs.contains(name)) {
+        throw CLI::ValidationError("--set", fmt::format("'{}' is also given with --input", name));
+      }
+      arguments.settings[name] = parse_setting(name, text);
+    }
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    fmt::print(stderr, "gradplan-run: error: {}\nRun `gradplan-run --help` for the options.\n", error.what());
+    return kUsageStatus;
+  }
+  run(arguments);
+  return 0;
+}
+
+}  // namespace
+}  // namespace gradplan::run
+
+int main(int argc, char** argv) {
+  gradplan::run::install_signal_handlers();
+  return gradplan::run_program("gradplan-run", [&] { return gradplan::run::parse_and_run(argc, argv); });
+}

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/base/pages.h"
+#include "runtime/io/host_tensor.h"
+#include "tools/run/walk.h"
+
+namespace gradplan::run {
+
+/// Receives each step's outputs, and makes the run's from them.
+class Results {
+ public:
+  /// With `whole_set`, per-example outputs are joined in file order and the others are averaged by example
+  /// count. Otherwise the result is the last step's. Without `keep_tensors`, only scalars are kept.
+  Results(const plan::Entry& entry, const Batching& batching, bool whole_set, bool keep_tensors);
+
+  /// Where a step writes: one pointer for each output slot.
+  std::span<void* const> pointers() const { return pointers_; }
+  /// Takes in what the step wrote.
+  void add(const Batch& batch);
+
+  /// The loss so far: the scalar called "loss", or else the first float scalar. Needs a step.
+  std::optional<double> loss() const;
+
+  /// Ends the collection. Empty if no step ran.
+  std::map<std::string, io::HostTensor> take();
+
+ private:
+  enum class Rule : uint8_t { drop, last, join, average };
+
+  struct Output {
+    Rule rule = Rule::drop;
+    Pages buffer;
+    io::HostTensor joined;
+    std::vector<double> sums;
+  };
+
+  Rule rule_for_set(size_t output) const;
+  io::HostTensor latest(size_t output) const;
+
+  const plan::Entry& entry_;
+  const Batching& batching_;
+  const std::vector<plan::Slot>& slots_;  ///< Those of a full batch.
+  std::vector<Output> outputs_;
+  std::vector<void*> pointers_;
+  std::optional<size_t> loss_output_;
+  size_t latest_variant_ = 0;
+  int64_t examples_ = 0;
+};
+
+/// A "name: value" line for each scalar, in the entry's order.
+std::string scalar_lines(const plan::Entry& entry, const std::map<std::string, io::HostTensor>& outputs);
+
+}  // namespace gradplan::run

@@ -1,0 +1,225 @@
+#include "tools/run/run.h"
+
+#include <cerrno>
+#include <cmath>
+#include <cstdio>
+#include <system_error>
+
+#include "runtime/base/units.h"
+#include "runtime/instance.h"
+#include "runtime/plan/plan_file.h"
+#include "runtime/plan/report.h"
+#include "runtime/trace.h"
+#include "tools/run/feed.h"
+#include "tools/run/progress.h"
+#include "tools/run/results.h"
+#include "tools/run/signals.h"
+#include "tools/run/state_file.h"
+
+namespace gradplan::run {
+namespace {
+
+/// Finds out now, and not after hours, that a result cannot be written or would replace something else.
+void check_destinations(const Arguments& arguments) {
+  std::vector<std::pair<std::string, std::string>> taken{{"the plan", arguments.plan}};
+  for (const auto& [name, path] : arguments.inputs) taken.emplace_back("--input " + name, path);
+  const auto claim = [&](const char* flag, const std::optional<std::string>& path) {
+    if (!path) return;
+    for (const auto& [owner, other] : taken) {
+      user_check(!is_same_file(*path, other), "{} and {} are the same file, '{}'", flag, owner, *path);
+    }
+    check_writable(*path);
+    taken.emplace_back(flag, *path);
+  };
+  claim("--save-state", arguments.save_state);  // It alone may replace the --state file.
+  if (arguments.state) taken.emplace_back("--state", *arguments.state);
+  claim("--output", arguments.output);
+  claim("--trace", arguments.trace);
+}
+
+class Run {
+ public:
+  Run(const Arguments& arguments, std::shared_ptr<const plan::Plan> plan)
+      : arguments_(arguments),
+        plan_(std::move(plan)),
+        entry_index_(arguments.entry ? runtime::find_entry(*plan_, *arguments.entry) : 0),
+        entry_(plan_->entries[entry_index_]),
+        training_(plan::trains(*plan_, entry_)),
+        // A run of no steps only saves the state, and needs no data.
+        sources_(arguments.steps == 0 && arguments.inputs.empty() ? Sources(entry_.variants[0].inputs.size())
+                                                                  : open_inputs(entry_, arguments)),
+        batching_(plan_batches(entry_, sources_)),
+        feed_(entry_, sources_, batching_),
+        shuffled_(training_ && batching_.is_data_set() && arguments.epochs) {}
+
+  void execute() {
+    check_batches();
+    start_instance();
+    Results results(entry_, batching_, !training_ && batching_.is_data_set(), arguments_.output.has_value());
+    Walk walk(batching_, training_ ? resume_training() : Position{},
+              shuffled_ ? std::optional(record_.seed) : std::nullopt);
+    if (training_ && !batching_.serves_every_row()) {
+      note(fmt::format(
+          "skipping the last {} of each epoch, too few for a batch of {}; compile with {} to use them",
+          counted(batching_.leftover_rows(), "example"), batching_.batch,
+          size_option_for_leftover(entry_, batching_)));
+    }
+    take_steps(walk,
+               arguments_.steps ? *arguments_.steps : walk.steps_to_finish(arguments_.epochs.value_or(1)),
+               results);
+    save();
+    write_results(results.take());
+  }
+
+ private:
+  void check_batches() const {
+    if (!batching_.serves_every_row()) {
+      // An evaluation that left examples out would be wrong, unless --steps was to stop before them anyway.
+      const int64_t full_batches = batching_.rows / batching_.batch;
+      const bool can_skip = training_ || (arguments_.steps && *arguments_.steps <= full_batches);
+      user_check(
+          can_skip && full_batches > 0,
+          "{} in batches of {} leave a last batch of {}, and the entry '{}' has no variant for it; compile "
+          "with {}",
+          counted(batching_.rows, "example"), batching_.batch, batching_.leftover_rows(), entry_.name,
+          size_option_for_leftover(entry_, batching_));
+    }
+    user_check(
+        !training_ || !batching_.is_data_set() || arguments_.steps || arguments_.epochs,
+        "the inputs are a data set of {} examples in batches of {}: say how long to train, with --epochs N "
+        "(shuffled) or --steps N (in file order)",
+        batching_.rows, batching_.batch);
+  }
+
+  void start_instance() {
+    hyperparameters_ = hyperparameter_values(*plan_, arguments_);
+    std::optional<io::TensorFile> state;
+    if (arguments_.state) {
+      state = io::read_tensor_file(*arguments_.state);
+      record_ = read_record(*state);
+    }
+    record_.seed = arguments_.seed.value_or(record_.seed);
+    if (arguments_.trace) trace_.emplace();
+    instance_.emplace(plan_, runtime::Options{.seed = record_.seed,
+                                              .threads = arguments_.threads.value_or(0),
+                                              .trace = trace_ ? &*trace_ : nullptr});
+    if (state) load_state(*state, arguments_.partial_state, *instance_);
+    for (const auto& [name, value] : hyperparameters_) instance_->write_state(name, value);
+
+    if (arguments_.threads && plan_->target != plan::Target::cpu) {
+      note("--threads has no effect on a plan for cuda");
+    } else if (arguments_.threads > plan_->max_threads) {
+      note(fmt::format("using {}, not {}: the plan has workspaces for no more; compile with --max-threads {}",
+                       counted(plan_->max_threads, "thread"), *arguments_.threads, *arguments_.threads));
+    }
+  }
+
+  /// Makes the loaded record this run's, and says where the two differ.
+  Position resume_training() {
+    const auto earlier = std::exchange(record_.hyperparameters, {});
+    for (const auto& [name, value] : hyperparameters_) {
+      const std::string text = io::element_text(value.data.data(), io::encoding_of(value.type.dtype));
+      record_.hyperparameters[name] = text;
+      if (earlier.contains(name) && earlier.at(name) != text && !arguments_.settings.contains(name)) {
+        note(fmt::format(
+            "{0} is the plan's {1}, but the state was trained with {2}; --set {0}={2} would keep that", name,
+            text, earlier.at(name)));
+      }
+    }
+
+    int64_t& row = record_.position.row;
+    const DataIdentity data{entry_.name, row != 0 || arguments_.save_state ? feed_.fingerprint() : "",
+                            shuffled_ ? fmt::format("shuffled with seed {}", record_.seed) : "file"};
+    if (row != 0 && (data != record_.data || row >= batching_.served_rows() || row % batching_.batch != 0)) {
+      note(
+          "the state was saved partway through another entry, data set or order; starting from the first "
+          "batch");
+      row = 0;
+    }
+    record_.data = data;
+    return record_.position;
+  }
+
+  void take_steps(Walk& walk, int64_t steps, Results& results) {
+    defer_stop_signals();
+    const int64_t first_step = walk.position().step;
+    Progress progress(entry_.name, first_step, first_step + steps);
+    bool loss_was_finite = true;
+    int64_t done = 0;
+    for (; done < steps && !stop_requested(); ++done) {
+      const Batch batch = walk.batch();
+      take_step(batch, results, walk.position().step + 1, training_ && done > 0);
+      walk.advance();
+      const int64_t step = walk.position().step;
+      if (training_) record_.position = walk.position();
+      if (arguments_.save_every && step % *arguments_.save_every == 0 && done + 1 < steps) save();
+
+      const std::optional<double> loss = results.loss();
+      if (training_ && loss && !std::isfinite(*loss) && std::exchange(loss_was_finite, false)) {
+        progress.erase();
+        note(fmt::format("the loss is {} at step {}", *loss, step));
+      }
+      progress.advance(batch.rows, loss);
+    }
+    if (done < steps) {
+      user_check(training_, "interrupted after {} of {} batches; nothing was written", done, steps);
+    }
+    progress.finish();
+    if (done < steps) note(fmt::format("interrupted after step {}", first_step + done));
+  }
+
+  /// A failed step changes nothing, so the work of the steps before it can still be saved.
+  void take_step(const Batch& batch, Results& results, int64_t step, bool has_progress) {
+    try {
+      instance_->run(entry_index_, batch.variant, feed_.load(batch), results.pointers());
+    } catch (const runtime::DataError& error) {
+      std::string message = error.what() + feed_.locate(batch, error.status());
+      if (has_progress && arguments_.save_state) {
+        save();
+        message += fmt::format("; the state after step {} is in '{}'", step - 1, *arguments_.save_state);
+      }
+      throw UserError(message);
+    }
+    results.add(batch);
+  }
+
+  void save() {
+    if (arguments_.save_state) save_state(*arguments_.save_state, *instance_, record_);
+  }
+
+  void write_results(const std::map<std::string, io::HostTensor>& outputs) const {
+    if (arguments_.output) io::write_safetensors(*arguments_.output, outputs);
+    if (trace_) {
+      const std::string json = trace_->to_json(*plan_);
+      write_file_atomically(*arguments_.trace, std::as_bytes(std::span(json)));
+    }
+    if (std::fputs(scalar_lines(entry_, outputs).c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+      user_error("cannot write to standard output: {}", std::generic_category().message(errno));
+    }
+  }
+
+  const Arguments& arguments_;
+  std::shared_ptr<const plan::Plan> plan_;
+  size_t entry_index_;
+  const plan::Entry& entry_;
+  bool training_;
+  Sources sources_;
+  Batching batching_;
+  Feed feed_;
+  bool shuffled_;
+  std::map<std::string, io::HostTensor> hyperparameters_;
+  RunRecord record_;  ///< An entry that does not train passes the loaded position on unchanged.
+  std::optional<runtime::Trace> trace_;
+  std::optional<runtime::Instance> instance_;
+};
+
+}  // namespace
+
+void run(const Arguments& arguments) {
+  auto plan = std::make_shared<const plan::Plan>(plan::load(arguments.plan));
+  check_names(*plan, arguments);
+  check_destinations(arguments);
+  Run(arguments, std::move(plan)).execute();
+}
+
+}  // namespace gradplan::run

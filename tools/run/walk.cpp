@@ -1,0 +1,45 @@
+#include "tools/run/walk.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/base/random.h"
+
+namespace gradplan::run {
+
+Walk::Walk(const Batching& batching, const Position& start, std::optional<uint64_t> shuffle_seed)
+    : batching_(batching), position_(start), shuffle_seed_(shuffle_seed) {
+  shuffle();
+}
+
+int64_t Walk::steps_to_finish(int64_t passes) const {
+  constexpr int64_t kMaxSteps = int64_t{1} << 61;
+  const int64_t per_pass = ceil_div(batching_.served_rows(), batching_.batch);
+  user_check(passes <= kMaxSteps / per_pass, "{} epochs are more steps than can be counted", passes);
+  return passes == 0 ? 0 : passes * per_pass - position_.row / batching_.batch;
+}
+
+Batch Walk::batch() const {
+  const int64_t rows = std::min(batching_.batch, batching_.rows - position_.row);
+  return {batching_.variants.at(rows), position_.row, rows, shuffle_seed_ ? &order_[position_.row] : nullptr};
+}
+
+void Walk::advance() {
+  ++position_.step;
+  position_.row += batching_.batch;
+  if (position_.row < batching_.served_rows()) return;
+  ++position_.epoch;
+  position_.row = 0;
+  shuffle();
+}
+
+// Not std::shuffle, whose result differs between standard libraries.
+void Walk::shuffle() {
+  if (!shuffle_seed_) return;
+  Random random(*shuffle_seed_, fmt::format("order of epoch {}", position_.epoch));
+  order_.resize(batching_.rows);
+  std::iota(order_.begin(), order_.end(), 0);
+  for (size_t left = order_.size(); left > 1; --left) std::swap(order_[left - 1], order_[random.below(left)]);
+}
+
+}  // namespace gradplan::run
