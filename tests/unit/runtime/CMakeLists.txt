@@ -1,0 +1,7 @@
+gradplan_library(gp_hand_made_plans hand_made.cpp)
+target_compile_options(gp_hand_made_plans PRIVATE -O0)
+target_link_libraries(gp_hand_made_plans PUBLIC gp_runtime GTest::gtest)
+
+gradplan_unit_test(runtime_test SOURCES cpu_test.cpp instance_test.cpp io_test.cpp plan_test.cpp
+                   LIBRARIES gp_hand_made_plans nlohmann_json::nlohmann_json)
+gradplan_unit_test(runtime_allocation_test SOURCES allocation_test.cpp LIBRARIES gp_hand_made_plans)

@@ -1,0 +1,177 @@
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "runtime/base/hash.h"
+#include "runtime/plan/plan_file.h"
+#include "runtime/plan/report.h"
+#include "runtime/plan/validate.h"
+#include "tests/unit/runtime/hand_made.h"
+
+namespace gradplan::test {
+namespace {
+
+using namespace plan;
+using Bytes = std::vector<std::byte>;
+
+constexpr size_t kChecksumOffset = 8;
+constexpr size_t kVersionOffset = 16;
+
+Variant& first_variant(Plan& plan) { return plan.entries[0].variants[0]; }
+
+/// Uses every field, each with a value of its own.
+Plan full_plan() {
+  Plan plan = counting_plan();
+  plan.state.push_back(
+      {{"w", {DType::bf16, {2, 3}}, StateRole::buffer, {Initializer::Kind::normal, 1.5, 2.5}}, {1, 2}});
+  Variant& variant = first_variant(plan);
+  variant.recomputed_flops = 3;
+  variant.buffers.push_back({.name = "matrices", .bytes = 512, .first = 4, .last = 4});
+  variant.launches.push_back(
+      {.arguments = {{7}, {7}, {7, Access::write}},
+       .product = LibraryProduct{2, 3, 4, 5, {1, 15, 5, 1}, {2, 21, 1, 5}, {64, 12, 4, 1}},
+       .stream = 1});
+  return plan;
+}
+
+TEST(PlanFile, RoundTripsEveryField) {
+  const Plan plan = full_plan();
+  EXPECT_TRUE(deserialize(serialize(plan)) == plan);
+  EXPECT_EQ(serialize(deserialize(serialize(plan))), serialize(plan));
+}
+
+TEST(PlanFile, ReadsFromAnyAddress) {
+  Bytes bytes = serialize(full_plan());
+  bytes.insert(bytes.begin(), std::byte{});
+  EXPECT_TRUE(deserialize(std::span(bytes).subspan(1)) == full_plan());
+}
+
+TEST(PlanFile, SaveReplacesTheFileAndLeavesNoOther) {
+  const TemporaryFolder folder;
+  const std::string path = folder.write("a.gplan", "old");
+  save(full_plan(), path);
+  EXPECT_TRUE(load(path) == full_plan());
+  EXPECT_EQ(folder.list(), std::vector<std::string>{"a.gplan"});
+}
+
+TEST(PlanFile, RefusesEveryTruncation) {
+  const Bytes bytes = serialize(full_plan());
+  for (size_t size = 1; size < bytes.size(); ++size) {
+    ASSERT_TRUE(mentions(error_of([&] { deserialize(std::span(bytes).first(size)); }), "is truncated"))
+        << size;
+  }
+}
+
+TEST(PlanFile, RefusesEveryBitFlip) {
+  Bytes bytes = serialize(full_plan());
+  for (size_t bit = 0; bit < bytes.size() * 8; ++bit) {
+    bytes[bit / 8] ^= std::byte{1} << (bit % 8);
+    ASSERT_THROW(deserialize(bytes), UserError) << bit;
+    bytes[bit / 8] ^= std::byte{1} << (bit % 8);
+  }
+}
+
+TEST(PlanFile, DamageBehindAGoodChecksumIsRefusedOrHarmless) {
+  const Bytes original = serialize(full_plan());
+  int refused = 0;
+  for (size_t place = kVersionOffset; place < original.size(); ++place) {
+    Bytes bytes = original;
+    bytes[place] ^= std::byte{0xc1};
+    const uint64_t checksum = hash_bytes(std::span(bytes).subspan(kVersionOffset));
+    std::memcpy(&bytes[kChecksumOffset], &checksum, sizeof checksum);
+    try {
+      EXPECT_FALSE(report_text(deserialize(bytes)).empty());
+    } catch (const UserError& error) {
+      EXPECT_FALSE(mentions(error.what(), "checksum"));
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 0);
+}
+
+TEST(PlanFile, NamesWhatElseAFileIs) {
+  const TemporaryFolder folder;
+  Bytes newer = serialize(full_plan());
+  newer[kVersionOffset] = std::byte{2};
+  EXPECT_TRUE(mentions(error_of([&] { deserialize(newer); }), "format version 2"));
+  EXPECT_TRUE(
+      mentions(error_of([&] { load(folder.write("m.json", "{}")); }), "m.json' is not a gradplan plan"));
+  EXPECT_TRUE(mentions(error_of([&] { load(folder.write("empty", "")); }), "is empty"));
+  EXPECT_TRUE(mentions(error_of([&] { load(folder.path() + "/none"); }), "No such file"));
+  EXPECT_TRUE(mentions(error_of([&] { load(folder.path()); }), "Is a directory"));
+}
+
+TEST(Validation, NamesEachFault) {
+  const std::vector<std::pair<std::string, void (*)(Plan&)>> faults{
+      {"no entry", [](Plan& p) { p.entries.clear(); }},
+      {"entry count: the name is used twice", [](Plan& p) { p.entries[1].name = "count"; }},
+      {"state counts: 0 strides for 1 axes", [](Plan& p) { p.state[0].strides.clear(); }},
+      {"state counts: a stride", [](Plan& p) { p.state[0].strides[0] = INT64_MAX; }},
+      {"state counts: the dtype", [](Plan& p) { p.state[0].variable.type.dtype = DType{99}; }},
+      {"must be a scalar", [](Plan& p) { p.state[0].variable.role = StateRole::hyperparameter; }},
+      {"kernel check: the code offset", [](Plan& p) { p.kernels[0].code_offset = std::ssize(p.code); }},
+      {"kernel check: the tile count", [](Plan& p) { p.kernels[0].tiles = 0; }},
+      {"buffer label: the size", [](Plan& p) { ++first_variant(p).buffers[0].bytes; }},
+      {"buffer counts: the slot", [](Plan& p) { first_variant(p).buffers[2].slot = 3; }},
+      {"buffer half: the size", [](Plan& p) { p.constants.pop_back(); }},
+      {"buffer step: the size", [](Plan& p) { p.arena_bytes = 259; }},
+      {"misaligned", [](Plan& p) { first_variant(p).buffers[6].offset = 32; }},
+      {"launch 3: it uses step outside", [](Plan& p) { first_variant(p).buffers[6].last = 2; }},
+      {"launch 0: the kernel", [](Plan& p) { first_variant(p).launches[0].kernel = 4; }},
+      {"launch 0: a buffer", [](Plan& p) { first_variant(p).launches[0].arguments[0].buffer = -1; }},
+      {"read-only label", [](Plan& p) { first_variant(p).launches[0].arguments[0].access = Access::write; }},
+      {"counts before the commit point", [](Plan& p) { first_variant(p).commit_point = 4; }},
+      {"product operand 2: a stride", [](Plan& p) { first_variant(p).launches[4].product->c.offset = 105; }},
+      {"variant 1: its inputs differ", [](Plan& p) { p.entries[0].variants.emplace_back(); }},
+  };
+  EXPECT_EQ(find_fault(full_plan()), std::nullopt);
+  for (const auto& [message, plant] : faults) {
+    Plan plan = full_plan();
+    plant(plan);
+    EXPECT_TRUE(mentions(error_of<InternalError>([&] { serialize(plan); }), message));
+  }
+}
+
+TEST(Report, CountsEveryKindOfMemory) {
+  const int64_t on_any_target = (20 + 4) + (24 + 4) + 8 + 512;  // State, slots, constants, arena.
+  EXPECT_EQ(peak_bytes(counting_plan()), on_any_target + 3 * 64);
+  EXPECT_EQ(peak_bytes(counting_plan_without_code(Target::cuda)), on_any_target);
+}
+
+TEST(Report, JsonDescribesThePlan) {
+  using Json = nlohmann::json;
+  const Json report = Json::parse(report_json(counting_plan()));
+  EXPECT_EQ(report["target"], "cpu");
+  EXPECT_EQ(report["peak_bytes"], peak_bytes(counting_plan()));
+  EXPECT_EQ(report["state_bytes"], 24);
+  EXPECT_EQ(report["arena_bytes"], 512);
+  EXPECT_EQ(report["hyperparameters"], Json::parse(R"({"lr": 2})"));
+  EXPECT_EQ(report["state"][0],
+            Json::parse(R"({"name": "counts", "dtype": "f32", "shape": [5], "role": "parameter"})"));
+  Json count = report["entries"]["count"];
+  EXPECT_EQ(count["variants"].size(), 1);
+  count.erase("variants");
+  EXPECT_EQ(count, Json::parse(R"({
+    "inputs": [{"name": "label", "dtype": "i32", "shape": [2, 3]}],
+    "outputs": [{"name": "total", "dtype": "f32", "shape": []}],
+    "sizes": {"batch": 2}, "trains": true,
+    "live_bytes": 4, "flops": 15, "recomputed_flops": 0, "kernels": 4, "streams": 1,
+    "buffers": [{"name": "step", "offset": 256, "bytes": 4, "first": 2, "last": 3}]})"));
+  EXPECT_EQ(report["entries"]["idle"]["trains"], false);
+}
+
+TEST(Report, NamesStayTextInJson) {
+  Plan plan = counting_plan();
+  plan.entries[1].name = "\"\n\xff";
+  EXPECT_TRUE(nlohmann::json::parse(report_json(plan))["entries"].contains("\"\n\xef\xbf\xbd"));
+}
+
+TEST(Report, TextSummarisesThePlan) {
+  const std::string text = report_text(counting_plan());
+  for (const char* part :
+       {"peak memory: 764 B", "entry count batch=2", "label: i32[2,3]", "4 kernels", "lr = 2"}) {
+    EXPECT_TRUE(mentions(text, part));
+  }
+}
+
+}  // namespace
+}  // namespace gradplan::test
