@@ -71,13 +71,13 @@ cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t handle,
     Layout& layout = library.layouts[handle];
     const Value value{attribute, bytes, size};
     switch (attribute) {
-      case CUBLASLT_MATRIX_LAYOUT_TYPE: return value.store_in(layout.type);
-      case CUBLASLT_MATRIX_LAYOUT_ORDER: return value.store_in(layout.order);
-      case CUBLASLT_MATRIX_LAYOUT_ROWS: return value.store_in(layout.rows);
-      case CUBLASLT_MATRIX_LAYOUT_COLS: return value.store_in(layout.columns);
-      case CUBLASLT_MATRIX_LAYOUT_LD: return value.store_in(layout.leading_dimension);
-      case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: return value.store_in(layout.batches);
-      case CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET: return value.store_in(layout.batch_stride);
+      case CUBLASLT_MATRIX_LAYOUT_TYPE: value.store_in(layout.type); break;
+      case CUBLASLT_MATRIX_LAYOUT_ORDER: value.store_in(layout.order); break;
+      case CUBLASLT_MATRIX_LAYOUT_ROWS: value.store_in(layout.rows); break;
+      case CUBLASLT_MATRIX_LAYOUT_COLS: value.store_in(layout.columns); break;
+      case CUBLASLT_MATRIX_LAYOUT_LD: value.store_in(layout.leading_dimension); break;
+      case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT: value.store_in(layout.batches); break;
+      case CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET: value.store_in(layout.batch_stride); break;
       default: value.reject();
     }
   });
@@ -101,12 +101,12 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
     Operation& operation = library.operations[handle];
     const Value value{attribute, bytes, size};
     switch (attribute) {
-      case CUBLASLT_MATMUL_DESC_COMPUTE_TYPE: return value.store_in(operation.compute_type);
-      case CUBLASLT_MATMUL_DESC_SCALE_TYPE: return value.store_in(operation.scale_type);
-      case CUBLASLT_MATMUL_DESC_POINTER_MODE: return value.store_in(operation.pointer_mode);
-      case CUBLASLT_MATMUL_DESC_TRANSA: return value.store_in(operation.transpose_a);
-      case CUBLASLT_MATMUL_DESC_TRANSB: return value.store_in(operation.transpose_b);
-      case CUBLASLT_MATMUL_DESC_EPILOGUE: return value.store_in(operation.epilogue);
+      case CUBLASLT_MATMUL_DESC_COMPUTE_TYPE: value.store_in(operation.compute_type); break;
+      case CUBLASLT_MATMUL_DESC_SCALE_TYPE: value.store_in(operation.scale_type); break;
+      case CUBLASLT_MATMUL_DESC_POINTER_MODE: value.store_in(operation.pointer_mode); break;
+      case CUBLASLT_MATMUL_DESC_TRANSA: value.store_in(operation.transpose_a); break;
+      case CUBLASLT_MATMUL_DESC_TRANSB: value.store_in(operation.transpose_b); break;
+      case CUBLASLT_MATMUL_DESC_EPILOGUE: value.store_in(operation.epilogue); break;
       default: value.reject();
     }
   });
@@ -128,12 +128,12 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t h
     Preference& preference = library.preferences[handle];
     const Value value{attribute, bytes, size};
     switch (attribute) {
-      case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return value.store_in(preference.max_workspace_bytes);
-      case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return value.store_in(preference.reduction_schemes);
-      case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES: return value.store_in(preference.alignments[0]);
-      case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES: return value.store_in(preference.alignments[1]);
-      case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES: return value.store_in(preference.alignments[2]);
-      case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: return value.store_in(preference.alignments[3]);
+      case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: value.store_in(preference.max_workspace_bytes); break;
+      case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: value.store_in(preference.reduction_schemes); break;
+      case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES: value.store_in(preference.alignments[0]); break;
+      case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES: value.store_in(preference.alignments[1]); break;
+      case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES: value.store_in(preference.alignments[2]); break;
+      case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: value.store_in(preference.alignments[3]); break;
       default: value.reject();
     }
   });

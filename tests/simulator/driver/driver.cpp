@@ -105,7 +105,7 @@ void Driver::check_sticky_error() const {
 
 CUresult api_call(const char* name, const std::function<void()>& body) noexcept {
   static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   const auto report = [&](const std::exception& error, CUresult code) {
     report_fault(fmt::format("{}: {}", name, error.what()));
     return code;

@@ -14,7 +14,9 @@ namespace {
 using Exact = long double;
 static_assert(std::numeric_limits<Exact>::digits >= 64);
 
-enum Option : uint8_t { kToInteger = 1, kRelu = 2 };
+// Flags in the form's option.
+constexpr uint32_t kToInteger = 1;
+constexpr uint32_t kRelu = 2;
 
 /// The layout of f16 or bf16.
 struct HalfFormat {
@@ -93,7 +95,10 @@ void decode_to_tf32(Decoding& d) {
 }
 
 void decode_cvt(Decoding& d) {
-  if (d.take("tf32")) return decode_to_tf32(d);
+  if (d.take("tf32")) {
+    decode_to_tf32(d);
+    return;
+  }
   Form& form = d.form();
   const std::optional<uint32_t> pair = d.take_any({"f16x2", "bf16x2"});
   form.type = pair ? ScalarType{*pair == 0 ? ScalarType::Kind::ieee_float : ScalarType::Kind::brain_float, 16}

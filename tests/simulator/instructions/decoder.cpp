@@ -55,7 +55,7 @@ Decoding::Decoding(const ptx::Statement& statement, KernelBuilder& builder)
   }
   opcode_ = rest;
   if (statement.guard) {
-    instruction.guard = static_cast<RegisterIndex>(resolve(*statement.guard, Symbol::Kind::register_).value);
+    instruction.guard = static_cast<RegisterIndex>(resolve(*statement.guard, Symbol::Kind::reg).value);
     instruction.guard_negated = statement.guard->negated;
   }
 }
@@ -138,9 +138,8 @@ void Decoding::add_result(RegisterIndex index) {
 }
 
 void Decoding::add_result(const ptx::Operand& operand) {
-  add_result(operand.name == "_"
-                 ? builder_.temporary()
-                 : static_cast<RegisterIndex>(resolve(operand, Symbol::Kind::register_).value));
+  add_result(operand.name == "_" ? builder_.temporary()
+                                 : static_cast<RegisterIndex>(resolve(operand, Symbol::Kind::reg).value));
 }
 
 bool Decoding::add_second_result() {
@@ -166,7 +165,7 @@ void Decoding::add_source(const ptx::Operand& operand, ScalarType type) {
     add_source(builder_.literal(symbol.value + operand.value));
     return;
   }
-  auto index = static_cast<RegisterIndex>(resolve(operand, Symbol::Kind::register_).value);
+  auto index = static_cast<RegisterIndex>(resolve(operand, Symbol::Kind::reg).value);
   if (operand.negated) {
     const Instruction negation{.handler = lanewise([](Form, Bits a) { return ~a; }),
                                .result_count = 1,

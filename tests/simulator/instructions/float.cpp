@@ -84,8 +84,13 @@ void decode_copysign(Decoding& d) {
   });
 }
 
+// A test is the set of classes that it accepts.
+constexpr uint32_t kNormal = 1;
+constexpr uint32_t kSubnormal = 2;
+constexpr uint32_t kInfinite = 4;
+constexpr uint32_t kNan = 8;
+
 void decode_testp(Decoding& d) {
-  enum : uint8_t { kNormal = 1, kSubnormal = 2, kInfinite = 4, kNan = 8 };
   constexpr std::array<uint32_t, 6> kAccepted{
       kNormal | kSubnormal, kInfinite, kNormal | kSubnormal | kInfinite, kNan, kNormal, kSubnormal};
   d.form().option =

@@ -26,7 +26,10 @@ Bits saturate_s32(int64_t value) {
 template <class Function>
 void compute_packed_or_plain(Decoding& d, Function function) {
   const std::optional<uint32_t> packed = d.take_any({"u16x2", "s16x2"});
-  if (!packed) return compute_integer(d, function);
+  if (!packed) {
+    compute_integer(d, function);
+    return;
+  }
   d.form().type = {*packed == 0 ? ScalarType::Kind::unsigned_integer : ScalarType::Kind::signed_integer, 16};
   compute(d, [](Form f, Bits a, Bits b) {
     return (Function{}(f, a, b) & 0xffff) | Function{}(f, a >> 16, b >> 16) << 16;
@@ -70,24 +73,33 @@ bool decode_carry(Decoding& d, CarryOperation operation) {
 
 void decode_add(Decoding& d) {
   if (decode_carry(d, CarryOperation::add)) return;
-  if (!d.take("sat")) return compute_packed_or_plain(d, [](Form, Bits a, Bits b) { return a + b; });
-  d.take_required({"s32"});
-  compute(d, [](Form, Bits a, Bits b) { return saturate_s32(kB32.sign_extend(a) + kB32.sign_extend(b)); });
+  if (d.take("sat")) {
+    d.take_required({"s32"});
+    compute(d, [](Form, Bits a, Bits b) { return saturate_s32(kB32.sign_extend(a) + kB32.sign_extend(b)); });
+  } else {
+    compute_packed_or_plain(d, [](Form, Bits a, Bits b) { return a + b; });
+  }
 }
 
 void decode_sub(Decoding& d) {
   if (decode_carry(d, CarryOperation::subtract)) return;
-  if (!d.take("sat")) return compute_integer(d, [](Form, Bits a, Bits b) { return a - b; });
-  d.take_required({"s32"});
-  compute(d, [](Form, Bits a, Bits b) { return saturate_s32(kB32.sign_extend(a) - kB32.sign_extend(b)); });
+  if (d.take("sat")) {
+    d.take_required({"s32"});
+    compute(d, [](Form, Bits a, Bits b) { return saturate_s32(kB32.sign_extend(a) - kB32.sign_extend(b)); });
+  } else {
+    compute_integer(d, [](Form, Bits a, Bits b) { return a - b; });
+  }
 }
 
 void decode_mul(Decoding& d) {
-  if (d.take("lo")) return compute_integer(d, [](Form, Bits a, Bits b) { return a * b; });
-  if (d.take("hi"))
-    return compute_integer(d, [](Form f, Bits a, Bits b) { return high_product(f.type, a, b); });
-  d.take_required({"wide"});
-  compute_integer(d, [](Form f, Bits a, Bits b) { return f.type.extend(a) * f.type.extend(b); });
+  if (d.take("lo")) {
+    compute_integer(d, [](Form, Bits a, Bits b) { return a * b; });
+  } else if (d.take("hi")) {
+    compute_integer(d, [](Form f, Bits a, Bits b) { return high_product(f.type, a, b); });
+  } else {
+    d.take_required({"wide"});
+    compute_integer(d, [](Form f, Bits a, Bits b) { return f.type.extend(a) * f.type.extend(b); });
+  }
 }
 
 void decode_mad(Decoding& d) {

@@ -148,7 +148,10 @@ void add_address(Decoding& d) {
   const ptx::Operand& address = d.take_operand();
   if (address.kind != ptx::Operand::Kind::address) d.reject("expected an address in brackets");
   d.instruction.immediate = address.value;
-  if (address.name.empty()) return d.add_source(d.builder().literal(0));
+  if (address.name.empty()) {
+    d.add_source(d.builder().literal(0));
+    return;
+  }
 
   const Symbol base = d.builder().resolve(address.name, d.instruction.line);
   if (base.kind == Symbol::Kind::variable) {

@@ -64,7 +64,10 @@ void decode_selp(Decoding& d) {
 }
 
 // A comparison is the set of relations for which it holds.
-enum Relation : uint8_t { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
+constexpr uint32_t kLess = 1;
+constexpr uint32_t kEqual = 2;
+constexpr uint32_t kGreater = 4;
+constexpr uint32_t kUnordered = 8;
 
 uint32_t take_comparison(Decoding& d) {
   if (const auto is_unsigned = d.take_any({"lo", "ls", "hi", "hs"})) {

@@ -12,9 +12,9 @@ namespace gradplan::simulator {
 
 /// What a name stands for.
 struct Symbol {
-  enum class Kind : uint8_t { register_, variable, label };
+  enum class Kind : uint8_t { reg, variable, label };
 
-  Kind kind = Kind::register_;
+  Kind kind = Kind::reg;
   uint64_t value = 0;  ///< A register's index, a variable's address in its space, or a label's index.
   ScalarType type;
   Space space = Space::registers;

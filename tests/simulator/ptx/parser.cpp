@@ -15,9 +15,9 @@ namespace {
 template <class T, class... Base>
 T parse_number(std::string_view text, int line, Base... base) {
   T value{};
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, value, base...);
-  if (result.ec != std::errc{} || result.ptr != end) reject(line, fmt::format("bad number '{}'", text));
+  const auto result = std::from_chars(text.begin(), text.end(), value, base...);
+  if (result.ec != std::errc{} || result.ptr != text.end())
+    reject(line, fmt::format("bad number '{}'", text));
   return value;
 }
 

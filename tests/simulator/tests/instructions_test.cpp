@@ -55,7 +55,7 @@ TEST(Instructions, IntegerArithmetic) {
       {"min.s16 %h0, -1, 1;", 0xffff},
       {"min.u16 %h0, -1, 1;", 1},
       {"max.s32.relu %r0, -3, -4;", 0},
-      {"add.s16x2 %r0, 0x0001ffff, 0x00010001;", 0x00020000},
+      {"mov.b32 %r1, 0x0001ffff; add.s16x2 %r0, %r1, %r1;", 0x0002fffe},
       {"abs.s32 %r0, -5;", 5},
       {"sad.u32 %r0, 3, 10, 100;", 107},
       {"add.cc.u32 %r1, -1, 1; addc.u32 %r0, 5, 0;", 6},

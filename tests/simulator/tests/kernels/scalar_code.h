@@ -16,7 +16,7 @@ void integer_results(Word a, Word b, Word*& out) {
   const auto u = static_cast<Unsigned>(a);
   const auto v = static_cast<Unsigned>(b);
   const unsigned shift = v % kBits;
-  *out++ = static_cast<Signed>(a * b + a);
+  *out++ = static_cast<long long>(static_cast<Signed>(a * b + a));
   *out++ = y == 0 || y == -1 ? 0 : x / y;
   *out++ = y == 0 || y == -1 ? 0 : x % y;
   *out++ = v == 0 ? 0 : u / v;
@@ -24,7 +24,7 @@ void integer_results(Word a, Word b, Word*& out) {
   *out++ = u % 10;
   *out++ = x >> shift;
   *out++ = static_cast<Unsigned>(Word{u} << shift | Word{u} >> (kBits - shift) % kBits);
-  *out++ = x < y ? x : y;
+  *out++ = static_cast<long long>(x < y ? x : y);
   *out++ = u < v ? v - u : u - v;
   *out++ = u >> 3 & 15;
   *out++ = static_cast<Word>(static_cast<__int128>(x) * y >> kBits);
