@@ -1,0 +1,1 @@
+gradplan_unit_test(frontend_test SOURCES description_test.cpp LIBRARIES gp_json_frontend)

@@ -1,0 +1,139 @@
+#include <limits>
+
+#include "frontend/ops/arguments.h"
+
+namespace gradplan::ops {
+namespace {
+
+Value reduce(Value losses, Reduction reduction) {
+  if (reduction == Reduction::none) return losses;
+  return reduction == Reduction::sum ? ops::sum(losses, {}) : ops::mean(losses, {});
+}
+
+Value difference(const char* name, Value x, const Argument& target) {
+  const Checker check(name, x);
+  check.floating(x);
+  return ir::apply(ir::kSub, unify(check, {x, target}, result_type({x, target})));
+}
+
+/// Checks the scores and class weights, and gives the axis of the classes.
+int64_t class_axis(const Checker& check, Value scores, Value weight) {
+  check.floating(scores);
+  check(scores.rank() > 0, "the input needs an axis of classes, but is a scalar");
+  const int64_t axis = scores.rank() == 1 ? 0 : 1;
+  check.companion("weight", weight, scores, {scores.shape()[axis]});
+  return axis;
+}
+
+/// Labels for a tensor of class scores: checked when the step runs, and perhaps weighted or ignored.
+class Labels {
+ public:
+  Labels(const Checker& check, Value scores, Value labels, const ClassLossOptions& options)
+      : scores_(scores),
+        labels_(labels),
+        axis_(class_axis(check, scores, options.weight)),
+        options_(options) {
+    const Shape shape = ir::pick(scores.shape(), ir::other_axes(scores.rank(), {axis_}));
+    check(is_integer(labels.dtype()) && labels.shape() == shape,
+          "the input {} needs integer labels of shape {}, but they are {}", to_string(scores.shape()),
+          to_string(shape), to_string(labels.type()));
+    // An index that the labels' type cannot hold matches none of them.
+    const ir::Scalar ignored = ir::make_scalar(labels.dtype(), options.ignore_index);
+    const bool may_ignore = ignored.integer == options.ignore_index;
+    ir::check(labels, scores.shape()[axis_], may_ignore ? Ints{options.ignore_index} : Ints{}, "label");
+    if (may_ignore) counts_ = ir::ne(labels, ir::constant(labels.builder(), labels.type(), ignored));
+    if (options.weight) weights_ = pick(ir::broadcast(options.weight, scores.shape(), {axis_}));
+  }
+
+  int64_t axis() const { return axis_; }
+
+  /// The element of `per_class` at each example's label.
+  Value pick(Value per_class) const {
+    const Shape& shape = scores_.shape();
+    // Checked labels fit the type that counts the classes, and ignored ones are masked afterwards.
+    const DType dtype = shape[axis_] <= std::numeric_limits<int32_t>::max() ? DType::i32 : DType::i64;
+    const Value classes = ir::iota(labels_.builder(), {dtype, shape}, axis_);
+    const Value chosen = ir::eq(classes, ir::spread(ir::convert(labels_, dtype), shape, {axis_}));
+    return ir::reduce_sum(ir::select(chosen, per_class, 0.0), {axis_});
+  }
+
+  Value weighted(Value losses) const { return weights_ ? losses * weights_ : losses; }
+
+  /// If all labels are ignored the mean is NaN, and the select keeps that out of the gradients.
+  Value total(Value losses) const {
+    const auto counted = [&](Value x) { return counts_ ? ir::select(counts_, x, 0.0) : x; };
+    if (options_.reduction != Reduction::mean || (!counts_ && !weights_)) {
+      return reduce(counted(losses), options_.reduction);
+    }
+    const Value divisor = ops::sum(counted(weights_ ? weights_ : ir::full_like(losses, 1)), {});
+    return ops::sum(counted(losses), {}) / divisor;
+  }
+
+ private:
+  Value scores_;
+  Value labels_;
+  int64_t axis_;
+  ClassLossOptions options_;
+  Value counts_;   ///< Which examples are not ignored. None if all count.
+  Value weights_;  ///< Of each example.
+};
+
+Value weighted_log_softmax(Value logits, int64_t axis, Value weight) {
+  return scale_and_shift(ir::log_softmax(logits, axis), {.weight = weight}, {axis});
+}
+
+}  // namespace
+
+Value cross_entropy(Value logits, Value target, const ClassLossOptions& options, double label_smoothing) {
+  const Checker check("cross_entropy", logits);
+  check(label_smoothing >= 0 && label_smoothing <= 1, "'label_smoothing' must be from 0 to 1, but is {}",
+        label_smoothing);
+  if (is_float(target.dtype()) && target.shape() == logits.shape()) {
+    const int64_t axis = class_axis(check, logits, options.weight);
+    check(options.ignore_index < 0, "'ignore_index' does not apply to class probabilities");
+    if (label_smoothing > 0) {
+      target = target * (1 - label_smoothing) + label_smoothing / static_cast<double>(logits.shape()[axis]);
+    }
+    const Value terms = ops::mul(weighted_log_softmax(logits, axis, options.weight), target);
+    return reduce(-ir::reduce_sum(terms, {axis}), options.reduction);
+  }
+  const Labels labels(check, logits, target, options);
+  const Value losses = labels.weighted(ir::cross_entropy(logits, target, labels.axis()));
+  if (label_smoothing == 0) return labels.total(losses);
+  const Value uniform =
+      ir::mean(weighted_log_softmax(logits, labels.axis(), options.weight), {labels.axis()});
+  const Value smoothing = uniform * label_smoothing;
+  return labels.total(losses * (1 - label_smoothing) - smoothing);
+}
+
+Value nll_loss(Value log_probabilities, Value labels, const ClassLossOptions& options) {
+  const Labels checked(Checker("nll_loss", labels), log_probabilities, labels, options);
+  return checked.total(checked.weighted(-checked.pick(log_probabilities)));
+}
+
+Value mse_loss(Value x, const Argument& target, Reduction reduction) {
+  return reduce(ops::square(difference("mse_loss", x, target)), reduction);
+}
+
+Value l1_loss(Value x, const Argument& target, Reduction reduction) {
+  return reduce(ir::abs(difference("l1_loss", x, target)), reduction);
+}
+
+Value binary_cross_entropy_with_logits(Value logits, const Argument& target, Value weight, Value pos_weight,
+                                       Reduction reduction) {
+  const Checker check("binary_cross_entropy_with_logits", logits);
+  check.floating(logits);
+  const auto like_logits = [&](const char* what, const Argument& argument) {
+    const Shape shape = argument.tensor ? argument.tensor.shape() : Shape{};
+    check(broadcast_shapes(check, logits.shape(), shape) == logits.shape(),
+          "the {} {} does not fit the input {}", what, to_string(shape), to_string(logits.shape()));
+    return materialize(check.builder(), argument, logits.type());
+  };
+  const Value truth = like_logits("target", target);
+  Value surprise = ir::softplus(-logits);
+  if (pos_weight) surprise = surprise * ((like_logits("pos_weight", pos_weight) - 1.0) * truth + 1.0);
+  const Value losses = (1.0 - truth) * logits + surprise;
+  return reduce(weight ? losses * like_logits("weight", weight) : losses, reduction);
+}
+
+}  // namespace gradplan::ops

@@ -1,0 +1,78 @@
+#include "frontend/ops/arguments.h"
+
+namespace gradplan::ops {
+namespace {
+
+void check_affine(const Checker& check, Value x, const Affine& affine, const Shape& shape, double eps) {
+  check.floating(x);
+  check.companion("weight", affine.weight, x, shape);
+  check.companion("bias", affine.bias, x, shape);
+  check(eps >= 0, "'eps' must not be negative, but is {}", eps);
+}
+
+int64_t channels_of(const Checker& check, Value x) {
+  check(x.rank() >= 2, "the input needs batch and channel axes, but is {}", to_string(x.type()));
+  return x.shape()[1];
+}
+
+Value moving_average(Value running, Value latest, const Argument& momentum) {
+  const Value weight = materialize(running.builder(), momentum, running.type());
+  const Value kept = momentum.tensor ? running * (1.0 - weight) : running * (1 - momentum.real);
+  return kept + ir::stop_gradient(latest) * weight;
+}
+
+}  // namespace
+
+BatchNormResult batch_norm(Value x, const RunningStatistics& running, const Affine& affine, bool training,
+                           const Argument& momentum, double eps) {
+  const Checker check("batch_norm", x);
+  const Shape channels{channels_of(check, x)};
+  check_affine(check, x, affine, channels, eps);
+  check.companion("running_mean", running.mean, x, channels);
+  check.companion("running_var", running.var, x, channels);
+  if (!training) {
+    check(running.mean && running.var, "needs running statistics unless it is training");
+    const Value centered = x - ir::broadcast(running.mean, x.shape(), {1});
+    const Value inverse_deviation = ir::rsqrt(running.var + eps);
+    const Value scale = affine.weight ? inverse_deviation * affine.weight : inverse_deviation;
+    return {scale_and_shift(centered, {scale, affine.bias}, {1}), running};
+  }
+
+  const Ints axes = ir::other_axes(x.rank(), {1});
+  const auto count = static_cast<double>(element_count(ir::pick(x.shape(), axes)));
+  check(count > 1, "needs more than one value per channel in training, but the input is {}",
+        to_string(x.shape()));
+  BatchNormResult result{scale_and_shift(ir::normalize(x, axes, eps), affine, {1}), {}};
+  if (!running.mean && !running.var) return result;
+  const ir::Moments batch = ir::moments(x, axes);
+  if (running.mean) result.running.mean = moving_average(running.mean, batch.mean, momentum);
+  if (running.var)
+    result.running.var = moving_average(running.var, batch.variance * (count / (count - 1)), momentum);
+  return result;
+}
+
+Value layer_norm(Value x, const Shape& normalized_shape, const Affine& affine, double eps) {
+  const Checker check("layer_norm", x);
+  const int64_t first = x.rank() - std::ssize(normalized_shape);
+  check(
+      first >= 0 && first < x.rank() && Shape(x.shape().begin() + first, x.shape().end()) == normalized_shape,
+      "the input {} must end in the normalized_shape {}", to_string(x.shape()), to_string(normalized_shape));
+  check_affine(check, x, affine, normalized_shape, eps);
+  const Ints axes = ir::axis_range(first, x.rank());
+  return scale_and_shift(ir::normalize(x, axes, eps), affine, axes);
+}
+
+Value group_norm(Value x, int64_t num_groups, const Affine& affine, double eps) {
+  const Checker check("group_norm", x);
+  const int64_t channels = channels_of(check, x);
+  check(num_groups > 0 && channels % num_groups == 0, "{} channels cannot be split into {} groups", channels,
+        num_groups);
+  check_affine(check, x, affine, {channels}, eps);
+  Shape grouped = x.shape();
+  grouped[1] = channels / num_groups;
+  grouped.insert(grouped.begin() + 1, num_groups);
+  const Value normalized = ir::normalize(ir::reshape(x, grouped), ir::axis_range(2, x.rank() + 1), eps);
+  return scale_and_shift(ir::reshape(normalized, x.shape()), affine, {1});
+}
+
+}  // namespace gradplan::ops

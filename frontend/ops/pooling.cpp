@@ -1,0 +1,105 @@
+#include <limits>
+
+#include "frontend/ops/resampling.h"
+
+namespace gradplan::ops {
+namespace {
+
+/// Where the windows lie. `low` and `high` have an entry for every axis; the others, for the pooled ones.
+struct Windows {
+  Ints size;
+  Ints stride;
+  Ints dilation;
+  Ints low;
+  Ints high;  ///< As much padding as the last window reaches.
+};
+
+Windows place_windows(const Checker& check, Value x, int64_t spatial, const PoolOptions& options) {
+  check.image(x, spatial);
+  Windows windows{.size = check.per_axis("kernel_size", options.kernel_size, spatial, 1),
+                  .stride = check.per_axis(
+                      "stride", options.stride.empty() ? options.kernel_size : options.stride, spatial, 1),
+                  .dilation = check.per_axis("dilation", options.dilation, spatial, 1),
+                  .low = Ints(x.rank() - spatial, 0),
+                  .high = Ints(x.rank() - spatial, 0)};
+  const Ints paddings = check.per_axis("padding", options.padding, spatial, 0);
+  for (int64_t i = 0; i < spatial; ++i) {
+    const int64_t extent = x.shape()[x.rank() - spatial + i];
+    const int64_t padding = paddings[i];
+    const int64_t stride = windows.stride[i];
+    const int64_t span = check.span(windows.size[i], windows.dilation[i]);
+    check(padding <= windows.size[i] / 2, "a padding of {} is more than half of the kernel size {}", padding,
+          windows.size[i]);
+    const int64_t room = extent + 2 * padding - span + (options.ceil_mode ? stride - 1 : 0);
+    check(room >= 0, "the kernel spans {}, but the padded input has a size of only {}", span,
+          extent + 2 * padding);
+    int64_t last_start = room / stride * stride;
+    // Rounding up must not add a window that starts beyond the input.
+    if (options.ceil_mode && last_start >= extent + padding) last_start -= stride;
+    windows.low.push_back(padding);
+    windows.high.push_back(std::max<int64_t>(0, last_start + span - extent - padding));
+  }
+  return windows;
+}
+
+Value padded(Value x, const Windows& windows, double value) {
+  return ir::pad(x, windows.low, windows.high, Ints(x.rank(), 0), value);
+}
+
+/// How many taps of each window along `axis` lie in [begin, end), shaped like `sums`.
+Value taps_within(Value sums, int64_t axis, int64_t size, int64_t stride, int64_t begin, int64_t end) {
+  const DType dtype = end + size <= std::numeric_limits<int32_t>::max() ? DType::i32 : DType::i64;
+  const Value start =
+      ir::iota(sums.builder(), {dtype, {sums.shape()[axis]}}, 0) * static_cast<double>(stride);
+  const Value stop = ir::minimum(start + static_cast<double>(size), static_cast<double>(end));
+  const Value count = stop - ir::maximum(start, static_cast<double>(begin));
+  return ir::broadcast(ir::convert(count, sums.dtype()), sums.shape(), {axis});
+}
+
+}  // namespace
+
+Value max_pool(Value x, int64_t spatial, const PoolOptions& options) {
+  const Windows windows = place_windows(Checker(fmt::format("max_pool{}d", spatial), x), x, spatial, options);
+  return ir::max_pool(padded(x, windows, -std::numeric_limits<double>::infinity()), windows.size,
+                      windows.stride, windows.dilation);
+}
+
+Value avg_pool(Value x, int64_t spatial, const PoolOptions& options) {
+  const Windows windows = place_windows(Checker(fmt::format("avg_pool{}d", spatial), x), x, spatial, options);
+  const int64_t first = x.rank() - spatial;
+  Value taps = padded(x, windows, 0);
+  for (int64_t i = 0; i < spatial; ++i)
+    taps = ir::window(taps, first + i, windows.size[i], windows.stride[i]);
+  Value result = ir::reduce_sum(taps, ir::axis_range(x.rank(), taps.rank()));
+
+  double whole_taps = 1;
+  for (int64_t i = 0; i < spatial; ++i) {
+    const int64_t axis = first + i;
+    const int64_t low = windows.low[axis];
+    // What ceil_mode adds beyond the padding never counts.
+    const int64_t counted_padding = options.count_include_pad ? low : 0;
+    if (counted_padding >= std::max(low, windows.high[axis])) {
+      whole_taps *= static_cast<double>(windows.size[i]);
+    } else {
+      result = result / taps_within(result, axis, windows.size[i], windows.stride[i], low - counted_padding,
+                                    low + x.shape()[axis] + counted_padding);
+    }
+  }
+  return whole_taps == 1 ? result : result / whole_taps;
+}
+
+Value adaptive_avg_pool(Value x, int64_t spatial, const Ints& output_size) {
+  const Checker check(fmt::format("adaptive_avg_pool{}d", spatial), x);
+  check.image(x, spatial);
+  const Ints sizes = check.per_axis("output_size", output_size, spatial, 1);
+  const int64_t first = x.rank() - spatial;
+  Ints averaged;
+  for (int64_t axis = first; axis < x.rank(); ++axis) {
+    if (sizes[axis - first] == 1) averaged.push_back(axis);
+  }
+  if (!averaged.empty()) x = ops::mean(x, {.dim = averaged, .keepdim = true});
+  for (int64_t i = 0; i < spatial; ++i) x = resize_by_averaging(check, x, first + i, sizes[i]);
+  return x;
+}
+
+}  // namespace gradplan::ops

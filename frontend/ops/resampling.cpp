@@ -1,0 +1,183 @@
+// Operators that are constant sparse matrices along their axes.
+
+#include "frontend/ops/resampling.h"
+
+#include <array>
+#include <cmath>
+
+namespace gradplan::ops {
+namespace {
+
+// A table is held in the compiler and in the plan.
+constexpr int64_t kMaxTableSize = int64_t{1} << 22;
+
+/// One position of the result: what it takes from which position of the input.
+using Row = std::vector<std::pair<int64_t, double>>;
+
+Value resample(const Checker& check, Value x, int64_t axis, int64_t size,
+               const std::function<Row(int64_t)>& row_at) {
+  const int64_t longest = std::max(size, x.shape()[axis]);
+  check(longest <= kMaxTableSize, "an axis of size {} is too long: the limit is {}", longest, kMaxTableSize);
+  ir::ResampleTable table{.starts = {0}};
+  for (int64_t position = 0; position < size; ++position) {
+    for (const auto& [index, weight] : row_at(position)) {
+      table.indices.push_back(index);
+      table.weights.push_back(weight);
+    }
+    table.starts.push_back(std::ssize(table.indices));
+  }
+  return ir::resample(x, axis, table);
+}
+
+/// `step` is the distance in the input between neighbours in the result.
+Value resize(const Checker& check, Value x, int64_t axis, int64_t size, double step,
+             const InterpolateOptions& options) {
+  const int64_t last = x.shape()[axis] - 1;
+  const InterpolateMode mode = options.mode;
+  if (mode == InterpolateMode::area) return resize_by_averaging(check, x, axis, size);
+  if (mode == InterpolateMode::nearest || mode == InterpolateMode::nearest_exact) {
+    if (size == last + 1 && step == 1) return x;
+    const double offset = mode == InterpolateMode::nearest ? 0 : 0.5;
+    return resample(check, x, axis, size, [&](int64_t position) {
+      // PyTorch rounds to f32 first, which puts a product just short of a whole number on it.
+      const auto source = static_cast<float>((static_cast<double>(position) + offset) * step);
+      return Row{{std::min(static_cast<int64_t>(source), last), 1}};
+    });
+  }
+  if (size == last + 1) return x;
+  if (options.align_corners) step = size > 1 ? static_cast<double>(last) / static_cast<double>(size - 1) : 0;
+  const double offset = options.align_corners ? 0 : 0.5;
+  return resample(check, x, axis, size, [&](int64_t position) {
+    const double source = std::max(0.0, (static_cast<double>(position) + offset) * step - offset);
+    const int64_t below = std::min(static_cast<int64_t>(source), last);
+    const double fraction = source - static_cast<double>(below);
+    if (below == last || fraction == 0) return Row{{below, 1}};
+    return Row{{below, 1 - fraction}, {below + 1, fraction}};
+  });
+}
+
+Ints scaled_sizes(const Checker& check, Value x, const Reals& factors) {
+  const int64_t spatial = x.rank() - 2;
+  check(factors.size() == 1 || std::ssize(factors) == spatial,
+        "'scale_factor' has {} entries, but there are {} spatial axes", factors.size(), spatial);
+  Ints sizes;
+  for (int64_t i = 0; i < spatial; ++i) {
+    const double factor = factors[i % factors.size()];
+    const double size = std::floor(static_cast<double>(x.shape()[2 + i]) * factor);
+    check(size >= 1 && size <= kMaxElements, "a scale_factor of {} turns the size {} into {}", factor,
+          x.shape()[2 + i], size);
+    sizes.push_back(static_cast<int64_t>(size));
+  }
+  return sizes;
+}
+
+Value pad_from_input(const Checker& check, Value x, int64_t axis, int64_t before, int64_t after,
+                     PadMode mode) {
+  if (before == 0 && after == 0) return x;
+  check.floating(x);
+  const int64_t size = x.shape()[axis];
+  const int64_t most = mode == PadMode::reflect ? size - 1 : mode == PadMode::circular ? size : kMaxElements;
+  check(std::max(before, after) <= most, "this mode can pad an axis of size {} by at most {}, not {}", size,
+        most, std::max(before, after));
+  return resample(check, x, axis, before + size + after, [&](int64_t position) {
+    const int64_t source = position - before;
+    if (mode == PadMode::reflect) return Row{{size - 1 - std::abs(size - 1 - std::abs(source)), 1}};
+    if (mode == PadMode::circular) return Row{{(source + size) % size, 1}};
+    return Row{{std::clamp<int64_t>(source, 0, size - 1), 1}};
+  });
+}
+
+}  // namespace
+
+Value resize_by_averaging(const Checker& check, Value x, int64_t axis, int64_t size) {
+  const int64_t extent = x.shape()[axis];
+  if (extent == size) return x;
+  return resample(check, x, axis, size, [&](int64_t position) {
+    const int64_t begin = position * extent / size;
+    const int64_t end = ceil_div((position + 1) * extent, size);
+    Row row;
+    for (int64_t index = begin; index < end; ++index)
+      row.emplace_back(index, 1 / static_cast<double>(end - begin));
+    return row;
+  });
+}
+
+Value pad(Value x, const Ints& amounts, PadMode mode, double value) {
+  const Checker check("pad", x);
+  check(amounts.size() % 2 == 0 && std::ssize(amounts) <= 2 * x.rank(),
+        "'pad' needs a pair for each padded axis of {}, but has {} entries", to_string(x.shape()),
+        amounts.size());
+  check(mode == PadMode::constant || value == 0, "only the mode 'constant' takes a value");
+  const Ints zeros(x.rank(), 0);
+  Ints low = zeros;
+  Ints high = zeros;
+  for (int64_t pair = 0; 2 * pair < std::ssize(amounts); ++pair) {
+    const int64_t axis = x.rank() - 1 - pair;
+    const int64_t size = x.shape()[axis];
+    const Ints ends = check.per_axis("pad", {amounts[2 * pair], amounts[2 * pair + 1]}, 2, -kMaxElements);
+    const int64_t start = std::max<int64_t>(-ends[0], 0);
+    const int64_t stop = size + std::min<int64_t>(ends[1], 0);
+    check(start < stop, "padding by {} and {} leaves nothing of an axis of size {}", ends[0], ends[1], size);
+    if (mode == PadMode::reflect || mode == PadMode::replicate) {
+      x = pad_from_input(check, x, axis, ends[0], ends[1], mode);
+      continue;
+    }
+    x = ir::slice_axis(x, axis, start, stop);
+    low[axis] = std::max<int64_t>(ends[0], 0);
+    high[axis] = std::max<int64_t>(ends[1], 0);
+    if (mode == PadMode::circular) x = pad_from_input(check, x, axis, low[axis], high[axis], mode);
+  }
+  return mode == PadMode::constant ? ir::pad(x, low, high, zeros, value) : x;
+}
+
+Value interpolate(Value x, const InterpolateOptions& options) {
+  const Checker check("interpolate", x);
+  const int64_t spatial = x.rank() - 2;
+  check(spatial >= 1 && spatial <= 3, "the input needs batch, channels and 1 to 3 spatial axes, but is {}",
+        to_string(x.type()));
+  check.floating(x);
+  constexpr std::array kLinearModes{InterpolateMode::linear, InterpolateMode::bilinear,
+                                    InterpolateMode::trilinear};
+  const bool is_linear = ir::contains(kLinearModes, options.mode);
+  check(!is_linear || options.mode == kLinearModes.at(spatial - 1),
+        "this mode is for {} spatial axes, but the input {} has {}",
+        ir::position_of(kLinearModes, options.mode) + 1, to_string(x.shape()), spatial);
+  check(is_linear || !options.align_corners, "'align_corners' is only for the linear modes");
+  const Reals& factors = options.scale_factor;
+  check(options.size.empty() != factors.empty(), "needs either 'size' or 'scale_factor'");
+  const Ints sizes =
+      factors.empty() ? check.per_axis("size", options.size, spatial, 1) : scaled_sizes(check, x, factors);
+  for (int64_t i = 0; i < spatial; ++i) {
+    // Samples follow a given factor, not the ratio of the rounded sizes.
+    const double step = factors.empty()
+                            ? static_cast<double>(x.shape()[2 + i]) / static_cast<double>(sizes[i])
+                            : 1 / factors[i % factors.size()];
+    x = resize(check, x, 2 + i, sizes[i], step, options);
+  }
+  return x;
+}
+
+// The IR's constants are uniform, so the elements travel as a one-column table applied to a single 1.
+Value tensor(ir::Builder& builder, const TensorType& type, const Arguments& elements) {
+  const Checker check("tensor", builder);
+  check(type.dtype != DType::bf16, "bf16 is not supported yet");
+  bool exact_in_f32 = true;
+  for (const Argument& element : elements) {
+    if (is_float(type.dtype)) break;
+    const int64_t held = ir::make_scalar(type.dtype, element.real).integer;
+    check(static_cast<double>(held) == element.real, "{} is not a value of type {}", element.real,
+          to_string(type.dtype));
+    check(elements.size() == 1 || std::abs(element.real) < 0x1p53, "{} is too large: the limit is 2^53",
+          held);
+    exact_in_f32 = exact_in_f32 && std::abs(element.real) <= 0x1p24;
+  }
+  if (elements.size() == 1) return materialize(builder, elements[0], type);
+  check(is_valid_shape(type.shape) && type.elements() == std::ssize(elements),
+        "{} elements do not fit the shape {}", elements.size(), to_string(type.shape));
+  const Value one = ir::constant(builder, {exact_in_f32 ? float_type(type.dtype) : DType::f64, {1}}, 1.0);
+  const Value flat = resample(check, one, 0, std::ssize(elements),
+                              [&](int64_t position) { return Row{{0, elements[position].real}}; });
+  return ir::reshape(ir::convert(flat, type.dtype), type.shape);
+}
+
+}  // namespace gradplan::ops

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "ir/builder.h"
+
+namespace gradplan::ops {
+
+/// Lets one function treat the module's state as variables. However often each is used, the function reads
+/// and writes it at most once, as the IR requires.
+class StepState {
+ public:
+  StepState(ir::Module& module, ir::Builder& builder) : module_(module), builder_(builder) {}
+
+  ir::Builder& builder() const { return builder_; }
+  const ir::Module& module() const { return module_; }
+
+  /// Adds the variable to the module unless it is there, and gives its latest value. Throws UserError if
+  /// other state has its name.
+  ir::Value declare(const StateVariable& variable);
+
+  /// The value at the start of the call.
+  ir::Value initial(const std::string& name) { return slot(name).initial; }
+  ir::Value latest(const std::string& name) { return slot(name).latest; }
+  void assign(const std::string& name, ir::Value value);
+
+  /// Writes what was assigned. Call it once, last.
+  void commit();
+
+ private:
+  struct Slot {
+    ir::Value initial;
+    ir::Value latest;
+    Location assigned_at;
+  };
+
+  Slot& slot(const std::string& name);
+
+  ir::Module& module_;
+  ir::Builder& builder_;
+  std::map<std::string, Slot> slots_;
+};
+
+}  // namespace gradplan::ops
