@@ -42,20 +42,37 @@ void run_warp_barrier(const Instruction& instruction, Warp& warp, LaneMask lanes
   });
 }
 
-void decode_barrier(Decoding& d) {
+void decode_warp_barrier(Decoding& d) {
   d.take_required({"sync"});
-  if (d.take("warp")) {
-    d.instruction.flow = Flow::collective;
-    d.instruction.handler = run_warp_barrier;
-    d.add_source(d.take_operand(), kB32);
-    return;
-  }
+  d.instruction.flow = Flow::collective;
+  d.instruction.handler = run_warp_barrier;
+  d.add_source(d.take_operand(), kB32);
+}
+
+void decode_block_barrier(Decoding& d) {
   d.take("cta");
   d.instruction.flow = Flow::barrier;
-  d.form().option = d.take("aligned") || d.opcode() == "bar" ? 1 : 0;
+  BarrierKind kind = d.take("aligned") || d.opcode() == "bar" ? BarrierKind::aligned : BarrierKind::unaligned;
+  const bool reduces = d.take_required({"sync", "red"}) == 1;
+  if (reduces) {
+    kind = std::array{BarrierKind::count, BarrierKind::all,
+                      BarrierKind::any}[d.take_required({"popc", "and", "or"})];
+    d.take_required({kind == BarrierKind::count ? "u32" : "pred"});
+    d.add_result(d.take_operand());
+  }
+  d.form().option = static_cast<uint32_t>(kind);
   d.instruction.immediate = literal_bits(d.take_operand(), kB32, d.instruction.line);
   if (d.instruction.immediate > 15) d.reject("barriers are numbered 0 to 15");
+  if (reduces) d.add_source(d.take_operand(), kPredicate);
   if (d.has_operand()) d.reject("barriers for part of a block are not supported");
+}
+
+void decode_barrier(Decoding& d) {
+  if (d.take("warp")) {
+    decode_warp_barrier(d);
+  } else {
+    decode_block_barrier(d);
+  }
 }
 
 }  // namespace

@@ -32,9 +32,13 @@ enum class Flow : uint8_t {
   effect,       ///< The handler checks its sources and marks its results itself.
   collective,   ///< An effect that waits for the lanes named by its last source.
   branch,       ///< To the label `immediate`, or with a source, to that many labels further.
-  barrier,      ///< Number `immediate`. With `option` set, all threads must arrive at this very instruction.
+  barrier,      ///< Number `immediate`. The form's option is a BarrierKind.
   exit,
 };
+
+/// At all kinds but the first, every thread must arrive at the same instruction. The last three also reduce a
+/// predicate over the block.
+enum class BarrierKind : uint8_t { unaligned, aligned, count, all, any };
 
 enum class Rounding : uint8_t { nearest, zero, down, up };
 

@@ -9,15 +9,19 @@
 namespace gradplan::simulator {
 namespace {
 
+BarrierKind kind_of(const Instruction& barrier) { return static_cast<BarrierKind>(barrier.form.option); }
+
 bool is_same_barrier(const Instruction& a, const Instruction& b) {
-  return &a == &b || (a.form.option == 0 && b.form.option == 0 && a.immediate == b.immediate);
+  return &a == &b ||
+         (kind_of(a) == BarrierKind::unaligned && kind_of(b) == kind_of(a) && a.immediate == b.immediate);
 }
 
-/// Needs every thread to have exited or to wait at a barrier. Returns false if all have exited.
-bool check_barrier(const Block& block, const std::vector<Warp>& warps) {
+/// Needs every thread to have exited or to wait at a barrier. Returns that barrier, or null if all have
+/// exited.
+const Instruction* find_barrier(const Block& block, const std::vector<Warp>& warps) {
   const auto waiter =
       std::ranges::find_if(warps, [](const Warp& warp) { return !warp.at_barrier().empty(); });
-  if (waiter == warps.end()) return false;
+  if (waiter == warps.end()) return nullptr;
   const Warp::Path& first = waiter->at_barrier().front();
   const Instruction& barrier = block.kernel.instructions[first.pc];
   const auto diverge = [&](const Warp& warp, LaneMask lanes, const std::string& instead) {
@@ -33,7 +37,22 @@ bool check_barrier(const Block& block, const std::vector<Warp>& warps) {
       diverge(warp, path.lanes, fmt::format("waits at another, at PTX line {}", other.line));
     }
   }
-  return true;
+  return &barrier;
+}
+
+/// Needs every thread to wait at `barrier`.
+void reduce_at_barrier(const Instruction& barrier, const Block& block, std::vector<Warp>& warps) {
+  Bits count = 0;
+  for (Warp& warp : warps) {
+    warp.require_defined(barrier, barrier.sources[0], warp.live(), "a barrier's reduction");
+    for_each_lane(warp.live(), [&](int lane) { count += warp.registers()[barrier.sources[0]][lane] & 1; });
+  }
+  const bool holds =
+      kind_of(barrier) == BarrierKind::all ? count == ptx::volume(block.launch.block) : count != 0;
+  for (Warp& warp : warps) {
+    warp.registers()[barrier.results[0]].fill(kind_of(barrier) == BarrierKind::count ? count : holds);
+    warp.registers().mark_defined(barrier.results[0], warp.live());
+  }
 }
 
 void run_block(Block& block, std::vector<Warp>& warps) {
@@ -44,7 +63,8 @@ void run_block(Block& block, std::vector<Warp>& warps) {
     warp.start_block();
     warp.run();
   }
-  while (check_barrier(block, warps)) {
+  while (const Instruction* barrier = find_barrier(block, warps)) {
+    if (barrier->result_count != 0) reduce_at_barrier(*barrier, block, warps);
     block.last_barrier = block.memory.advance_time();
     for (Warp& warp : warps) {
       warp.leave_barrier();

@@ -28,6 +28,7 @@ class Warp {
   void leave_barrier();
 
   const std::vector<Path>& at_barrier() const { return at_barrier_; }
+  LaneMask live() const { return live_; }
   LaneMask exited() const { return present_ & ~live_; }
 
   // What handlers use.

@@ -229,6 +229,13 @@ TEST(Instructions, VotesAndWarpReductions) {
   EXPECT_EQ(per_thread("mov.u32 %r0, %lanemask_lt;", 64)[35], 7U);
 }
 
+TEST(Instructions, ReducingBarriers) {
+  const std::string last = "setp.eq.s32 %p1, %t, 69;";
+  EXPECT_EQ(per_thread(last + "bar.red.popc.u32 %r0, 0, !%p1;", 70)[0], 69U);
+  EXPECT_EQ(per_thread(last + "bar.red.or.pred %p0, 0, %p1; selp.b32 %r0, 1, 0, %p0;", 70)[0], 1U);
+  EXPECT_EQ(per_thread(last + "barrier.red.and.pred %p0, 0, !%p1; selp.b32 %r0, 1, 0, %p0;", 70)[0], 0U);
+}
+
 TEST(Instructions, ThreeDimensionalLaunch) {
   Machine machine;
   const uint64_t out = machine.memory.allocate(4 * 144);
