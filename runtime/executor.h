@@ -27,8 +27,8 @@ class Executor {
 /// One for each of Plan::state: where the caller keeps it, or null.
 std::vector<std::byte*> bound_state_addresses(const plan::Plan& plan, const Options& options);
 
-/// The plan must outlive the executor. State starts undefined.
-std::unique_ptr<Executor> make_cpu_executor(const plan::Plan& plan, const Options& options);
-std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& plan, const Options& options);
+/// The plan and the trace must outlive the executor. State starts undefined.
+std::unique_ptr<Executor> make_cpu_executor(const plan::Plan& plan, const Options& options, Trace& trace);
+std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& plan, const Options& options, Trace& trace);
 
 }  // namespace gradplan::runtime

@@ -7,6 +7,7 @@
 #include "runtime/base/strides.h"
 #include "runtime/executor.h"
 #include "runtime/initializer.h"
+#include "runtime/trace.h"
 #include "support/suggest.h"
 
 namespace gradplan::runtime {
@@ -20,11 +21,11 @@ std::string describe_failure(const plan::Variant& variant, const plan::Status& s
                      check.limit - 1);
 }
 
-std::unique_ptr<Executor> make_executor(const plan::Plan& plan, const Options& options) {
+std::unique_ptr<Executor> make_executor(const plan::Plan& plan, const Options& options, Trace& trace) {
   user_check(reinterpret_cast<uintptr_t>(options.bound_arena) % plan::alignment(plan.target) == 0,
              "the arena must be aligned to {} bytes", plan::alignment(plan.target));
-  return plan.target == plan::Target::cpu ? make_cpu_executor(plan, options)
-                                          : make_cuda_executor(plan, options);
+  return plan.target == plan::Target::cpu ? make_cpu_executor(plan, options, trace)
+                                          : make_cuda_executor(plan, options, trace);
 }
 
 void write_slot(Executor& executor, size_t index, const plan::StateSlot& slot, const io::HostTensor& value) {
@@ -77,7 +78,9 @@ std::vector<std::byte*> bound_state_addresses(const plan::Plan& plan, const Opti
 }
 
 Instance::Instance(std::shared_ptr<const plan::Plan> plan, const Options& options)
-    : plan_(std::move(plan)), executor_(make_executor(*plan_, options)) {
+    : plan_(std::move(plan)),
+      trace_(std::make_unique<Trace>(options.traced_launches)),
+      executor_(make_executor(*plan_, options, *trace_)) {
   for (size_t index = 0; index < plan_->state.size(); ++index) {
     const plan::StateSlot& slot = plan_->state[index];
     if (options.bound_state.contains(slot.variable.name)) continue;
@@ -86,6 +89,8 @@ Instance::Instance(std::shared_ptr<const plan::Plan> plan, const Options& option
 }
 
 Instance::~Instance() = default;
+
+std::string Instance::trace_json() const { return trace_->to_json(*plan_); }
 
 io::HostTensor Instance::read_state(std::string_view name) {
   const size_t index = find_state(*plan_, name);

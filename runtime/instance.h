@@ -31,8 +31,8 @@ struct Options {
   /// CPU: how many threads run a step, the caller included. Zero means the available cores. Never more than
   /// Plan::max_threads are used.
   int threads = 0;
-  /// Records every launch, if given. It must outlive the instance.
-  Trace* trace = nullptr;
+  /// How many of the latest launches to keep the times of. Zero turns timing off.
+  size_t traced_launches = 0;
   /// Memory to use in place, instead of allocating it: addresses on the plan's target that stay valid for the
   /// instance's life. State is laid out by its slot's strides and keeps its contents. The arena has
   /// Plan::arena_bytes and plan::alignment().
@@ -61,8 +61,12 @@ class Instance {
   /// variant's slots and laid out by its strides. Throws DataError.
   void run(size_t entry, size_t variant, std::span<const void* const> inputs, std::span<void* const> outputs);
 
+  /// The launches that Options::traced_launches kept, in Chrome's trace event format.
+  std::string trace_json() const;
+
  private:
   std::shared_ptr<const plan::Plan> plan_;
+  std::unique_ptr<Trace> trace_;
   std::unique_ptr<Executor> executor_;
 };
 

@@ -13,11 +13,11 @@ class Trace {
  public:
   using Clock = std::chrono::steady_clock;
 
-  static constexpr size_t kDefaultCapacity = 50'000;
+  explicit Trace(size_t capacity) : events_(capacity) {}
 
-  explicit Trace(size_t capacity = kDefaultCapacity) : events_(capacity) {}
+  bool is_on() const { return !events_.empty(); }
 
-  /// Runs `body` as one launch of the variant. Allocates nothing.
+  /// Runs `body` as one launch of the variant. Needs is_on(), and allocates nothing.
   template <class Body>
   void time(const plan::Variant& variant, size_t launch, Body body) {
     const Clock::time_point start = Clock::now();

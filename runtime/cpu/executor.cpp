@@ -64,9 +64,9 @@ struct Memory {
 
 class CpuExecutor final : public Executor {
  public:
-  CpuExecutor(const plan::Plan& plan, const Options& options, int threads)
+  CpuExecutor(const plan::Plan& plan, const Options& options, Trace& trace, int threads)
       : plan_(plan),
-        trace_(options.trace),
+        trace_(trace),
         code_(load_code(plan)),
         memory_(plan, options, threads),
         pool_(threads, memory_.scratch, plan::scratch_bytes_per_thread(plan)) {
@@ -124,8 +124,8 @@ class CpuExecutor final : public Executor {
       const auto launch = [&] {
         pool_.run(call.kernel, program.arguments.of_launch(index).data(), call.tiles);
       };
-      if (trace_ != nullptr) {
-        trace_->time(variant, index, launch);
+      if (trace_.is_on()) {
+        trace_.time(variant, index, launch);
       } else {
         launch();
       }
@@ -133,7 +133,7 @@ class CpuExecutor final : public Executor {
   }
 
   const plan::Plan& plan_;
-  Trace* trace_;
+  Trace& trace_;
   Pages code_;
   Memory memory_;
   ThreadPool pool_;
@@ -142,8 +142,8 @@ class CpuExecutor final : public Executor {
 
 }  // namespace
 
-std::unique_ptr<Executor> make_cpu_executor(const plan::Plan& plan, const Options& options) {
-  return std::make_unique<CpuExecutor>(plan, options, thread_count(plan, options));
+std::unique_ptr<Executor> make_cpu_executor(const plan::Plan& plan, const Options& options, Trace& trace) {
+  return std::make_unique<CpuExecutor>(plan, options, trace, thread_count(plan, options));
 }
 
 }  // namespace gradplan::runtime

@@ -4,7 +4,8 @@
 
 namespace gradplan::runtime {
 
-std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& /*plan*/, const Options& /*options*/) {
+std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& /*plan*/, const Options& /*options*/,
+                                             Trace& /*trace*/) {
   user_error(
       "the plan is for cuda, but this gradplan was built without the CUDA toolkit; build it with the "
       "toolkit, or "

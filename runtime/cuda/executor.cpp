@@ -44,7 +44,7 @@ struct Program {
 
 class CudaExecutor final : public Executor {
  public:
-  CudaExecutor(const plan::Plan& plan, const Options& options) : plan_(plan), trace_(options.trace) {
+  CudaExecutor(const plan::Plan& plan, const Options& options, Trace& trace) : plan_(plan), trace_(trace) {
     allocate_lasting_memory(options);
     functions_ = device_.load_kernels(plan);
     int64_t exchange_bytes = 0;
@@ -173,12 +173,12 @@ class CudaExecutor final : public Executor {
 
   void queue_launches(const plan::Variant& variant, Program& program, size_t first, size_t end) {
     for (size_t index = first; index < end; ++index) {
-      if (trace_ == nullptr) {
+      if (!trace_.is_on()) {
         queue_launch(variant, program, index);
         continue;
       }
       device_.synchronize();
-      trace_->time(variant, index, [&] {
+      trace_.time(variant, index, [&] {
         queue_launch(variant, program, index);
         device_.synchronize();
       });
@@ -186,7 +186,7 @@ class CudaExecutor final : public Executor {
   }
 
   const plan::Plan& plan_;
-  Trace* trace_;
+  Trace& trace_;
   cuda::Device device_;
   std::optional<cuda::Blas> blas_;  ///< Loaded only for a plan with products: the library is very large.
   std::vector<CUfunction> functions_;
@@ -199,8 +199,8 @@ class CudaExecutor final : public Executor {
 
 }  // namespace
 
-std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& plan, const Options& options) {
-  return std::make_unique<CudaExecutor>(plan, options);
+std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& plan, const Options& options, Trace& trace) {
+  return std::make_unique<CudaExecutor>(plan, options, trace);
 }
 
 }  // namespace gradplan::runtime

@@ -171,8 +171,9 @@ std::optional<int64_t> convert(const std::byte* from, const Encoding& encoding, 
 }
 
 double element_value(const std::byte* element, const Encoding& encoding) {
-  return with_stored_type(
+  const double value = with_stored_type(
       encoding, [&]<class T>(T) { return static_cast<double>(load<T>(element, encoding.big_endian)); });
+  return std::isnan(value) ? std::abs(value) : value;
 }
 
 std::string element_text(const std::byte* element, const Encoding& encoding) {

@@ -37,7 +37,7 @@ bool always_converts(const Encoding& from, DType to);
 std::optional<int64_t> convert(const std::byte* from, const Encoding& encoding, int64_t count, std::byte* to,
                                DType dtype);
 
-/// One element, rounded to a double.
+/// One element, rounded to a double. A NaN loses its sign, which means nothing and would print as "-nan".
 double element_value(const std::byte* element, const Encoding& encoding);
 /// One element, with enough digits to tell it from its neighbours.
 std::string element_text(const std::byte* element, const Encoding& encoding);

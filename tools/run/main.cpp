@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -49,6 +50,15 @@ std::map<std::string, std::string> split_pairs(const std::string& flag, const st
   return result;
 }
 
+/// An option that takes a list also swallows a PLAN that follows it.
+void reclaim_plan(std::vector<std::string>& pairs, std::string& plan) {
+  const auto found =
+      std::ranges::find_if(pairs, [](const std::string& word) { return word.ends_with(".gplan"); });
+  if (!plan.empty() || found == pairs.end()) return;
+  plan = *found;
+  pairs.erase(found);
+}
+
 Number parse_setting(const std::string& name, const std::string& text) {
   if (text == "true" || text == "false") return int64_t{text == "true"};
   if (const auto integer = parse_number<int64_t>(text)) return *integer;
@@ -63,7 +73,7 @@ int parse_and_run(int argc, char** argv) {
   std::vector<std::string> settings;
   CLI::App app("Trains or evaluates a compiled plan.", "gradplan-run");
   app.set_version_flag("--version", "gradplan-run " GRADPLAN_VERSION);
-  app.add_option("PLAN", arguments.plan, "A .gplan file, from `gradplan compile`")->required()->type_name("");
+  app.add_option("PLAN", arguments.plan, "A .gplan file, from `gradplan compile`")->type_name("");
   add_text(app, "--entry", arguments.entry, "The entry to run (default: the first)")->type_name("NAME");
   app.add_option("--input", inputs, "One batch or a data set: .npy, safetensors or IDX, gzipped or not")
       ->type_name("NAME=FILE");
@@ -90,6 +100,9 @@ int parse_and_run(int argc, char** argv) {
 
   try {
     app.parse(argc, argv);
+    reclaim_plan(inputs, arguments.plan);
+    reclaim_plan(settings, arguments.plan);
+    if (arguments.plan.empty()) throw CLI::RequiredError("PLAN");
     arguments.inputs = split_pairs("--input", "NAME=FILE", inputs);
     for (const auto& [name, text] : split_pairs("--set", "NAME=VALUE", settings)) {
       if (arguments.inputs.contains(name)) {

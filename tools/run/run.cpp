@@ -9,7 +9,6 @@
 #include "runtime/instance.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/report.h"
-#include "runtime/trace.h"
 #include "tools/run/feed.h"
 #include "tools/run/progress.h"
 #include "tools/run/results.h"
@@ -18,6 +17,9 @@
 
 namespace gradplan::run {
 namespace {
+
+/// About 8 MB of JSON.
+constexpr size_t kTracedLaunches = 50'000;
 
 /// Finds out now, and not after hours, that a result cannot be written or would replace something else.
 void check_destinations(const Arguments& arguments) {
@@ -59,10 +61,9 @@ class Run {
     Walk walk(batching_, training_ ? resume_training() : Position{},
               shuffled_ ? std::optional(record_.seed) : std::nullopt);
     if (training_ && !batching_.serves_every_row()) {
-      note(fmt::format(
-          "skipping the last {} of each epoch, too few for a batch of {}; compile with {} to use them",
-          counted(batching_.leftover_rows(), "example"), batching_.batch,
-          size_option_for_leftover(entry_, batching_)));
+      note(fmt::format("skipping the short last batch ({}) of each epoch; compile with {} to use it",
+                       counted(batching_.leftover_rows(), "example"),
+                       size_option_for_leftover(entry_, batching_)));
     }
     take_steps(walk,
                arguments_.steps ? *arguments_.steps : walk.steps_to_finish(arguments_.epochs.value_or(1)),
@@ -99,10 +100,9 @@ class Run {
       record_ = read_record(*state);
     }
     record_.seed = arguments_.seed.value_or(record_.seed);
-    if (arguments_.trace) trace_.emplace();
     instance_.emplace(plan_, runtime::Options{.seed = record_.seed,
                                               .threads = arguments_.threads.value_or(0),
-                                              .trace = trace_ ? &*trace_ : nullptr});
+                                              .traced_launches = arguments_.trace ? kTracedLaunches : 0});
     if (state) load_state(*state, arguments_.partial_state, *instance_);
     for (const auto& [name, value] : hyperparameters_) instance_->write_state(name, value);
 
@@ -161,9 +161,8 @@ class Run {
       }
       progress.advance(batch.rows, loss);
     }
-    if (done < steps) {
-      user_check(training_, "interrupted after {} of {} batches; nothing was written", done, steps);
-    }
+    user_check(training_ || done == steps, "interrupted after {} of {} batches; no outputs were written",
+               done, steps);
     progress.finish();
     if (done < steps) note(fmt::format("interrupted after step {}", first_step + done));
   }
@@ -189,8 +188,8 @@ class Run {
 
   void write_results(const std::map<std::string, io::HostTensor>& outputs) const {
     if (arguments_.output) io::write_safetensors(*arguments_.output, outputs);
-    if (trace_) {
-      const std::string json = trace_->to_json(*plan_);
+    if (arguments_.trace) {
+      const std::string json = instance_->trace_json();
       write_file_atomically(*arguments_.trace, std::as_bytes(std::span(json)));
     }
     if (std::fputs(scalar_lines(entry_, outputs).c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
@@ -209,7 +208,6 @@ class Run {
   bool shuffled_;
   std::map<std::string, io::HostTensor> hyperparameters_;
   RunRecord record_;  ///< An entry that does not train passes the loaded position on unchanged.
-  std::optional<runtime::Trace> trace_;
   std::optional<runtime::Instance> instance_;
 };
 

@@ -1,12 +1,10 @@
 // A program of its own, because it replaces operator new.
 
-#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <new>
 
 #include "runtime/instance.h"
-#include "runtime/trace.h"
 #include "tests/unit/runtime/hand_made.h"
 
 namespace {
@@ -25,15 +23,11 @@ namespace gradplan::test {
 namespace {
 
 TEST(Instance, AStepAllocatesNothing) {
-  runtime::Trace trace(8);
-  runtime::Instance instance(std::make_shared<plan::Plan>(counting_plan()), {.threads = 3, .trace = &trace});
-  const std::array<int32_t, 6> labels{};
-  float total = 0;
+  runtime::Instance instance(share(counting_plan()), {.threads = 3, .traced_launches = 8});
   const int64_t before = allocations;
   ASSERT_GT(before, 0);
-  for (int step = 0; step < 100; ++step) {
-    instance.run(0, 0, std::array<const void*, 1>{labels.data()}, std::array<void*, 1>{&total});
-  }
+  float total = 0;
+  for (int step = 0; step < 100; ++step) total = count(instance, {});
   EXPECT_EQ(allocations, before);
   EXPECT_EQ(total, 99 * 6);
 }

@@ -36,7 +36,7 @@ void scale(void* const* arguments, void*, int64_t, int64_t) {
 }
 
 /// One tile for each count.
-void add(void* const* arguments, void* scratch, int64_t first_tile, int64_t end_tile) {
+void tally(void* const* arguments, void* scratch, int64_t first_tile, int64_t end_tile) {
   if (as<Status>(arguments[2])->check != 0) return;
   int32_t* labels = as<int32_t>(scratch);
   std::copy_n(as<int32_t>(arguments[0]), kLabels, labels);
@@ -104,26 +104,35 @@ Plan counting_plan_without_code(Target target) {
       .commit_point = 1,
       .live_bytes = 4,
       .sizes = {{"batch", 2}}};
-  Plan plan{.target = target,
-            .arch = target == Target::cpu ? "x86-64" : "sm_80",
-            .max_threads = 3,
-            .arena_bytes = 512,
-            .state = {{{"counts", {DType::f32, {kCounts}}, StateRole::parameter}, {1}},
-                      {{"lr", {DType::f32, {}}, StateRole::hyperparameter, {.a = 2}}, {}}},
-            .kernels = {{.name = "check", .block_threads = 1},
-                        {.name = "total", .block_threads = 1},
-                        {.name = "scale", .block_threads = 1},
-                        {.name = "add", .tiles = kCounts, .scratch_bytes = kLabels * 4, .block_threads = 1}},
-            .entries = {{"count", {count}}, {"idle", {{}}}}};
+  Plan plan{
+      .target = target,
+      .arch = target == Target::cpu ? "x86-64" : "sm_80",
+      .max_threads = 3,
+      .arena_bytes = 512,
+      .state = {{{"counts", {DType::f32, {kCounts}}, StateRole::parameter}, {1}},
+                {{"lr", {DType::f32, {}}, StateRole::hyperparameter, {.a = 2}}, {}}},
+      .kernels = {{.name = "check", .block_threads = 1},
+                  {.name = "total", .block_threads = 1},
+                  {.name = "scale", .block_threads = 1},
+                  {.name = "tally", .tiles = kCounts, .scratch_bytes = kLabels * 4, .block_threads = 1}},
+      .entries = {{"count", {count}}, {"idle", {{}}}}};
   append(plan.constants, std::array{-1.0F, 0.5F});
   return plan;
+}
+
+std::shared_ptr<const Plan> share(Plan plan) { return std::make_shared<Plan>(std::move(plan)); }
+
+float count(runtime::Instance& instance, const Labels& labels) {
+  float total = -1;
+  instance.run(0, 0, std::array<const void*, 1>{labels.data()}, std::array<void*, 1>{&total});
+  return total;
 }
 
 Plan counting_plan() {
   Plan plan = counting_plan_without_code(Target::cpu);
   plan.cpu_features = {"sse2"};
   auto kernel = plan.kernels.begin();
-  for (const CpuKernelFunction function : {check_labels, total, scale, add}) {
+  for (const CpuKernelFunction function : {check_labels, total, scale, tally}) {
     kernel++->code_offset = std::ssize(plan.code);
     append(plan.code, std::array<uint8_t, 2>{0x48, 0xb8});  // mov rax, function
     append(plan.code, function);

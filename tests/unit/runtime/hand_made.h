@@ -2,11 +2,12 @@
 
 #include <gtest/gtest.h>
 
-#include <span>
+#include <array>
+#include <memory>
 #include <string>
 #include <vector>
 
-#include "runtime/plan/plan.h"
+#include "runtime/instance.h"
 
 /// Plans written by hand, so that the runtime is tested without the compiler.
 namespace gradplan::test {
@@ -42,16 +43,23 @@ class TemporaryFolder {
 };
 
 constexpr int64_t kCounts = 5;
+using Labels = std::array<int32_t, 6>;
+using Values = std::vector<double>;
 
 /// The entry "count" takes `label: i32[2,3]`, and checks that each is below kCounts. It then adds the
 /// constant 0.5 times the hyperparameter `lr` (default 2) to the parameter `counts: f32[5]` at each label.
 /// Its output `total` is the sum of the counts before that. The entry "idle" does nothing.
 ///
 /// There is no code yet. The kernels take:
-///   check(label, status), total(counts, total), scale(half, lr, step), add(label, step, status, counts)
+///   check(label, status), total(counts, total), scale(half, lr, step), tally(label, step, status, counts)
 plan::Plan counting_plan_without_code(plan::Target target);
 
 /// That plan for the CPU. Its code only jumps to functions of this program.
 plan::Plan counting_plan();
+
+std::shared_ptr<const plan::Plan> share(plan::Plan plan);
+
+/// Runs the entry "count", and returns its total.
+float count(runtime::Instance& instance, const Labels& labels);
 
 }  // namespace gradplan::test

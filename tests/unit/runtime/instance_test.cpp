@@ -5,25 +5,12 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/initializer.h"
-#include "runtime/trace.h"
 #include "tests/unit/runtime/hand_made.h"
 
 namespace gradplan::test {
 namespace {
 
 using runtime::Instance;
-using Labels = std::array<int32_t, 6>;
-using Values = std::vector<double>;
-
-std::shared_ptr<const plan::Plan> share(plan::Plan plan) {
-  return std::make_shared<plan::Plan>(std::move(plan));
-}
-
-float count(Instance& instance, const Labels& labels) {
-  float total = -1;
-  instance.run(0, 0, std::array<const void*, 1>{labels.data()}, std::array<void*, 1>{&total});
-  return total;
-}
 
 TEST(Instance, RunsStepsOnAnyNumberOfThreads) {
   for (const int threads : {1, 2, 100}) {
@@ -84,11 +71,10 @@ TEST(Instance, RefusesWhatThisMachineLacks) {
 }
 
 TEST(Trace, KeepsTheLatestLaunches) {
-  runtime::Trace trace(3);
-  Instance instance(share(counting_plan()), {.trace = &trace});
+  Instance instance(share(counting_plan()), {.traced_launches = 3});
   count(instance, {});
   count(instance, {});
-  const auto json = nlohmann::json::parse(trace.to_json(instance.plan()));
+  const auto json = nlohmann::json::parse(instance.trace_json());
   EXPECT_EQ(json["otherData"]["dropped_launches"], 5);
   ASSERT_EQ(json["traceEvents"].size(), 3);
   EXPECT_EQ(json["traceEvents"][0]["name"], "total");

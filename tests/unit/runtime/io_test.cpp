@@ -13,7 +13,6 @@ namespace {
 
 using namespace std::string_literals;
 using io::HostTensor;
-using Values = std::vector<double>;
 
 template <class T>
 std::string bytes_of(std::initializer_list<T> values) {
