@@ -45,7 +45,7 @@ constexpr auto kFeatures = std::to_array<Feature>({
     {"avx512cd", 7, 0, ebx, bit_AVX512CD, kZmmState},
     {"avx512dq", 7, 0, ebx, bit_AVX512DQ, kZmmState},
     {"avx512bw", 7, 0, ebx, bit_AVX512BW, kZmmState},
-    {"avx512vl", 7, 0, ebx, static_cast<unsigned>(bit_AVX512VL), kZmmState},
+    {"avx512vl", 7, 0, ebx, bit_AVX512VL, kZmmState},
     {"avx512vbmi", 7, 0, ecx, bit_AVX512VBMI, kZmmState},
     {"avx512vnni", 7, 0, ecx, bit_AVX512VNNI, kZmmState},
     {"avx512bf16", 7, 1, eax, bit_AVX512BF16, kZmmState},

@@ -116,7 +116,8 @@ bool ThreadPool::run_some(size_t thread, size_t owner) {
   } while (!share.unclaimed.compare_exchange_weak(left, rest, std::memory_order_acquire));
 
   share.kernel(share.arguments, scratch_ + thread * scratch_stride_, claimed.first, claimed.end);
-  if ((share.unfinished -= claimed.end - claimed.first) == 0) wake(share.caller_asleep);
+  const uint32_t done = claimed.end - claimed.first;
+  if (share.unfinished.fetch_sub(done) == done) wake(share.caller_asleep);
   return true;
 }
 

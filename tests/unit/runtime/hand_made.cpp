@@ -38,7 +38,7 @@ void scale(void* const* arguments, void*, int64_t, int64_t) {
 /// One tile for each count.
 void tally(void* const* arguments, void* scratch, int64_t first_tile, int64_t end_tile) {
   if (as<Status>(arguments[2])->check != 0) return;
-  int32_t* labels = as<int32_t>(scratch);
+  auto* labels = as<int32_t>(scratch);
   std::copy_n(as<int32_t>(arguments[0]), kLabels, labels);
   for (int64_t tile = first_tile; tile < end_tile; ++tile) {
     as<float>(arguments[3])[tile] +=

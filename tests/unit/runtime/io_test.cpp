@@ -62,11 +62,9 @@ TEST_F(Io, ReadsNpyOfAnyByteAndMemoryOrder) {
 
 TEST_F(Io, ReadsLaterNpyVersions) {
   const std::string header = R"({"shape":(1,),"fortran_order":False,"descr":"u1"})";
-  for (const std::string& version : {"\2\0"s, "\3\0"s}) {
-    EXPECT_EQ(read("\x93NUMPY" + version + bytes_of({static_cast<uint32_t>(header.size())}) + header + "\7")
-                  .value(0),
-              7);
-  }
+  const std::string rest = bytes_of({static_cast<uint32_t>(header.size())}) + header + "\7";
+  EXPECT_EQ(read("\x93NUMPY\2\0"s + rest).value(0), 7);
+  EXPECT_EQ(read("\x93NUMPY\3\0"s + rest).value(0), 7);
 }
 
 TEST_F(Io, ReadsIdxPlainOrGzipped) {
