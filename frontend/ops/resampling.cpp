@@ -36,11 +36,13 @@ Value resize(const Checker& check, Value x, int64_t axis, int64_t size, double s
   const InterpolateMode mode = options.mode;
   if (mode == InterpolateMode::area) return resize_by_averaging(check, x, axis, size);
   if (mode == InterpolateMode::nearest || mode == InterpolateMode::nearest_exact) {
-    if (size == last + 1 && step == 1) return x;
-    const double offset = mode == InterpolateMode::nearest ? 0 : 0.5;
+    const bool centered = mode == InterpolateMode::nearest_exact;
+    // Where samples fall is decided as in PyTorch: in f32, and regardless of the factor if the size is kept
+    // or doubled.
+    if (size == last + 1 && (!centered || step == 1)) return x;
+    const float stride = !centered && size == 2 * (last + 1) ? 0.5F : static_cast<float>(step);
     return resample(check, x, axis, size, [&](int64_t position) {
-      // PyTorch rounds to f32 first, which puts a product just short of a whole number on it.
-      const auto source = static_cast<float>((static_cast<double>(position) + offset) * step);
+      const float source = (static_cast<float>(position) + (centered ? 0.5F : 0)) * stride;
       return Row{{std::min(static_cast<int64_t>(source), last), 1}};
     });
   }
