@@ -1,4 +1,5 @@
 add_subdirectory(unit)
+add_subdirectory(reference)
 if(CUDAToolkit_FOUND)
   add_subdirectory(simulator)
 endif()
