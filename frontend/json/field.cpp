@@ -81,6 +81,7 @@ std::vector<Field> Field::items() const {
   if (!is_list()) reject("a list");
   const std::string label = label_.starts_with("each ") ? label_ : "each item of " + label_;
   std::vector<Field> fields;
+  fields.reserve(json_->children.size());
   for (const Json& item : json_->children) fields.push_back(part(&item, label));
   return fields;
 }

@@ -18,6 +18,13 @@ Operator binary(const char* name, Value (*function)(const Argument&, const Argum
       name, {2}, {}, [function](const Call& call) { return function(call.argument(0), call.argument(1)); }};
 }
 
+Operator scaling(const char* name, Value (*function)(const Argument&, const Argument&, const Argument&)) {
+  return {name, {2}, {"alpha"}, [function](const Call& call) {
+            const Argument alpha = call.argument_at("alpha").value_or(int64_t{1});
+            return function(call.argument(0), call.argument(1), alpha);
+          }};
+}
+
 Operator along_dim(const char* name, Value (*function)(Value, int64_t)) {
   return {name, {1}, {"dim"}, [function](const Call& call) {
             return function(call.tensor(), call["dim"].integer());
@@ -157,7 +164,7 @@ Value grad(const Call& call) {
 std::vector<Operator> make_functions() {
   // clang-format off
   std::vector<Operator> table{
-      binary("add", ops::add), binary("sub", ops::sub), binary("mul", ops::mul), binary("div", ops::div),
+      scaling("add", ops::add), scaling("sub", ops::sub), binary("mul", ops::mul), binary("div", ops::div),
       binary("pow", ops::pow), binary("maximum", ops::maximum), binary("minimum", ops::minimum),
       unary("neg", ops::neg), unary("abs", ops::abs), unary("sign", ops::sign), unary("floor", ops::floor),
       unary("square", ops::square), unary("reciprocal", ops::reciprocal), unary("sqrt", ops::sqrt),

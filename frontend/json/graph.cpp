@@ -78,7 +78,7 @@ const Node& find_layer(const Graph& graph, const Field& layer) {
 
 /// The node's object, labelled with its name, or else its position and operator.
 Field labelled(const Field& item, size_t position) {
-  const Field placed = item.as_node(fmt::format("graph[{}]", position));
+  Field placed = item.as_node(fmt::format("graph[{}]", position));
   if (placed["name"].is_text() && !placed["name"].text().empty()) return item.as_node(placed["name"].text());
   if (!placed["op"].is_text()) return placed;
   return item.as_node(fmt::format("graph[{}] ({})", position, placed["op"].text()));

@@ -51,7 +51,7 @@ class Evaluator {
 
   int64_t operand() {
     skip_spaces();
-    const auto end =
+    const std::string_view::const_iterator end =
         std::ranges::find_if(rest_, [](char each) { return !is_name_letter(each) && each != '.'; });
     const std::string word(rest_.begin(), end);
     rest_.remove_prefix(word.size());

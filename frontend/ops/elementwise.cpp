@@ -13,6 +13,17 @@ Value combine(const char* name, const ir::OpDef& def, const Arguments& arguments
   return ir::apply(def, unify(Checker(name, arguments), arguments, dtype));
 }
 
+/// Multiplies the second argument by `alpha` first, which does not take part in promotion.
+Value combine_scaled(const char* name, const ir::OpDef& def, const Arguments& arguments,
+                     const Argument& alpha) {
+  const Checker check(name, arguments);
+  const DType dtype = result_type(arguments);
+  check(is_float(dtype) || !is_float(alpha.dtype), "'alpha' must be an integer, since the arguments are");
+  if (!alpha.tensor && alpha.real == 1) return combine(name, def, arguments, dtype);
+  const Values in = unify(check, {arguments[0], arguments[1], alpha}, dtype);
+  return ir::apply(def, {in[0], ops::mul(in[1], in[2])});
+}
+
 /// `on_booleans` is what the operator means for them.
 Value arithmetic(const char* name, const ir::OpDef& def, const ir::OpDef& on_booleans,
                  const Arguments& arguments) {
@@ -54,7 +65,11 @@ Value binds(Value beyond, Value bound) {
 
 }  // namespace
 
-Value add(const Argument& x, const Argument& y) { return arithmetic("add", ir::kAdd, ir::kOr, {x, y}); }
+Value add(const Argument& x, const Argument& y, const Argument& alpha) {
+  const DType dtype = result_type({x, y});
+  return combine_scaled("add", dtype == DType::boolean ? ir::kOr : ir::kAdd, {x, y}, alpha);
+}
+
 Value mul(const Argument& x, const Argument& y) { return arithmetic("mul", ir::kMul, ir::kAnd, {x, y}); }
 
 Value maximum(const Argument& x, const Argument& y) {
@@ -65,10 +80,10 @@ Value minimum(const Argument& x, const Argument& y) {
   return arithmetic("minimum", ir::kMinimum, ir::kAnd, {x, y});
 }
 
-Value sub(const Argument& x, const Argument& y) {
+Value sub(const Argument& x, const Argument& y, const Argument& alpha) {
   Checker("sub", {x, y})(x.dtype != DType::boolean && y.dtype != DType::boolean,
                          "does not take bool; use 'logical_not' or 'logical_xor', or convert it with 'to'");
-  return combine("sub", ir::kSub, {x, y}, result_type({x, y}));
+  return combine_scaled("sub", ir::kSub, {x, y}, alpha);
 }
 
 Value div(const Argument& x, const Argument& y) {

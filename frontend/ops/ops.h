@@ -37,8 +37,9 @@ using Arguments = std::vector<Argument>;
 DType result_type(const Arguments& arguments);
 
 // elementwise.cpp
-Value add(const Argument& x, const Argument& y);
-Value sub(const Argument& x, const Argument& y);
+/// x + alpha * y and x - alpha * y
+Value add(const Argument& x, const Argument& y, const Argument& alpha = int64_t{1});
+Value sub(const Argument& x, const Argument& y, const Argument& alpha = int64_t{1});
 Value mul(const Argument& x, const Argument& y);
 Value div(const Argument& x, const Argument& y);
 Value pow(const Argument& x, const Argument& exponent);

@@ -249,6 +249,8 @@ ARITHMETIC = {
     "pow_tensors": function("pow", positive(3, 5), normal(5)),
     "pow_of_number": function("pow", 2, normal(5)),
     "maximum_nan": values_only(function("maximum", special(), special().flip(0))),
+    "add_alpha": function("add", normal(5), bytes_(5), alpha=0.01),
+    "sub_alpha": function("sub", bytes_(5), 7, alpha=3),
     "number_first": function("sub", 1, normal(5), like=lambda a, b: a - b),
     "clamp_ties": function("clamp", ties(), min=-0.5, max=0.5),
     "clamp_tensor": function("clamp", normal(3, 5), min=normal(5)),
