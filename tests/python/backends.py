@@ -52,7 +52,7 @@ class Model:
             gradplan("compile", *self.program, "--target", backend, "-o", plan)
             self.program = [plan]
 
-    def launch(self, inputs, state=None, entry=None, steps=1, status=0):
+    def launch(self, inputs, state=None, entry=None, steps=1, settings=None, status=0):
         """Calls an entry `steps` times on the same inputs, and returns the finished process."""
         __tracebackhide__ = True
         arguments = [*self.program, "--steps", steps]
@@ -61,6 +61,11 @@ class Model:
         inputs_file = save(self.directory / "inputs.safetensors", inputs)
         for name in inputs:
             arguments += ["--input", f"{name}={inputs_file}"]
+        for name, value in (settings or {}).items():
+            if self.backend == "reference":
+                state = (state or {}) | {name: torch.tensor(value, dtype=torch.float64)}
+            else:
+                arguments += ["--set", f"{name}={value}"]
         if state:
             arguments += ["--state", save(self.directory / "before.safetensors", state)]
         if entry:
@@ -69,10 +74,10 @@ class Model:
             return run("gradplan-reference", *arguments, status=status)
         return gradplan_run(*arguments, status=status, simulate=self.backend == "cuda")
 
-    def __call__(self, inputs, state=None, entry=None, steps=1):
+    def __call__(self, inputs, state=None, entry=None, steps=1, settings=None):
         """The last call's outputs, and the state after it."""
         __tracebackhide__ = True
-        self.launch(inputs, state, entry, steps)
+        self.launch(inputs, state, entry, steps, settings)
         files = (load_file(self.directory / f"{name}.safetensors") for name in ("outputs", "after"))
         return Result(*({name: tensor.clone() for name, tensor in file.items()} for file in files))
 

@@ -62,6 +62,8 @@ def test_operator_matches_pytorch(name, backend, tmp_path):
         nodes, slopes = gradients("score", (getattr(torch, bend)(y) * probe).sum(), leaves)
         graph += nodes
         expected |= slopes
+        if not any(slope.any() for slope in slopes.values()):
+            expected["probe"] = probe  # Or else a plan would not take it as an input.
         if case.order == 2:
             first = nodes[0]["name"]
             graph += [{"op": "square", "args": [first]}, {"name": "penalty", "op": "sum"}]
@@ -73,5 +75,6 @@ def test_operator_matches_pytorch(name, backend, tmp_path):
     model = Model(backend, tmp_path, describe(inputs, graph, entries))
     outputs, state = model(inputs, before)
     model.assert_matches(outputs, expected)
-    model.assert_matches(state, layers.state_dict())
+    # A plan leaves out state that it never touches.
+    model.assert_matches(before | state, layers.state_dict())
     assert backend == "reference" or outputs["y"].dtype == expected_dtype

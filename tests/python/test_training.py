@@ -134,13 +134,13 @@ def test_gan_entries_train_their_own_parameters_at_their_own_rates(backend, tmp_
     ]
     entries = {
         "critic": {"minimize": "d_loss", "parameters": ["d"], "optimizer": {"type": "adam", "lr": 0.05}},
-        "generator": {"minimize": "g_loss", "parameters": ["g"], "optimizer": {"type": "adam", "lr": 0.02}},
+        "generator": {"minimize": "g_loss", "parameters": ["g"], "optimizer": {"type": "adam"}},
     }
     d = nn.Sequential(OrderedDict(hidden=nn.Linear(3, 4), bend=nn.Tanh(), out=nn.Linear(4, 1, bias=False)))
     layers = nn.ModuleDict({"g": nn.Linear(2, 3), "d": d})
     model = Model(backend, tmp_path, describe(inputs, graph, entries))
     state = model(inputs, split(layers), "critic", steps=2).state
-    state = model({"noise": inputs["noise"]}, state, "generator").state
+    state = model({"noise": inputs["noise"]}, state, "generator", settings={"generator.lr": 0.02}).state
 
     noise, real, share = (x.double() for x in inputs.values())
     optimizer = torch.optim.Adam(d.parameters(), lr=0.05)
@@ -151,7 +151,6 @@ def test_gan_entries_train_their_own_parameters_at_their_own_rates(backend, tmp_
         take_step(optimizer, d(fake).mean() - d(real).mean() + (slope.norm(dim=1) - 1).square().mean())
     take_step(torch.optim.Adam(layers.g.parameters(), lr=0.02), -d(layers.g(noise)).mean())
     model.assert_matches(state, layers.state_dict())
-    assert [state[f"{entry}.lr"].item() for entry in entries] == pytest.approx([0.05, 0.02])
     assert [state[f"{entry}.optimizer.step"].item() for entry in entries] == [2, 1]
 
 

@@ -136,6 +136,11 @@ void run(const Options& options) {
   ir::NamedTensors outputs;
   for (int64_t step = 0; step < options.steps; ++step) outputs = ir::interpret(function, inputs, state);
   save(options.output, outputs);
+  // As in gradplan-run, these are settings of a run rather than its results.
+  for (const StateVariable& variable : module.state) {
+    if (variable.role == StateRole::seed || variable.role == StateRole::hyperparameter)
+      state.erase(variable.name);
+  }
   save(options.save_state, state);
 }
 
