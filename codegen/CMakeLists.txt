@@ -1,1 +1,36 @@
 add_subdirectory(llvm)
+
+# The kernel IR, its schedules and the memory plan, which need no LLVM.
+gradplan_library(gp_kernel
+  cpu/blocking.cpp
+  cpu/operand_packing.cpp
+  cpu/register_tile.cpp
+  cpu/schedule.cpp
+  cuda/library_product.cpp
+  cuda/schedule.cpp
+  kernel/dependencies.cpp
+  kernel/expr.cpp
+  kernel/form_kernels.cpp
+  kernel/index.cpp
+  kernel/kernel.cpp
+  kernel/loops.cpp
+  kernel/lower.cpp
+  kernel/merge_stages.cpp
+  kernel/print.cpp
+  kernel/stage_builder.cpp
+  kernel/tiling.cpp
+  kernel/update_in_place.cpp
+  memory_plan.cpp)
+target_link_libraries(gp_kernel PUBLIC gp_passes PRIVATE gp_packing)
+
+gradplan_library(gp_codegen
+  compile.cpp
+  cpu/emit.cpp
+  cpu/emit_contraction.cpp
+  cpu/emit_transposing.cpp
+  cpu/emit_vectorized.cpp
+  cuda/emit.cpp
+  emit/point_emitter.cpp
+  emit/scalar_ops.cpp
+  emit/tile_emitter.cpp)
+target_link_libraries(gp_codegen PUBLIC gp_kernel gp_plan PRIVATE gp_llvm)

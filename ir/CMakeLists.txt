@@ -19,6 +19,7 @@ gradplan_library(gp_ir
   ops/reduction.cpp
   ops/rules.cpp
   ops/sliding.cpp
+  text/graphviz.cpp
   text/lexer.cpp
   text/parser.cpp
   text/printer.cpp)

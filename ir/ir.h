@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -83,7 +84,8 @@ inline bool Value::is(const OpDef& def) const { return op().is(def); }
 struct Function {
   std::string name;
   Block body;
-  Builder* builder = nullptr;  ///< Set while a Builder is open.
+  std::map<std::string, int64_t> sizes;  ///< The named sizes that it was built with, for messages.
+  Builder* builder = nullptr;            ///< Set while a Builder is open.
 };
 
 /// Functions that share a name are the variants of one entry.

@@ -108,6 +108,11 @@ Value concat(const Values& parts, int64_t axis);
 // ops/reduction.cpp. The reduced axes are dropped.
 extern const OpDef kReduceSum, kReduceMax, kReduceMin, kArgmax, kVectorNorm;
 
+/// The elementwise op with which an op of kind `reduction` or `contraction` combines its terms.
+const OpDef& combiner_of(const OpDef& reduction);
+/// The number that `combiner` leaves others unchanged with, as make_scalar() takes it.
+double identity_of(const OpDef& combiner, DType dtype);
+
 Value reduce_sum(Value x, const Ints& axes);
 /// The gradient is shared evenly among ties, as in torch.amax.
 Value reduce_max(Value x, const Ints& axes);

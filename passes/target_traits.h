@@ -12,21 +12,18 @@ struct TargetTraits {
   int64_t max_serial_terms = 0;     ///< The longest reduction that one tile does alone.
   int64_t max_tile_bytes = 0;       ///< The most memory that the stages of a tile pass to each other.
   int64_t contiguous_elements = 0;  ///< How much of a tensor's innermost axis a tile should hold.
-  bool fuses_into_products =
-      true;  ///< Whether to give a plain product an epilogue, or leave it to a library.
 };
 
-constexpr TargetTraits kCpuTraits{.min_tiles = 16,
-                                  .small_work = 1 << 15,
-                                  .max_serial_terms = 1 << 14,
-                                  .max_tile_bytes = 384 << 10,
-                                  .contiguous_elements = 32};
+inline constexpr TargetTraits kCpuTraits{.min_tiles = 16,
+                                         .small_work = 1 << 15,
+                                         .max_serial_terms = 1 << 14,
+                                         .max_tile_bytes = 384 << 10,
+                                         .contiguous_elements = 32};
 
-constexpr TargetTraits kCudaTraits{.min_tiles = 64,
-                                   .small_work = 1 << 13,
-                                   .max_serial_terms = 1 << 12,
-                                   .max_tile_bytes = 32 << 10,
-                                   .contiguous_elements = 32,
-                                   .fuses_into_products = false};
+inline constexpr TargetTraits kCudaTraits{.min_tiles = 64,
+                                          .small_work = 1 << 13,
+                                          .max_serial_terms = 1 << 12,
+                                          .max_tile_bytes = 32 << 10,
+                                          .contiguous_elements = 32};
 
 }  // namespace gradplan::passes

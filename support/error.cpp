@@ -8,6 +8,7 @@ namespace gradplan {
 namespace {
 
 constexpr int kUserErrorStatus = 1;
+constexpr int kUsageStatus = 2;
 constexpr int kInternalErrorStatus = 70;
 
 std::string located(const Location& location, const std::string& message) {
@@ -26,6 +27,11 @@ std::string to_string(const Location& location) {
 
 UserError::UserError(const Location& location, const std::string& message)
     : std::runtime_error(located(location, message)) {}
+
+int usage_error(const char* program, const char* message) {
+  std::fprintf(stderr, "%s: error: %s\nRun `%s --help` for the options.\n", program, message, program);
+  return kUsageStatus;
+}
 
 int run_program(const char* program, const std::function<int()>& body) noexcept {
   // A closed pipe must fail the write, not kill the process.

@@ -65,6 +65,9 @@ void internal_check(bool condition, fmt::format_string<Args...> format, Args&&..
   if (!condition) internal_error(format, std::forward<Args>(args)...);
 }
 
+/// Prints a mistake on the command line, and gives the exit status for it.
+int usage_error(const char* program, const char* message);
+
 /// Runs a program's body. Turns an exception into one message on standard error and the documented exit
 /// status.
 int run_program(const char* program, const std::function<int()>& body) noexcept;

@@ -1,1 +1,3 @@
+add_subdirectory(gradplan)
+add_subdirectory(opt)
 add_subdirectory(run)

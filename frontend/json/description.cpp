@@ -100,6 +100,7 @@ void add_variants(const Json& json, const std::string& file, const Sizes& overri
 
   auto& functions = module.functions;
   for (auto& function : build_entries(description["entries"], graph, checked.uses, module)) {
+    function->sizes = sizes;
     const auto same_entry = [&](const auto& other) { return other->name == function->name; };
     const auto first = std::ranges::find_if(functions, same_entry);
     const auto end = std::find_if_not(first, functions.end(), same_entry);

@@ -7,7 +7,9 @@ namespace gradplan::ir {
 namespace {
 
 /// Folds the reduced axes with an elementwise op's own evaluator, a whole slab at a time.
-Tensor fold(const Op& op, const Tensor& x, const OpDef& combine) {
+Tensor fold(const Op& op, Tensors in) {
+  const Tensor& x = *in[0];
+  const OpDef& combine = combiner_of(*op.def);
   const Ints& axes = op.attributes.ints("axes");
   const Ints kept = other_axes(x.type.rank(), axes);
   std::optional<Tensor> total;
@@ -23,8 +25,7 @@ Tensor fold(const Op& op, const Tensor& x, const OpDef& combine) {
   return total.value_or(Tensor());
 }
 
-OpDef reduction(std::string_view name, const OpDef& combine, decltype(OpDef::jvp) jvp,
-                decltype(OpDef::transpose) transpose = {}) {
+OpDef reduction(std::string_view name, decltype(OpDef::jvp) jvp, decltype(OpDef::transpose) transpose = {}) {
   return {.name = name,
           .kind = OpKind::reduction,
           .attributes = {{"axes", AttributeKind::ints}},
@@ -33,7 +34,7 @@ OpDef reduction(std::string_view name, const OpDef& combine, decltype(OpDef::jvp
                 expect(op.operands[0].dtype() != DType::boolean, op, "does not take bool");
                 return Types{reduced_type(op, expect_axes(op, op.operands[0].rank()))};
               },
-          .evaluate = [&combine](const Op& op, Tensors in) { return fold(op, *in[0], combine); },
+          .evaluate = fold,
           .jvp = std::move(jvp),
           .transpose = std::move(transpose)};
 }
@@ -52,11 +53,11 @@ Value reduce(const OpDef& def, Value x, const Ints& axes) {
 
 }  // namespace
 
-const OpDef kReduceSum = reduction("reduce_sum", kAdd, linear_jvp, [](const Op& op, size_t, Value cotangent) {
+const OpDef kReduceSum = reduction("reduce_sum", linear_jvp, [](const Op& op, size_t, Value cotangent) {
   return spread(cotangent, op.operands[0].shape(), op.attributes.ints("axes"));
 });
-const OpDef kReduceMax = reduction("reduce_max", kMaximum, extremum_jvp);
-const OpDef kReduceMin = reduction("reduce_min", kMinimum, extremum_jvp);
+const OpDef kReduceMax = reduction("reduce_max", extremum_jvp);
+const OpDef kReduceMin = reduction("reduce_min", extremum_jvp);
 
 const OpDef kArgmax{
     .name = "argmax",
@@ -98,6 +99,19 @@ const OpDef kVectorNorm{
           const Value along = reduce_sum(tangents[0] * op.operands[0], op.attributes.ints("axes"));
           return Values{select(at_zero, 0.0, along / select(at_zero, 1.0, op.result()))};
         }};
+
+const OpDef& combiner_of(const OpDef& reduction) {
+  if (&reduction == &kReduceMax) return kMaximum;
+  return &reduction == &kReduceMin ? kMinimum : kAdd;
+}
+
+double identity_of(const OpDef& combiner, DType dtype) {
+  if (&combiner == &kAdd) return 0;
+  const bool lowest = &combiner == &kMaximum;
+  if (dtype == DType::u8) return lowest ? 0 : UINT8_MAX;
+  if (dtype == DType::i32) return lowest ? INT32_MIN : INT32_MAX;
+  return (lowest ? -1 : 1) * std::numeric_limits<double>::infinity();  // Saturates for i64.
+}
 
 Value reduce_sum(Value x, const Ints& axes) { return reduce(kReduceSum, x, axes); }
 Value reduce_max(Value x, const Ints& axes) { return reduce(kReduceMax, x, axes); }

@@ -1,11 +1,11 @@
 #include <algorithm>
-#include <charconv>
 #include <map>
 
 #include "ir/ops.h"
 #include "ir/text/lexer.h"
 #include "ir/text/text.h"
 #include "ir/verifier.h"
+#include "support/parse_number.h"
 #include "support/suggest.h"
 
 namespace gradplan::ir {
@@ -15,14 +15,6 @@ using Kind = Token::Kind;
 
 /// A value, or a bare number that still needs a type.
 using ParsedOperand = std::variant<Value, Attribute>;
-
-template <class T>
-std::optional<T> parse_whole(const std::string& text) {
-  T number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
-  return number;
-}
 
 class Parser {
  public:
@@ -104,11 +96,11 @@ class Parser {
     return *converted;
   }
 
-  int64_t parse_integer() { return parse_as(Kind::number, "a 64-bit integer", parse_whole<int64_t>); }
-  double parse_real() { return parse_as(Kind::number, "a number", parse_whole<double>); }
+  int64_t parse_integer() { return parse_as(Kind::number, "a 64-bit integer", parse_number<int64_t>); }
+  double parse_real() { return parse_as(Kind::number, "a number", parse_number<double>); }
 
-  Attribute parse_number() {
-    if (parse_whole<int64_t>(lexer_.peek().text)) return parse_integer();
+  Attribute parse_literal() {
+    if (parse_number<int64_t>(lexer_.peek().text)) return parse_integer();
     return parse_real();
   }
 
@@ -155,6 +147,14 @@ class Parser {
       require(":");
       define(name, input(builder, name, parse_type()), builder.location);
     });
+    if (accept("sizes")) {
+      require("(");
+      parse_list(")", [&] {
+        int64_t& size = function.sizes[take(Kind::word, "a size's name")];
+        require("=");
+        size = parse_integer();
+      });
+    }
     require("{");
     for (end_line(); !accept("}"); end_line()) {
       if (accept("return")) {
@@ -177,7 +177,7 @@ class Parser {
 
   void define(const std::string& name, Value value, const Location& at) {
     user_check(values_.emplace(name, value).second, at, "%{} is defined twice", name);
-    if (!parse_whole<uint64_t>(name)) value->name = name;
+    if (!parse_number<uint64_t>(name)) value->name = name;
   }
 
   Value parse_value() {
@@ -207,7 +207,7 @@ class Parser {
     const AttributeKind kind = spec != def.attributes.end() ? spec->kind : AttributeKind::number;
     if (lexer_.peek().kind == Kind::string) return lexer_.take().text;
     if (kind == AttributeKind::real) return parse_real();
-    if (kind != AttributeKind::reals) return at("[") ? parse_ints() : parse_number();
+    if (kind != AttributeKind::reals) return at("[") ? parse_ints() : parse_literal();
     Reals values;
     require("[");
     parse_list("]", [&] { values.push_back(parse_real()); });
@@ -266,7 +266,7 @@ class Parser {
   void parse_location() {
     Location location{.file = take(Kind::string, "a file name in quotes")};
     require(":");
-    location.line = parse_as(Kind::number, "a line number", parse_whole<int>);
+    location.line = parse_as(Kind::number, "a line number", parse_number<int>);
     if (lexer_.peek().kind == Kind::string) location.node = lexer_.take().text;
     stated_location_ = location;
   }
@@ -287,7 +287,7 @@ class Parser {
     std::vector<ParsedOperand> operands;
     if (lexer_.peek().kind == Kind::value || lexer_.peek().kind == Kind::number) {
       parse_items([&] {
-        operands.push_back(lexer_.peek().kind == Kind::number ? ParsedOperand(parse_number())
+        operands.push_back(lexer_.peek().kind == Kind::number ? ParsedOperand(parse_literal())
                                                               : parse_value());
       });
     }

@@ -35,7 +35,10 @@ class FunctionPrinter {
       if (!op->is(kInput)) continue;
       append_item(inputs, define(op->result(), op->attributes.text("name")) + ": " + to_string(op->type()));
     }
-    out_ += fmt::format("func {}({}) {{\n", spell_name('@', function.name), inputs);
+    std::string sizes;
+    for (const auto& [name, size] : function.sizes) append_item(sizes, fmt::format("{} = {}", name, size));
+    out_ += fmt::format("func {}({}){} {{\n", spell_name('@', function.name), inputs,
+                        sizes.empty() ? "" : " sizes(" + sizes + ")");
     print(function.body, "  ");
     for (const auto& op : function.body) {
       if (!op->is(kOutput)) continue;

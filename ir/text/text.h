@@ -17,6 +17,9 @@ struct PrintOptions {
 
 std::string print(const Module& module, const PrintOptions& options = {});
 
+/// The data flow as a Graphviz graph, with one cluster for each function.
+std::string print_graphviz(const Module& module);
+
 /// Parses and verifies a module. `file` names the text in messages, and in the locations of ops that state
 /// none. Throws UserError.
 Module parse(std::string_view text, const std::string& file);

@@ -1,6 +1,5 @@
 #include "passes/fusion/split_reductions.h"
 
-#include <limits>
 #include <ranges>
 
 #include "ir/axes.h"
@@ -37,15 +36,6 @@ int64_t parts_wanted(Value x, const Ints& axes, const TargetTraits& traits) {
   return std::min(parts, terms / kMinPartTerms);
 }
 
-/// A value that leaves the reduction as it is.
-double identity_of(const OpDef& def, DType dtype) {
-  if (&def == &kReduceSum) return 0;
-  const bool lowest = &def == &kReduceMax;
-  if (dtype == DType::u8) return lowest ? 0 : 255;
-  if (dtype == DType::i32) return lowest ? INT32_MIN : INT32_MAX;
-  return (lowest ? -1 : 1) * std::numeric_limits<double>::infinity();  // Saturates for i64.
-}
-
 /// `x` with `axis` cut into about `parts` rows, padded if no count near that divides it.
 Value cut_axis(const OpDef& def, Value x, int64_t axis, int64_t parts) {
   const int64_t size = x.shape()[axis];
@@ -57,7 +47,7 @@ Value cut_axis(const OpDef& def, Value x, int64_t axis, int64_t parts) {
     const Ints none(x.rank(), 0);
     Ints high = none;
     high[axis] = round_up(size, rows) - size;
-    x = pad(x, none, high, none, identity_of(def, x.dtype()));
+    x = pad(x, none, high, none, identity_of(combiner_of(def), x.dtype()));
   }
   Shape shape = x.shape();
   shape[axis] /= rows;

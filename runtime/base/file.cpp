@@ -147,6 +147,12 @@ void write_file_atomically(const std::string& path, std::span<const std::byte> c
   write_file_atomically(path, std::span<const std::span<const std::byte>>(&contents, 1));
 }
 
+void write_standard_output(std::string_view text) {
+  const bool written =
+      std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0;
+  if (!written && errno != EPIPE) user_error("cannot write to standard output: {}", std::strerror(errno));
+}
+
 void check_writable(const std::string& path) {
   if (is_device_or_pipe(path)) return;
   const Replacement trial(path);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace gradplan {
@@ -13,6 +14,7 @@ struct SharedBytes {
   std::span<const std::byte> view;
   std::shared_ptr<const void> owner;
 
+  std::string_view text() const { return {reinterpret_cast<const char*>(view.data()), view.size()}; }
   static SharedBytes from(std::vector<std::byte> bytes);
 };
 
@@ -23,6 +25,9 @@ SharedBytes map_file(const std::string& path);
 /// moment, through a crash or a full disk too. Devices and pipes are written in place. Throws UserError.
 void write_file_atomically(const std::string& path, std::span<const std::span<const std::byte>> pieces);
 void write_file_atomically(const std::string& path, std::span<const std::byte> contents);
+
+/// Throws UserError if the text cannot be written. A reader that has gone away is no error.
+void write_standard_output(std::string_view text);
 
 /// Throws the error that writing `path` would meet, if it can be seen now. Leaves nothing behind.
 void check_writable(const std::string& path);

@@ -2,7 +2,12 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
+#include <cctype>
+#include <cmath>
+
+#include "support/parse_number.h"
 
 namespace gradplan {
 namespace {
@@ -20,6 +25,24 @@ std::string scaled(double value, double base, const std::array<std::string_view,
 
 std::string format_bytes(int64_t bytes) {
   return scaled(static_cast<double>(bytes), 1024, {" B", " KiB", " MiB", " GiB", " TiB", " PiB"});
+}
+
+std::optional<int64_t> parse_bytes(std::string_view text) {
+  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  std::optional<double> bytes = parse_number<double>(text.substr(0, digits));
+  std::string unit;
+  for (const char c : text.substr(digits)) {
+    if (c != ' ') unit += static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  }
+  if (bytes && !unit.empty() && unit != "B") {
+    const size_t power = std::string_view("KMGT").find(unit[0]);
+    const std::string rest = unit.substr(1);
+    if (power == std::string_view::npos || (!rest.empty() && rest != "B" && rest != "IB"))
+      return std::nullopt;
+    *bytes *= std::pow(rest == "B" ? 1000.0 : 1024.0, static_cast<double>(power + 1));
+  }
+  if (!bytes || *bytes >= 0x1p63) return std::nullopt;
+  return static_cast<int64_t>(*bytes);
 }
 
 std::string format_quantity(double value) { return scaled(value, 1000, {"", " k", " M", " G", " T", " P"}); }

@@ -4,14 +4,13 @@
 #include <limits>
 
 #include "support/error.h"
-#include "tools/run/parse_number.h"
+#include "support/parse_number.h"
 #include "tools/run/run.h"
 #include "tools/run/signals.h"
 
 namespace gradplan::run {
 namespace {
 
-constexpr int kUsageStatus = 2;
 /// Far beyond any run, and small enough that counting steps cannot overflow.
 constexpr int64_t kMaxSteps = 1'000'000'000'000'000;
 
@@ -111,9 +110,7 @@ int parse_and_run(int argc, char** argv) {
       arguments.settings[name] = parse_setting(name, text);
     }
   } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() == 0) return app.exit(error);
-    fmt::print(stderr, "gradplan-run: error: {}\nRun `gradplan-run --help` for the options.\n", error.what());
-    return kUsageStatus;
+    return error.get_exit_code() == 0 ? app.exit(error) : usage_error("gradplan-run", error.what());
   }
   run(arguments);
   return 0;

@@ -6,8 +6,8 @@
 #include <set>
 
 #include "runtime/base/units.h"
+#include "support/parse_number.h"
 #include "support/suggest.h"
-#include "tools/run/parse_number.h"
 #include "tools/run/progress.h"
 
 namespace gradplan::run {

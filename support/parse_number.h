@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-namespace gradplan::run {
+namespace gradplan {
 
 /// A decimal number that fills the text and fits the type.
 template <class T>
@@ -14,4 +14,4 @@ std::optional<T> parse_number(std::string_view text) {
   return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
 }
 
-}  // namespace gradplan::run
+}  // namespace gradplan

@@ -1,0 +1,167 @@
+#include "codegen/compile.h"
+
+#include <llvm/IR/LLVMContext.h>
+#include <llvm/IR/Module.h>
+#include <llvm/Support/raw_ostream.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+
+#include "codegen/cpu/emit.h"
+#include "codegen/cpu/schedule.h"
+#include "codegen/cuda/emit.h"
+#include "codegen/cuda/schedule.h"
+#include "codegen/kernel/lower.h"
+#include "codegen/kernel/print.h"
+#include "codegen/memory_plan.h"
+
+namespace gradplan::codegen {
+namespace {
+
+Backend make_backend(const Options& options) {
+  if (options.target == plan::Target::cuda)
+    return Backend::cuda(options.arch.empty() ? "sm_80" : options.arch);
+  return Backend::cpu(options.arch.empty() ? host_arch() : options.arch);
+}
+
+/// A module's functions as scheduled kernels, and the plan without its code.
+class Compilation {
+ public:
+  Compilation(const ir::Module& module, const Options& options) : backend_(make_backend(options)) {
+    user_check(!module.functions.empty(), "the model has no entry");
+    plan_.target = options.target;
+    plan_.arch = backend_.arch();
+    if (!backend_.is_cuda()) {
+      plan_.cpu_features = backend_.cpu_features();
+      plan_.max_threads = options.max_threads;
+      machine_ = {.vector_bytes = backend_.vector_bytes(), .vector_registers = backend_.vector_registers()};
+    }
+    for (const StateVariable& variable : module.state)
+      plan_.state.push_back({variable, row_major_strides(variable.type.shape)});
+    for (const auto& function : module.functions) add_variant(module, *function);
+  }
+
+  std::string kernels_text() const {
+    std::string text;
+    for (const Unit& unit : units_) {
+      text += fmt::format("{}// entry {}\n", text.empty() ? "" : "\n", ir::quote(unit.entry));
+      for (size_t i = 0; i < unit.program.kernels.size(); ++i) {
+        text += print(unit.program, unit.program.kernels[i], plan_.kernels[unit.kernel_numbers[i]].name);
+      }
+    }
+    return text;
+  }
+
+  std::string llvm_text() {
+    std::string text;
+    llvm::raw_string_ostream stream(text);
+    emit()->print(stream, nullptr);
+    return text;
+  }
+
+  std::string assembly() {
+    std::string text = backend_.assembly(*emit());
+    for (size_t i = 0; backend_.is_cuda() && i < sources_.size(); ++i) {
+      text += cuda::arguments_comment(*sources_[i].program, *sources_[i].kernel, plan_.kernels[i].name);
+    }
+    return text;
+  }
+
+  plan::Plan finish() && {
+    if (backend_.is_cuda()) {
+      const std::string ptx = assembly();
+      const auto bytes = std::as_bytes(std::span(ptx));
+      plan_.code.assign(bytes.begin(), bytes.end());
+    } else {
+      CodeBlob blob = backend_.machine_code(*emit());
+      for (plan::Kernel& kernel : plan_.kernels) kernel.code_offset = blob.offsets.at(kernel.name);
+      plan_.code = std::move(blob.bytes);
+    }
+    return std::move(plan_);
+  }
+
+ private:
+  struct Unit {
+    std::string entry;
+    Program program;
+    ir::Ints kernel_numbers;
+  };
+
+  /// The first use of one of the plan's kernels.
+  struct Source {
+    Program* program;
+    const Kernel* kernel;
+  };
+
+  void add_variant(const ir::Module& module, const ir::Function& function) {
+    Unit& unit = units_.emplace_back();
+    unit.entry = function.name;
+    Program& program = unit.program;
+    std::vector<Stage> stages = lower_to_stages(module, function, program, plan_.constants);
+    if (backend_.is_cuda()) {
+      cuda::schedule(program, std::move(stages));
+    } else {
+      cpu::schedule(program, std::move(stages), machine_);
+    }
+    for (const Kernel& kernel : program.kernels) unit.kernel_numbers.push_back(number_of(program, kernel));
+    plan_.arena_bytes =
+        std::max(plan_.arena_bytes, plan_memory(program, unit.kernel_numbers, plan::alignment(plan_.target)));
+
+    auto entry = std::ranges::find(plan_.entries, function.name, &plan::Entry::name);
+    if (entry == plan_.entries.end()) entry = plan_.entries.insert(entry, {function.name});
+    entry->variants.push_back(program.variant);
+  }
+
+  /// Repeated layers, and the entries that share a forward pass, share their code.
+  int64_t number_of(Program& program, const Kernel& kernel) {
+    const auto [known, is_new] = numbers_.emplace(code_identity(program, kernel), plan_.kernels.size());
+    if (!is_new) return known->second;
+    sources_.push_back({&program, &kernel});
+    plan_.kernels.push_back({.name = fmt::format("{}_{}", main_stage(kernel).label, known->second),
+                             .tiles = kernel.tiles(),
+                             .scratch_bytes = scratch_layout(program, kernel).bytes,
+                             .block_threads = backend_.is_cuda() ? cuda::block_threads(program, kernel) : 0});
+    return known->second;
+  }
+
+  std::unique_ptr<llvm::Module> emit() {
+    std::unique_ptr<llvm::Module> module = backend_.new_module(context_);
+    for (size_t i = 0; i < sources_.size(); ++i) {
+      const auto& [program, kernel] = sources_[i];
+      if (backend_.is_cuda()) {
+        cuda::emit_kernel(*program, *kernel, plan_.kernels[i].name, backend_, *module);
+      } else {
+        cpu::emit_kernel(*program, *kernel, plan_.kernels[i].name, machine_, backend_, *module);
+      }
+    }
+    backend_.optimize(*module);
+    return module;
+  }
+
+  Backend backend_;
+  cpu::Machine machine_;
+  llvm::LLVMContext context_;
+  plan::Plan plan_;
+  std::deque<Unit> units_;
+  std::vector<Source> sources_;
+  std::map<std::string, int64_t> numbers_;
+};
+
+}  // namespace
+
+const passes::TargetTraits& traits_of(plan::Target target) {
+  return target == plan::Target::cuda ? passes::kCudaTraits : passes::kCpuTraits;
+}
+
+plan::Plan compile(const ir::Module& module, const Options& options) {
+  return Compilation(module, options).finish();
+}
+
+std::string listing(const ir::Module& module, const Options& options, Listing kind) {
+  Compilation compilation(module, options);
+  if (kind == Listing::kernels) return compilation.kernels_text();
+  return kind == Listing::llvm ? compilation.llvm_text() : compilation.assembly();
+}
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "ir/ir.h"
+#include "passes/target_traits.h"
+#include "runtime/plan/plan.h"
+
+namespace gradplan::codegen {
+
+struct Options {
+  plan::Target target = plan::Target::cpu;
+  std::string arch;  ///< Empty means this machine's for the CPU, and sm_80 for CUDA.
+  int64_t max_threads = 1;
+};
+
+const passes::TargetTraits& traits_of(plan::Target target);
+
+/// The plan for a module that has been through the whole pipeline with traits_of(options.target). Equal
+/// modules and options give equal plans. Throws UserError.
+plan::Plan compile(const ir::Module& module, const Options& options);
+
+/// What compile() passes through on its way.
+enum class Listing : uint8_t {
+  kernels,   ///< The scheduled kernel IR.
+  llvm,      ///< LLVM IR, after clean-up.
+  assembly,  ///< x86 assembly or PTX.
+};
+std::string listing(const ir::Module& module, const Options& options, Listing kind);
+
+}  // namespace gradplan::codegen

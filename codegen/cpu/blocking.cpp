@@ -1,0 +1,188 @@
+#include "codegen/cpu/blocking.h"
+
+#include <algorithm>
+
+#include "codegen/kernel/loops.h"
+#include "codegen/kernel/tiling.h"
+#include "ir/axes.h"
+
+namespace gradplan::codegen::cpu {
+namespace {
+
+// A step sums at most this many products into each result, which keeps a panel near L1 and still makes the
+// cost of reloading the results small.
+constexpr int64_t kMaxStepTerms = 384;
+constexpr int64_t kMinSplitTerms = 64;
+constexpr int64_t kMaxTaps = 7;
+// Moving one element between cache levels takes as long as about this many scalar products.
+constexpr double kProductsPerMove = 4;
+// A partial result is written, read back and added.
+constexpr double kMovesPerPartial = 4;
+// The first few tiles are worth any price; more are worth this share of the time for each doubling.
+constexpr int64_t kEssentialTiles = 4;
+constexpr double kMaxSlowdown = 1.04;
+
+class Blocker {
+ public:
+  Blocker(Program& program, const Kernel& kernel, const Machine& machine)
+      : stage_(kernel.stages[0]), machine_(machine), order_(reduction_order(program, stage_)) {
+    const ir::Ints grid_granules = tile_granules(program, kernel, passes::kCpuTraits);
+    const RegisterTile& registers = *stage_.register_tile;
+    for (int64_t i = 0; i < std::ssize(stage_.axes); ++i) {
+      const Axis& axis = stage_.axes[i];
+      int64_t granule = axis.grid_axis != kNone ? grid_granules[axis.grid_axis] : axis.extent;
+      if (i == registers.vector_axis && axis.grid_axis != kNone) granule = panel_width(stage_, machine);
+      if (i == registers.inner.axis) granule = round_up(granule, registers.inner.count);
+      if (i == registers.outer.axis) granule = round_up(granule, registers.outer.count);
+      granules_.push_back(granule);
+      whole_.tile.push_back(axis.extent);
+    }
+    whole_.step = whole_.tile;
+    // Cutting across a convolution's taps would copy the same part of the image once for each.
+    std::erase_if(order_, [&](int64_t axis) { return is_tap(axis); });
+    wanted_tiles_ =
+        std::clamp<int64_t>(work(kernel) / passes::kCpuTraits.small_work, 1, passes::kCpuTraits.min_tiles);
+  }
+
+  Blocking choose() const {
+    Blocking blocking = whole_;
+    for (const int64_t axis : order_) {
+      const int64_t extent = stage_.axes[axis].extent;
+      const int64_t allowed = std::max<int64_t>(1, kMaxStepTerms / (terms(blocking.step) / extent));
+      blocking.step[axis] = ceil_div(extent, ceil_div(extent, allowed));
+    }
+    while (true) {
+      const bool too_large = footprint(blocking) > machine_.l2_bytes;
+      if (!too_large && tiles(blocking) >= wanted_tiles_) return blocking;
+      std::optional<Blocking> best;
+      for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
+        if (stage_.axes[axis].reduced && too_large) continue;
+        std::optional<Blocking> cut = halve(blocking, axis);
+        if (cut && (!best || time(*cut) < time(*best))) best = std::move(cut);
+      }
+      if (!best ||
+          (!too_large && tiles(blocking) >= kEssentialTiles && time(*best) > time(blocking) * kMaxSlowdown)) {
+        return blocking;
+      }
+      blocking = std::move(*best);
+    }
+  }
+
+ private:
+  /// Whether the axis is short, and slides along a dimension of an operand together with a parallel axis.
+  bool is_tap(int64_t axis) const {
+    if (stage_.axes[axis].extent > kMaxTaps) return false;
+    for (const Expr* operand : stage_.stores[0].value->operands) {
+      for (const Index& index : operand->indices) {
+        const auto is_parallel = [&](const Index::Term& term) {
+          return term.atom->kind == Expr::Kind::axis && !stage_.axes[term.atom->number].reduced;
+        };
+        if (depends_on_axis(index, axis) && std::ranges::any_of(index.terms, is_parallel)) return true;
+      }
+    }
+    return false;
+  }
+
+  std::optional<Blocking> halve(Blocking blocking, int64_t axis) const {
+    const int64_t extent = stage_.axes[axis].extent;
+    const int64_t half = ceil_div(extent, 2 * ceil_div(extent, blocking.tile[axis]));
+    const int64_t before = blocking.tile[axis];
+    if (!stage_.axes[axis].reduced) {
+      blocking.tile[axis] = blocking.step[axis] = round_up(half, granules_[axis]);
+    } else if (!order_.empty() && axis == order_[0]) {
+      blocking.step[axis] = ceil_div(half, ceil_div(half, blocking.step[axis]));
+      blocking.tile[axis] = round_up(half, blocking.step[axis]);
+      if (terms(blocking.tile) < kMinSplitTerms) return std::nullopt;
+    }
+    if (blocking.tile[axis] >= before) return std::nullopt;
+    return blocking;
+  }
+
+  int64_t product_over(const ir::Ints& extents, const std::function<bool(int64_t)>& counts) const {
+    int64_t product = 1;
+    for (int64_t axis = 0; axis < std::ssize(extents); ++axis) product *= counts(axis) ? extents[axis] : 1;
+    return product;
+  }
+
+  int64_t terms(const ir::Ints& extents) const {
+    return product_over(extents, [&](int64_t axis) { return stage_.axes[axis].reduced; });
+  }
+
+  int64_t results(const ir::Ints& extents) const {
+    return product_over(extents, [&](int64_t axis) { return !stage_.axes[axis].reduced; });
+  }
+
+  int64_t operand_elements(const ir::Ints& extents) const {
+    int64_t elements = 0;
+    for (const Expr* load : stage_.stores[0].value->operands) {
+      const int64_t touched =
+          product_over(extents, [&](int64_t axis) { return depends_on_axis(load, axis); });
+      elements += std::ranges::all_of(load->indices, &Index::is_affine)
+                      ? std::min(touched, element_count(box_of(load, extents)))
+                      : touched;
+    }
+    return elements;
+  }
+
+  int64_t footprint(const Blocking& blocking) const {
+    return (operand_elements(blocking.step) + results(blocking.step)) *
+           byte_size(stage_.stores[0].value->dtype);
+  }
+
+  ir::Ints counts(const ir::Ints& sizes) const {
+    ir::Ints blocks;
+    for (size_t axis = 0; axis < sizes.size(); ++axis)
+      blocks.push_back(ceil_div(stage_.axes[axis].extent, sizes[axis]));
+    return blocks;
+  }
+
+  int64_t tiles(const Blocking& blocking) const { return element_count(counts(blocking.tile)); }
+
+  double time(const Blocking& blocking) const {
+    const int64_t parts = terms(counts(blocking.tile));
+    const double partials =
+        parts > 1 ? static_cast<double>(parts) * static_cast<double>(results(whole_.tile)) : 0;
+    const double loaded = static_cast<double>(element_count(counts(blocking.step))) *
+                          static_cast<double>(operand_elements(blocking.step));
+    return static_cast<double>(stage_.points()) + kProductsPerMove * (loaded + kMovesPerPartial * partials);
+  }
+
+  const Stage& stage_;
+  const Machine& machine_;
+  ir::Ints order_;
+  ir::Ints granules_;
+  Blocking whole_;
+  int64_t wanted_tiles_ = 1;
+};
+
+}  // namespace
+
+Blocking choose_blocking(Program& program, const Kernel& kernel, const Machine& machine) {
+  return Blocker(program, kernel, machine).choose();
+}
+
+ir::Ints reduction_order(Program& program, const Stage& stage) {
+  const Index address = program.address(stage.stores[0].value->operands[0]);
+  ir::Ints axes = ir::axis_range(0, std::ssize(stage.axes));
+  std::erase_if(axes, [&](int64_t axis) { return !stage.axes[axis].reduced; });
+  std::ranges::stable_sort(axes, std::greater<>(),
+                           [&](int64_t axis) { return std::abs(stride_along(address, axis).value_or(0)); });
+  return axes;
+}
+
+Shape box_of(const Expr* load, const ir::Ints& extents) {
+  Shape box;
+  for (const Index& index : load->indices) {
+    int64_t span = 1;
+    for (const auto& [axis, coefficient] : index.terms)
+      span += std::abs(coefficient) * (extents[axis->number] - 1);
+    box.push_back(span);
+  }
+  return box;
+}
+
+int64_t panel_width(const Stage& stage, const Machine& machine) {
+  return stage.register_tile->vectors * machine.vector_bytes / byte_size(stage.stores[0].value->dtype);
+}
+
+}  // namespace gradplan::codegen::cpu

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "codegen/cpu/machine.h"
+#include "codegen/kernel/kernel.h"
+
+namespace gradplan::codegen::cpu {
+
+/// How a contraction is cut, for each of its axes.
+struct Blocking {
+  ir::Ints tile;  ///< The positions in a tile. Less than the extent on at most one reduced axis.
+  ir::Ints step;  ///< The positions in one step of the counted loop. Equal to `tile` on parallel axes.
+};
+
+/// Blocks the kernel's first stage, a contraction with a register tile, so that a step's operands and the
+/// tile's results stay in L2, there are tiles enough to run in parallel, and the least data moves. It depends
+/// on shapes and the arch alone.
+Blocking choose_blocking(Program& program, const Kernel& kernel, const Machine& machine);
+
+/// The reduced axes, from the largest stride in the broadcast operand to the smallest.
+ir::Ints reduction_order(Program& program, const Stage& stage);
+
+/// The smallest box of a buffer that holds what `load` reads over `extents` positions of each axis.
+Shape box_of(const Expr* load, const ir::Ints& extents);
+
+/// The elements of a register tile along its vector axis.
+int64_t panel_width(const Stage& stage, const Machine& machine);
+
+}  // namespace gradplan::codegen::cpu

@@ -1,0 +1,96 @@
+#include "codegen/cpu/emit.h"
+
+#include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/Module.h>
+
+#include "codegen/cpu/stage_emitters.h"
+
+namespace gradplan::codegen::cpu {
+namespace {
+
+using llvm::Value;
+
+/// A function of `pointers` pointers and a range of tiles, with `builder` at its start.
+llvm::Function* begin_function(llvm::IRBuilderBase& builder, size_t pointers, const std::string& name,
+                               llvm::GlobalValue::LinkageTypes linkage, const Backend& backend,
+                               llvm::Module& module) {
+  std::vector<llvm::Type*> parameters(pointers, builder.getPtrTy());
+  parameters.insert(parameters.end(), 2, builder.getInt64Ty());
+  auto* function = llvm::Function::Create(llvm::FunctionType::get(builder.getVoidTy(), parameters, false),
+                                          linkage, name, module);
+  backend.prepare_function(*function);
+  builder.SetInsertPoint(llvm::BasicBlock::Create(builder.getContext(), "entry", function));
+  return function;
+}
+
+}  // namespace
+
+void emit_kernel(Program& program, const Kernel& kernel, const std::string& name, const Machine& machine,
+                 const Backend& backend, llvm::Module& module) {
+  llvm::IRBuilder<> builder(module.getContext());
+  const std::vector<plan::Argument> globals = arguments(program, kernel);
+  const ScratchLayout scratch = scratch_layout(program, kernel);
+  const size_t pointers = globals.size() + scratch.offsets.size();
+
+  // Only a parameter can promise that it aliases nothing, so the tiles get a function of their own.
+  llvm::Function* tiles =
+      begin_function(builder, pointers, name + ".tiles", llvm::GlobalValue::InternalLinkage, backend, module);
+  TileContext context{program, kernel, builder};
+  for (size_t i = 0; i < pointers; ++i) {
+    tiles->addParamAttr(i, llvm::Attribute::NoAlias);
+    context.pointers[i < globals.size() ? globals[i].buffer : scratch.offsets[i - globals.size()].first] =
+        tiles->getArg(i);
+  }
+  const auto emit_stage = [&](const Stage& stage, const ir::Ints& extents) {
+    if (stage.is_contraction) {
+      emit_contraction(context, stage, extents, machine);
+    } else if (!emit_transposing(context, stage, extents, machine)) {
+      emit_vectorized(context, stage, extents, machine);
+    }
+  };
+  emit_loop(
+      builder, tiles->getArg(pointers), tiles->getArg(pointers + 1), 1,
+      [&](Value* tile) { emit_tile(context, tile, emit_stage); }, true);
+  builder.CreateRetVoid();
+
+  llvm::Function* entry =
+      begin_function(builder, 2, name, llvm::GlobalValue::ExternalLinkage, backend, module);
+  std::vector<Value*> values;
+  values.reserve(pointers + 2);
+  for (size_t i = 0; i < globals.size(); ++i) {
+    values.push_back(builder.CreateLoad(builder.getPtrTy(),
+                                        builder.CreateConstGEP1_64(builder.getPtrTy(), entry->getArg(0), i)));
+  }
+  for (const auto& place : scratch.offsets)
+    values.push_back(builder.CreateConstGEP1_64(builder.getInt8Ty(), entry->getArg(1), place.second));
+  values.insert(values.end(), {entry->getArg(2), entry->getArg(3)});
+  builder.CreateCall(tiles, values);
+  builder.CreateRetVoid();
+}
+
+void for_blocks(TileContext& context, int64_t extent, int64_t block,
+                const std::function<void(Position, int64_t)>& body) {
+  llvm::IRBuilderBase& builder = context.builder;
+  const int64_t covered = extent / block * block;
+  if (covered == block) body({}, block);
+  if (covered > block) {
+    emit_loop(builder, builder.getInt64(0), builder.getInt64(covered), block,
+              [&](Value* start) { body({start}, block); });
+  }
+  if (covered < extent) body({nullptr, covered}, extent - covered);
+}
+
+void for_points(TileContext& context, std::span<const Loop> loops, Point& point,
+                const std::function<void()>& body) {
+  if (loops.empty()) {
+    body();
+    return;
+  }
+  for_blocks(context, loops[0].extent, 1, [&](Position position, int64_t) {
+    point[loops[0].axis] = position;
+    for_points(context, loops.subspan(1), point, body);
+  });
+  point[loops[0].axis] = {};
+}
+
+}  // namespace gradplan::codegen::cpu

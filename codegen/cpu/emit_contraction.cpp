@@ -1,0 +1,188 @@
+#include <llvm/IR/IRBuilder.h>
+
+#include <algorithm>
+
+#include "codegen/cpu/blocking.h"
+#include "codegen/cpu/stage_emitters.h"
+#include "codegen/emit/scalar_ops.h"
+
+namespace gradplan::codegen::cpu {
+namespace {
+
+using llvm::Value;
+
+// The innermost loop is unrolled to about this many FMAs.
+constexpr int64_t kUnrolledProducts = 48;
+
+class ContractionStage {
+ public:
+  ContractionStage(TileContext& context, const Stage& stage, const ir::Ints& extents, const Machine& machine)
+      : context_(context),
+        builder_(context.builder),
+        stage_(stage),
+        extents_(extents),
+        store_(stage.stores[0]),
+        tile_(*stage.register_tile),
+        dtype_(store_.value->dtype),
+        width_(machine.vector_bytes / byte_size(dtype_)),
+        panel_(panel_width(stage, machine)),
+        point_(stage.axes.size()) {
+    int64_t terms = 1;
+    const ir::Ints own{tile_.vector_axis, tile_.inner.axis, tile_.outer.axis};
+    for (const Loop& loop : stage_loops(context.program, stage, extents, own)) {
+      if (loop.reduced) terms *= loop.extent;
+      if (std::ranges::find(own, loop.axis) == own.end())
+        (loop.reduced ? reduced_ : parallel_).push_back(loop);
+    }
+    // The vector operand takes most of the bandwidth, so it is the one that is read in order.
+    const Index address = context.program.address(store_.value->operands[1]);
+    std::ranges::stable_sort(reduced_, std::greater<>(), [&](const Loop& loop) {
+      return std::abs(stride_along(address, loop.axis).value_or(0));
+    });
+    panel_stays_in_l1_ = terms * panel_ * byte_size(dtype_) <= machine.l1_bytes * 3 / 4;
+  }
+
+  /// Whichever operand's slice fits in L1 stays there while the other streams past.
+  void emit() {
+    if (panel_stays_in_l1_) {
+      for_panels(
+          [&](int64_t columns) { for_rows([&](const Rows& rows) { emit_registers(rows, columns); }); });
+    } else {
+      for_rows(
+          [&](const Rows& rows) { for_panels([&](int64_t columns) { emit_registers(rows, columns); }); });
+    }
+  }
+
+ private:
+  struct Rows {
+    int64_t outer;
+    int64_t inner;
+    int64_t count() const { return outer * inner; }
+  };
+
+  void for_blocks_of(int64_t axis, int64_t block, const std::function<void(int64_t)>& body) {
+    for_blocks(context_, axis == kNone ? 1 : extents_[axis], block, [&](Position start, int64_t size) {
+      if (axis != kNone) point_[axis] = start;
+      body(size);
+    });
+  }
+
+  void for_panels(const std::function<void(int64_t)>& body) {
+    for_blocks_of(tile_.vector_axis, panel_, body);
+  }
+
+  void for_rows(const std::function<void(const Rows&)>& body) {
+    for_points(context_, parallel_, point_, [&] {
+      for_blocks_of(tile_.outer.axis, tile_.outer.count, [&](int64_t outer) {
+        for_blocks_of(tile_.inner.axis, tile_.inner.count, [&](int64_t inner) { body({outer, inner}); });
+      });
+    });
+  }
+
+  /// A buffer's elements around the current point. Every offset from it is a constant.
+  struct View {
+    Value* pointer;
+    Index address;
+  };
+
+  View view(BufferId buffer, const Indices& indices) {
+    return {PointEmitter(context_, stage_, point_).pointer(buffer, indices),
+            context_.program.address(buffer, indices)};
+  }
+
+  Value* element(const View& view, const Rows& rows, int64_t row, int64_t column, int64_t term = 0) {
+    const auto stride = [&](int64_t axis) { return stride_along(view.address, axis).value_or(0); };
+    const int64_t offset = row / rows.inner * stride(tile_.outer.axis) +
+                           row % rows.inner * stride(tile_.inner.axis) + column +
+                           (term > 0 ? term * stride(reduced_.back().axis) : 0);
+    return builder_.CreateGEP(memory_type(builder_.getContext(), dtype_), view.pointer,
+                              builder_.getInt64(offset));
+  }
+
+  Value* load(Value* pointer, int64_t lanes) {
+    return builder_.CreateAlignedLoad(memory_type(builder_.getContext(), dtype_, lanes), pointer,
+                                      llvm::Align(byte_size(dtype_)));
+  }
+
+  void emit_registers(const Rows& rows, int64_t columns) {
+    ir::Ints lanes;
+    for (int64_t done = 0; done < columns; done += width_) lanes.push_back(std::min(width_, columns - done));
+    std::vector<Variable> sums;
+    for (int64_t row = 0; row < rows.count(); ++row) {
+      for (const int64_t count : lanes)
+        sums.emplace_back(builder_, emit_constant(builder_.getContext(), dtype_, {}, count));
+    }
+
+    const Loop innermost = reduced_.empty() ? Loop() : reduced_.back();
+    int64_t unroll = std::clamp<int64_t>(kUnrolledProducts / std::ssize(sums), 1, 4);
+    if (innermost.extent <= 3) unroll = innermost.extent;
+    for_points(context_, std::span(reduced_).first(reduced_.size() - (reduced_.empty() ? 0 : 1)), point_,
+               [&] {
+                 for_blocks(context_, innermost.extent, unroll, [&](Position start, int64_t terms) {
+                   if (innermost.axis != kNone) point_[innermost.axis] = start;
+                   emit_products(rows, lanes, terms, sums);
+                 });
+               });
+
+    const View result = view(store_.buffer, store_.indices);
+    const auto for_sums = [&](const std::function<void(const Variable&, Value*, int64_t)>& visit) {
+      for (int64_t i = 0; i < std::ssize(sums); ++i) {
+        const int64_t vector = i % std::ssize(lanes);
+        visit(sums[i], element(result, rows, i / std::ssize(lanes), vector * width_), lanes[vector]);
+      }
+    };
+    if (context_.is_first_step != nullptr) {
+      emit_if(builder_, builder_.CreateNot(context_.is_first_step), [&] {
+        for_sums([&](const Variable& sum, Value* place, int64_t count) {
+          sum.set(builder_.CreateFAdd(sum.get(), load(place, count)));
+        });
+      });
+    }
+    for_sums([&](const Variable& sum, Value* place, int64_t) {
+      builder_.CreateAlignedStore(sum.get(), place, llvm::Align(byte_size(dtype_)));
+    });
+  }
+
+  void emit_products(const Rows& rows, const ir::Ints& lanes, int64_t terms,
+                     const std::vector<Variable>& sums) {
+    const std::vector<const Expr*>& operands = store_.value->operands;
+    const View broadcast = view(operands[0]->number, operands[0]->indices);
+    const View panel = view(operands[1]->number, operands[1]->indices);
+    for (int64_t term = 0; term < terms; ++term) {
+      std::vector<Value*> vectors;
+      for (int64_t i = 0; i < std::ssize(lanes); ++i)
+        vectors.push_back(load(element(panel, rows, 0, i * width_, term), lanes[i]));
+      for (int64_t row = 0; row < rows.count(); ++row) {
+        Value* scalar = load(element(broadcast, rows, row, 0, term), 1);
+        for (size_t i = 0; i < lanes.size(); ++i) {
+          const Variable& sum = sums[row * lanes.size() + i];
+          Value* factor = lanes[i] > 1 ? builder_.CreateVectorSplat(lanes[i], scalar) : scalar;
+          sum.set(builder_.CreateFMA(factor, vectors[i], sum.get()));
+        }
+      }
+    }
+  }
+
+  TileContext& context_;
+  llvm::IRBuilderBase& builder_;
+  const Stage& stage_;
+  const ir::Ints& extents_;
+  const Store& store_;
+  const RegisterTile& tile_;
+  DType dtype_;
+  int64_t width_;
+  int64_t panel_;
+  Point point_;
+  std::vector<Loop> parallel_;
+  std::vector<Loop> reduced_;
+  bool panel_stays_in_l1_ = false;
+};
+
+}  // namespace
+
+void emit_contraction(TileContext& context, const Stage& stage, const ir::Ints& extents,
+                      const Machine& machine) {
+  ContractionStage(context, stage, extents, machine).emit();
+}
+
+}  // namespace gradplan::codegen::cpu

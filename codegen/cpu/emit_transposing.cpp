@@ -1,0 +1,107 @@
+#include <llvm/IR/IRBuilder.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "codegen/cpu/stage_emitters.h"
+#include "codegen/emit/scalar_ops.h"
+
+namespace gradplan::codegen::cpu {
+namespace {
+
+using llvm::Value;
+
+// The body is emitted once for each row of a block.
+constexpr int64_t kMaxOperations = 4;
+constexpr int64_t kMinExtent = 4;
+
+/// The first `lanes` lanes of a vector or scalar, with poison for those that it lacks.
+Value* resized(llvm::IRBuilderBase& builder, Value* value, int64_t lanes) {
+  const int64_t own = lanes_of(value);
+  if (own == lanes) return value;
+  if (own == 1) return builder.CreateVectorSplat(lanes, value);
+  if (lanes == 1) return builder.CreateExtractElement(value, uint64_t{0});
+  std::vector<int> mask(lanes, llvm::PoisonMaskElem);
+  std::iota(mask.begin(), mask.begin() + std::min(own, lanes), 0);
+  return builder.CreateShuffleVector(value, mask);
+}
+
+/// Transposes a square of vectors by swapping ever smaller off-diagonal blocks.
+void transpose(llvm::IRBuilderBase& builder, std::vector<Value*>& rows) {
+  const int size = static_cast<int>(rows.size());
+  for (int block = size / 2; block > 0; block /= 2) {
+    std::vector<int> upper(size);
+    std::vector<int> lower(size);
+    for (int lane = 0; lane < size; ++lane) {
+      const bool second_half = (lane & block) != 0;
+      upper[lane] = second_half ? size + lane - block : lane;
+      lower[lane] = second_half ? size + lane : lane + block;
+    }
+    for (int row = 0; row < size; ++row) {
+      if ((row & block) != 0) continue;
+      Value* first = rows[row];
+      Value* second = rows[row + block];
+      rows[row] = builder.CreateShuffleVector(first, second, upper);
+      rows[row + block] = builder.CreateShuffleVector(first, second, lower);
+    }
+  }
+}
+
+}  // namespace
+
+bool emit_transposing(TileContext& context, const Stage& stage, const ir::Ints& extents,
+                      const Machine& machine) {
+  const Store& store = stage.stores[0];
+  const DType dtype = store.value->dtype;
+  if (stage.stores.size() > 1 || store.combine != nullptr || byte_size(dtype) < 4 ||
+      std::ranges::count(stage.exprs(), Expr::Kind::apply, &Expr::kind) > kMaxOperations) {
+    return false;
+  }
+  const int64_t width = machine.vector_bytes / byte_size(dtype);
+  const std::vector<Access> touched = accesses(stage);
+  const auto is_contiguous = [&](const Loop& loop, bool writes) {
+    return loop.extent >= kMinExtent && std::ranges::all_of(touched, [&](const Access& access) {
+             const auto stride =
+                 lane_stride(context.kernel, stage, context.program.address(access.buffer, *access.indices),
+                             loop.axis, width);
+             return access.writes != writes || stride == 0 || stride == 1;
+           });
+  };
+  std::vector<Loop> loops = stage_loops(context.program, stage, extents);
+  const auto written =
+      std::ranges::find_if(loops, [&](const Loop& loop) { return is_contiguous(loop, true); });
+  const auto read = std::ranges::find_if(loops, [&](const Loop& loop) { return is_contiguous(loop, false); });
+  if (written == loops.end() || read == loops.end() || is_contiguous(*written, false)) return false;
+
+  const Loop along_write = *written;
+  const Loop along_read = *read;
+  std::erase_if(
+      loops, [&](const Loop& loop) { return loop.axis == along_write.axis || loop.axis == along_read.axis; });
+  llvm::IRBuilderBase& builder = context.builder;
+  Point point(stage.axes.size());
+  const auto at = [&](Position write_position, Position read_position, const Loop& along, int64_t lanes) {
+    point[along_write.axis] = write_position;
+    point[along_read.axis] = read_position;
+    return PointEmitter(context, stage, point, {along.axis, lanes, width});
+  };
+  for_points(context, loops, point, [&] {
+    for_blocks(context, along_write.extent, width, [&](Position first_row, int64_t rows) {
+      for_blocks(context, along_read.extent, width, [&](Position first_column, int64_t columns) {
+        std::vector<Value*> block(width,
+                                  llvm::PoisonValue::get(register_type(builder.getContext(), dtype, width)));
+        for (int64_t row = 0; row < rows; ++row) {
+          block[row] = resized(
+              builder, at(first_row + row, first_column, along_read, columns).value(store.value), width);
+        }
+        transpose(builder, block);
+        for (int64_t column = 0; column < columns; ++column) {
+          at(first_row, first_column + column, along_write, rows)
+              .store(store, resized(builder, block[column], rows));
+        }
+      });
+    });
+  });
+  return true;
+}
+
+}  // namespace gradplan::codegen::cpu

@@ -1,0 +1,129 @@
+#include "codegen/cpu/register_tile.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "codegen/kernel/loops.h"
+#include "ir/ops.h"
+
+namespace gradplan::codegen::cpu {
+namespace {
+
+// Times are in FMA issue slots. Eight independent FMAs hide their latency.
+constexpr double kLatency = 8;
+constexpr double kLoopOverhead = 1;
+constexpr double kTransposeTimePerElement = 0.6;
+constexpr int64_t kMaxVectors = 4;
+// More rows than this need more address registers than there are.
+constexpr int64_t kMaxRows = 14;
+
+/// The time of one reduction step on a block of registers, with a share of the traffic of its loads.
+double step_time(int64_t rows, int64_t vectors) {
+  const auto products = static_cast<double>(rows * vectors);
+  const auto loads = static_cast<double>(rows + vectors);
+  return std::max({products, loads, kLatency}) + 0.25 * loads + kLoopOverhead;
+}
+
+/// Sums `time(size)` over the blocks that cover `extent`.
+double over_blocks(int64_t extent, int64_t block, const std::function<double(int64_t)>& time) {
+  const int64_t whole = extent / block;
+  return static_cast<double>(whole) * time(block) + (extent % block != 0 ? time(extent % block) : 0);
+}
+
+int64_t even_block(int64_t extent, int64_t limit) { return ceil_div(extent, ceil_div(extent, limit)); }
+
+class Chooser {
+ public:
+  Chooser(Program& program, const Stage& stage, const Machine& machine)
+      : program_(program),
+        stage_(stage),
+        machine_(machine),
+        lanes_(machine.vector_bytes / byte_size(stage.stores[0].value->dtype)) {}
+
+  void consider(int64_t axis, const Expr* broadcast, const Expr* vector) {
+    if (stage_.axes[axis].reduced || depends_on_axis(broadcast, axis) || !depends_on_axis(vector, axis))
+      return;
+    ir::Ints row_axes{kNone};
+    for (int64_t other = 0; other < std::ssize(stage_.axes); ++other) {
+      if (!stage_.axes[other].reduced && !depends_on_axis(vector, other)) row_axes.push_back(other);
+    }
+    // Among equals, rows that are close in memory win.
+    const Index address = program_.address(broadcast);
+    std::ranges::stable_sort(row_axes, {},
+                             [&](int64_t row) { return std::abs(stride_along(address, row).value_or(0)); });
+
+    const double rearranging = rearranging_time(axis, vector);
+    for (int64_t vectors = std::min(kMaxVectors, ceil_div(extent(axis), lanes_)); vectors > 0; --vectors) {
+      const int64_t rows = std::min(kMaxRows, (machine_.vector_registers - vectors - 1) / vectors);
+      for (const int64_t inner : row_axes) {
+        for (const int64_t outer : row_axes) {
+          if (outer != kNone && (outer == inner || inner == kNone || 2 * extent(inner) > rows)) continue;
+          RegisterTile tile{axis, vectors, {inner, even_block(extent(inner), rows)}};
+          tile.outer = {outer, even_block(extent(outer), rows / tile.inner.count)};
+          if (const double time = rearranging + compute_time(tile); time < best_time_) {
+            best_time_ = time;
+            best = tile;
+            best_operands = {broadcast, vector};
+          }
+        }
+      }
+    }
+  }
+
+  std::optional<RegisterTile> best;
+  std::vector<const Expr*> best_operands;
+
+ private:
+  int64_t extent(int64_t axis) const { return axis == kNone ? 1 : stage_.axes[axis].extent; }
+
+  double compute_time(const RegisterTile& tile) const {
+    const double plane = over_blocks(extent(tile.vector_axis), tile.vectors * lanes_, [&](int64_t columns) {
+      return over_blocks(extent(tile.outer.axis), tile.outer.count, [&](int64_t outer) {
+        return over_blocks(extent(tile.inner.axis), tile.inner.count, [&](int64_t inner) {
+          return step_time(outer * inner, ceil_div(columns, lanes_));
+        });
+      });
+    });
+    const int64_t planes =
+        stage_.points() / extent(tile.vector_axis) / extent(tile.inner.axis) / extent(tile.outer.axis);
+    return plane * static_cast<double>(planes);
+  }
+
+  /// The time to make the vector operand and the result contiguous along `axis`.
+  double rearranging_time(int64_t axis, const Expr* vector) const {
+    const Store& store = stage_.stores[0];
+    double elements = 0;
+    if (stride_along(program_.address(vector), axis) != 1) {
+      double touched = 1;
+      for (int64_t other = 0; other < std::ssize(stage_.axes); ++other) {
+        if (depends_on_axis(vector, other)) touched *= static_cast<double>(extent(other));
+      }
+      elements += touched;
+    }
+    if (stride_along(program_.address(store.buffer, store.indices), axis) != 1) {
+      elements += static_cast<double>(program_.buffers[store.buffer].type.elements());
+    }
+    return elements * kTransposeTimePerElement;
+  }
+
+  Program& program_;
+  const Stage& stage_;
+  const Machine& machine_;
+  int64_t lanes_;
+  double best_time_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace
+
+void choose_register_tile(Program& program, Stage& stage, const Machine& machine) {
+  Chooser chooser(program, stage, machine);
+  const Expr*& product = stage.stores[0].value;
+  for (int64_t axis = std::ssize(stage.axes) - 1; axis >= 0; --axis) {
+    chooser.consider(axis, product->operands[0], product->operands[1]);
+    chooser.consider(axis, product->operands[1], product->operands[0]);
+  }
+  stage.register_tile = chooser.best;
+  if (chooser.best) product = program.pool.apply(ir::kMul, product->dtype, chooser.best_operands);
+}
+
+}  // namespace gradplan::codegen::cpu

@@ -1,0 +1,209 @@
+#include "codegen/cuda/emit.h"
+
+#include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/IntrinsicsNVPTX.h>
+#include <llvm/IR/Module.h>
+
+#include "codegen/cuda/schedule.h"
+#include "codegen/emit/point_emitter.h"
+#include "codegen/emit/scalar_ops.h"
+#include "codegen/kernel/loops.h"
+#include "ir/ops.h"
+
+namespace gradplan::codegen::cuda {
+namespace {
+
+using llvm::Value;
+
+constexpr unsigned kGlobalSpace = 1;
+constexpr unsigned kSharedSpace = 3;
+
+Value* special_register(llvm::IRBuilderBase& builder, llvm::Intrinsic::ID id) {
+  return builder.CreateZExt(builder.CreateIntrinsic(id, {}), builder.getInt64Ty());
+}
+
+/// The value in the lane whose number differs by the bits of `distance`.
+Value* exchange(llvm::IRBuilderBase& builder, Value* value, int64_t distance) {
+  llvm::Type* type = value->getType();
+  const unsigned bits = type->getScalarSizeInBits();
+  Value* integer = builder.CreateBitCast(value, builder.getIntNTy(bits));
+  Value* result = llvm::Constant::getNullValue(integer->getType());
+  for (unsigned shift = 0; shift < bits; shift += 32) {
+    Value* word = builder.CreateZExtOrTrunc(builder.CreateLShr(integer, shift), builder.getInt32Ty());
+    word = builder.CreateIntrinsic(
+        llvm::Intrinsic::nvvm_shfl_sync_bfly_i32,
+        {builder.getInt32(~0U), word, builder.getInt32(distance), builder.getInt32(kWarpThreads - 1)});
+    result = builder.CreateOr(result,
+                              builder.CreateShl(builder.CreateZExtOrTrunc(word, integer->getType()), shift));
+  }
+  return builder.CreateBitCast(result, type);
+}
+
+/// A stage's results are dealt out to the block's threads, or to its warps.
+class BlockStage {
+ public:
+  BlockStage(TileContext& context, const Stage& stage, const ir::Ints& extents, int64_t threads)
+      : context_(context),
+        builder_(context.builder),
+        stage_(stage),
+        point_(stage.axes.size()),
+        threads_(threads),
+        team_(reduces_by_warp(context.program, context.kernel, stage) ? kWarpThreads : 1) {
+    for (const Loop& loop : stage_loops(context.program, stage, extents))
+      (loop.reduced ? reduced_ : parallel_).push_back(loop);
+    for (const Store& store : stage.stores) {
+      if (store.combine != nullptr) reductions_.push_back(&store);
+    }
+  }
+
+  void emit() {
+    Value* thread = special_register(builder_, llvm::Intrinsic::nvvm_read_ptx_sreg_tid_x);
+    Value* lane = builder_.CreateURem(thread, builder_.getInt64(team_));
+    share_out(parallel_, builder_.CreateUDiv(thread, builder_.getInt64(team_)), threads_ / team_, [&] {
+      for (const Store* store : reductions_) {
+        sums_.emplace_back(builder_,
+                           emit_identity(builder_.getContext(), *store->combine, store->value->dtype));
+      }
+      if (team_ == 1) {
+        nest(reduced_);
+        store_results();
+        return;
+      }
+      share_out(reduced_, lane, team_, [&] { emit_point(); });
+      for (size_t i = 0; i < sums_.size(); ++i) {
+        for (int64_t distance = team_ / 2; distance > 0; distance /= 2)
+          accumulate(i, exchange(builder_, sums_[i].get(), distance));
+      }
+      emit_if(builder_, builder_.CreateIsNull(lane), [&] { store_results(); });
+    });
+  }
+
+ private:
+  /// Runs `body` at every `step`-th point of `loops` from `first`, with the innermost loop changing fastest.
+  void share_out(const std::vector<Loop>& loops, Value* first, int64_t step,
+                 const std::function<void()>& body) {
+    int64_t count = 1;
+    for (const Loop& loop : loops) count *= loop.extent;
+    const auto at = [&](Value* number) {
+      // 64-bit division is many times slower.
+      if (count <= INT32_MAX) number = builder_.CreateTrunc(number, builder_.getInt32Ty());
+      for (size_t i = loops.size(); i-- > 0;) {
+        Value* extent = llvm::ConstantInt::get(number->getType(), loops[i].extent);
+        point_[loops[i].axis] = {
+            builder_.CreateZExt(i > 0 ? builder_.CreateURem(number, extent) : number, builder_.getInt64Ty())};
+        number = builder_.CreateUDiv(number, extent);
+      }
+      body();
+    };
+    if (count <= step) {
+      emit_if(builder_, builder_.CreateICmpULT(first, builder_.getInt64(count)), [&] { at(first); });
+    } else {
+      emit_loop(builder_, first, builder_.getInt64(count), step, at);
+    }
+    for (const Loop& loop : loops) point_[loop.axis] = {};
+  }
+
+  void nest(std::span<const Loop> loops) {
+    if (loops.empty()) {
+      emit_point();
+      return;
+    }
+    emit_loop(builder_, builder_.getInt64(0), builder_.getInt64(loops[0].extent), 1, [&](Value* position) {
+      point_[loops[0].axis] = {position};
+      nest(loops.subspan(1));
+    });
+  }
+
+  void emit_point() {
+    PointEmitter emitter(context_, stage_, point_);
+    if (stage_.is_contraction) {
+      const std::vector<const Expr*>& operands = stage_.stores[0].value->operands;
+      Value* left = emitter.value(operands[0]);
+      Value* right = emitter.value(operands[1]);
+      sums_[0].set(builder_.CreateFMA(left, right, sums_[0].get()));
+      return;
+    }
+    const std::vector<Value*> terms = emitter.run();
+    for (size_t i = 0; i < terms.size(); ++i) accumulate(i, terms[i]);
+  }
+
+  void accumulate(size_t i, Value* term) {
+    sums_[i].set(
+        emit_combine(builder_, *reductions_[i]->combine, reductions_[i]->value->dtype, sums_[i].get(), term));
+  }
+
+  void store_results() {
+    PointEmitter emitter(context_, stage_, point_);
+    for (size_t i = 0; i < sums_.size(); ++i) emitter.store(*reductions_[i], sums_[i].get());
+  }
+
+  TileContext& context_;
+  llvm::IRBuilderBase& builder_;
+  const Stage& stage_;
+  Point point_;
+  int64_t threads_;
+  int64_t team_;  ///< The threads that share one result.
+  std::vector<Loop> parallel_;
+  std::vector<Loop> reduced_;
+  std::vector<const Store*> reductions_;
+  std::vector<Variable> sums_;
+};
+
+Value* shared_memory(llvm::Module& module) {
+  constexpr const char* kName = "scratch";
+  if (llvm::GlobalVariable* known = module.getNamedGlobal(kName)) return known;
+  auto* type = llvm::ArrayType::get(llvm::Type::getInt8Ty(module.getContext()), 0);
+  auto* memory = new llvm::GlobalVariable(module, type, false, llvm::GlobalValue::ExternalLinkage, nullptr,
+                                          kName, nullptr, llvm::GlobalValue::NotThreadLocal, kSharedSpace);
+  memory->setAlignment(llvm::Align(16));
+  return memory;
+}
+
+}  // namespace
+
+void emit_kernel(Program& program, const Kernel& kernel, const std::string& name, const Backend& backend,
+                 llvm::Module& module) {
+  llvm::IRBuilder<> builder(module.getContext());
+  const std::vector<plan::Argument> globals = arguments(program, kernel);
+  const std::vector<llvm::Type*> parameters(globals.size(), builder.getPtrTy(kGlobalSpace));
+  auto* function = llvm::Function::Create(llvm::FunctionType::get(builder.getVoidTy(), parameters, false),
+                                          llvm::GlobalValue::ExternalLinkage, name, module);
+  const int64_t threads = block_threads(program, kernel);
+  backend.prepare_function(*function);
+  function->setCallingConv(llvm::CallingConv::PTX_Kernel);
+  function->addFnAttr("nvvm.reqntid", std::to_string(threads));
+  builder.SetInsertPoint(llvm::BasicBlock::Create(builder.getContext(), "entry", function));
+
+  TileContext context{program, kernel, builder};
+  for (size_t i = 0; i < globals.size(); ++i) {
+    // `noalias` would let LLVM move an access across the barrier that orders it with another thread's.
+    if (globals[i].access == plan::Access::read) {
+      function->addParamAttr(i, llvm::Attribute::NoAlias);
+      function->addParamAttr(i, llvm::Attribute::ReadOnly);
+    }
+    context.pointers.emplace(globals[i].buffer, function->getArg(i));
+  }
+  for (const auto& [buffer, offset] : scratch_layout(program, kernel).offsets) {
+    context.pointers[buffer] = builder.CreateConstGEP1_64(builder.getInt8Ty(), shared_memory(module), offset);
+  }
+  emit_tile(
+      context, special_register(builder, llvm::Intrinsic::nvvm_read_ptx_sreg_ctaid_x),
+      [&](const Stage& stage, const ir::Ints& extents) {
+        BlockStage(context, stage, extents, threads).emit();
+      },
+      [&] {
+        builder.CreateIntrinsic(llvm::Intrinsic::nvvm_barrier_cta_sync_aligned_all, {builder.getInt32(0)});
+      });
+  builder.CreateRetVoid();
+}
+
+std::string arguments_comment(const Program& program, const Kernel& kernel, const std::string& name) {
+  std::string comment = "// gradplan.arguments " + name;
+  for (const auto& [buffer, access] : arguments(program, kernel)) {
+    comment += fmt::format(" {}{}:{}", access != plan::Access::write ? "r" : "",
+                           access != plan::Access::read ? "w" : "", program.buffers[buffer].bytes());
+  }
+  return comment + "\n";
+}
+
+}  // namespace gradplan::codegen::cuda

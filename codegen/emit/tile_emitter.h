@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+
+#include "codegen/kernel/kernel.h"
+
+namespace llvm {
+class IRBuilderBase;
+class Value;
+}  // namespace llvm
+
+namespace gradplan::codegen {
+
+/// What the code of one tile has at hand.
+struct TileContext {
+  Program& program;
+  const Kernel& kernel;
+  llvm::IRBuilderBase& builder;
+  std::map<BufferId, llvm::Value*> pointers;
+  std::vector<llvm::Value*> origins;  ///< For each grid axis, an i64.
+  /// Within the counted loop, whether this is its first step. Null elsewhere.
+  llvm::Value* is_first_step = nullptr;
+};
+
+/// A target's code for a stage that covers `extents` positions of each axis, from the tile's origins.
+using StageEmitter = std::function<void(const Stage& stage, const ir::Ints& extents)>;
+
+/// Emits the tile whose number is the i64 `tile`: its counted loop and its stages. A stage is emitted again
+/// for each ragged edge of the grid, so all of its loop bounds are constants. `after_stage`, if set, is
+/// called between stages.
+void emit_tile(TileContext& context, llvm::Value* tile, const StageEmitter& emit_stage,
+               const std::function<void()>& after_stage = {});
+
+/// for (i = begin; i < end; i += step) body(i), on i64. With `may_be_empty` false the first test is left out.
+void emit_loop(llvm::IRBuilderBase& builder, llvm::Value* begin, llvm::Value* end, int64_t step,
+               const std::function<void(llvm::Value*)>& body, bool may_be_empty = false);
+
+void emit_if(llvm::IRBuilderBase& builder, llvm::Value* condition, const std::function<void()>& then,
+             const std::function<void()>& otherwise = {});
+
+/// A variable in the function's entry block, which the optimizer turns into registers.
+class Variable {
+ public:
+  Variable(llvm::IRBuilderBase& builder, llvm::Value* initial);
+  llvm::Value* get() const;
+  void set(llvm::Value* value) const;
+
+ private:
+  llvm::IRBuilderBase* builder_;
+  llvm::Value* address_;
+};
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,158 @@
+#include "codegen/kernel/form_kernels.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+#include "codegen/kernel/dependencies.h"
+#include "codegen/kernel/merge_stages.h"
+#include "codegen/kernel/tiling.h"
+#include "ir/axes.h"
+
+namespace gradplan::codegen {
+namespace {
+
+constexpr size_t kMaxStages = 12;
+// How many of a buffer's latest readers are tried as siblings.
+constexpr size_t kMaxSiblings = 3;
+// A contraction needs about this many rows in a tile to reuse what it loads.
+constexpr int64_t kContractionRows = 8;
+
+class KernelFormer {
+ public:
+  KernelFormer(Program& program, const passes::TargetTraits& traits) : program_(program), traits_(traits) {}
+
+  void add(Stage stage, bool alone) {
+    const std::vector<Access> touched = accesses(stage);
+    std::set<int64_t> before;
+    for (const Access& access : touched) {
+      if (writers_.contains(access.buffer)) before.insert(writers_[access.buffer]);
+      if (access.writes) before.insert(readers_[access.buffer].begin(), readers_[access.buffer].end());
+    }
+    Kernel own = kernel_of(program_, stage);
+    int64_t node = stage.is_contraction ? kNone : join(stage, own, before);
+    if (node == kNone) {
+      node = graph_.add_node();
+      kernels_.push_back(std::move(own));
+      if (alone) closed_.insert(node);
+    }
+    for (const int64_t earlier : before) graph_.add_edge(earlier, node);
+    for (const Access& access : touched) {
+      if (access.writes) {
+        writers_[access.buffer] = node;
+      } else if (!ir::contains(readers_[access.buffer], node)) {
+        readers_[access.buffer].push_back(node);
+      }
+    }
+  }
+
+  void finish() {
+    for (const int64_t node : graph_.order()) program_.kernels.push_back(std::move(kernels_[node]));
+  }
+
+ private:
+  struct Candidate {
+    int64_t node;
+    bool is_producer;
+    int64_t bytes;  ///< The traffic that joining it would save.
+  };
+
+  std::vector<Candidate> candidates(const Stage& stage) {
+    std::vector<Candidate> found;
+    for (const Access& access : accesses(stage)) {
+      if (access.writes) continue;
+      const TensorType& type = program_.buffers[access.buffer].type;
+      if (writers_.contains(access.buffer)) found.push_back({writers_[access.buffer], true, type.bytes()});
+      if (type.elements() < stage.points()) continue;
+      for (const int64_t reader :
+           readers_[access.buffer] | std::views::reverse | std::views::take(kMaxSiblings)) {
+        found.push_back({reader, false, type.bytes()});
+      }
+    }
+    std::ranges::stable_sort(found, std::greater<>(),
+                             [](const Candidate& c) { return std::tuple(c.bytes, c.is_producer, c.node); });
+    return found;
+  }
+
+  /// The kernel that took the stage in, or kNone.
+  int64_t join(const Stage& stage, const Kernel& own, const std::set<int64_t>& before) {
+    std::set<int64_t> tried;
+    for (const Candidate& candidate : candidates(stage)) {
+      Kernel& kernel = kernels_[candidate.node];
+      if (!tried.insert(candidate.node).second || closed_.contains(candidate.node)) continue;
+      if (writes(own, plan::Space::state) && writes(kernel, plan::Space::status)) continue;
+      std::optional<Kernel> merged = share_loops(program_, kernel, stage);
+      if (!merged && candidate.is_producer && kernel.stages.size() < kMaxStages)
+        merged = append_stage(kernel, stage);
+      if (!merged || !is_gain(*merged, kernel, own) || graph_.reaches_any(candidate.node, before)) continue;
+      kernel = std::move(*merged);
+      return candidate.node;
+    }
+    return kNone;
+  }
+
+  bool writes(const Kernel& kernel, plan::Space space) const {
+    return std::ranges::any_of(kernel.stages, [&](const Stage& stage) {
+      return std::ranges::any_of(
+          stage.stores, [&](const Store& store) { return program_.buffers[store.buffer].space == space; });
+    });
+  }
+
+  /// The most tiles that the kernel could have without waste.
+  int64_t possible_tiles(const Kernel& kernel) const {
+    const ir::Ints granules = tile_granules(program_, kernel, traits_);
+    int64_t tiles = 1;
+    for (size_t i = 0; i < granules.size(); ++i) tiles *= ceil_div(kernel.grid[i].extent, granules[i]);
+    const Stage& first = kernel.stages[0];
+    const auto is_local = [](const Axis& axis) { return !axis.reduced && axis.grid_axis == kNone; };
+    return first.is_contraction && std::ranges::count_if(first.axes, is_local) < 2
+               ? ceil_div(tiles, kContractionRows)
+               : tiles;
+  }
+
+  bool is_gain(const Kernel& merged, const Kernel& first, const Kernel& second) const {
+    const int64_t tiles = possible_tiles(merged);
+    const auto keeps_parallel = [&](const Kernel& part, int64_t part_work) {
+      return tiles >= std::min({traits_.min_tiles, part_work / traits_.small_work, possible_tiles(part)});
+    };
+    return keeps_parallel(first, work(first)) && keeps_parallel(second, work(second)) &&
+           passed_bytes(program_, merged, tile_granules(program_, merged, traits_)) <= traits_.max_tile_bytes;
+  }
+
+  Program& program_;
+  const passes::TargetTraits& traits_;
+  std::vector<Kernel> kernels_;
+  Dependencies graph_;
+  std::set<int64_t> closed_;
+  std::map<BufferId, int64_t> writers_;
+  std::map<BufferId, ir::Ints> readers_;
+};
+
+void remove_unread_stores(Program& program) {
+  std::set<BufferId> read;
+  for (Kernel& kernel : std::views::reverse(program.kernels)) {
+    for (Stage& stage : std::views::reverse(kernel.stages)) {
+      std::erase_if(stage.stores, [&](const Store& store) {
+        return program.buffers[store.buffer].space == plan::Space::arena && !read.contains(store.buffer);
+      });
+      for (const Access& access : accesses(stage)) read.insert(access.buffer);
+    }
+    std::erase_if(kernel.stages, [](const Stage& stage) { return stage.stores.empty(); });
+  }
+  std::erase_if(program.kernels, [](const Kernel& kernel) { return kernel.stages.empty(); });
+}
+
+}  // namespace
+
+void form_kernels(Program& program, std::vector<Stage> stages, const passes::TargetTraits& traits,
+                  const std::function<bool(const Stage&)>& stands_alone) {
+  KernelFormer former(program, traits);
+  for (Stage& stage : stages) {
+    const bool alone = stands_alone && stands_alone(stage);
+    former.add(std::move(stage), alone);
+  }
+  former.finish();
+  remove_unread_stores(program);
+}
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,172 @@
+#include "codegen/kernel/kernel.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ir/axes.h"
+#include "ir/ops.h"
+
+namespace gradplan::codegen {
+namespace {
+
+constexpr int64_t kScratchAlignment = 64;
+// Sums of counts stop here, so that absurd shapes give absurd figures and not overflow.
+constexpr int64_t kMaxCount = int64_t{1} << 56;
+
+int64_t saturating_product(int64_t a, int64_t b) { return b != 0 && a > kMaxCount / b ? kMaxCount : a * b; }
+
+}  // namespace
+
+int64_t Buffer::bytes() const {
+  int64_t last = 0;
+  for (size_t axis = 0; axis < strides.size(); ++axis) last += (type.shape[axis] - 1) * strides[axis];
+  return (last + 1) * byte_size(type.dtype);
+}
+
+ir::Ints Buffer::layout() const {
+  ir::Ints axes = ir::axis_range(0, type.rank());
+  std::ranges::stable_sort(axes, std::greater<>(),
+                           [&](int64_t axis) { return std::pair(strides[axis], type.shape[axis] == 1); });
+  return axes;
+}
+
+ir::Ints strides_in_layout(const Shape& shape, const ir::Ints& layout) {
+  return ir::pick(row_major_strides(ir::pick(shape, layout)), ir::inverse_permutation(layout));
+}
+
+int64_t Stage::points() const {
+  int64_t count = 1;
+  for (const Axis& axis : axes) count = saturating_product(count, axis.extent);
+  return count;
+}
+
+std::vector<const Expr*> Stage::exprs() const {
+  ExprList list;
+  for (const Store& store : stores) {
+    list.add(store.value);
+    for (const Index& index : store.indices) list.add(index);
+  }
+  return std::move(list).exprs();
+}
+
+int64_t Stage::axis_on(int64_t grid_axis) const {
+  const auto found = std::ranges::find(axes, grid_axis, &Axis::grid_axis);
+  return found != axes.end() ? found - axes.begin() : kNone;
+}
+
+void Stage::substitute(Substitution& substitution) {
+  for (Store& store : stores) {
+    store.indices = substitution(store.indices);
+    store.value = substitution(store.value);
+  }
+}
+
+int64_t Kernel::tiles() const {
+  int64_t count = 1;
+  for (const GridAxis& axis : grid) count *= axis.tiles();
+  return count;
+}
+
+BufferId Program::add_buffer(Buffer buffer) {
+  buffers.push_back(std::move(buffer));
+  return std::ssize(buffers) - 1;
+}
+
+BufferId Program::add_temporary(std::string name, const TensorType& type, const Location& origin,
+                                const ir::Ints& layout) {
+  return add_buffer(
+      {.name = std::move(name),
+       .type = type,
+       .strides = layout.empty() ? row_major_strides(type.shape) : strides_in_layout(type.shape, layout),
+       .origin = origin});
+}
+
+Index Program::add_axis(Stage& stage, Axis axis) {
+  if (axis.extent == 1) return 0;
+  stage.axes.push_back(axis);
+  return pool.axis(std::ssize(stage.axes) - 1, axis.extent);
+}
+
+Index Program::origin(const Kernel& kernel, int64_t grid_axis) {
+  const GridAxis& axis = kernel.grid[grid_axis];
+  return pool.origin(grid_axis, (axis.extent - 1) / axis.step * axis.step);
+}
+
+std::vector<Access> accesses(const Stage& stage) {
+  std::vector<Access> found;
+  for (const Expr* expr : stage.exprs()) {
+    if (expr->kind == Expr::Kind::load) found.push_back({expr->number, &expr->indices, false});
+  }
+  for (const Store& store : stage.stores) found.push_back({store.buffer, &store.indices, true});
+  return found;
+}
+
+std::vector<plan::Argument> arguments(const Program& program, const Kernel& kernel) {
+  using enum plan::Access;
+  if (kernel.product) {
+    const std::vector<BufferId>& operands = kernel.product_arguments;
+    return {{operands[0], read}, {operands[1], read}, {operands[2], write}};
+  }
+  std::vector<plan::Argument> found;
+  for (const Stage& stage : kernel.stages) {
+    for (const Access& access : accesses(stage)) {
+      if (program.buffers[access.buffer].is_scratch) continue;
+      // A reduction in the counted loop reads back what its earlier steps wrote.
+      const bool carries = &stage < kernel.stages.data() + kernel.looped_stages;
+      const plan::Access kind = !access.writes ? read : carries ? read_write : write;
+      const auto known = std::ranges::find(found, access.buffer, &plan::Argument::buffer);
+      if (known == found.end()) {
+        found.push_back({access.buffer, kind});
+      } else if (known->access != kind) {
+        known->access = read_write;
+      }
+    }
+  }
+  return found;
+}
+
+ScratchLayout scratch_layout(const Program& program, const Kernel& kernel) {
+  ScratchLayout layout;
+  for (const Stage& stage : kernel.stages) {
+    for (const Store& store : stage.stores) {
+      const Buffer& buffer = program.buffers[store.buffer];
+      if (!buffer.is_scratch) continue;
+      layout.offsets.emplace_back(store.buffer, layout.bytes);
+      layout.bytes += round_up(buffer.bytes(), kScratchAlignment);
+    }
+  }
+  return layout;
+}
+
+int64_t flops(const Stage& stage) {
+  const auto is_arithmetic = [](const Expr* expr) {
+    return expr->kind == Expr::Kind::apply && is_float(expr->dtype) && expr->op != &ir::kSelect &&
+           expr->op != &ir::kConvert;
+  };
+  const auto is_float_reduction = [](const Store& store) {
+    return store.combine != nullptr && is_float(store.value->dtype);
+  };
+  return saturating_product(stage.points(), std::ranges::count_if(stage.exprs(), is_arithmetic) +
+                                                std::ranges::count_if(stage.stores, is_float_reduction));
+}
+
+int64_t work(const Stage& stage) {
+  constexpr int64_t kProductsPerUnit = 16;
+  constexpr int64_t kOperationsPerUnit = 8;
+  if (stage.is_contraction) return ceil_div(stage.points(), kProductsPerUnit);
+  const int64_t operations = std::ranges::count(stage.exprs(), Expr::Kind::apply, &Expr::kind);
+  return saturating_product(stage.points(), 1 + operations / kOperationsPerUnit);
+}
+
+int64_t work(const Kernel& kernel) {
+  int64_t total = 0;
+  for (const Stage& stage : kernel.stages) total = std::min(total + work(stage), kMaxCount);
+  return total;
+}
+
+const Stage& main_stage(const Kernel& kernel) {
+  return *std::ranges::max_element(
+      kernel.stages, {}, [](const Stage& stage) { return std::pair(stage.is_contraction, work(stage)); });
+}
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,146 @@
+#pragma once
+
+#include <optional>
+
+#include "codegen/kernel/expr.h"
+#include "runtime/plan/plan.h"
+
+/// The kernel IR: target-neutral loops over scalars. A kernel is a parallel grid of tiles, and each tile runs
+/// a sequence of stages.
+namespace gradplan::codegen {
+
+constexpr int64_t kNone = -1;
+
+struct Buffer {
+  std::string name;
+  TensorType type;
+  ir::Ints strides;
+  plan::Space space = plan::Space::arena;
+  bool is_scratch = false;  ///< It lives within one tile, and `space` does not apply.
+  int64_t slot = 0;         ///< Which state, input or output; or where in the constants.
+  Location origin;
+
+  int64_t bytes() const;
+  /// Its axes from the largest stride to the smallest.
+  ir::Ints layout() const;
+};
+
+/// Dense strides for `shape` with its axes in the order of `layout`, outermost first.
+ir::Ints strides_in_layout(const Shape& shape, const ir::Ints& layout);
+
+struct Axis {
+  int64_t extent = 1;
+  bool reduced = false;
+  int64_t grid_axis = kNone;  ///< If set, a tile covers only its own part of this axis.
+};
+
+struct Store {
+  BufferId buffer = 0;
+  Indices indices;
+  const Expr* value = nullptr;
+  /// If set, the op that combines `value` over the stage's reduced axes. Else it is stored at every point.
+  const ir::OpDef* combine = nullptr;
+};
+
+/// The block of a contraction's result that stays in registers: rows x vectors.
+struct RegisterTile {
+  int64_t vector_axis = kNone;
+  int64_t vectors = 1;
+  struct Rows {
+    int64_t axis = kNone;
+    int64_t count = 1;
+  };
+  Rows inner;
+  Rows outer;  ///< Used when the inner axis is too short to fill the registers.
+};
+
+/// A loop nest. At each point it first computes every value, then does every store.
+struct Stage {
+  std::string label;  ///< The op that it was made for.
+  Location origin;
+  std::vector<Axis> axes;
+  std::vector<Store> stores;
+  /// It has one store, the sum of products of two loads with affine addresses.
+  bool is_contraction = false;
+  std::optional<RegisterTile> register_tile;
+
+  int64_t points() const;
+  /// Every expression, operands first.
+  std::vector<const Expr*> exprs() const;
+  /// The stage's axis that follows a grid axis, or kNone.
+  int64_t axis_on(int64_t grid_axis) const;
+  void substitute(Substitution& substitution);
+};
+
+/// Tiles cover `tile` positions each, and walk them `step` at a time in a counted loop.
+struct GridAxis {
+  int64_t extent = 1;
+  int64_t tile = 1;
+  int64_t step = 1;
+
+  int64_t tiles() const { return ceil_div(extent, tile); }
+};
+
+struct Kernel {
+  std::vector<GridAxis> grid;  ///< The last one changes fastest from tile to tile.
+  std::vector<Stage> stages;
+  /// How many stages, from the first, run in the counted loop. Their reductions carry over from step to step.
+  int64_t looped_stages = 0;
+  std::optional<plan::LibraryProduct> product;
+  /// For a product, its three operands. Otherwise unset: the arguments are whatever the stages touch.
+  std::vector<BufferId> product_arguments;
+
+  int64_t tiles() const;
+};
+
+/// One function on its way to a plan variant.
+struct Program {
+  ExprPool pool;
+  std::vector<Buffer> buffers;
+  std::vector<Kernel> kernels;  ///< In an order that is right if they run one after another.
+  plan::Variant variant;        ///< Its inputs, outputs and checks are set from the start.
+
+  BufferId add_buffer(Buffer buffer);
+  /// A dense arena buffer with its axes in the order of `layout`, or row-major.
+  BufferId add_temporary(std::string name, const TensorType& type, const Location& origin,
+                         const ir::Ints& layout = {});
+  /// The offset in elements.
+  Index address(BufferId buffer, const Indices& indices) {
+    return pool.dot(indices, buffers[buffer].strides);
+  }
+  Index address(const Expr* load) { return address(load->number, load->indices); }
+  const Expr* load(BufferId buffer, Indices indices, const Expr* guard = nullptr) {
+    return pool.load(buffer, buffers[buffer].type.dtype, std::move(indices), guard);
+  }
+  /// Appends an axis to `stage`, unless it has a single position, and gives the position along it.
+  Index add_axis(Stage& stage, Axis axis);
+  /// Where the current step starts on a grid axis.
+  Index origin(const Kernel& kernel, int64_t grid_axis);
+};
+
+struct Access {
+  BufferId buffer;
+  const Indices* indices;
+  bool writes;
+};
+
+/// A stage's loads, then its stores.
+std::vector<Access> accesses(const Stage& stage);
+
+/// The buffers other than scratch that a kernel touches, in the order of its parameters.
+std::vector<plan::Argument> arguments(const Program& program, const Kernel& kernel);
+/// A kernel's scratch buffers, and where each starts in a tile's scratch memory.
+struct ScratchLayout {
+  std::vector<std::pair<BufferId, int64_t>> offsets;
+  int64_t bytes = 0;
+};
+ScratchLayout scratch_layout(const Program& program, const Kernel& kernel);
+
+int64_t flops(const Stage& stage);
+/// The stage that takes the most time, which names the kernel.
+const Stage& main_stage(const Kernel& kernel);
+/// Time in units of one element of a light elementwise op.
+int64_t work(const Stage& stage);
+int64_t work(const Kernel& kernel);
+
+}  // namespace gradplan::codegen

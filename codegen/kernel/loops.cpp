@@ -1,0 +1,112 @@
+#include "codegen/kernel/loops.h"
+
+#include <algorithm>
+
+#include "ir/axes.h"
+
+namespace gradplan::codegen {
+namespace {
+
+int64_t own_coefficient(const Index& index, int64_t axis) {
+  for (const auto& [atom, coefficient] : index.terms) {
+    if (atom->kind == Expr::Kind::axis && atom->number == axis) return coefficient;
+  }
+  return 0;
+}
+
+/// Every sum of axes that the stage evaluates.
+Indices index_forms(Program& program, const Stage& stage) {
+  Indices forms;
+  for (const Store& store : stage.stores) forms.push_back(program.address(store.buffer, store.indices));
+  for (const Expr* expr : stage.exprs()) {
+    if (expr->kind == Expr::Kind::load) forms.push_back(program.address(expr));
+    if (expr->kind == Expr::Kind::index || expr->kind == Expr::Kind::in_range)
+      forms.push_back(expr->indices[0]);
+  }
+  ExprList atoms;
+  for (const Index& form : forms) atoms.add(form);
+  for (const Expr* atom : atoms.exprs()) {
+    if (atom->kind == Expr::Kind::quotient || atom->kind == Expr::Kind::remainder)
+      forms.push_back(atom->indices[0]);
+  }
+  return forms;
+}
+
+/// Whether `index` counts along `axis` from a multiple of `lanes` in every tile.
+bool counts_from_whole_vector(const Kernel& kernel, const Stage& stage, const Index& index, int64_t axis,
+                              int64_t lanes) {
+  const int64_t grid_axis = stage.axes[axis].grid_axis;
+  const bool aligned = grid_axis == kNone || kernel.grid[grid_axis].step % lanes == 0 ||
+                       kernel.grid[grid_axis].step == kernel.grid[grid_axis].extent;
+  const auto is_own = [&](const Index::Term& term) {
+    if (term.atom->kind == Expr::Kind::origin) return term.atom->number == grid_axis;
+    return term.atom->kind == Expr::Kind::axis && term.atom->number == axis && term.coefficient == 1;
+  };
+  return aligned && index.constant == 0 && std::ranges::all_of(index.terms, is_own);
+}
+
+}  // namespace
+
+std::vector<Loop> stage_loops(Program& program, const Stage& stage, const ir::Ints& extents,
+                              const ir::Ints& apart) {
+  const Indices forms = index_forms(program, stage);
+  std::vector<Loop> loops;
+  for (int64_t axis = 0; axis < std::ssize(extents); ++axis) {
+    if (extents[axis] > 1) loops.push_back({axis, extents[axis], stage.axes[axis].reduced});
+  }
+  const auto follows_on = [&](const Loop& outer, const Loop& inner) {
+    if (&outer == &inner || outer.reduced != inner.reduced || ir::contains(apart, outer.axis) ||
+        ir::contains(apart, inner.axis)) {
+      return false;
+    }
+    return std::ranges::all_of(forms, [&](const Index& form) {
+      return own_coefficient(form, outer.axis) == own_coefficient(form, inner.axis) * inner.extent;
+    });
+  };
+  for (size_t inner = 0; inner < loops.size();) {
+    const auto outer =
+        std::ranges::find_if(loops, [&](const Loop& loop) { return follows_on(loop, loops[inner]); });
+    if (outer == loops.end()) {
+      ++inner;
+      continue;
+    }
+    loops[inner].extent *= outer->extent;
+    loops.erase(outer);
+    inner = 0;
+  }
+  std::ranges::stable_sort(loops, std::greater<>(), [&](const Loop& loop) {
+    int64_t total = 0;
+    for (const Index& form : forms) total += std::abs(own_coefficient(form, loop.axis));
+    return total;
+  });
+  return loops;
+}
+
+ir::Ints step_extents(const Kernel& kernel, const Stage& stage) {
+  ir::Ints extents;
+  for (const Axis& axis : stage.axes)
+    extents.push_back(axis.grid_axis == kNone ? axis.extent : kernel.grid[axis.grid_axis].step);
+  return extents;
+}
+
+std::optional<int64_t> stride_along(const Index& index, int64_t axis) {
+  for (const Index::Term& term : index.terms) {
+    if (term.atom->kind != Expr::Kind::axis && depends_on_axis(term.atom, axis)) return std::nullopt;
+  }
+  return own_coefficient(index, axis);
+}
+
+std::optional<int64_t> lane_stride(const Kernel& kernel, const Stage& stage, const Index& index, int64_t axis,
+                                   int64_t lanes) {
+  int64_t stride = own_coefficient(index, axis);
+  for (const auto& [atom, coefficient] : index.terms) {
+    if (atom->kind == Expr::Kind::axis || !depends_on_axis(atom, axis)) continue;
+    const bool is_panel = atom->kind != Expr::Kind::bounded && atom->number % lanes == 0 &&
+                          counts_from_whole_vector(kernel, stage, atom->indices[0], axis, lanes);
+    if (!is_panel) return std::nullopt;
+    if (atom->kind == Expr::Kind::remainder) stride += coefficient;
+  }
+  return stride;
+}
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,174 @@
+#include "codegen/kernel/print.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ir/text/lexer.h"
+
+namespace gradplan::codegen {
+namespace {
+
+using Kind = Expr::Kind;
+
+std::string joined(const std::vector<std::string>& items) {
+  std::string text;
+  for (const std::string& item : items) text += (text.empty() ? "" : ", ") + item;
+  return text;
+}
+
+std::string_view role_of(plan::Access access) {
+  return access == plan::Access::read ? "read" : access == plan::Access::write ? "write" : "update";
+}
+
+class KernelPrinter {
+ public:
+  KernelPrinter(const Program& program, bool anonymous) : program_(program), anonymous_(anonymous) {}
+
+  std::string print(const Kernel& kernel, const std::string& name) {
+    std::vector<std::string> grid;
+    for (const GridAxis& axis : kernel.grid) {
+      grid.push_back(fmt::format("g{}: {} by {}{}", grid.size(), axis.extent, axis.tile,
+                                 axis.step < axis.tile ? fmt::format(" step {}", axis.step) : ""));
+    }
+    out_ = fmt::format("kernel {} grid({}) {{\n", name, joined(grid));
+    if (kernel.product) {
+      const plan::LibraryProduct& product = *kernel.product;
+      out_ += fmt::format("  library product {} x {}x{}x{}, or else:\n", product.batch, product.m, product.n,
+                          product.k);
+    }
+    for (const plan::Argument& argument : arguments(program_, kernel))
+      declare(role_of(argument.access), argument.buffer);
+    for (const auto& entry : scratch_layout(program_, kernel).offsets) declare("scratch", entry.first);
+    for (int64_t i = 0; i < std::ssize(kernel.stages); ++i) {
+      if (i == 0 && kernel.looped_stages > 0) out_ += "  for each step {\n";
+      print(kernel.stages[i], i < kernel.looped_stages ? "    " : "  ");
+      if (i + 1 == kernel.looped_stages) out_ += "  }\n";
+    }
+    return out_ + "}\n";
+  }
+
+ private:
+  void declare(std::string_view role, BufferId id) {
+    const Buffer& buffer = program_.buffers[id];
+    if (!names_.contains(id)) {
+      const std::string hint = anonymous_                       ? "b"
+                               : ir::is_plain_name(buffer.name) ? buffer.name
+                                                                : ir::quote(buffer.name);
+      const int64_t repeats = name_counts_[hint]++;
+      names_[id] = repeats == 0 ? hint : fmt::format("{}'{}", hint, repeats);
+    }
+    const bool row_major = buffer.strides == row_major_strides(buffer.type.shape);
+    out_ += fmt::format("  {} {}: {}{}\n", role, names_[id], to_string(buffer.type),
+                        row_major ? "" : " strides" + to_string(buffer.strides));
+  }
+
+  void print(const Stage& stage, const std::string& indent) {
+    std::vector<std::string> axes;
+    for (const Axis& axis : stage.axes) {
+      axes.push_back(fmt::format(
+          "{}i{}: {}", axis.reduced ? "reduce " : "", axes.size(),
+          axis.grid_axis == kNone ? std::to_string(axis.extent) : fmt::format("g{}", axis.grid_axis)));
+    }
+    const bool reduces = std::ranges::any_of(stage.axes, &Axis::reduced);
+    out_ += fmt::format("{}{}({})", indent,
+                        stage.is_contraction ? "contract"
+                        : reduces            ? "reduce"
+                                             : "map",
+                        joined(axes));
+    if (stage.register_tile) {
+      const RegisterTile& tile = *stage.register_tile;
+      std::vector<std::string> parts;
+      for (const RegisterTile::Rows& rows : {tile.outer, tile.inner}) {
+        if (rows.axis != kNone) parts.push_back(fmt::format("{} of i{}", rows.count, rows.axis));
+      }
+      parts.push_back(fmt::format("{} vectors of i{}", tile.vectors, tile.vector_axis));
+      out_ += fmt::format(" registers({})", joined(parts));
+    }
+    const std::string place = ir::quote(to_string(stage.origin));
+    out_ += anonymous_ ? " {\n" : fmt::format(" {{  // {}\n", place.substr(1, place.size() - 2));
+
+    values_.clear();
+    for (const Expr* expr : stage.exprs()) {
+      if (expr->kind != Kind::load && expr->kind != Kind::apply && expr->kind != Kind::index &&
+          expr->kind != Kind::in_range)
+        continue;
+      const std::string definition = define(expr);
+      values_.emplace(expr, fmt::format("%{}", values_.size()));
+      out_ += fmt::format("{}  {} = {}\n", indent, values_[expr], definition);
+    }
+    for (const Store& store : stage.stores) {
+      out_ += fmt::format("{}  {} = {}{}\n", indent, element(store.buffer, store.indices),
+                          store.combine != nullptr ? fmt::format("reduce {} ", store.combine->name) : "",
+                          spell(store.value));
+    }
+    out_ += indent + "}\n";
+  }
+
+  std::string define(const Expr* expr) {
+    if (expr->kind == Kind::index)
+      return fmt::format("{}({})", to_string(expr->dtype), spell(expr->indices[0]));
+    if (expr->kind == Kind::in_range)
+      return fmt::format("0 <= {} < {}", spell(expr->indices[0]), expr->number);
+    if (expr->kind == Kind::load) {
+      return element(expr->number, expr->indices) +
+             (expr->guard() != nullptr ? " if " + spell(expr->guard()) : "");
+    }
+    std::vector<std::string> operands;
+    operands.reserve(expr->operands.size());
+    for (const Expr* operand : expr->operands) operands.push_back(spell(operand));
+    return fmt::format("{} {} : {}", expr->op->name, joined(operands), to_string(expr->dtype));
+  }
+
+  std::string element(BufferId buffer, const Indices& indices) {
+    std::vector<std::string> parts;
+    for (const Index& index : indices) parts.push_back(spell(index));
+    return fmt::format("{}[{}]", names_.at(buffer), joined(parts));
+  }
+
+  std::string spell(const Expr* expr) {
+    switch (expr->kind) {
+      case Kind::axis: return fmt::format("i{}", expr->number);
+      case Kind::origin: return fmt::format("g{}", expr->number);
+      case Kind::quotient: return fmt::format("div({}, {})", spell(expr->indices[0]), expr->number);
+      case Kind::remainder: return fmt::format("mod({}, {})", spell(expr->indices[0]), expr->number);
+      case Kind::bounded: return spell(expr->operands[0]);
+      case Kind::constant:
+        return (is_float(expr->dtype) ? ir::to_string(ir::Attribute(expr->value.real))
+                                      : std::to_string(expr->value.integer)) +
+               (anonymous_ ? std::string(to_string(expr->dtype)) : "");
+      default: return values_.at(expr);
+    }
+  }
+
+  std::string spell(const Index& index) {
+    std::string text;
+    const auto append = [&](int64_t number, const std::string& atom) {
+      text += text.empty() ? (number < 0 ? "-" : "") : (number < 0 ? " - " : " + ");
+      if (atom.empty() || std::abs(number) != 1)
+        text += std::to_string(std::abs(number)) + (atom.empty() ? "" : "*");
+      text += atom;
+    };
+    for (const auto& [atom, coefficient] : index.terms) append(coefficient, spell(atom));
+    if (index.constant != 0 || text.empty()) append(index.constant, "");
+    return text;
+  }
+
+  const Program& program_;
+  bool anonymous_;
+  std::string out_;
+  std::map<BufferId, std::string> names_;
+  std::map<std::string, int64_t> name_counts_;
+  std::map<const Expr*, std::string> values_;
+};
+
+}  // namespace
+
+std::string print(const Program& program, const Kernel& kernel, const std::string& name) {
+  return KernelPrinter(program, false).print(kernel, name);
+}
+
+std::string code_identity(const Program& program, const Kernel& kernel) {
+  return KernelPrinter(program, true).print(kernel, "");
+}
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "codegen/kernel/kernel.h"
+
+namespace gradplan::codegen {
+
+/// Where stored values are, while one function is lowered.
+struct LoweringContext {
+  Program& program;
+  std::vector<std::byte>& constants;
+  ir::ValueMap<BufferId> buffers;
+};
+
+/// The stage that computes `value` into `target`, from the values in context.buffers. Movement ops become
+/// index arithmetic, and axes are split where that removes a division. A contraction whose operand still has
+/// no affine address comes out as a plain reduction.
+Stage build_stage(LoweringContext& context, ir::Value value, BufferId target);
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,164 @@
+#include "codegen/kernel/tiling.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "codegen/kernel/loops.h"
+#include "ir/axes.h"
+
+namespace gradplan::codegen {
+namespace {
+
+int64_t distance_along(const Index& address, int64_t axis) {
+  return std::abs(stride_along(address, axis).value_or(1));
+}
+
+/// The part of a buffer that a store covers within one tile.
+Shape tile_shape(const Program& program, const Stage& stage, const Store& store, const ir::Ints& tile) {
+  Shape shape = program.buffers[store.buffer].type.shape;
+  for (int64_t grid_axis = 0; grid_axis < std::ssize(tile); ++grid_axis) {
+    if (const auto digit = leading_digit(store.indices, stage.axis_on(grid_axis))) {
+      shape[digit->dimension] = digit->scale * tile[grid_axis];
+    }
+  }
+  return shape;
+}
+
+/// Calls `visit` with each store that a later stage of the kernel reads.
+void for_each_passed_store(const Kernel& kernel,
+                           const std::function<void(const Stage&, const Store&)>& visit) {
+  std::set<BufferId> read_later;
+  for (auto stage = kernel.stages.rbegin(); stage != kernel.stages.rend(); ++stage) {
+    for (const Store& store : stage->stores) {
+      if (read_later.contains(store.buffer)) visit(*stage, store);
+    }
+    for (const Access& access : accesses(*stage)) {
+      if (!access.writes) read_later.insert(access.buffer);
+    }
+  }
+}
+
+}  // namespace
+
+std::optional<Digit> leading_digit(const Indices& indices, int64_t axis) {
+  for (int64_t dimension = 0; dimension < std::ssize(indices); ++dimension) {
+    for (const auto& [atom, scale] : indices[dimension].terms) {
+      if (atom->kind != Expr::Kind::axis || atom->number != axis) continue;
+      if ((indices[dimension] - Index::of(atom) * scale).range().within(scale))
+        return Digit{dimension, scale};
+    }
+  }
+  return std::nullopt;
+}
+
+Kernel kernel_of(Program& program, Stage stage) {
+  const Index address = program.address(stage.stores[0].buffer, stage.stores[0].indices);
+  ir::Ints axes = ir::axis_range(0, std::ssize(stage.axes));
+  std::erase_if(axes, [&](int64_t axis) { return stage.axes[axis].reduced; });
+  std::ranges::stable_sort(axes, std::greater<>(),
+                           [&](int64_t axis) { return distance_along(address, axis); });
+  Kernel kernel;
+  for (const int64_t axis : axes) {
+    const int64_t extent = stage.axes[axis].extent;
+    stage.axes[axis].grid_axis = std::ssize(kernel.grid);
+    kernel.grid.push_back({extent, extent, extent});
+  }
+  kernel.stages.push_back(std::move(stage));
+  return kernel;
+}
+
+ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::TargetTraits& traits) {
+  ir::Ints granules(kernel.grid.size(), 1);
+  for (const Stage& stage : kernel.stages) {
+    const int64_t points = stage.points();
+    const bool is_main = &stage == &main_stage(kernel);
+    for (const Access& access : accesses(stage)) {
+      // Only the tensors that make up most of the traffic have a say.
+      const bool large = program.buffers[access.buffer].type.elements() * 2 >= points;
+      if (stage.is_contraction ? !access.writes
+                               : !large || (!is_main && work(stage) * 4 < work(main_stage(kernel))))
+        continue;
+      const Index address = program.address(access.buffer, *access.indices);
+      for (int64_t grid_axis = 0; grid_axis < std::ssize(granules); ++grid_axis) {
+        const int64_t stride = distance_along(address, stage.axis_on(grid_axis));
+        if (stride == 0) continue;
+        const int64_t granule =
+            std::min(ceil_div(traits.contiguous_elements, stride), kernel.grid[grid_axis].extent);
+        granules[grid_axis] = std::max(granules[grid_axis], granule);
+      }
+    }
+  }
+  return granules;
+}
+
+int64_t passed_bytes(const Program& program, const Kernel& kernel, const ir::Ints& tile) {
+  int64_t bytes = 0;
+  for_each_passed_store(kernel, [&](const Stage& stage, const Store& store) {
+    bytes += element_count(tile_shape(program, stage, store, tile)) * byte_size(store.value->dtype);
+  });
+  return bytes;
+}
+
+void choose_tiles(Program& program, Kernel& kernel, int64_t tiles, const passes::TargetTraits& traits) {
+  const ir::Ints granules = tile_granules(program, kernel, traits);
+  ir::Ints tile;
+  for (const GridAxis& axis : kernel.grid) tile.push_back(axis.extent);
+  for (size_t i = 0; i < tile.size(); ++i) {
+    GridAxis& axis = kernel.grid[i];
+    while (tile[i] > granules[i] &&
+           (kernel.tiles() < tiles || passed_bytes(program, kernel, tile) > traits.max_tile_bytes)) {
+      axis.tile = axis.step = tile[i] = round_up(ceil_div(tile[i], 2), granules[i]);
+    }
+  }
+}
+
+std::vector<bool> find_private_buffers(const Program& program) {
+  std::vector<int64_t> users(program.buffers.size());
+  for (const Kernel& kernel : program.kernels) {
+    for (const plan::Argument& argument : arguments(program, kernel)) ++users[argument.buffer];
+  }
+  std::vector<bool> is_private(users.size());
+  for (size_t i = 0; i < users.size(); ++i)
+    is_private[i] = users[i] == 1 && program.buffers[i].space == plan::Space::arena;
+  return is_private;
+}
+
+void move_to_scratch(Program& program, Kernel& kernel, const std::vector<bool>& is_private,
+                     int64_t max_bytes) {
+  ir::Ints tile;
+  for (const GridAxis& axis : kernel.grid) tile.push_back(axis.tile);
+  std::map<BufferId, Indices> corners;
+  for_each_passed_store(kernel, [&](const Stage& stage, const Store& store) {
+    if (store.buffer >= std::ssize(is_private) || !is_private[store.buffer]) return;
+    Buffer& buffer = program.buffers[store.buffer];
+    const TensorType type{buffer.type.dtype, tile_shape(program, stage, store, tile)};
+    if (type.bytes() > max_bytes) return;
+    max_bytes -= type.bytes();
+    Indices& corner = corners[store.buffer] = Indices(type.rank());
+    for (int64_t grid_axis = 0; grid_axis < std::ssize(tile); ++grid_axis) {
+      if (const auto digit = leading_digit(store.indices, stage.axis_on(grid_axis))) {
+        corner[digit->dimension] = program.origin(kernel, grid_axis) * digit->scale;
+      }
+    }
+    buffer.strides = strides_in_layout(type.shape, buffer.layout());
+    buffer.type = type;
+    buffer.is_scratch = true;
+  });
+
+  const auto relative = [&](BufferId buffer, Indices indices) {
+    if (!corners.contains(buffer)) return indices;
+    for (size_t i = 0; i < indices.size(); ++i) indices[i] = indices[i] - corners[buffer][i];
+    return indices;
+  };
+  for (Stage& stage : kernel.stages) {
+    Substitution substitution(program.pool);
+    substitution.on_load = [&](const Expr* load) {
+      return program.load(load->number, relative(load->number, load->indices), load->guard());
+    };
+    stage.substitute(substitution);
+    for (Store& store : stage.stores) store.indices = relative(store.buffer, store.indices);
+  }
+}
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "codegen/kernel/kernel.h"
+
+namespace gradplan::codegen {
+
+/// A temporary that holds a state's next value.
+struct Update {
+  BufferId next;
+  BufferId state;
+};
+
+/// Gets each update into its state, and reorders `stages` so that every reader of the old value comes first.
+/// The stage that computes the update writes the state itself, unless one of those readers needs its result
+/// or it reads the old value at other points; then the temporary stays as a shadow, and a later stage copies
+/// it. Before this, each buffer is written by at most one stage, and no stage writes state.
+void update_in_place(Program& program, std::vector<Stage>& stages, const std::vector<Update>& updates);
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,63 @@
+#include "codegen/memory_plan.h"
+
+#include <map>
+
+#include "passes/memory/packing.h"
+
+namespace gradplan::codegen {
+namespace {
+
+plan::Buffer describe(const Buffer& buffer, int64_t first_launch) {
+  const bool is_constant = buffer.space == plan::Space::constant;
+  return {.name = buffer.name,
+          .space = buffer.space,
+          .slot = is_constant ? 0 : buffer.slot,
+          .offset = is_constant ? buffer.slot : 0,
+          .bytes = buffer.bytes(),
+          .first = first_launch,
+          .origin = buffer.origin};
+}
+
+void add_launches(Program& program, const ir::Ints& kernel_numbers) {
+  plan::Variant& variant = program.variant;
+  std::map<BufferId, int64_t> numbers;
+  for (int64_t time = 0; time < std::ssize(program.kernels); ++time) {
+    const Kernel& kernel = program.kernels[time];
+    plan::Launch launch{.kernel = kernel_numbers[time],
+                        .arguments = arguments(program, kernel),
+                        .product = kernel.product,
+                        .origin = main_stage(kernel).origin};
+    for (const Stage& stage : kernel.stages) launch.flops += flops(stage);
+    for (plan::Argument& argument : launch.arguments) {
+      const auto [known, is_new] = numbers.emplace(argument.buffer, variant.buffers.size());
+      if (is_new) variant.buffers.push_back(describe(program.buffers[argument.buffer], time));
+      argument.buffer = known->second;
+      plan::Buffer& buffer = variant.buffers[argument.buffer];
+      buffer.last = time;
+      if (buffer.space == plan::Space::status && argument.access != plan::Access::read)
+        variant.commit_point = time + 1;
+    }
+    variant.launches.push_back(std::move(launch));
+  }
+}
+
+}  // namespace
+
+int64_t plan_memory(Program& program, const ir::Ints& kernel_numbers, int64_t alignment) {
+  add_launches(program, kernel_numbers);
+  std::vector<plan::Buffer>& buffers = program.variant.buffers;
+  std::vector<passes::Lifetime> lifetimes;
+  lifetimes.reserve(buffers.size());
+  for (const plan::Buffer& buffer : buffers) {
+    lifetimes.push_back(
+        {buffer.first, buffer.last + 1, buffer.space == plan::Space::arena ? buffer.bytes : 0});
+  }
+  const passes::Packing packing = passes::pack(lifetimes, alignment);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (buffers[i].space == plan::Space::arena) buffers[i].offset = packing.offsets[i];
+  }
+  program.variant.live_bytes = passes::live_bytes(lifetimes, alignment);
+  return packing.arena_bytes;
+}
+
+}  // namespace gradplan::codegen

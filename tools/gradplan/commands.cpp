@@ -1,0 +1,59 @@
+#include "tools/gradplan/commands.h"
+
+#include "ir/text/text.h"
+#include "passes/pipeline.h"
+#include "runtime/base/file.h"
+#include "runtime/base/units.h"
+#include "runtime/plan/plan_file.h"
+#include "runtime/plan/report.h"
+
+namespace gradplan::commands {
+namespace {
+
+ir::Module load(const Model& model, std::string_view last_pass = {}) {
+  user_check(!model.path.ends_with(".gplan"),
+             "'{}' is a compiled plan; a model is a .json description or .gpir text IR", model.path);
+  const bool is_ir = model.path.ends_with(".gpir");
+  user_check(!is_ir || model.sizes.empty(),
+             "--size applies to a description; the shapes in '{}' are already fixed", model.path);
+  const SharedBytes file = map_file(model.path);
+  ir::Module module = is_ir ? ir::parse(file.text(), model.path)
+                            : frontend::read_description(file.text(), model.path, model.sizes);
+  if (last_pass != kFrontend)
+    passes::run_pipeline(module, codegen::traits_of(model.options.target), last_pass);
+  return module;
+}
+
+}  // namespace
+
+void compile(const Model& model, const std::string& plan_path) {
+  user_check(!is_same_file(model.path, plan_path), "the plan would overwrite its model, '{}'", model.path);
+  check_writable(plan_path);
+  const plan::Plan plan = codegen::compile(load(model), model.options);
+  const int64_t peak = plan::peak_bytes(plan);
+  if (model.memory_budget && peak > *model.memory_budget) {
+    user_error("the plan needs {} ({} bytes), but the memory budget is {}", format_bytes(peak), peak,
+               format_bytes(*model.memory_budget));
+  }
+  plan::save(plan, plan_path);
+}
+
+void dump(const Model& model, const std::string& after, const std::string& form) {
+  const ir::Module module = load(model, after);
+  if (form == "ir" || form == "dot") {
+    write_standard_output(form == "ir" ? ir::print(module) : ir::print_graphviz(module));
+    return;
+  }
+  using enum codegen::Listing;
+  write_standard_output(codegen::listing(module, model.options,
+                                         form == "kernels" ? kernels
+                                         : form == "llvm"  ? llvm
+                                                           : assembly));
+}
+
+void inspect(const std::string& plan_path, bool as_json) {
+  const plan::Plan plan = plan::load(plan_path);
+  write_standard_output(as_json ? plan::report_json(plan) : plan::report_text(plan));
+}
+
+}  // namespace gradplan::commands

@@ -1,0 +1,157 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+
+#include "passes/pipeline.h"
+#include "runtime/base/units.h"
+#include "runtime/cpu/cores.h"
+#include "support/parse_number.h"
+#include "support/suggest.h"
+#include "tools/gradplan/commands.h"
+
+namespace gradplan {
+namespace {
+
+constexpr int64_t kMaxThreads = 4096;
+
+/// The options that `compile` and `dump` share, as they were typed.
+struct ModelArguments {
+  std::string path;
+  std::string target;
+  std::string arch;
+  std::string memory_budget;
+  std::string max_threads;
+  std::vector<std::string> sizes;
+};
+
+CLI::Validator one_of(const std::vector<std::string>& choices) {
+  const auto check = [choices](const std::string& word) {
+    if (std::ranges::find(choices, word) != choices.end()) return std::string();
+    const std::string hint = did_you_mean(word, choices);
+    return fmt::format("'{}' is not one of {}{}", word, CLI::detail::join(choices, ", "), hint);
+  };
+  return {check, CLI::detail::join(choices, "|")};
+}
+
+void add_model_options(CLI::App& command, ModelArguments& arguments) {
+  command.add_option("MODEL", arguments.path, "A .json description or .gpir text IR")
+      ->required()
+      ->type_name("");
+  command.add_option("--target", arguments.target, "What runs the plan (default: cpu)")
+      ->type_name("")
+      ->check(one_of({"cpu", "cuda"}));
+  command
+      .add_option("--arch", arguments.arch,
+                  "x86-64-v3, x86-64-v4, sm_80, sm_90... (default: this CPU's, or sm_80)")
+      ->type_name("NAME");
+  command.add_option("--size", arguments.sizes, "Set a named size; each further value adds a variant")
+      ->type_name("NAME=N[,N...]")
+      ->allow_extra_args(false);
+  command
+      .add_option("--memory-budget", arguments.memory_budget, "Refuse a plan that needs more, such as 2GiB")
+      ->type_name("BYTES");
+  command
+      .add_option("--max-threads", arguments.max_threads,
+                  "The most CPU threads that may run it (default: the available cores)")
+      ->type_name("N");
+}
+
+/// A size that is not a whole number is a fault of the model, like one that is zero.
+frontend::SizeOverrides::value_type parse_size(const std::string& text, const std::string& model_path) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos) {
+    throw CLI::ValidationError("--size", fmt::format("expected NAME=N[,N...], not '{}'", text));
+  }
+  frontend::SizeOverrides::value_type size{text.substr(0, equals), {}};
+  for (const std::string& item : CLI::detail::split(text.substr(equals + 1), ',')) {
+    const std::optional<int64_t> value = parse_number<int64_t>(item);
+    user_check(value.has_value(), Location{model_path},
+               "the size '{}' must be a whole number from 1 to 2^48, but is set to '{}'", size.first, item);
+    size.second.push_back(*value);
+  }
+  return size;
+}
+
+commands::Model parse_model(const ModelArguments& arguments) {
+  commands::Model model{.path = arguments.path};
+  const bool is_cuda =
+      arguments.target == "cuda" || (arguments.target.empty() && arguments.arch.starts_with("sm_"));
+  model.options = {is_cuda ? plan::Target::cuda : plan::Target::cpu, arguments.arch, available_cores()};
+  if (!arguments.max_threads.empty()) {
+    model.options.max_threads = parse_number<int64_t>(arguments.max_threads).value_or(0);
+    if (model.options.max_threads < 1 || model.options.max_threads > kMaxThreads) {
+      throw CLI::ValidationError("--max-threads", fmt::format("'{}' is not a whole number from 1 to {}",
+                                                              arguments.max_threads, kMaxThreads));
+    }
+  }
+  if (!arguments.memory_budget.empty()) {
+    model.memory_budget = parse_bytes(arguments.memory_budget);
+    if (!model.memory_budget) {
+      throw CLI::ValidationError("--memory-budget", fmt::format("'{}' is not a size such as 512MiB or 2GB",
+                                                                arguments.memory_budget));
+    }
+  }
+  for (const std::string& size : arguments.sizes) model.sizes.push_back(parse_size(size, model.path));
+  return model;
+}
+
+void dump(ModelArguments arguments, const std::string& after, const std::string& form) {
+  if (!after.empty() && form != "ir" && form != "dot") {
+    throw CLI::ValidationError("--after",
+                               fmt::format("goes with --emit ir or dot; {} comes after every pass", form));
+  }
+  if (form == "ptx" && arguments.target == "cpu")
+    throw CLI::ValidationError("--emit", "ptx needs --target cuda");
+  if (form == "ptx") arguments.target = "cuda";
+  commands::dump(parse_model(arguments), after, form);
+}
+
+int parse_and_run(int argc, char** argv) {
+  CLI::App app("Compiles whole training steps ahead of time.", "gradplan");
+  app.set_version_flag("--version", "gradplan " GRADPLAN_VERSION);
+  app.require_subcommand(1);
+  ModelArguments model;
+  std::string plan_path;
+
+  CLI::App& compile = *app.add_subcommand("compile", "Compile a model to a plan");
+  add_model_options(compile, model);
+  compile.add_option("-o,--output", plan_path, "The .gplan file to write")->required()->type_name("PLAN");
+  compile.callback([&] { commands::compile(parse_model(model), plan_path); });
+
+  std::string after;
+  std::string form = "ir";
+  std::vector<std::string> steps{std::string(commands::kFrontend)};
+  for (const passes::Pass& pass : passes::pipeline()) steps.emplace_back(pass.name);
+  CLI::App& dumper = *app.add_subcommand("dump", "Print a model at some stage of its compilation");
+  add_model_options(dumper, model);
+  dumper.add_option("--after", after, "Stop after this pass (default: the last)")
+      ->type_name("")
+      ->check(one_of(steps));
+  dumper.add_option("--emit", form, "What to print (default: ir)")
+      ->type_name("")
+      ->check(one_of({"ir", "dot", "kernels", "llvm", "asm", "ptx"}));
+  dumper.callback([&] { dump(model, after, form); });
+
+  bool as_json = false;
+  CLI::App& inspect = *app.add_subcommand("inspect", "Describe a plan: its entries, state and memory");
+  inspect.add_option("PLAN", plan_path, "A .gplan file")->required()->type_name("");
+  inspect.add_flag("--json", as_json, "Print JSON");
+  inspect.callback([&] { commands::inspect(plan_path, as_json); });
+
+  try {
+    if (argc > 1 && argv[1][0] != '-') {
+      const std::string fault = one_of({"compile", "dump", "inspect"})(std::string(argv[1]));
+      if (!fault.empty()) throw CLI::ValidationError("the command " + fault);
+    }
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return error.get_exit_code() == 0 ? app.exit(error) : usage_error("gradplan", error.what());
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace gradplan
+
+int main(int argc, char** argv) {
+  return gradplan::run_program("gradplan", [&] { return gradplan::parse_and_run(argc, argv); });
+}
