@@ -56,8 +56,8 @@ Value simplify_slice(const Op& op, Value x) {
       const int64_t inner_start = ints_of(x, "start")[axis];
       const int64_t inner_step = ints_of(x, "step")[axis];
       start[axis] = inner_start + start[axis] * inner_step;
-      stop[axis] = inner_start + (stop[axis] - 1) * inner_step + 1;
       step[axis] = op.type().shape[axis] > 1 ? step[axis] * inner_step : 1;
+      stop[axis] = start[axis] + (op.type().shape[axis] - 1) * step[axis] + 1;
     }
     return slice(inner(x), start, stop, step);
   }
