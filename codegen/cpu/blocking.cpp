@@ -22,19 +22,20 @@ constexpr double kMovesPerPartial = 4;
 constexpr int64_t kEssentialTiles = 4;
 constexpr double kMaxSlowdown = 1.04;
 
+/// The step, at most `limit`, that covers `extent` most evenly. Long steps keep rows on cache lines.
+int64_t even_step(int64_t extent, int64_t limit) {
+  constexpr int64_t kLineElements = 16;
+  const int64_t step = ceil_div(extent, ceil_div(extent, limit));
+  return step > 4 * kLineElements ? std::min({round_up(step, kLineElements), limit, extent}) : step;
+}
+
 class Blocker {
  public:
   Blocker(Program& program, const Kernel& kernel, const Machine& machine)
       : stage_(kernel.stages[0]), machine_(machine), order_(reduction_order(program, stage_)) {
     const ir::Ints grid_granules = tile_granules(program, kernel, passes::kCpuTraits);
-    const RegisterTile& registers = *stage_.register_tile;
-    for (int64_t i = 0; i < std::ssize(stage_.axes); ++i) {
-      const Axis& axis = stage_.axes[i];
-      int64_t granule = axis.grid_axis != kNone ? grid_granules[axis.grid_axis] : axis.extent;
-      if (i == registers.vector_axis && axis.grid_axis != kNone) granule = panel_width(stage_, machine);
-      if (i == registers.inner.axis) granule = round_up(granule, registers.inner.count);
-      if (i == registers.outer.axis) granule = round_up(granule, registers.outer.count);
-      granules_.push_back(granule);
+    for (const Axis& axis : stage_.axes) {
+      granules_.push_back(axis.grid_axis != kNone ? grid_granules[axis.grid_axis] : axis.extent);
       whole_.tile.push_back(axis.extent);
     }
     whole_.step = whole_.tile;
@@ -49,7 +50,7 @@ class Blocker {
     for (const int64_t axis : order_) {
       const int64_t extent = stage_.axes[axis].extent;
       const int64_t allowed = std::max<int64_t>(1, kMaxStepTerms / (terms(blocking.step) / extent));
-      blocking.step[axis] = ceil_div(extent, ceil_div(extent, allowed));
+      blocking.step[axis] = even_step(extent, allowed);
     }
     while (true) {
       const bool too_large = footprint(blocking) > machine_.l2_bytes;
@@ -90,7 +91,7 @@ class Blocker {
     if (!stage_.axes[axis].reduced) {
       blocking.tile[axis] = blocking.step[axis] = round_up(half, granules_[axis]);
     } else if (!order_.empty() && axis == order_[0]) {
-      blocking.step[axis] = ceil_div(half, ceil_div(half, blocking.step[axis]));
+      blocking.step[axis] = even_step(half, blocking.step[axis]);
       blocking.tile[axis] = round_up(half, blocking.step[axis]);
       if (terms(blocking.tile) < kMinSplitTerms) return std::nullopt;
     }
@@ -179,10 +180,6 @@ Shape box_of(const Expr* load, const ir::Ints& extents) {
     box.push_back(span);
   }
   return box;
-}
-
-int64_t panel_width(const Stage& stage, const Machine& machine) {
-  return stage.register_tile->vectors * machine.vector_bytes / byte_size(stage.stores[0].value->dtype);
 }
 
 }  // namespace gradplan::codegen::cpu

@@ -22,7 +22,4 @@ ir::Ints reduction_order(Program& program, const Stage& stage);
 /// The smallest box of a buffer that holds what `load` reads over `extents` positions of each axis.
 Shape box_of(const Expr* load, const ir::Ints& extents);
 
-/// The elements of a register tile along its vector axis.
-int64_t panel_width(const Stage& stage, const Machine& machine);
-
 }  // namespace gradplan::codegen::cpu

@@ -1,8 +1,8 @@
 #include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/InlineAsm.h>
 
 #include <algorithm>
 
-#include "codegen/cpu/blocking.h"
 #include "codegen/cpu/stage_emitters.h"
 #include "codegen/emit/scalar_ops.h"
 
@@ -24,8 +24,8 @@ class ContractionStage {
         store_(stage.stores[0]),
         tile_(*stage.register_tile),
         dtype_(store_.value->dtype),
-        width_(machine.vector_bytes / byte_size(dtype_)),
-        panel_(panel_width(stage, machine)),
+        width_(tile_.lanes),
+        panel_(tile_.panel()),
         point_(stage.axes.size()) {
     int64_t terms = 1;
     const ir::Ints own{tile_.vector_axis, tile_.inner.axis, tile_.outer.axis};
@@ -143,20 +143,42 @@ class ContractionStage {
     });
   }
 
+  /// Whether one term reads elements that another term reads for another row, as neighbouring windows do.
+  bool rows_slide_along_terms() const {
+    return std::ranges::any_of(store_.value->operands[0]->indices, [&](const Index& index) {
+      return depends_on_axis(index, reduced_.back().axis) &&
+             (depends_on_axis(index, tile_.inner.axis) || depends_on_axis(index, tile_.outer.axis));
+    });
+  }
+
+  /// The same pointer, unknown to the optimizer. It would otherwise keep such elements in registers that the
+  /// sums need, although loading one again is free.
+  Value* opaque(Value* pointer) {
+    auto* type = llvm::FunctionType::get(pointer->getType(), {pointer->getType()}, false);
+    llvm::CallInst* call = builder_.CreateCall(llvm::InlineAsm::get(type, "", "=r,0", false), {pointer});
+    call->setDoesNotAccessMemory();
+    call->setDoesNotThrow();
+    return call;
+  }
+
   void emit_products(const Rows& rows, const ir::Ints& lanes, int64_t terms,
                      const std::vector<Variable>& sums) {
     const std::vector<const Expr*>& operands = store_.value->operands;
-    const View broadcast = view(operands[0]->number, operands[0]->indices);
+    View broadcast = view(operands[0]->number, operands[0]->indices);
     const View panel = view(operands[1]->number, operands[1]->indices);
+    const bool varies = stride_along(broadcast.address, tile_.vector_axis) != 0;
+    const bool slides = terms > 1 && rows_slide_along_terms();
     for (int64_t term = 0; term < terms; ++term) {
+      if (slides && term > 0) broadcast.pointer = opaque(broadcast.pointer);
       std::vector<Value*> vectors;
       for (int64_t i = 0; i < std::ssize(lanes); ++i)
         vectors.push_back(load(element(panel, rows, 0, i * width_, term), lanes[i]));
       for (int64_t row = 0; row < rows.count(); ++row) {
-        Value* scalar = load(element(broadcast, rows, row, 0, term), 1);
+        Value* scalar = varies ? nullptr : load(element(broadcast, rows, row, 0, term), 1);
         for (size_t i = 0; i < lanes.size(); ++i) {
           const Variable& sum = sums[row * lanes.size() + i];
-          Value* factor = lanes[i] > 1 ? builder_.CreateVectorSplat(lanes[i], scalar) : scalar;
+          Value* factor = varies ? load(element(broadcast, rows, row, i * width_, term), lanes[i]) : scalar;
+          if (lanes_of(factor) != lanes[i]) factor = builder_.CreateVectorSplat(lanes[i], factor);
           sum.set(builder_.CreateFMA(factor, vectors[i], sum.get()));
         }
       }

@@ -18,18 +18,19 @@ constexpr int64_t kMinReuse = 2;
 
 class Packer {
  public:
-  Packer(Program& program, Kernel& kernel, const Machine& machine)
+  Packer(Program& program, Kernel& kernel)
       : program_(program),
         kernel_(kernel),
         stage_(kernel.stages[0]),
         extents_(step_extents(kernel, stage_)),
         vector_axis_(stage_.register_tile->vector_axis),
-        width_(panel_width(stage_, machine)),
+        width_(stage_.register_tile->panel()),
         reduction_(reduction_order(program, stage_)) {}
 
   const Expr* broadcast_operand(const Expr* load) {
     if (load->guard() != nullptr) return pack_box(load, kNone);
-    if (pitch_bytes(load) <= kMaxPitchBytes || extents_[vector_axis_] <= width_) return load;
+    const bool reused = extents_[vector_axis_] > width_ && !depends_on_axis(load, vector_axis_);
+    if (pitch_bytes(load) <= kMaxPitchBytes || !reused) return load;
     ir::Ints axes = reduction_;
     const ir::Ints rows = parallel_axes_of(load);
     axes.insert(axes.end(), rows.begin(), rows.end());
@@ -176,8 +177,8 @@ class Packer {
 
 }  // namespace
 
-std::optional<Stage> pack_operands(Program& program, Kernel& kernel, const Machine& machine) {
-  Packer packer(program, kernel, machine);
+std::optional<Stage> pack_operands(Program& program, Kernel& kernel) {
+  Packer packer(program, kernel);
   const Expr*& product = kernel.stages[0].stores[0].value;
   const Expr* broadcast = packer.broadcast_operand(product->operands[0]);
   const Expr* vector = packer.vector_operand(product->operands[1]);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "codegen/cpu/machine.h"
 #include "codegen/kernel/kernel.h"
 
 namespace gradplan::codegen::cpu {
@@ -9,6 +8,6 @@ namespace gradplan::codegen::cpu {
 /// fast in place. Afterwards neither has a guard, and the vector operand is contiguous within each panel.
 /// Copies that each tile makes for itself become stages ahead of the contraction. A copy that many tiles
 /// share is returned as a stage, to run before the kernel.
-std::optional<Stage> pack_operands(Program& program, Kernel& kernel, const Machine& machine);
+std::optional<Stage> pack_operands(Program& program, Kernel& kernel);
 
 }  // namespace gradplan::codegen::cpu

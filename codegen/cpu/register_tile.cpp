@@ -13,14 +13,17 @@ namespace {
 constexpr double kLatency = 8;
 constexpr double kLoopOverhead = 1;
 constexpr double kTransposeTimePerElement = 0.6;
+constexpr double kOutermostRowsPenalty = 1.05;
 constexpr int64_t kMaxVectors = 4;
+// One holds the broadcast element. Without a second, LLVM's scheduler spills sums.
+constexpr int64_t kSpareRegisters = 2;
 // More rows than this need more address registers than there are.
 constexpr int64_t kMaxRows = 14;
 
 /// The time of one reduction step on a block of registers, with a share of the traffic of its loads.
-double step_time(int64_t rows, int64_t vectors) {
+double step_time(int64_t rows, int64_t vectors, bool broadcasts) {
   const auto products = static_cast<double>(rows * vectors);
-  const auto loads = static_cast<double>(rows + vectors);
+  const auto loads = static_cast<double>(vectors + (broadcasts ? rows : 2 * rows * vectors));
   return std::max({products, loads, kLatency}) + 0.25 * loads + kLoopOverhead;
 }
 
@@ -41,26 +44,34 @@ class Chooser {
         lanes_(machine.vector_bytes / byte_size(stage.stores[0].value->dtype)) {}
 
   void consider(int64_t axis, const Expr* broadcast, const Expr* vector) {
-    if (stage_.axes[axis].reduced || depends_on_axis(broadcast, axis) || !depends_on_axis(vector, axis))
-      return;
+    const Index address = program_.address(broadcast);
+    const bool broadcasts = !depends_on_axis(broadcast, axis);
+    if (stage_.axes[axis].reduced || !depends_on_axis(vector, axis)) return;
+    if (!broadcasts && stride_along(address, axis) != 1) return;
     ir::Ints row_axes{kNone};
     for (int64_t other = 0; other < std::ssize(stage_.axes); ++other) {
       if (!stage_.axes[other].reduced && !depends_on_axis(vector, other)) row_axes.push_back(other);
     }
     // Among equals, rows that are close in memory win.
-    const Index address = program_.address(broadcast);
     std::ranges::stable_sort(row_axes, {},
                              [&](int64_t row) { return std::abs(stride_along(address, row).value_or(0)); });
 
     const double rearranging = rearranging_time(axis, vector);
     for (int64_t vectors = std::min(kMaxVectors, ceil_div(extent(axis), lanes_)); vectors > 0; --vectors) {
-      const int64_t rows = std::min(kMaxRows, (machine_.vector_registers - vectors - 1) / vectors);
+      const int64_t rows =
+          std::min(kMaxRows, (machine_.vector_registers - vectors - kSpareRegisters) / vectors);
       for (const int64_t inner : row_axes) {
         for (const int64_t outer : row_axes) {
           if (outer != kNone && (outer == inner || inner == kNone || 2 * extent(inner) > rows)) continue;
-          RegisterTile tile{axis, vectors, {inner, even_block(extent(inner), rows)}};
+          RegisterTile tile{axis, vectors, lanes_, {inner, even_block(extent(inner), rows)}};
           tile.outer = {outer, even_block(extent(outer), rows / tile.inner.count)};
-          if (const double time = rearranging + compute_time(tile); time < best_time_) {
+          // Rows from the outermost of several axes lie far apart, and that axis is the best one to cut into
+          // tiles.
+          const bool outermost =
+              row_axes.size() > 2 && (inner == row_axes.back() || outer == row_axes.back());
+          const double time =
+              rearranging + compute_time(tile, broadcasts) * (outermost ? kOutermostRowsPenalty : 1);
+          if (time < best_time_) {
             best_time_ = time;
             best = tile;
             best_operands = {broadcast, vector};
@@ -76,11 +87,11 @@ class Chooser {
  private:
   int64_t extent(int64_t axis) const { return axis == kNone ? 1 : stage_.axes[axis].extent; }
 
-  double compute_time(const RegisterTile& tile) const {
+  double compute_time(const RegisterTile& tile, bool broadcasts) const {
     const double plane = over_blocks(extent(tile.vector_axis), tile.vectors * lanes_, [&](int64_t columns) {
       return over_blocks(extent(tile.outer.axis), tile.outer.count, [&](int64_t outer) {
         return over_blocks(extent(tile.inner.axis), tile.inner.count, [&](int64_t inner) {
-          return step_time(outer * inner, ceil_div(columns, lanes_));
+          return step_time(outer * inner, ceil_div(columns, lanes_), broadcasts);
         });
       });
     });

@@ -36,10 +36,7 @@ class Scheduler {
       : program_(program), machine_(machine), is_private_(find_private_buffers(program)) {}
 
   void schedule(Kernel kernel) {
-    Stage& first = kernel.stages[0];
-    if (first.is_contraction) choose_register_tile(program_, first, machine_);
-    first.is_contraction = first.register_tile.has_value();
-    if (first.is_contraction) {
+    if (kernel.stages[0].is_contraction) {
       schedule_contraction(std::move(kernel));
       return;
     }
@@ -123,7 +120,7 @@ class Scheduler {
       kernel.stages.resize(1);
     }
     move_to_scratch(program_, kernel, is_private_, 2 * machine_.l2_bytes);
-    if (std::optional<Stage> shared = pack_operands(program_, kernel, machine_))
+    if (std::optional<Stage> shared = pack_operands(program_, kernel))
       schedule(kernel_of(program_, std::move(*shared)));
     program_.kernels.push_back(std::move(kernel));
     if (is_split) schedule(std::move(finish));
@@ -137,6 +134,10 @@ class Scheduler {
 }  // namespace
 
 void schedule(Program& program, std::vector<Stage> stages, const Machine& machine) {
+  for (Stage& stage : stages) {
+    if (stage.is_contraction) choose_register_tile(program, stage, machine);
+    stage.is_contraction = stage.register_tile.has_value();
+  }
   form_kernels(program, std::move(stages), kCpuTraits);
   Scheduler scheduler(program, machine);
   for (Kernel& kernel : std::exchange(program.kernels, {})) scheduler.schedule(std::move(kernel));

@@ -15,8 +15,6 @@ namespace {
 constexpr size_t kMaxStages = 12;
 // How many of a buffer's latest readers are tried as siblings.
 constexpr size_t kMaxSiblings = 3;
-// A contraction needs about this many rows in a tile to reuse what it loads.
-constexpr int64_t kContractionRows = 8;
 
 class KernelFormer {
  public:
@@ -82,7 +80,7 @@ class KernelFormer {
       if (!tried.insert(candidate.node).second || closed_.contains(candidate.node)) continue;
       if (writes(own, plan::Space::state) && writes(kernel, plan::Space::status)) continue;
       std::optional<Kernel> merged = share_loops(program_, kernel, stage);
-      if (!merged && candidate.is_producer && kernel.stages.size() < kMaxStages)
+      if (!merged && before.contains(candidate.node) && kernel.stages.size() < kMaxStages)
         merged = append_stage(kernel, stage);
       if (!merged || !is_gain(*merged, kernel, own) || graph_.reaches_any(candidate.node, before)) continue;
       kernel = std::move(*merged);
@@ -103,11 +101,7 @@ class KernelFormer {
     const ir::Ints granules = tile_granules(program_, kernel, traits_);
     int64_t tiles = 1;
     for (size_t i = 0; i < granules.size(); ++i) tiles *= ceil_div(kernel.grid[i].extent, granules[i]);
-    const Stage& first = kernel.stages[0];
-    const auto is_local = [](const Axis& axis) { return !axis.reduced && axis.grid_axis == kNone; };
-    return first.is_contraction && std::ranges::count_if(first.axes, is_local) < 2
-               ? ceil_div(tiles, kContractionRows)
-               : tiles;
+    return tiles;
   }
 
   bool is_gain(const Kernel& merged, const Kernel& first, const Kernel& second) const {

@@ -153,7 +153,17 @@ int64_t flops(const Stage& stage) {
 int64_t work(const Stage& stage) {
   constexpr int64_t kProductsPerUnit = 16;
   constexpr int64_t kOperationsPerUnit = 8;
-  if (stage.is_contraction) return ceil_div(stage.points(), kProductsPerUnit);
+  if (stage.is_contraction) {
+    // A thin product takes as long to move its tensors as to multiply them.
+    int64_t moved = 0;
+    for (const Access& access : accesses(stage)) {
+      int64_t elements = 1;
+      for (const Index& index : *access.indices)
+        elements = saturating_product(elements, index.range().high - index.range().low + 1);
+      moved += std::min(elements, stage.points());
+    }
+    return std::min(stage.points() / kProductsPerUnit + moved / 2 + 1, kMaxCount);
+  }
   const int64_t operations = std::ranges::count(stage.exprs(), Expr::Kind::apply, &Expr::kind);
   return saturating_product(stage.points(), 1 + operations / kOperationsPerUnit);
 }

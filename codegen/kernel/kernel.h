@@ -46,12 +46,16 @@ struct Store {
 struct RegisterTile {
   int64_t vector_axis = kNone;
   int64_t vectors = 1;
+  int64_t lanes = 1;  ///< In each vector.
   struct Rows {
     int64_t axis = kNone;
     int64_t count = 1;
   };
   Rows inner;
   Rows outer;  ///< Used when the inner axis is too short to fill the registers.
+
+  /// The positions along the vector axis.
+  int64_t panel() const { return vectors * lanes; }
 };
 
 /// A loop nest. At each point it first computes every value, then does every store.

@@ -89,6 +89,15 @@ ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::Tar
       }
     }
   }
+  if (const std::optional<RegisterTile>& registers = kernel.stages[0].register_tile) {
+    const auto hold_whole = [&](int64_t axis, int64_t block) {
+      const int64_t grid_axis = axis != kNone ? kernel.stages[0].axes[axis].grid_axis : kNone;
+      if (grid_axis != kNone) granules[grid_axis] = round_up(granules[grid_axis], block);
+    };
+    hold_whole(registers->vector_axis, registers->panel());
+    hold_whole(registers->inner.axis, registers->inner.count);
+    hold_whole(registers->outer.axis, registers->outer.count);
+  }
   return granules;
 }
 

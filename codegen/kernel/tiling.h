@@ -18,7 +18,7 @@ std::optional<Digit> leading_digit(const Indices& indices, int64_t axis);
 Kernel kernel_of(Program& program, Stage stage);
 
 /// The smallest tile worth having on each grid axis: whole vectors and cache lines where memory is contiguous
-/// along it, and otherwise one position.
+/// along it, whole register tiles, and otherwise one position.
 ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::TargetTraits& traits);
 
 /// The bytes that the stages of one tile pass to each other, if it covers `tile` positions of each grid axis.
