@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(gradplan VERSION 0.1.0 LANGUAGES C CXX)
 
-option(GRADPLAN_BUILD_TESTS "Build the tests and the simulated GPU" ON)
+option(GRADPLAN_BUILD_TESTS "Build the tests, the simulated GPU and the benchmarks" ON)
 option(GRADPLAN_REQUIRE_CUDA "Fail if the CUDA toolkit is missing, instead of building for the CPU only" OFF)
 option(GRADPLAN_WARNINGS_AS_ERRORS "Treat compiler warnings as errors" OFF)
 
@@ -19,4 +19,5 @@ add_subdirectory(tools)
 if(GRADPLAN_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(benchmarks)
 endif()

@@ -1,0 +1,1 @@
+"""The races that tools/benchmark runs."""
