@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "ir/ops/rules.h"
 
 namespace gradplan::ir {
@@ -6,11 +8,15 @@ namespace {
 // With fewer elements than this in each part, combining the parts costs more than it saves.
 constexpr int64_t kMinPartElements = 16;
 
-/// Two passes, since E[x^2] - E[x]^2 cancels when the mean is large.
+/// Two passes, since E[x^2] - E[x]^2 cancels when the mean is large. The first sum is then coarse too, so the
+/// second pass also measures what it lost.
 Moments two_pass_moments(Value x, const Ints& axes) {
   const Value average = mean(x, axes);
   const Value centered = x - spread(average, x.shape(), axes);
-  return {average, mean(centered * centered, axes)};
+  const Value variance = mean(centered * centered, axes);
+  const Value lost = mean(centered, axes);
+  // An infinite mean has nothing to correct, and would turn into NaN.
+  return {average + select(lt(abs(lost), std::numeric_limits<double>::infinity()), lost, 0.0), variance};
 }
 
 /// Batch statistics take the moments of each example first, so that both passes find it in cache, and then
