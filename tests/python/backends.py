@@ -3,12 +3,13 @@
 import json
 from typing import NamedTuple
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from programs import gradplan, gradplan_run, run
 
-BACKENDS = ["reference"]
+BACKENDS = ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 DTYPES = {
     torch.float32: "f32",

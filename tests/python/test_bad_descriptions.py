@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from programs import ROOT, run
+from programs import ROOT, gradplan
 
 GOOD = """{
   "format": 1,
@@ -177,9 +177,9 @@ EDITS += [('"neg"', node, 16, "extra", cause) for node, cause in UNUSED_NODES]
 def complaint(directory, text, *options):
     __tracebackhide__ = True
     (directory / "model.json").write_text(text)
-    (message,) = run(
-        "gradplan-reference", "model.json", *options, cwd=directory, status=1
-    ).stderr.splitlines()
+    process = gradplan("compile", "model.json", "-o", "model.gplan", *options, cwd=directory, status=1)
+    assert not (directory / "model.gplan").exists()
+    (message,) = process.stderr.splitlines()
     return message
 
 
