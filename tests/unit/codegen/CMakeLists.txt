@@ -1,3 +1,19 @@
 gradplan_unit_test(llvm_test SOURCES backend_test.cpp math_test.cpp LIBRARIES gp_llvm GTest::gmock)
 target_compile_definitions(llvm_test PRIVATE
   GRADPLAN_PTXAS="$<$<BOOL:${CUDAToolkit_FOUND}>:${CUDAToolkit_BIN_DIR}/ptxas>")
+
+# Compiles programs in process, runs them, and compares them with the interpreter.
+gradplan_library(gp_differential differential.cpp reference.cpp)
+target_compile_options(gp_differential PRIVATE -O1)
+target_link_libraries(gp_differential PUBLIC gp_codegen gp_runtime GTest::gtest)
+if(CUDAToolkit_FOUND)
+  add_dependencies(gp_differential simulator)
+  target_compile_definitions(gp_differential PRIVATE
+    SIMULATED_DRIVER="$<TARGET_FILE:simulated_cuda>"
+    SIMULATED_CUBLASLT="$<TARGET_FILE:simulated_cublaslt>")
+endif()
+
+gradplan_unit_test(random_program_test
+                   SOURCES random_program_test.cpp value_generator.cpp value_generator_shapes.cpp
+                   LIBRARIES gp_differential)
+gradplan_unit_test(schedule_test SOURCES schedule_test.cpp LIBRARIES gp_differential)

@@ -1,0 +1,176 @@
+#include "tests/unit/codegen/differential.h"
+
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+
+#include "ir/text/text.h"
+#include "passes/pipeline.h"
+#include "runtime/cpu/features.h"
+#include "runtime/instance.h"
+#include "runtime/plan/validate.h"
+
+namespace gradplan::test {
+namespace {
+
+constexpr int kMaxThreads = 3;
+
+/// Bytes that read as NaN, and that begin or end at a page which faults.
+class FencedMemory {
+ public:
+  FencedMemory(int64_t bytes, bool at_start) : mapped_bytes_(round_up(bytes, page()) + 2 * page()) {
+    void* pages = mmap(nullptr, mapped_bytes_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    internal_check(pages != MAP_FAILED, "cannot map {} bytes", mapped_bytes_);
+    mapped_ = static_cast<std::byte*>(pages);
+    const std::span open(mapped_ + page(), round_up(bytes, page()));
+    mprotect(open.data(), open.size(), PROT_READ | PROT_WRITE);
+    std::ranges::fill(open, std::byte{0xff});
+    view = at_start ? open.first(bytes) : open.last(bytes);
+  }
+  FencedMemory(const FencedMemory&) = delete;
+  FencedMemory& operator=(const FencedMemory&) = delete;
+  ~FencedMemory() { munmap(mapped_, mapped_bytes_); }
+
+  std::span<std::byte> view;
+
+ private:
+  static int64_t page() { return sysconf(_SC_PAGESIZE); }
+
+  int64_t mapped_bytes_;
+  std::byte* mapped_ = nullptr;
+};
+
+io::HostTensor to_host(const ir::Tensor& tensor) {
+  std::vector<double> values;
+  values.reserve(tensor.elements.size());
+  for (const ir::Scalar& element : tensor.elements)
+    values.push_back(element.real + static_cast<double>(element.integer));
+  return io::HostTensor::from_values(tensor.type, values);
+}
+
+ir::Tensor from_host(const io::HostTensor& host) {
+  ir::Tensor tensor(host.type);
+  for (int64_t i = 0; i < std::ssize(tensor.elements); ++i) {
+    ir::Scalar& element = tensor.elements[i];
+    if (host.type.dtype == DType::i64) {
+      std::memcpy(&element.integer, host.data.data() + i * sizeof(int64_t), sizeof(int64_t));
+    } else if (host.type.dtype == DType::boolean) {
+      element.integer = std::to_integer<int64_t>(host.data[i]);
+    } else {
+      element = ir::make_scalar(host.type.dtype, host.value(i));
+    }
+  }
+  return tensor;
+}
+
+struct Run {
+  std::map<std::string, io::HostTensor> tensors;
+  std::string failure;
+
+  bool operator==(const Run&) const = default;
+};
+
+Run run_plan(const std::shared_ptr<const plan::Plan>& plan, const Reference& reference, int threads) {
+  std::deque<FencedMemory> memory;
+  const auto allocate = [&](int64_t bytes) {
+    return memory.emplace_back(bytes, threads % 2 == 0).view.data();
+  };
+  runtime::Options options{.threads = threads};
+  if (plan->target == plan::Target::cpu) {
+    options.bound_arena = allocate(round_up(plan->arena_bytes, plan::alignment(plan->target)));
+    for (const auto& [name, tensor] : reference.state)
+      options.bound_state[name] = allocate(tensor.type.bytes());
+  }
+  runtime::Instance instance(plan, options);
+  for (const auto& [name, tensor] : reference.state) instance.write_state(name, to_host(tensor));
+
+  const plan::Variant& variant = plan->entries[0].variants[0];
+  std::vector<const void*> inputs;
+  for (const plan::Slot& slot : variant.inputs) {
+    const io::HostTensor host = to_host(reference.inputs.at(slot.name));
+    inputs.push_back(std::memcpy(allocate(slot.type.bytes()), host.data.data(), host.data.size()));
+  }
+  std::vector<void*> outputs;
+  for (const plan::Slot& slot : variant.outputs) outputs.push_back(allocate(slot.type.bytes()));
+
+  Run run;
+  try {
+    instance.run(0, 0, inputs, outputs);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const plan::Slot& slot = variant.outputs[i];
+      run.tensors[slot.name] =
+          io::HostTensor::from_strided(slot.type, static_cast<const std::byte*>(outputs[i]), slot.strides);
+    }
+  } catch (const runtime::DataError& error) {
+    const plan::Status& status = error.status();
+    run.failure = fmt::format("{} {} at position {}", variant.checks.at(status.check - 1).subject,
+                              status.value, status.position);
+  }
+  for (const auto& entry : reference.state) run.tensors[entry.first] = instance.read_state(entry.first);
+  return run;
+}
+
+void compile_and_compare(const std::string& text, const Reference& reference,
+                         const codegen::Options& target) {
+  const auto plan = std::make_shared<const plan::Plan>(codegen::compile(fused_module(text, target), target));
+  ASSERT_EQ(plan::find_fault(*plan).value_or(""), "");
+  const Run run = run_plan(plan, reference, 1);
+  ASSERT_EQ(run.failure, reference.outcome.failure);
+  ASSERT_EQ(run.tensors.size(), reference.outcome.tensors.size());
+  const double bound = run.failure.empty() ? reference.bound : 0;
+  for (const auto& [name, expected] : reference.outcome.tensors) {
+    if (reference.ill_conditioned.contains(name)) continue;
+    ASSERT_EQ(find_mismatch(from_host(run.tensors.at(name)), expected, bound), "") << "in " << name;
+  }
+  for (int threads = 2; target.target == plan::Target::cpu && threads <= kMaxThreads; ++threads)
+    ASSERT_TRUE(run_plan(plan, reference, threads) == run) << threads << " threads give other bits than 1";
+}
+
+std::vector<codegen::Options> find_targets() {
+  std::vector<codegen::Options> targets{{.arch = "x86-64-v3", .max_threads = kMaxThreads}};
+  if (std::ranges::all_of(std::array{"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+                          cpu_supports))
+    targets.push_back({.arch = "x86-64-v4", .max_threads = kMaxThreads});
+#ifdef SIMULATED_DRIVER
+  setenv("GRADPLAN_CUDA_DRIVER", SIMULATED_DRIVER, 1);
+  setenv("GRADPLAN_CUBLASLT", SIMULATED_CUBLASLT, 1);
+  targets.push_back({.target = plan::Target::cuda, .arch = "sm_80"});
+#endif
+  return targets;
+}
+
+}  // namespace
+
+std::string program_text(const std::function<void(ir::Module&, ir::Builder&)>& build) {
+  ir::Module module;
+  ir::Builder builder(module.add_function("step"));
+  build(module, builder);
+  return ir::print(module, {.locations = false});
+}
+
+ir::Module fused_module(const std::string& text, const codegen::Options& target) {
+  ir::Module module = ir::parse(text, "test.gpir");
+  passes::run_pipeline(module, codegen::traits_of(target.target));
+  return module;
+}
+
+const std::vector<codegen::Options>& runnable_targets() {
+  static const std::vector<codegen::Options> targets = find_targets();
+  return targets;
+}
+
+void expect_matches(const std::string& text, const Reference& reference, const codegen::Options& target) {
+  SCOPED_TRACE(target.arch);
+  try {
+    compile_and_compare(text, reference, target);
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << error.what();
+  }
+}
+
+}  // namespace gradplan::test

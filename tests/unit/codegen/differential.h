@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "codegen/compile.h"
+#include "ir/builder.h"
+#include "tests/unit/codegen/reference.h"
+
+namespace gradplan::test {
+
+/// The text of a module with one function, `step`.
+std::string program_text(const std::function<void(ir::Module&, ir::Builder&)>& build);
+
+/// The module after the whole pipeline.
+ir::Module fused_module(const std::string& text, const codegen::Options& target);
+
+/// Each CPU architecture that this machine can run, and CUDA if the simulator is built.
+const std::vector<codegen::Options>& runnable_targets();
+
+/// Fails the test unless the compiled program does what the reference did, stays within its buffers, and
+/// gives the same bits for 1, 2 and 3 threads.
+void expect_matches(const std::string& text, const Reference& reference, const codegen::Options& target);
+
+}  // namespace gradplan::test

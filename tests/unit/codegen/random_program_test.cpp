@@ -1,0 +1,181 @@
+// Random programs, compiled for each target and compared with the interpreter.
+// GRADPLAN_TEST_PROGRAMS sets how many there are, and GRADPLAN_TEST_SEED the first one's seed.
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "ir/axes.h"
+#include "ir/text/text.h"
+#include "tests/unit/codegen/differential.h"
+#include "tests/unit/codegen/value_generator.h"
+
+namespace gradplan::test {
+namespace {
+
+using namespace ir;
+
+constexpr uint64_t kDefaultPrograms = 200;
+// A large contraction takes about as long to test as this many programs.
+constexpr int64_t kProgramsPerContraction = 25;
+
+class ProgramGenerator {
+ public:
+  ProgramGenerator(Module& module, Builder& builder, uint64_t seed, bool large)
+      : module_(module), draw_(module, builder, seed, large) {}
+
+  void build() {
+    Value root = draw_.make(draw_.any_type(), draw_.between(1, 5));
+    emit(root);
+    for (int64_t order = draw_.one_of({0, 0, 1, 1, 2}); order > 0 && is_float(root.dtype()); --order)
+      root = add_gradients(root);
+    for (int64_t more = draw_.between(0, 2); more > 0; --more)
+      emit(draw_.make(any_value().type(), draw_.between(0, 2)));
+    if (draw_.chance(0.6)) add_writes();
+    for (int64_t checks = draw_.one_of({0, 0, 0, 1, 1, 2}); checks > 0; --checks) add_check(checks);
+    if (draw_.chance(0.5)) emit(any_value());
+  }
+
+  /// What follows a contraction shares its tiles.
+  void build_around_contraction() {
+    const Value product = draw_.make_large_contraction();
+    if (draw_.chance(0.5)) emit(product);
+    Value y = softplus(product) + draw_.make(product.type(), 0);
+    if (draw_.chance(0.3)) y = transpose(y, draw_.permutation(y.rank()));
+    if (y.rank() > 0 && draw_.chance(0.5)) emit(reduce_sum(y, {draw_.between(0, y.rank() - 1)}));
+    if (draw_.chance(0.7)) {
+      emit(y);
+    } else {
+      const Value state = draw_.new_state(y.type());
+      write(state->name, state + y);
+    }
+  }
+
+ private:
+  Value any_value() { return draw_.one_of(draw_.values()); }
+  void emit(Value value) { output(fmt::format("y{}", outputs_++), value); }
+
+  /// Gives a function of one of the gradients, to differentiate again.
+  Value add_gradients(Value root) {
+    Values inputs;
+    for (const Value value : draw_.values()) {
+      const bool is_leaf = value.is(kInput) || value.is(kRead);
+      if (is_float(value.dtype()) && draw_.chance(is_leaf ? 0.6 : 0.05)) inputs.push_back(value);
+    }
+    if (inputs.empty()) return root;
+    const Value cotangent = draw_.chance(0.2) ? full_like(root, 1) : draw_.make(root.type(), 0);
+    const Values gradients = grad({root}, inputs, {cotangent});
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i].is(kRead) && written_.insert(inputs[i]->name).second) {
+        write(inputs[i]->name, draw_.keep(inputs[i] - gradients[i] * 0.5));
+      } else {
+        emit(draw_.keep(gradients[i]));
+      }
+    }
+    return sin(draw_.one_of(gradients));
+  }
+
+  /// Sharing brings in other state, new values, and views of the state itself.
+  void add_writes() {
+    if (draw_.chance(0.4)) {
+      const TensorType type = any_value().type();
+      draw_.keep(draw_.new_state(type));
+      draw_.keep(draw_.new_state(type));
+    }
+    if (draw_.chance(0.3)) module_.state.push_back({"unread", any_value().type()});
+    for (const StateVariable& variable : std::vector(module_.state)) {
+      if (draw_.chance(0.8) && written_.insert(variable.name).second)
+        write(variable.name, draw_.make(variable.type, draw_.between(0, 2)));
+    }
+  }
+
+  void add_check(int64_t number) {
+    const TensorType type{draw_.one_of({DType::i64, DType::i32, DType::u8}), any_value().shape()};
+    const Value integers = draw_.make_exact(type, draw_.one_of({0, 0, 0, 1}));
+    const int64_t limit = draw_.one_of({7, 8, 100});
+    check(integers, limit, draw_.chance(0.4) ? Ints{7} : Ints{}, fmt::format("index{}", number));
+  }
+
+  Module& module_;
+  ValueGenerator draw_;
+  std::set<std::string> written_;
+  int64_t outputs_ = 0;
+};
+
+std::string random_program(uint64_t seed, bool large) {
+  return program_text([&](Module& module, Builder& builder) {
+    ProgramGenerator generator(module, builder, seed, large);
+    large ? generator.build_around_contraction() : generator.build();
+  });
+}
+
+uint64_t setting(const char* name, uint64_t otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::stoull(text) : otherwise;
+}
+
+/// Prints a note if generated code, or the compiler, ends the process while it lives.
+class CrashNote {
+ public:
+  explicit CrashNote(const std::string& note) {
+    current = &note;
+    for (const int signal : kSignals) std::signal(signal, report);
+  }
+  CrashNote(const CrashNote&) = delete;
+  CrashNote& operator=(const CrashNote&) = delete;
+  ~CrashNote() {
+    for (const int signal : kSignals) std::signal(signal, SIG_DFL);
+  }
+
+ private:
+  static void report(int signal) {
+    std::ignore = ::write(STDERR_FILENO, current->data(), current->size());
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+  }
+
+  static constexpr std::array kSignals{SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
+  static inline const std::string* current = nullptr;
+};
+
+void test_programs(bool large) {
+  const uint64_t first = setting("GRADPLAN_TEST_SEED", 0);
+  const auto programs = static_cast<int64_t>(setting("GRADPLAN_TEST_PROGRAMS", kDefaultPrograms));
+  const auto count = static_cast<uint64_t>(ceil_div(programs, large ? kProgramsPerContraction : 1));
+  size_t tensors = 0;
+  size_t ill_conditioned = 0;
+  for (uint64_t seed = first; seed < first + count; ++seed) {
+    const std::string text = random_program(seed, large);
+    const std::string note = fmt::format("GRADPLAN_TEST_SEED={}\n{}", seed, text);
+    const CrashNote crash_note(note);
+    SCOPED_TRACE(note);
+    Reference reference = run_reference(text, seed);
+    reference.ill_conditioned = find_ill_conditioned(text, reference);
+    for (const codegen::Options& target : runnable_targets()) expect_matches(text, reference, target);
+    tensors += reference.outcome.tensors.size();
+    ill_conditioned += reference.ill_conditioned.size();
+  }
+  fmt::print("Compared {} of {} tensors\n", tensors - ill_conditioned, tensors);
+  if (count >= kDefaultPrograms) {
+    EXPECT_LT(ill_conditioned * 20, tensors) << "too many are ill-conditioned";
+  }
+}
+
+TEST(RandomPrograms, MatchTheInterpreter) { test_programs(false); }
+
+TEST(RandomPrograms, MatchAroundLargeContractions) { test_programs(true); }
+
+TEST(RandomPrograms, UseEveryOp) {
+  // Only passes make these.
+  std::set<const OpDef*> used{&kFused, &kYield, &kReport, &kWindowSum};
+  for (uint64_t seed = 0; seed < kDefaultPrograms; ++seed) {
+    const Module module = parse(random_program(seed, false), "test.gpir");
+    for (const auto& op : module.functions.front()->body) used.insert(op->def);
+  }
+  for (const OpDef* def : all_op_defs()) EXPECT_TRUE(used.contains(def)) << def->name;
+}
+
+}  // namespace
+}  // namespace gradplan::test
