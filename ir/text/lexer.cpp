@@ -17,6 +17,12 @@ bool is_blank(char c) { return c == ' ' || c == '\t' || c == '\r'; }
 
 bool is_plain_name(std::string_view name) { return !name.empty() && std::ranges::all_of(name, is_name_char); }
 
+bool is_word(std::string_view name) {
+  return is_plain_name(name) && !is_digit(name[0]) && name != "inf" && name != "nan";
+}
+
+bool is_numbered(std::string_view name) { return std::ranges::all_of(name, is_digit); }
+
 Lexer::Lexer(std::string_view text, std::string file) : rest_(text), file_(std::move(file)) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   if (rest_.starts_with(kByteOrderMark)) rest_.remove_prefix(kByteOrderMark.size());
@@ -36,7 +42,7 @@ Token Lexer::scan() {
   if (is_digit(first) || first == '-') return {number, scan_while(is_number_char), line_};
   if (is_name_char(first)) {
     std::string text = scan_while(is_name_char);
-    return {text == "inf" || text == "nan" ? number : word, std::move(text), line_};
+    return {is_word(text) ? word : number, std::move(text), line_};
   }
   rest_.remove_prefix(1);
   if (first == '\n') return {newline, "", line_++};

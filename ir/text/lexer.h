@@ -25,6 +25,10 @@ struct Token {
 
 /// Whether a name can follow % or @ with no quotes.
 bool is_plain_name(std::string_view name);
+/// Whether `name` can be written with neither a sigil nor quotes.
+bool is_word(std::string_view name);
+/// Whether `name` is only digits, like the %7 that stands for a value without a name.
+bool is_numbered(std::string_view name);
 
 /// Splits text IR into tokens, one ahead of the parser. Throws UserError.
 class Lexer {

@@ -42,9 +42,10 @@ class Parser {
  private:
   [[noreturn]] void fail(std::string_view expected) const {
     const Token& found = lexer_.peek();
-    const bool ended = found.kind == Kind::newline || found.kind == Kind::end;
     user_error(lexer_.location(), "expected {}, but found {}", expected,
-               ended ? "the end of the line" : quote(found.text));
+               found.kind == Kind::end       ? "the end of the file"
+               : found.kind == Kind::newline ? "the end of the line"
+                                             : quote(found.text));
   }
 
   bool at(std::string_view text) const {
@@ -150,7 +151,9 @@ class Parser {
     if (accept("sizes")) {
       require("(");
       parse_list(")", [&] {
-        int64_t& size = function.sizes[take(Kind::word, "a size's name")];
+        int64_t& size =
+            function
+                .sizes[take(lexer_.peek().kind == Kind::string ? Kind::string : Kind::word, "a size's name")];
         require("=");
         size = parse_integer();
       });
@@ -177,7 +180,7 @@ class Parser {
 
   void define(const std::string& name, Value value, const Location& at) {
     user_check(values_.emplace(name, value).second, at, "%{} is defined twice", name);
-    if (!parse_number<uint64_t>(name)) value->name = name;
+    if (!is_numbered(name)) value->name = name;
   }
 
   Value parse_value() {

@@ -33,10 +33,14 @@ class FunctionPrinter {
     std::string outputs;
     for (const auto& op : function.body) {
       if (!op->is(kInput)) continue;
-      append_item(inputs, define(op->result(), op->attributes.text("name")) + ": " + to_string(op->type()));
+      const std::string& name = op->attributes.text("name");
+      taken_.insert(name);
+      names_[op->result()] = spell_name('%', name);
+      append_item(inputs, names_[op->result()] + ": " + to_string(op->type()));
     }
     std::string sizes;
-    for (const auto& [name, size] : function.sizes) append_item(sizes, fmt::format("{} = {}", name, size));
+    for (const auto& [name, size] : function.sizes)
+      append_item(sizes, fmt::format("{} = {}", is_word(name) ? name : quote(name), size));
     out_ += fmt::format("func {}({}){} {{\n", spell_name('@', function.name), inputs,
                         sizes.empty() ? "" : " sizes(" + sizes + ")");
     print(function.body, "  ");
@@ -60,7 +64,8 @@ class FunctionPrinter {
     }
   }
 
-  const std::string& define(Value value, const std::string& hint) {
+  const std::string& define(Value value) {
+    const std::string hint = is_numbered(value->name) ? "" : value->name;
     std::string name = hint;
     while (name.empty() || !taken_.insert(name).second) {
       name = hint.empty() ? std::to_string(next_suffix_[hint]++)
@@ -89,7 +94,7 @@ class FunctionPrinter {
     std::string results;
     std::string types;
     for (const Value result : op.all_results()) {
-      append_item(results, define(result, result->name));
+      append_item(results, define(result));
       append_item(types, to_string(result.type()) +
                              (result->layout.empty() ? "" : " layout" + to_string(result->layout)));
     }
