@@ -41,7 +41,7 @@ Status run_check(const Op& check, Value checked, int64_t number, const Status& o
           select(failed, first, otherwise.position), select(failed, value, otherwise.value)};
 }
 
-/// Builds the status and its reports, and returns whether it is clear.
+/// Builds the status and its reports, and returns the status.
 Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks) {
   Builder& builder = rewriter.builder();
   builder.location = checks.back()->location;
@@ -64,17 +64,31 @@ Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks) {
                  {"limit", check.attributes.at("limit")},
                  {"subject", check.attributes.at("subject")}});
   }
-  // Reading the word itself puts its store before every update.
-  const Value clear = eq(reshape(slice_axis(word, 0, 0, 1), {}), 0.0);
-  clear->name = "status.clear";
-  return clear;
+  return word;
 }
+
+/// Text IR may have its reports already, but nothing says that its writes wait for them. Its status is
+/// copied, as it may also be an input or an output.
+Value repeat_reports(Rewriter& rewriter, const std::vector<const Op*>& reports) {
+  Builder& builder = rewriter.builder();
+  builder.location = reports[0]->location;
+  const Value old = rewriter[reports[0]->operands[0]];
+  const Value word = apply(kReshape, {old}, {}, old.type());
+  word->name = "status";
+  for (const Op* report : reports) {
+    builder.location = report->location;
+    builder.add_like(*report, {word});
+  }
+  return word;
+}
+
+bool is_check(const Op& op) { return op.is(kCheck) || op.is(kReport); }
 
 /// The ops that the checks depend on.
 std::unordered_set<const Op*> needed_by_checks(const Block& body) {
   std::unordered_set<const Op*> needed;
   for (const auto& op : std::views::reverse(body)) {
-    if (op->is(kCheck) || needed.contains(op.get()))
+    if (is_check(*op) || needed.contains(op.get()))
       for_each_use(*op, [&](Value x) { needed.insert(&x.op()); });
   }
   return needed;
@@ -87,7 +101,7 @@ void commit(Function& function) {
   std::map<std::string, const Op*> reads;
   ValueMap<const Op*> first_writes;
   for (const auto& op : function.body) {
-    if (op->is(kCheck)) checks.push_back(op.get());
+    if (is_check(*op)) checks.push_back(op.get());
     if (op->is(kRead)) reads[op->attributes.text("state")] = op.get();
     if (op->is(kWrite)) first_writes.emplace(op->operands[0], op.get());
   }
@@ -100,7 +114,11 @@ void commit(Function& function) {
     if (op->is(kInput) || op->is(kRead)) early.insert(op.get());
     if (early.contains(op.get())) rewriter.rewrite(*op);
   }
-  const Value clear = report_checks(rewriter, checks);
+  const Value status =
+      checks[0]->is(kCheck) ? report_checks(rewriter, checks) : repeat_reports(rewriter, checks);
+  // Reading the status itself puts its store before every update.
+  const Value clear = eq(reshape(slice_axis(status, 0, 0, 1), {}), 0.0);
+  clear->name = "status.clear";
 
   const auto guard = [&](const Op& write, Value value) {
     const std::string& state = write.attributes.text("state");
@@ -110,7 +128,7 @@ void commit(Function& function) {
   };
   std::unordered_set<const Op*> guarded;
   for (const auto& op : rewriter.old_body()) {
-    if (op->is(kCheck) || early.contains(op.get())) continue;
+    if (is_check(*op) || early.contains(op.get())) continue;
     if (op->is(kWrite) && !guarded.contains(op.get())) {
       builder.location = op->location;
       write(op->attributes.text("state"), guard(*op, rewriter[op->operands[0]]));
