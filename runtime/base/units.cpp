@@ -42,7 +42,7 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
     *bytes *= std::pow(rest == "B" ? 1000.0 : 1024.0, static_cast<double>(power + 1));
   }
   if (!bytes || *bytes >= 0x1p63) return std::nullopt;
-  return static_cast<int64_t>(*bytes);
+  return std::llround(*bytes);  // 4.1 * 1e6 is just below 4100000.
 }
 
 std::string format_quantity(double value) { return scaled(value, 1000, {"", " k", " M", " G", " T", " P"}); }

@@ -18,8 +18,8 @@ struct ModelArguments {
   std::string path;
   std::string target;
   std::string arch;
-  std::string memory_budget;
-  std::string max_threads;
+  std::optional<std::string> memory_budget;
+  std::optional<std::string> max_threads;
   std::vector<std::string> sizes;
 };
 
@@ -47,11 +47,14 @@ void add_model_options(CLI::App& command, ModelArguments& arguments) {
       ->type_name("NAME=N[,N...]")
       ->allow_extra_args(false);
   command
-      .add_option("--memory-budget", arguments.memory_budget, "Refuse a plan that needs more, such as 2GiB")
+      .add_option_function<std::string>(
+          "--memory-budget", [&](const std::string& text) { arguments.memory_budget = text; },
+          "Refuse a plan that needs more, such as 2GiB")
       ->type_name("BYTES");
   command
-      .add_option("--max-threads", arguments.max_threads,
-                  "The most CPU threads that may run it (default: the available cores)")
+      .add_option_function<std::string>(
+          "--max-threads", [&](const std::string& text) { arguments.max_threads = text; },
+          "The most CPU threads that may run it (default: the available cores)")
       ->type_name("N");
 }
 
@@ -76,18 +79,18 @@ commands::Model parse_model(const ModelArguments& arguments) {
   const bool is_cuda =
       arguments.target == "cuda" || (arguments.target.empty() && arguments.arch.starts_with("sm_"));
   model.options = {is_cuda ? plan::Target::cuda : plan::Target::cpu, arguments.arch, available_cores()};
-  if (!arguments.max_threads.empty()) {
-    model.options.max_threads = parse_number<int64_t>(arguments.max_threads).value_or(0);
+  if (arguments.max_threads) {
+    model.options.max_threads = parse_number<int64_t>(*arguments.max_threads).value_or(0);
     if (model.options.max_threads < 1 || model.options.max_threads > kMaxThreads) {
       throw CLI::ValidationError("--max-threads", fmt::format("'{}' is not a whole number from 1 to {}",
-                                                              arguments.max_threads, kMaxThreads));
+                                                              *arguments.max_threads, kMaxThreads));
     }
   }
-  if (!arguments.memory_budget.empty()) {
-    model.memory_budget = parse_bytes(arguments.memory_budget);
+  if (arguments.memory_budget) {
+    model.memory_budget = parse_bytes(*arguments.memory_budget);
     if (!model.memory_budget) {
       throw CLI::ValidationError("--memory-budget", fmt::format("'{}' is not a size such as 512MiB or 2GB",
-                                                                arguments.memory_budget));
+                                                                *arguments.memory_budget));
     }
   }
   for (const std::string& size : arguments.sizes) model.sizes.push_back(parse_size(size, model.path));
