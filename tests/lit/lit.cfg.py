@@ -19,7 +19,7 @@ config.test_exec_root = str(BUILD_DIR / "tests" / "lit")
 config.substitutions.append(("%{root}", str(ROOT)))
 
 llvm_bin = Path(cmake_setting("LLVM_DIR")).resolve().parents[2] / "bin"  # FileCheck, not and split-file.
-folders = [BUILD_DIR / "bin", BUILD_DIR / "tests" / "bin", llvm_bin]
+folders = [BUILD_DIR / "bin", BUILD_DIR / "tests" / "bin", ROOT / "tests" / "lit" / "Inputs", llvm_bin]
 if ptxas := cuda_tool("ptxas"):
     config.available_features.update({"cuda", "ptxas"})
     folders.append(ptxas.parent)

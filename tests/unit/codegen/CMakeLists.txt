@@ -17,3 +17,4 @@ gradplan_unit_test(random_program_test
                    SOURCES random_program_test.cpp value_generator.cpp value_generator_shapes.cpp
                    LIBRARIES gp_differential)
 gradplan_unit_test(schedule_test SOURCES schedule_test.cpp LIBRARIES gp_differential)
+gradplan_unit_test(index_test SOURCES index_test.cpp LIBRARIES gp_kernel)

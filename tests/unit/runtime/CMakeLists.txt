@@ -14,3 +14,4 @@ if(CUDAToolkit_FOUND)
     SIMULATED_DRIVER="$<TARGET_FILE:simulated_cuda>"
     SIMULATED_CUBLASLT="$<TARGET_FILE:simulated_cublaslt>")
 endif()
+gradplan_unit_test(units_test SOURCES units_test.cpp LIBRARIES gp_base)

@@ -1,0 +1,132 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+#include <vector>
+
+namespace gradplan::ir {
+
+/// One op in text form, and the range that its float inputs are drawn from.
+struct DerivativeCase {
+  std::string inputs;
+  std::string op;
+  double low = -1;
+  double high = 1;
+};
+
+/// Each convolution of the trio, with each geometry.
+inline void add_convolutions(std::vector<DerivativeCase>& cases) {
+  struct Geometry {
+    std::string x, weight, y, attributes;
+  };
+  // clang-format off
+  const std::vector<Geometry> geometries{
+      {"2,2,5", "3,2,3", "2,3,3", "stride = [1], dilation = [1], padding = [0], groups = 1"},
+      {"1,2,7", "2,2,3", "1,2,4", "stride = [2], dilation = [1], padding = [1], groups = 1"},
+      {"1,4,8", "2,2,3", "1,2,4", "stride = [2], dilation = [2], padding = [2], groups = 2"},
+      {"1,1,13", "2,1,4", "1,2,3", "stride = [3], dilation = [2], padding = [1], groups = 1"},
+      {"1,2,9", "1,2,2", "1,1,2", "stride = [4], dilation = [1], padding = [-1], groups = 1"},
+      {"2,1,2", "1,1,3", "2,1,3", "stride = [3], dilation = [1], padding = [4], groups = 1"},
+      {"1,2,5,4", "4,1,3,2", "1,4,3,2", "stride = [2,1], dilation = [1,2], padding = [1,0], groups = 2"},
+      {"1,1,3,4,3", "2,1,2,2,1", "1,2,2,2,2", "stride = [1,2,2], dilation = [1,1,1], padding = [0,0,0], groups = 1"}};
+  // clang-format on
+  for (const Geometry& g : geometries) {
+    const auto add = [&](const std::string& op, const std::string& a, const std::string& b,
+                         const std::string& r) {
+      cases.push_back({"%a: f64[" + a + "], %b: f64[" + b + "]",
+                       "%r = " + op + " %a, %b {" + g.attributes + "} : f64[" + r + "]"});
+    };
+    add("conv", g.x, g.weight, g.y);
+    add("conv_input_grad", g.y, g.weight, g.x);
+    add("conv_weight_grad", g.x, g.y, g.weight);
+  }
+}
+
+inline std::vector<DerivativeCase> derivative_cases() {
+  const std::string matrix = "%a: f64[3,4]";
+  const std::string cube = "%a: f64[2,3,4]";
+  const std::string pair = "%a: f64[3,4], %b: f64[3,4]";
+  // clang-format off
+  std::vector<DerivativeCase> cases{
+      {pair, "%r = div %a, %b", 0.5, 2},
+      {pair, "%r = div %a, %b", -2, -0.5},
+      {pair, "%r = pow %a, %b", 0.5, 2},
+      {matrix, "%r = pow %a, 3.0"},
+      {matrix, "%r = pow %a, 2.0"},
+      {matrix, "%r = pow %a, -0.5", 0.5, 2},
+      {matrix, "%r = pow 2.5, %a"},
+      {matrix, "%r = mul %a, %a"},
+      {matrix, "%r = maximum %a, %a"},
+      {"%c: bool[3,4], " + pair, "%r = select %c, %a, %b"},
+      {"%c: bool[3,4], " + matrix, "%r = select %c, 0.5, %a"},
+      {"%a: f32[3,4]", "%r = convert %a : f64[3,4]"},
+      {matrix, "%r = convert %a : f64[3,4]"},
+
+      {"%a: f64[]", "%r = broadcast %a {axes = []} : f64[2,3]"},
+      {matrix, "%r = broadcast %a {axes = [0,2]} : f64[3,2,4,2]"},
+      {cube, "%r = reshape %a : f64[4,1,6]"},
+      {"%a: f64[1,1]", "%r = reshape %a : f64[]"},
+      {matrix, "%r = transpose %a {permutation = [1,0]}"},
+      {cube, "%r = transpose %a {permutation = [1,2,0]}"},
+      {matrix, "%r = slice %a {start = [1,0], stop = [3,3], step = [1,1]}"},
+      {"%a: f64[7,6]", "%r = slice %a {start = [1,2], stop = [7,5], step = [2,5]}"},
+      {matrix, "%r = pad %a {low = [1,0], high = [0,2], interior = [0,0], value = 0.0}"},
+      {matrix, "%r = pad %a {low = [2,1], high = [1,0], interior = [1,2], value = 0.75}"},
+      {"%a: f64[3,1], %b: f64[3,4], %c: f64[3,2]", "%r = concat %a, %b, %c {axis = 1}"},
+      {pair, "%r = concat %a, %b, %a {axis = 0}"},
+
+      {"%a: f64[3,2], %b: f64[2,4]", R"(%r = dot %a, %b {equation = "ik,kj->ij"})"},
+      {"%a: f64[2,3], %b: f64[4,2]", R"(%r = dot %a, %b {equation = "ki,jk->ji"})"},
+      {"%a: f64[2,3,4], %b: f64[4,2,2]", R"(%r = dot %a, %b {equation = "bik,kbj->jbi"})"},
+      {"%a: f64[2,3,4], %b: f64[4,3]", R"(%r = dot %a, %b {equation = "ikl,lk->i"})"},
+      {"%a: f64[3], %b: f64[4]", R"(%r = dot %a, %b {equation = "i,j->ij"})"},
+      {"%a: f64[], %b: f64[4]", R"(%r = dot %a, %b {equation = ",j->j"})"},
+      {pair, R"(%r = dot %a, %b {equation = "ij,ij->"})"},
+      {pair, R"(%r = dot %a, %b {equation = "ij,ij->ji"})"},
+      {matrix, R"(%r = dot %a, %a {equation = "ik,jk->ij"})"},
+
+      {"%a: f64[2,6]", "%r = window %a {axis = 1, size = 2, stride = 2, dilation = 1}"},
+      {"%a: f64[6,2]", "%r = window %a {axis = 0, size = 3, stride = 1, dilation = 1}"},
+      {"%a: f64[12]", "%r = window %a {axis = 0, size = 3, stride = 3, dilation = 2}"},
+      {"%a: f64[4,2,3]", "%r = window_sum %a {axis = 0, size = 3, stride = 1, dilation = 1} : f64[6,2]"},
+      {"%a: f64[3,3]", "%r = window_sum %a {axis = 0, size = 3, stride = 3, dilation = 2} : f64[12]"},
+      {matrix, "%r = resample %a {axis = 0, starts = [0,1,3,4,6], indices = [0,0,1,1,1,2], "
+               "weights = [1.0,0.5,0.5,1.0,0.25,0.75]}"},
+      // An empty row, an index that repeats, and one that no row uses.
+      {matrix, "%r = resample %a {axis = 1, starts = [0,3,3,4], indices = [3,0,3,1], weights = [0.5,-1.0,2.0,1.5]}"},
+      {"%a: f64[2,4,4]", "%r, %tap = max_pool %a {size = [2,2], stride = [2,2], dilation = [1,1]}"},
+      {"%a: f64[6,5]", "%r, %tap = max_pool %a {size = [3,2], stride = [2,1], dilation = [1,2]}"},
+      {"%a: f64[2,7]", "%r, %tap = max_pool %a {size = [2], stride = [3], dilation = [1]}"},
+
+      {matrix + ", %label: u8[3]", "%r = cross_entropy %a, %label {axis = 1}"},
+      {cube + ", %label: i64[2,4]", "%r = cross_entropy %a, %label {axis = 1}"},
+      // Some of these labels name no class.
+      {"%a: f64[2,9], %label: i32[9]", "%r = cross_entropy %a, %label {axis = 0}"},
+      // Large enough for the moments to be taken example by example.
+      {"%a: f64[3,2,16]", "%r, %variance = moments %a {axes = [0,2]}"},
+      {"%a: f64[3,2,16]", "%r = normalize %a {axes = [0,2], epsilon = 1e-5}"}};
+  // clang-format on
+  for (const std::string op :
+       {"neg", "abs", "exp", "expm1", "tanh", "logistic", "erf", "sin", "cos", "relu", "softplus"}) {
+    cases.push_back({matrix, "%r = " + op + " %a", -2, 2});
+  }
+  for (const std::string op : {"sqrt", "rsqrt", "log", "log1p"})
+    cases.push_back({matrix, "%r = " + op + " %a", 0.5, 3});
+  for (const std::string op : {"add", "sub", "mul", "maximum", "minimum"})
+    cases.push_back({pair, "%r = " + op + " %a, %b"});
+  for (const std::string axes : {"[1]", "[0,2]", "[0,1,2]"}) {
+    for (const std::string op : {"reduce_sum", "reduce_max", "reduce_min", "vector_norm"})
+      cases.push_back({cube, fmt::format("%r = {} %a {{axes = {}}}", op, axes)});
+    cases.push_back({cube, "%r, %variance = moments %a {axes = " + axes + "}"});
+    cases.push_back({cube, "%r = normalize %a {epsilon = 0.1, axes = " + axes + "}"});
+  }
+  for (const std::string op : {"softmax", "log_softmax"}) {
+    for (const int axis : {0, 1, 2})
+      cases.push_back({cube, fmt::format("%r = {} %a {{axis = {}}}", op, axis)});
+  }
+  add_convolutions(cases);
+  return cases;
+}
+
+}  // namespace gradplan::ir
