@@ -188,6 +188,7 @@ class Parser {
     const std::string name = take(Kind::value, "a value such as %x");
     if (const auto found = values_.find(name); found != values_.end()) return found->second;
     std::vector<std::string> names;
+    names.reserve(values_.size());
     for (const auto& entry : values_) names.push_back(entry.first);
     user_error(at, "%{} is not defined{}", name, did_you_mean(name, names));
   }

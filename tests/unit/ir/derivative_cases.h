@@ -34,8 +34,8 @@ inline void add_convolutions(std::vector<DerivativeCase>& cases) {
   for (const Geometry& g : geometries) {
     const auto add = [&](const std::string& op, const std::string& a, const std::string& b,
                          const std::string& r) {
-      cases.push_back({"%a: f64[" + a + "], %b: f64[" + b + "]",
-                       "%r = " + op + " %a, %b {" + g.attributes + "} : f64[" + r + "]"});
+      cases.push_back({fmt::format("%a: f64[{}], %b: f64[{}]", a, b),
+                       fmt::format("%r = {} %a, %b {{{}}} : f64[{}]", op, g.attributes, r)});
     };
     add("conv", g.x, g.weight, g.y);
     add("conv_input_grad", g.y, g.weight, g.x);
