@@ -14,8 +14,9 @@ using Ints = std::vector<int64_t>;
 using Reals = std::vector<double>;
 using Attribute = std::variant<int64_t, double, std::string, Ints, Reals>;
 
-/// In the order of Attribute's alternatives, then `number` for an integer or a real.
-enum class AttributeKind : uint8_t { integer, real, text, ints, reals, number };
+/// In the order of Attribute's alternatives, then `number` for an integer or a real, and `numbers` for a list
+/// of either.
+enum class AttributeKind : uint8_t { integer, real, text, ints, reals, number, numbers };
 
 /// An op's compile-time arguments. The getters expect what the op's definition declares.
 class Attributes {

@@ -42,6 +42,25 @@ struct Store {
   const ir::OpDef* combine = nullptr;
 };
 
+/// A reduction that makes a whole line of results in one walk along its terms, in order. It reads back the
+/// line as it goes.
+struct Walk {
+  enum class Kind : uint8_t {
+    /// Each result starts as `initial`, and the terms whose `destination` it is are combined into it, or else
+    /// replace it. A tile may own any part of the line.
+    scatter,
+    /// The results are the positions of the first terms in a stable sort. Both axes count as reduced.
+    ascending,
+    descending,
+  };
+
+  Kind kind = Kind::scatter;
+  int64_t term_axis = kNone;
+  int64_t line_axis = kNone;
+  const Expr* destination = nullptr;  ///< An i64, which may be off the line.
+  const Expr* initial = nullptr;
+};
+
 /// The block of a contraction's result that stays in registers: rows x vectors.
 struct RegisterTile {
   int64_t vector_axis = kNone;
@@ -64,6 +83,7 @@ struct Stage {
   Location origin;
   std::vector<Axis> axes;
   std::vector<Store> stores;
+  std::optional<Walk> walk;  ///< If set, it has one store, whose value is the term.
   /// It has one store, the sum of products of two loads with affine addresses.
   bool is_contraction = false;
   std::optional<RegisterTile> register_tile;
