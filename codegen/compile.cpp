@@ -47,7 +47,12 @@ class Compilation {
     for (const Unit& unit : units_) {
       text += fmt::format("{}// entry {}\n", text.empty() ? "" : "\n", ir::quote(unit.entry));
       for (size_t i = 0; i < unit.program.kernels.size(); ++i) {
-        text += print(unit.program, unit.program.kernels[i], plan_.kernels[unit.kernel_numbers[i]].name);
+        const Kernel& kernel = unit.program.kernels[i];
+        if (const std::optional<LoopMark>& mark = kernel.mark()) {
+          text += mark->opens ? fmt::format("repeat {} times\n", mark->trips) : "end repeat\n";
+        } else {
+          text += print(unit.program, kernel, plan_.kernels[unit.kernel_numbers[i]].name);
+        }
       }
     }
     return text;
@@ -104,7 +109,8 @@ class Compilation {
     } else {
       cpu::schedule(program, std::move(stages), machine_);
     }
-    for (const Kernel& kernel : program.kernels) unit.kernel_numbers.push_back(number_of(program, kernel));
+    for (const Kernel& kernel : program.kernels)
+      unit.kernel_numbers.push_back(kernel.mark() ? kNone : number_of(program, kernel));
     plan_.arena_bytes =
         std::max(plan_.arena_bytes, plan_memory(program, unit.kernel_numbers, plan::alignment(plan_.target)));
 

@@ -18,16 +18,49 @@ plan::Buffer describe(const Buffer& buffer, int64_t first_launch) {
           .origin = buffer.origin};
 }
 
+/// Ends the loop at the latest launch. What it reads from before must last through every trip.
+void close_loop(plan::Variant& variant, plan::Loop& loop) {
+  loop.end = std::ssize(variant.launches);
+  for (plan::Buffer& buffer : variant.buffers) {
+    if (buffer.first < loop.first && buffer.last >= loop.first) buffer.last = loop.end - 1;
+  }
+}
+
+/// What a loop leaves for later, it builds up over all of its trips.
+void start_stacks_early(plan::Variant& variant) {
+  for (const plan::Loop& loop : variant.loops) {
+    for (plan::Buffer& buffer : variant.buffers) {
+      if (buffer.first < loop.end && buffer.last >= loop.end)
+        buffer.first = std::min(buffer.first, loop.first);
+    }
+  }
+}
+
 void add_launches(Program& program, const ir::Ints& kernel_numbers) {
   plan::Variant& variant = program.variant;
   std::map<BufferId, int64_t> numbers;
-  for (int64_t time = 0; time < std::ssize(program.kernels); ++time) {
-    const Kernel& kernel = program.kernels[time];
-    plan::Launch launch{.kernel = kernel_numbers[time],
+  std::vector<size_t> open_loops;
+  for (size_t i = 0; i < program.kernels.size(); ++i) {
+    const Kernel& kernel = program.kernels[i];
+    const int64_t time = std::ssize(variant.launches);
+    if (kernel.mark() && kernel.mark()->opens) {
+      open_loops.push_back(variant.loops.size());
+      variant.loops.push_back({time, time, kernel.mark()->trips});
+      continue;
+    }
+    if (kernel.mark()) {
+      close_loop(variant, variant.loops[open_loops.back()]);
+      open_loops.pop_back();
+      continue;
+    }
+    plan::Launch launch{.kernel = kernel_numbers[i],
                         .arguments = arguments(program, kernel),
                         .product = kernel.product,
                         .origin = main_stage(kernel).origin};
-    for (const Stage& stage : kernel.stages) launch.flops += flops(stage);
+    for (const Stage& stage : kernel.stages) {
+      launch.flops += flops(stage);
+      launch.recomputed_flops += std::min(stage.recomputed_flops, flops(stage));
+    }
     for (plan::Argument& argument : launch.arguments) {
       const auto [known, is_new] = numbers.emplace(argument.buffer, variant.buffers.size());
       if (is_new) variant.buffers.push_back(describe(program.buffers[argument.buffer], time));
@@ -45,6 +78,7 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
 
 int64_t plan_memory(Program& program, const ir::Ints& kernel_numbers, int64_t alignment) {
   add_launches(program, kernel_numbers);
+  start_stacks_early(program.variant);
   std::vector<plan::Buffer>& buffers = program.variant.buffers;
   std::vector<passes::Lifetime> lifetimes;
   lifetimes.reserve(buffers.size());

@@ -4,9 +4,10 @@
 
 namespace gradplan::codegen {
 
-/// Completes the program's variant: a launch of `kernel_numbers[i]` for each kernel i, the lifetime of each
-/// buffer, an offset for each one in the arena, and the commit point. Two buffers share bytes only if the
-/// last launch that touches one comes before the first that touches the other. Returns the arena's size.
+/// Completes the program's variant: a launch of `kernel_numbers[i]` for each kernel i, the loops, the
+/// lifetime of each buffer, an offset for each one in the arena, and the commit point. Two buffers share
+/// bytes only if the last launch that touches one comes before the first that touches the other. Returns the
+/// arena's size.
 int64_t plan_memory(Program& program, const ir::Ints& kernel_numbers, int64_t alignment);
 
 }  // namespace gradplan::codegen

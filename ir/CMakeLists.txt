@@ -17,6 +17,7 @@ gradplan_library(gp_ir
   ops/pooling.cpp
   ops/random.cpp
   ops/reduction.cpp
+  ops/regions.cpp
   ops/rules.cpp
   ops/sliding.cpp
   text/graphviz.cpp

@@ -6,7 +6,7 @@
 
 namespace gradplan::ir {
 
-Builder::Builder(Function& function) : function_(function), block_(&function.body) {
+Builder::Builder(Function& function) : function_(function), block_(&function.body), open_blocks_{block_} {
   internal_check(function.builder == nullptr, "a builder is already open on @{}", function.name);
   function.builder = this;
 }
@@ -21,14 +21,21 @@ Values Builder::add(const OpDef& def, Values operands, Attributes attributes,
   return append(std::move(op));
 }
 
-Values Builder::add_with_region(const OpDef& def, const std::function<Values()>& body) {
-  auto op = std::make_unique<Op>(Op{.def = &def});
+Values Builder::add_with_regions(const OpDef& def, const std::vector<RegionBody>& bodies, Values operands,
+                                 Attributes attributes) {
+  auto op = std::make_unique<Op>(
+      Op{.def = &def, .operands = std::move(operands), .attributes = std::move(attributes)});
+  op->regions.resize(bodies.size());
   const Location own_location = location;
-  Block* const outer = std::exchange(block_, &op->regions.emplace_back());
-  Values yielded = body();
-  location = own_location;
-  add(kYield, std::move(yielded));
-  block_ = outer;
+  for (size_t i = 0; i < bodies.size(); ++i) {
+    Block* const outer = std::exchange(block_, &op->regions[i]);
+    open_blocks_.push_back(block_);
+    Values yielded = bodies[i]();
+    location = own_location;
+    add(kYield, std::move(yielded));
+    open_blocks_.pop_back();
+    block_ = outer;
+  }
   return append(std::move(op));
 }
 

@@ -23,12 +23,17 @@ class Builder {
   Values add(const OpDef& def, Values operands, Attributes attributes = {},
              std::optional<TensorType> type = std::nullopt);
 
-  /// Builds an op with one region: `body` builds its ops and returns the values to yield.
-  Values add_with_region(const OpDef& def, const std::function<Values()>& body);
+  /// Builds a region's ops, and returns the values to yield.
+  using RegionBody = std::function<Values()>;
+  /// Builds an op with regions.
+  Values add_with_regions(const OpDef& def, const std::vector<RegionBody>& bodies, Values operands = {},
+                          Attributes attributes = {});
 
   /// Builds an op like `op` on other operands.
   Values add_like(const Op& op, Values operands);
 
+  /// The function's body, then each region that is open within it.
+  const std::vector<const Block*>& open_blocks() const { return open_blocks_; }
   /// Where new ops go.
   const Block& block() const { return *block_; }
 
@@ -40,6 +45,7 @@ class Builder {
 
   Function& function_;
   Block* block_;
+  std::vector<const Block*> open_blocks_;
 };
 
 }  // namespace gradplan::ir

@@ -1,6 +1,7 @@
 #include "ir/interpreter.h"
 
 #include "ir/ops/rules.h"
+#include "ir/regions.h"
 
 namespace gradplan::ir {
 namespace {
@@ -44,11 +45,50 @@ class Interpreter {
       values_[op.result()] = op.def->evaluate(op, operands);
     } else if (op.def->body) {
       run_composite(op, operands);
-    } else if (op.is(kFused)) {
-      run(op.regions.front());
-      values_[op.result()] = values_.at(op.regions.front().back()->operands[0]);
+    } else if (!op.regions.empty()) {
+      std::vector<Tensor> results = run_regions(op, operands);
+      for (size_t i = 0; i < op.results.size(); ++i) values_[op.result(i)] = std::move(results[i]);
     } else {
       run_boundary(op, operands);
+    }
+  }
+
+  std::vector<Tensor> run_region(const Block& region, std::vector<Tensor> arguments = {}) {
+    for (size_t i = 0; i < arguments.size(); ++i) values_[region[i]->result()] = std::move(arguments[i]);
+    run(region);
+    std::vector<Tensor> yielded;
+    for (const Value value : yielded_by(region)) yielded.push_back(values_.at(value));
+    return yielded;
+  }
+
+  std::vector<Tensor> run_regions(const Op& op, Tensors operands) {
+    if (op.is(kCond)) return run_region(op.regions[operands[0]->elements[0].integer != 0 ? 0 : 1]);
+    if (!op.is(kCustomVjp) && !op.is(kScan)) return run_region(op.regions[0]);
+    const int64_t passed = op.attributes.integer(op.is(kScan) ? "carried" : "outputs");
+    std::vector<Tensor> results;
+    for (int64_t i = 0; i < std::ssize(op.results); ++i)
+      results.push_back(i < passed ? *operands[i] : Tensor(op.results[i].type));
+    for (int64_t trip = 0; op.is(kScan) && trip < op.attributes.integer("trips"); ++trip) {
+      run_trip(op, operands,
+               op.attributes.integer("reverse") != 0 ? op.attributes.integer("trips") - 1 - trip : trip,
+               results);
+    }
+    return results;
+  }
+
+  void run_trip(const Op& scan, Tensors operands, int64_t row, std::vector<Tensor>& results) {
+    const int64_t carried = scan.attributes.integer("carried");
+    std::vector<Tensor> arguments(results.begin(), results.begin() + carried);
+    for (int64_t i = carried; i < std::ssize(operands); ++i) {
+      std::vector<Scalar>& elements = arguments.emplace_back(scan.regions[0][i]->type()).elements;
+      std::copy_n(operands[i]->elements.begin() + row * std::ssize(elements), elements.size(),
+                  elements.begin());
+    }
+    const std::vector<Tensor> yielded = run_region(scan.regions[0], std::move(arguments));
+    for (int64_t i = 0; i < std::ssize(yielded); ++i) {
+      const std::vector<Scalar>& elements = yielded[i].elements;
+      std::ranges::copy(elements,
+                        results[i].elements.begin() + (i < carried ? 0 : row * std::ssize(elements)));
     }
   }
 

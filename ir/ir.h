@@ -26,6 +26,7 @@ struct Result {
   TensorType type;
   std::string name;  ///< A hint for people. It need not be unique.
   Ints layout;       ///< If the value is stored: its axes from outermost to innermost. Empty means row-major.
+  bool is_recomputed = false;  ///< It repeats earlier work to save memory. For reports only.
 };
 
 /// A handle to a Result. The null handle stands for "none", which autodiff reads as a symbolic zero.

@@ -5,6 +5,7 @@
 
 #include "ir/ops.h"
 #include "ir/ops/rules.h"
+#include "ir/regions.h"
 #include "support/suggest.h"
 
 namespace gradplan::ir {
@@ -51,9 +52,12 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kAdd,
                                               &kAnd,
                                               &kArgmax,
+                                              &kArgument,
                                               &kBroadcast,
                                               &kCheck,
+                                              &kCheckpoint,
                                               &kConcat,
+                                              &kCond,
                                               &kConstant,
                                               &kConv,
                                               &kConvInputGrad,
@@ -61,6 +65,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kConvert,
                                               &kCos,
                                               &kCrossEntropy,
+                                              &kCustomVjp,
                                               &kDiv,
                                               &kDot,
                                               &kEq,
@@ -101,6 +106,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kResample,
                                               &kReshape,
                                               &kRsqrt,
+                                              &kScan,
                                               &kSelect,
                                               &kShiftLeft,
                                               &kShiftRight,
@@ -114,9 +120,11 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kSub,
                                               &kTanh,
                                               &kTranspose,
+                                              &kVariable,
                                               &kVectorNorm,
                                               &kWindow,
                                               &kWindowSum,
+                                              &kWithGradientOf,
                                               &kWrite,
                                               &kXor,
                                               &kYield};
@@ -133,7 +141,7 @@ Types infer_types(const Op& op) {
   const OpDef& def = *op.def;
   expect(def.operands == kVariadic || std::ssize(op.operands) == def.operands, op,
          "takes {} operand(s), but has {}", def.operands, op.operands.size());
-  expect(op.regions.size() == (op.is(kFused) ? 1 : 0), op, "cannot have {} region(s)", op.regions.size());
+  expect(std::ssize(op.regions) == def.regions, op, "cannot have {} region(s)", op.regions.size());
   check_attributes(op);
   if (def.declares_type) {
     expect(op.results.size() == 1, op, "needs one result, with its type");

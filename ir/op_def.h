@@ -38,6 +38,7 @@ struct OpDef {
   std::vector<AttributeSpec> attributes;
   /// The result types are given when the op is built, and `infer` checks them.
   bool declares_type = false;
+  int regions = 0;
 
   /// Checks operands and attributes, and gives the result types. Throws UserError.
   std::function<Types(const Op&)> infer;

@@ -7,6 +7,7 @@
 #include <unordered_set>
 
 #include "ir/ops/rules.h"
+#include "ir/regions.h"
 #include "support/suggest.h"
 
 namespace gradplan::ir {
@@ -20,13 +21,22 @@ class FunctionVerifier {
  public:
   explicit FunctionVerifier(const StateByName& state) : state_(state) {}
 
-  void verify_block(const Block& block, bool is_region) {
-    for (const auto& op : block) {
+  /// `owner` is the op that the block is a region of, or null.
+  void verify_block(const Block& block, const Op* owner) {
+    const size_t arguments = owner != nullptr ? arguments_of(block).size() : 0;
+    for (size_t i = 0; i < block.size(); ++i) {
+      const auto& op = block[i];
       verify_types(*op);
       if (op->is(kYield)) {
-        expect(is_region && op == block.back(), *op, "must be the last op of a region");
-      } else if (op->def->kind == OpKind::effect || op->is(kInput) || op->is(kRead) || op->is(kGrad)) {
-        expect(!is_region, *op, "cannot be in a region");
+        expect(owner != nullptr && op == block.back(), *op, "must be the last op of a region");
+      } else if (op->is(kArgument)) {
+        expect(i < arguments && !owner->is(kFused), *op,
+               "must be at the start of a region that takes arguments");
+      } else if (op->is(kCheck) || op->is(kGrad) || !op->regions.empty()) {
+        expect(owner == nullptr || !owner->is(kFused), *op, "cannot be in a fused region");
+        verify_boundary(*op);
+      } else if (op->def->kind == OpKind::effect || op->is(kInput) || op->is(kRead)) {
+        expect(owner == nullptr, *op, "cannot be in a region");
         verify_boundary(*op);
       }
       in_scope_.insert(op.get());
@@ -41,7 +51,7 @@ class FunctionVerifier {
     for (const Value operand : op.operands) {
       expect(in_scope_.contains(&operand.op()), op, "uses a value that is not defined before it");
     }
-    for (const Block& region : op.regions) verify_block(region, true);
+    for (const Block& region : op.regions) verify_block(region, &op);
     const Types types = infer_types(op);
     expect(types.size() == op.results.size(), op, "has {} results, not {}", types.size(), op.results.size());
     for (size_t i = 0; i < types.size(); ++i) {
@@ -112,7 +122,7 @@ void verify(const Module& module) {
   std::map<std::string, Interface> signatures;
   for (const auto& function : module.functions) {
     FunctionVerifier verifier(state);
-    verifier.verify_block(function->body, false);
+    verifier.verify_block(function->body, nullptr);
     const Interface& first = signatures.try_emplace(function->name, verifier.signature()).first->second;
     const auto is_output = [](const auto& entry) { return entry.first == kOutput.name; };
     user_check(std::ranges::equal(first | std::views::filter(is_output),

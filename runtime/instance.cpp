@@ -94,7 +94,7 @@ std::string Instance::trace_json() const { return trace_->to_json(*plan_); }
 
 io::HostTensor Instance::read_state(std::string_view name) {
   const size_t index = find_state(*plan_, name);
-  const auto& [variable, strides] = plan_->state[index];
+  const auto& [variable, strides, initial] = plan_->state[index];
   const TensorType& type = variable.type;
   io::HostTensor laid_out{type, std::vector<std::byte>(spanned_bytes(type, strides))};
   executor_->read_state(index, laid_out.data);

@@ -43,6 +43,7 @@ void schedule(Program& program, std::vector<Stage> stages) {
                [&](const Stage& stage) { return match_library_product(program, stage).has_value(); });
   const std::vector<bool> is_private = find_private_buffers(program);
   for (Kernel& kernel : program.kernels) {
+    if (kernel.mark()) continue;
     if (const auto match =
             kernel.stages.size() == 1 ? match_library_product(program, kernel.stages[0]) : std::nullopt) {
       kernel.product = match->product;

@@ -6,9 +6,15 @@
 
 namespace gradplan::codegen {
 
-int64_t Dependencies::add_node() {
+int64_t Dependencies::add_node(bool is_barrier) {
+  const int64_t node = std::ssize(successors_);
   successors_.emplace_back();
-  return std::ssize(successors_) - 1;
+  if (barrier_ >= 0) add_edge(barrier_, node);
+  if (is_barrier) {
+    for (int64_t earlier = barrier_ + 1; earlier < node; ++earlier) add_edge(earlier, node);
+    barrier_ = node;
+  }
+  return node;
 }
 
 void Dependencies::add_edge(int64_t before, int64_t after) {

@@ -9,7 +9,10 @@ namespace gradplan::codegen {
 /// What must run before what. Nodes count from 0, and the graph has no cycle.
 class Dependencies {
  public:
-  int64_t add_node();
+  /// A barrier comes after every earlier node, and before every later one.
+  int64_t add_node(bool is_barrier = false);
+  /// The latest barrier, or -1.
+  int64_t barrier() const { return barrier_; }
   /// Does nothing if the two are one node.
   void add_edge(int64_t before, int64_t after);
   /// Whether a path from `from` ends at another node that is in `targets`.
@@ -19,6 +22,7 @@ class Dependencies {
 
  private:
   std::vector<std::set<int64_t>> successors_;
+  int64_t barrier_ = -1;
 };
 
 }  // namespace gradplan::codegen

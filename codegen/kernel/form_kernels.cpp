@@ -21,6 +21,11 @@ class KernelFormer {
   KernelFormer(Program& program, const passes::TargetTraits& traits) : program_(program), traits_(traits) {}
 
   void add(Stage stage, bool alone) {
+    if (stage.mark) {
+      graph_.add_node(true);
+      kernels_.push_back({.stages = {std::move(stage)}});
+      return;
+    }
     const std::vector<Access> touched = accesses(stage);
     std::set<int64_t> before;
     for (const Access& access : touched) {
@@ -77,6 +82,7 @@ class KernelFormer {
     std::set<int64_t> tried;
     for (const Candidate& candidate : candidates(stage)) {
       Kernel& kernel = kernels_[candidate.node];
+      if (candidate.node < graph_.barrier()) continue;
       if (!tried.insert(candidate.node).second || closed_.contains(candidate.node)) continue;
       if (writes(own, plan::Space::state) && writes(kernel, plan::Space::status)) continue;
       std::optional<Kernel> merged = share_loops(program_, kernel, stage);
@@ -127,11 +133,12 @@ void remove_unread_stores(Program& program) {
   for (Kernel& kernel : std::views::reverse(program.kernels)) {
     for (Stage& stage : std::views::reverse(kernel.stages)) {
       std::erase_if(stage.stores, [&](const Store& store) {
-        return program.buffers[store.buffer].space == plan::Space::arena && !read.contains(store.buffer);
+        const Buffer& buffer = program.buffers[store.buffer];
+        return buffer.space == plan::Space::arena && !buffer.is_carried && !read.contains(store.buffer);
       });
       for (const Access& access : accesses(stage)) read.insert(access.buffer);
     }
-    std::erase_if(kernel.stages, [](const Stage& stage) { return stage.stores.empty(); });
+    std::erase_if(kernel.stages, [](const Stage& stage) { return stage.stores.empty() && !stage.mark; });
   }
   std::erase_if(program.kernels, [](const Kernel& kernel) { return kernel.stages.empty(); });
 }
@@ -142,7 +149,7 @@ void form_kernels(Program& program, std::vector<Stage> stages, const passes::Tar
                   const std::function<bool(const Stage&)>& stands_alone) {
   KernelFormer former(program, traits);
   for (Stage& stage : stages) {
-    const bool alone = stands_alone && stands_alone(stage);
+    const bool alone = stands_alone && !stage.mark && stands_alone(stage);
     former.add(std::move(stage), alone);
   }
   former.finish();

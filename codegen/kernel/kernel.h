@@ -19,6 +19,7 @@ struct Buffer {
   bool is_scratch = false;  ///< It lives within one tile, and `space` does not apply.
   int64_t slot = 0;         ///< Which state, input or output; or where in the constants.
   Location origin;
+  bool is_carried = false;  ///< It passes a value from one trip of a loop to the next.
 
   int64_t bytes() const;
   /// Its axes from the largest stride to the smallest.
@@ -77,6 +78,12 @@ struct RegisterTile {
   int64_t panel() const { return vectors * lanes; }
 };
 
+/// The start or end of a run of kernels that repeats. Nothing moves across it.
+struct LoopMark {
+  bool opens = false;
+  int64_t trips = 0;
+};
+
 /// A loop nest. At each point it first computes every value, then does every store.
 struct Stage {
   std::string label;  ///< The op that it was made for.
@@ -87,6 +94,8 @@ struct Stage {
   /// It has one store, the sum of products of two loads with affine addresses.
   bool is_contraction = false;
   std::optional<RegisterTile> register_tile;
+  std::optional<LoopMark> mark;  ///< If set, the stage does nothing else.
+  int64_t recomputed_flops = 0;  ///< The part of flops() that repeats earlier work.
 
   int64_t points() const;
   /// Every expression, operands first.
@@ -115,6 +124,7 @@ struct Kernel {
   std::vector<BufferId> product_arguments;
 
   int64_t tiles() const;
+  const std::optional<LoopMark>& mark() const { return stages.front().mark; }
 };
 
 /// One function on its way to a plan variant.

@@ -1,10 +1,13 @@
 #include "codegen/kernel/lower.h"
 
+#include <algorithm>
 #include <map>
+#include <utility>
 
 #include "codegen/kernel/stage_builder.h"
 #include "codegen/kernel/update_in_place.h"
 #include "ir/ops.h"
+#include "ir/regions.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -42,6 +45,8 @@ class FunctionLowering {
       const Value root = op.regions[0].back()->operands[0];
       const BufferId buffer = compute(root, add_temporary(op.result(), root.op().def->name));
       context_.buffers[op.result()] = buffer;
+    } else if (op.is(ir::kScan)) {
+      lower_scan(op);
     } else if (op.is(ir::kRead)) {
       context_.buffers[op.result()] = state_buffer(op);
     } else if (op.is(ir::kWrite)) {
@@ -58,6 +63,60 @@ class FunctionLowering {
       variant.checks.push_back(
           {given.text("subject"), given.ints("shape"), given.integer("limit"), op.location});
     }
+  }
+
+  /// The carried values are to the body what state is to a function. Rows and stacks are copied, which fuses
+  /// away wherever a map reads or makes them.
+  void lower_scan(const Op& scan) {
+    const ir::Block& body = scan.regions[0];
+    const int64_t carried = scan.attributes.integer("carried");
+    const int64_t trips = scan.attributes.integer("trips");
+    const bool reverse = scan.attributes.integer("reverse") != 0;
+    for (int64_t i = 0; i < std::ssize(scan.results); ++i) {
+      const BufferId buffer = context_.buffers[scan.result(i)] =
+          add_temporary(scan.result(i), i < carried ? "carried" : "stack");
+      if (i >= carried) continue;
+      program_.buffers[buffer].is_carried = true;
+      context_.buffers[body[i]->result()] = buffer;
+      stages_.push_back(copy_stage(program_, context_.buffers.at(scan.operands[i]), buffer));
+    }
+    const BufferId counter = set_counter(scan, number(reverse ? trips - 1 : 0));
+    program_.buffers[counter].is_carried = true;
+    const Expr* trip = program_.load(counter, {});
+    const Index row = program_.pool.bounded(trip, {0, trips - 1});
+
+    std::vector<Stage> outer_stages = std::exchange(stages_, {});
+    for (int64_t i = carried; i < std::ssize(scan.operands); ++i) {
+      const BufferId buffer = context_.buffers[body[i]->result()] = add_temporary(body[i]->result(), "row");
+      stages_.push_back(copy_stage(program_, context_.buffers.at(scan.operands[i]), buffer, row));
+    }
+    for (size_t i = scan.operands.size(); i + 1 < body.size(); ++i) lower(*body[i]);
+    std::vector<Update> updates;
+    for (int64_t i = 0; i < std::ssize(scan.results); ++i) {
+      const Update update{context_.buffers.at(ir::yielded_by(body)[i]), context_.buffers.at(scan.result(i))};
+      if (i < carried) {
+        updates.push_back(update);
+      } else {
+        stages_.push_back(copy_stage(program_, update.next, update.state, row));
+      }
+    }
+    updates.push_back(
+        {set_counter(scan, program_.pool.apply(ir::kAdd, DType::i32, {trip, number(reverse ? -1 : 1)})),
+         counter});
+    update_in_place(program_, stages_, updates);
+
+    outer_stages.push_back({.label = "scan", .origin = scan.location, .mark = LoopMark{true, trips}});
+    std::ranges::move(stages_, std::back_inserter(outer_stages));
+    outer_stages.push_back({.label = "scan", .origin = scan.location, .mark = LoopMark{false, trips}});
+    stages_ = std::move(outer_stages);
+  }
+
+  const Expr* number(int64_t value) { return program_.pool.constant(DType::i32, {.integer = value}); }
+
+  BufferId set_counter(const Op& scan, const Expr* value) {
+    const BufferId counter = program_.add_temporary("trip", {DType::i32, {}}, scan.location);
+    stages_.push_back({.label = "count", .origin = scan.location, .stores = {{counter, {}, value}}});
+    return counter;
   }
 
   BufferId add_temporary(Value value, std::string_view fallback_name) {

@@ -16,23 +16,29 @@ bool reads_only_own_point(const Stage& stage, BufferId state) {
   });
 }
 
-Stage copy_stage(Program& program, const Update& update) {
-  const Buffer& shadow = program.buffers[update.next];
-  Stage stage{.label = "copy", .origin = shadow.origin};
-  Indices at;
-  for (const int64_t size : shadow.type.shape) at.push_back(program.add_axis(stage, {size}));
-  stage.stores.push_back({update.state, at, program.load(update.next, at)});
+}  // namespace
+
+Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& row) {
+  const Shape& source = program.buffers[from].type.shape;
+  const Shape& target = program.buffers[to].type.shape;
+  Stage stage{.label = "copy", .origin = program.buffers[from].origin};
+  Indices at{row};
+  for (const int64_t size : source.size() < target.size() ? source : target)
+    at.push_back(program.add_axis(stage, {size}));
+  const auto last = [&](size_t count) { return Indices(at.end() - static_cast<int64_t>(count), at.end()); };
+  stage.stores.push_back({to, last(target.size()), program.load(from, last(source.size()))});
   return stage;
 }
-
-}  // namespace
 
 void update_in_place(Program& program, std::vector<Stage>& stages, const std::vector<Update>& updates) {
   Dependencies graph;
   std::map<BufferId, int64_t> writers;
   std::map<BufferId, std::set<int64_t>> readers;
+  int64_t depth = 0;
   for (const Stage& stage : stages) {
-    const int64_t node = graph.add_node();
+    // The stages of a loop are in their final order already.
+    const int64_t node = graph.add_node(stage.mark || depth > 0);
+    if (stage.mark) depth += stage.mark->opens ? 1 : -1;
     for (const Access& access : accesses(stage)) {
       if (access.writes) {
         writers[access.buffer] = node;
@@ -51,7 +57,7 @@ void update_in_place(Program& program, std::vector<Stage>& stages, const std::ve
       in_place[update.next] = update.state;
       stages[writer].stores[0].buffer = update.state;
     } else {
-      stages.push_back(copy_stage(program, update));
+      stages.push_back(copy_stage(program, update.next, update.state));
       const int64_t copier = graph.add_node();
       graph.add_edge(writer, copier);
       writer = copier;

@@ -13,7 +13,10 @@ struct Update {
 /// Gets each update into its state, and reorders `stages` so that every reader of the old value comes first.
 /// The stage that computes the update writes the state itself, unless one of those readers needs its result
 /// or it reads the old value at other points; then the temporary stays as a shadow, and a later stage copies
-/// it. Before this, each buffer is written by at most one stage, and no stage writes state.
+/// it. Before this, no stage writes the state, and each update has one writer, which is in no loop.
 void update_in_place(Program& program, std::vector<Stage>& stages, const std::vector<Update>& updates);
+
+/// A stage that copies a whole buffer. If one of the two has an axis more, it is that one's `row`.
+Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& row = {});
 
 }  // namespace gradplan::codegen

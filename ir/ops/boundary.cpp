@@ -134,13 +134,13 @@ const OpDef kStopGradient{.name = "stop_gradient",
                           .evaluate = [](const Op&, Tensors operands) { return *operands[0]; }};
 
 // Its region computes one value without storing any other.
-const OpDef kFused{.name = "fused", .kind = OpKind::structure, .operands = 0, .infer = [](const Op& op) {
-                     const Block& region = op.regions.front();
-                     expect(
-                         !region.empty() && region.back()->is(kYield) && region.back()->operands.size() == 1,
-                         op, "the region must end by yielding one value");
-                     return types_of(region.back()->operands);
-                   }};
+const OpDef kFused{
+    .name = "fused", .kind = OpKind::structure, .operands = 0, .regions = 1, .infer = [](const Op& op) {
+      const Block& region = op.regions.front();
+      expect(!region.empty() && region.back()->is(kYield) && region.back()->operands.size() == 1, op,
+             "the region must end by yielding one value");
+      return types_of(region.back()->operands);
+    }};
 
 const OpDef kYield{.name = "yield", .kind = OpKind::effect, .operands = kVariadic, .infer = no_results};
 

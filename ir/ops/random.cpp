@@ -43,9 +43,8 @@ Values random_body(const Op& op, const Values& operands) {
   Builder& builder = operands[0].builder();
   const Words seed = words_of(operands[0]);
   const Words call_key = threefry(seed, words_of(operands[1]));
-  const Value stream =
-      constant(builder, {DType::i64, {}}, Scalar{.integer = op.attributes.integer("stream")});
-  const Words key = threefry(call_key, words_of(stream));
+
+  const Words key = threefry(call_key, words_of(operands[2]));
 
   const int64_t count = op.type().elements();
   const bool narrow = count <= INT32_MAX;
@@ -60,8 +59,7 @@ Values random_body(const Op& op, const Values& operands) {
 
 const OpDef kRandom{.name = "random",
                     .kind = OpKind::composite,
-                    .operands = 2,
-                    .attributes = {{"stream", AttributeKind::integer}},
+                    .operands = 3,
                     .declares_type = true,
                     .infer =
                         [](const Op& op) {
@@ -72,7 +70,8 @@ const OpDef kRandom{.name = "random",
                     .body = random_body};
 
 Value random(Value seed, Value counter, int64_t stream, const Shape& shape) {
-  return apply(kRandom, {seed, counter}, {{"stream", stream}}, TensorType{DType::f32, shape});
+  const Value number = constant(seed.builder(), seed.type(), Scalar{.integer = stream});
+  return apply(kRandom, {seed, counter, number}, {}, TensorType{DType::f32, shape});
 }
 
 }  // namespace gradplan::ir

@@ -13,6 +13,8 @@ namespace {
 
 using Kind = Token::Kind;
 
+constexpr size_t kMaxRegionDepth = 32;
+
 /// A value, or a bare number that still needs a type.
 using ParsedOperand = std::variant<Value, Attribute>;
 
@@ -251,20 +253,16 @@ class Parser {
     return operands;
   }
 
-  Values parse_region(const OpDef& def) {
-    user_check(!in_region_, lexer_.location(), "a fused region cannot hold another");
-    in_region_ = true;
+  Values parse_region() {
+    user_check(builder_->open_blocks().size() <= kMaxRegionDepth, lexer_.location(),
+               "regions nest more than {} deep", kMaxRegionDepth);
     require("{");
-    const Values results = builder_->add_with_region(def, [&] {
-      for (end_line(); !accept("yield"); end_line()) parse_statement();
-      Values yielded;
-      parse_items([&] { yielded.push_back(parse_value()); });
-      return yielded;
-    });
+    for (end_line(); !accept("yield"); end_line()) parse_statement();
+    Values yielded;
+    if (lexer_.peek().kind == Kind::value) parse_items([&] { yielded.push_back(parse_value()); });
     end_line();
     require("}");
-    in_region_ = false;
-    return results;
+    return yielded;
   }
 
   void parse_location() {
@@ -295,7 +293,8 @@ class Parser {
                                                               : parse_value());
       });
     }
-    Attributes attributes = &def != &kFused && accept("{") ? parse_attributes(def) : Attributes();
+    Attributes attributes =
+        (def.regions == 0 || !def.attributes.empty()) && accept("{") ? parse_attributes(def) : Attributes();
     std::vector<Result> stated;
     if (accept(":")) {
       parse_items([&] {
@@ -306,13 +305,14 @@ class Parser {
     // A fault in the text is reported at its line here, and only then does the op take its stated location.
     builder_->location = here;
     const auto type = def.declares_type && !stated.empty() ? std::optional(stated[0].type) : std::nullopt;
-    user_check(&def != &kFused || operands.empty(), here, "fused takes no operands");
     const size_t first_new = builder_->block().size();
+    Values values = resolve(def, operands, stated);
+    const std::vector<Builder::RegionBody> regions(def.regions, [&] { return parse_region(); });
     const Values results =
-        &def == &kFused ? parse_region(def)
-                        : builder_->add(def, resolve(def, operands, stated), std::move(attributes), type);
+        def.regions > 0 ? builder_->add_with_regions(def, regions, std::move(values), std::move(attributes))
+                        : builder_->add(def, std::move(values), std::move(attributes), type);
     for (size_t i = first_new; i < builder_->block().size(); ++i) builder_->block()[i]->location = origin;
-    if (&def == &kFused) results[0].op().regions[0].back()->location = origin;
+    for (const Block& region : builder_->block().back()->regions) region.back()->location = origin;
 
     user_check(names.size() == results.size() && (stated.empty() || stated.size() == results.size()), here,
                "{} has {} result(s)", def.name, results.size());
@@ -329,7 +329,6 @@ class Parser {
   Builder* builder_ = nullptr;
   std::map<std::string, Value> values_;
   std::optional<Location> stated_location_;
-  bool in_region_ = false;
 };
 
 }  // namespace

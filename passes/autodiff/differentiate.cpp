@@ -5,7 +5,8 @@
 #include <unordered_set>
 
 #include "ir/ops.h"
-#include "ir/rewriter.h"
+#include "ir/regions.h"
+#include "passes/autodiff/reverse_mode.h"
 
 namespace gradplan::passes {
 namespace {
@@ -35,8 +36,8 @@ class Cotangents {
 std::vector<const Op*> propagate(const Block& block, size_t begin, ValueSet& dependent) {
   std::vector<const Op*> ops;
   for (const auto& op : block | std::views::drop(begin)) {
-    const bool depends = std::ranges::any_of(op->operands, [&](Value x) { return dependent.contains(x); });
-    if (!depends || !op->def->jvp) continue;
+    if (std::ranges::none_of(differentiable_uses(*op), [&](Value x) { return dependent.contains(x); }))
+      continue;
     ops.push_back(op.get());
     for (const Value result : op->all_results()) {
       if (is_float(result.dtype())) dependent.insert(result);
@@ -48,7 +49,6 @@ std::vector<const Op*> propagate(const Block& block, size_t begin, ValueSet& dep
 /// Linearizes `op` on stand-in tangents, then transposes the linear ops that this built, last first. Those
 /// ops are left dead; the factors that they computed from forward values live on in the transposed ones.
 void pull_back(Builder& builder, const Op& op, const ValueSet& active, Cotangents& cotangents) {
-  builder.location = op.location;
   const size_t begin = builder.block().size();
   Values tangents;
   ValueSet linear;
@@ -77,48 +77,79 @@ void pull_back(Builder& builder, const Op& op, const ValueSet& active, Cotangent
   }
 }
 
+void pull_back_through_regions(Builder& builder, const Op& op, const ValueSet& active,
+                               Cotangents& cotangents) {
+  Values incoming;
+  for (const Value result : op.all_results()) incoming.push_back(cotangents[result]);
+  const Values uses = differentiable_uses(op);
+  std::vector<bool> wanted;
+  for (const Value use : uses) wanted.push_back(active.contains(use));
+  const Values outgoing = pull_back_regions(builder, op, incoming, wanted);
+  for (size_t i = 0; i < uses.size(); ++i) {
+    if (wanted[i] && outgoing[i]) cotangents.add(uses[i], outgoing[i]);
+  }
+}
+
 void name_gradient(Value gradient, Value of) {
   if (gradient->name.empty() && !of->name.empty() && !gradient.is(kConstant))
     gradient->name = "d." + of->name;
 }
 
 Values expand_grad(Builder& builder, const Op& grad, const Values& operands) {
-  const int64_t outputs = grad.attributes.integer("outputs");
-  const Values inputs(operands.begin() + 2 * outputs, operands.end());
-  ValueSet active(inputs.begin(), inputs.end());
-  const std::vector<const Op*> ops = propagate(builder.block(), 0, active);
-
-  Cotangents cotangents;
-  for (int64_t i = 0; i < outputs; ++i) cotangents.add(operands[i], operands[outputs + i]);
-  for (const Op* op : std::views::reverse(ops)) {
-    bool reached = false;
-    for (const Value result : op->all_results()) {
-      if (!cotangents[result]) continue;
-      name_gradient(cotangents[result], result);
-      reached = true;
-    }
-    if (reached) pull_back(builder, *op, active, cotangents);
-  }
-
-  builder.location = grad.location;
-  Values gradients;
+  const int64_t count = grad.attributes.integer("outputs");
+  const auto cotangents = operands.begin() + count;
+  const Values inputs(cotangents + count, operands.end());
+  const std::vector<const Block*> blocks = builder.open_blocks();
+  Values results =
+      gradients(builder, blocks, {operands.begin(), cotangents}, {cotangents, cotangents + count}, inputs);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    gradients.push_back(cotangents[inputs[i]] ? cotangents[inputs[i]] : full_like(inputs[i], 0));
-    if (grad.results[i].name.empty()) name_gradient(gradients.back(), inputs[i]);
+    if (!results[i]) results[i] = full_like(inputs[i], 0);
+    if (grad.results[i].name.empty()) name_gradient(results[i], inputs[i]);
   }
-  return gradients;
+  return results;
 }
 
 }  // namespace
 
-void differentiate(Function& function) {
-  rewrite(function, [&](Rewriter& rewriter, const Op& old, const Values& operands) -> std::optional<Values> {
-    if (old.is(kGrad)) return expand_grad(rewriter.builder(), old, operands);
-    // Text IR may already be fused. Opening the regions here spares every later pass from them.
-    if (old.is(kFused)) return rewriter.rewrite_region(old);
-    return std::nullopt;
-  });
+Values gradients(Builder& builder, std::span<const Block* const> blocks, const Values& outputs,
+                 const Values& cotangents, const Values& inputs) {
+  ValueSet active(inputs.begin(), inputs.end());
+  std::vector<const Op*> ops;
+  for (const Block* block : blocks) std::ranges::copy(propagate(*block, 0, active), std::back_inserter(ops));
+
+  const Location location = builder.location;
+  Cotangents sums;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (cotangents[i]) sums.add(outputs[i], cotangents[i]);
+  }
+  for (const Op* op : std::views::reverse(ops)) {
+    bool reached = false;
+    for (const Value result : op->all_results()) {
+      if (!sums[result]) continue;
+      name_gradient(sums[result], result);
+      reached = true;
+    }
+    builder.location = op->location;
+    if (reached)
+      (has_region_derivative(*op) ? pull_back_through_regions : pull_back)(builder, *op, active, sums);
+  }
+  builder.location = location;
+  Values results;
+  for (const Value input : inputs) results.push_back(sums[input]);
+  return results;
 }
+
+std::optional<Values> expand(Rewriter& rewriter, const Op& old, const Values& operands) {
+  if (old.is(kGrad)) return expand_grad(rewriter.builder(), old, operands);
+  // A backward region is expanded each time that a gradient calls it, where it sees the forward ops.
+  if (old.is(kCustomVjp)) return rewriter.copy(old, operands);
+  if (old.is(kScan)) return copy_scan_with_history(rewriter, old, operands);
+  // Text IR may already be fused. Opening the regions here spares every later pass from them.
+  if (old.is(kFused) || old.is(kCheckpoint)) return rewriter.rewrite_region(old.regions[0], {}, expand);
+  return std::nullopt;
+}
+
+void differentiate(Function& function) { rewrite(function, expand); }
 
 void differentiate(Module& module) {
   for (const auto& function : module.functions) differentiate(*function);

@@ -1,6 +1,7 @@
 #include "passes/fusion/fuse.h"
 
 #include "ir/ops.h"
+#include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/fusion/storage.h"
 
@@ -9,58 +10,91 @@ namespace {
 
 using namespace ir;
 
-/// Builds the region for `root`: it and the unstored values that it depends on.
-Value build_region(Rewriter& rewriter, Value root, const ValueSet& stored) {
-  Builder& builder = rewriter.builder();
-  ValueMap<Value> copies;
-  const std::function<Value(Value)> copy = [&](Value value) {
-    if (value != root && stored.contains(value)) return rewriter[value];
-    if (copies.contains(value)) return copies[value];
-    Values operands;
-    for (const Value operand : value.op().operands) operands.push_back(copy(operand));
-    builder.location = value.op().location;
-    const Value result = builder.add_like(value.op(), std::move(operands))[0];
-    if (value != root) result->name = value->name;
-    return copies[value] = result;
-  };
-  builder.location = root.op().location;
-  const Value fused = builder.add_with_region(kFused, [&] { return Values{copy(root)}; })[0];
-  fused->name = root->name;
-  fused->layout = root->layout;
-  return fused;
-}
+class Fuser {
+ public:
+  Fuser(Rewriter& rewriter, ValueSet stored)
+      : rewriter_(rewriter), builder_(rewriter.builder()), stored_(std::move(stored)) {}
+
+  void fuse(const Op& op) {
+    builder_.location = op.location;
+    if (op.is(kReport)) {
+      if (!status_) status_ = claim(op.operands[0]);
+      builder_.add_like(op, {status_});
+    } else if (op.is(kOutput) || op.is(kWrite)) {
+      builder_.add_like(op, {claim(op.operands[0])});
+    } else if (op.is(kScan)) {
+      rewriter_.rewrite(op, [&](Rewriter&, const Op&, const Values& operands) {
+        return builder_.add_with_regions(kScan, {[&] { return fuse_body(op); }}, operands, op.attributes);
+      });
+    } else if (op.is(kInput) || op.is(kRead) || op.is(kCheck) || op.is(kArgument)) {
+      rewriter_.rewrite(op);
+    } else if (!op.is(kYield) && stored_.contains(op.result())) {
+      rewriter_.replace(op.result(), build_region(op.result()));
+    }
+  }
+
+ private:
+  Values fuse_body(const Op& scan) {
+    for (const auto& op : scan.regions[0]) fuse(*op);
+    Values yielded = yielded_by(scan.regions[0]);
+    for (int64_t i = 0; i < std::ssize(yielded); ++i) {
+      yielded[i] = i < scan.attributes.integer("carried") ? claim(yielded[i]) : rewriter_[yielded[i]];
+    }
+    return yielded;
+  }
+
+  /// An output, an update or a carried value is computed straight into its place, so no two can share a
+  /// value.
+  Value claim(Value old) {
+    const Value value = rewriter_[old];
+    if (const auto found = unclaimed_.find(value);
+        found != unclaimed_.end() && found->second == &builder_.block()) {
+      unclaimed_.erase(found);
+      return value;
+    }
+    return builder_.add_with_regions(kFused, {[&] { return Values{value}; }})[0];
+  }
+
+  /// Builds the region for `root`: it and the unstored values that it depends on.
+  Value build_region(Value root) {
+    ValueMap<Value> copies;
+    const std::function<Value(Value)> copy = [&](Value value) {
+      if (value != root && stored_.contains(value)) return rewriter_[value];
+      if (copies.contains(value)) return copies[value];
+      Values operands;
+      for (const Value operand : value.op().operands) operands.push_back(copy(operand));
+      builder_.location = value.op().location;
+      const Value result = builder_.add_like(value.op(), std::move(operands))[0];
+      if (value != root) result->name = value->name;
+      return copies[value] = result;
+    };
+    const Value fused = builder_.add_with_regions(kFused, {[&] { return Values{copy(root)}; }})[0];
+    fused->name = root->name;
+    fused->layout = root->layout;
+    if (fused->layout.empty()) unclaimed_[fused] = &builder_.block();
+    return fused;
+  }
+
+  Rewriter& rewriter_;
+  Builder& builder_;
+  ValueSet stored_;
+  ValueMap<const Block*> unclaimed_;
+  Value status_;
+};
 
 }  // namespace
 
 void fuse(Function& function) {
-  for (const auto& op : function.body) {
-    const bool lowered = op->def->kind != OpKind::composite && op->def->kind != OpKind::structure;
+  for (const Op* op : all_ops(function.body)) {
+    const bool lowered =
+        op->def->kind != OpKind::composite && (op->def->kind != OpKind::structure || op->is(kScan));
     user_check(lowered, op->location, "{}: run the differentiate, simplify and lower passes first",
                op->def->name);
   }
-  const ValueSet stored = choose_stored_values(function);
+  ValueSet stored = choose_stored_values(function);
   Rewriter rewriter(function);
-  Builder& builder = rewriter.builder();
-  ValueSet claimed;
-  Value status;
-  // An effect's value is computed straight into the user's memory, so two effects cannot share one.
-  const auto claim = [&](Value value) {
-    if (value.is(kFused) && value->layout.empty() && claimed.insert(value).second) return value;
-    return builder.add_with_region(kFused, [&] { return Values{value}; })[0];
-  };
-  for (const auto& op : rewriter.old_body()) {
-    builder.location = op->location;
-    if (op->is(kReport)) {
-      if (!status) status = claim(rewriter[op->operands[0]]);
-      builder.add_like(*op, {status});
-    } else if (op->is(kOutput) || op->is(kWrite)) {
-      builder.add_like(*op, {claim(rewriter[op->operands[0]])});
-    } else if (op->is(kInput) || op->is(kRead) || op->is(kCheck)) {
-      rewriter.rewrite(*op);
-    } else if (stored.contains(op->result())) {
-      rewriter.replace(op->result(), build_region(rewriter, op->result(), stored));
-    }
-  }
+  Fuser fuser(rewriter, std::move(stored));
+  for (const auto& op : rewriter.old_body()) fuser.fuse(*op);
   remove_dead_ops(function);
 }
 

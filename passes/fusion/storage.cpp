@@ -4,6 +4,7 @@
 
 #include "ir/axes.h"
 #include "ir/ops.h"
+#include "ir/regions.h"
 
 namespace gradplan::passes {
 namespace {
@@ -59,9 +60,13 @@ struct Cost {
 class StorageChooser {
  public:
   ValueSet choose(const Function& function) {
-    for (const auto& op : std::views::reverse(function.body)) record_uses(*op);
-    for (const auto& op : function.body) {
-      if (op->results.empty()) continue;
+    const std::vector<Op*> ops = all_ops(function.body);
+    for (const Op* op : std::views::reverse(ops)) record_uses(*op);
+    for (const Op* op : ops) {
+      if (op->is(kScan) || op->is(kArgument)) {
+        for (const Value result : op->all_results()) stored_.insert(result);
+      }
+      if (op->results.empty() || stored_.contains(op->result())) continue;
       int depth = 0;
       for (const Value operand : op->operands) depth = std::max(depth, depths_[operand] + 1);
       if (depth > kMaxDepth || should_store(*op)) {
@@ -75,6 +80,8 @@ class StorageChooser {
 
  private:
   void record_uses(const Op& op) {
+    // Every trip of a loop reads what it captures.
+    for (const Value captured : captured_by(op)) uses_[captured].repeated = true;
     const Uses own = op.results.empty() ? Uses() : uses_[op.result()];
     const bool moves = op.def->kind == OpKind::movement && !own.needs_memory;
     const bool joins_group = op.def->kind == OpKind::elementwise && own.groups.size() == 1 &&
@@ -90,7 +97,7 @@ class StorageChooser {
           op.def->kind == OpKind::contraction || (moves && is_view(op) && own.feeds_contraction);
       // A convolution's padding is whatever lies outside its image's buffer.
       const bool is_image = op.is(kConvWeightGrad) || (i == 0 && (op.is(kConv) || op.is(kConvInputGrad)));
-      uses.needs_memory |= is_image || op.def->kind == OpKind::effect;
+      uses.needs_memory |= is_image || op.def->kind == OpKind::effect || op.is(kScan);
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include "ir/axes.h"
 #include "ir/ops.h"
+#include "ir/regions.h"
 
 namespace gradplan::passes {
 namespace {
@@ -44,31 +45,33 @@ Values images_of(const Op& op) {
 }  // namespace
 
 void choose_layouts(Function& function) {
+  const std::vector<Op*> ops = all_ops(function.body);
   ValueMap<int64_t> innermost;
   const auto wish = [&](Value value, int64_t axis) {
     if (axis != kNoAxis && axis < value.rank() && value.shape()[axis] > 1) innermost.emplace(value, axis);
   };
-  for (const auto& op : function.body) {
+  for (const Op* op : ops) {
     for (const Value image : images_of(*op)) wish(image, kChannels);
   }
-  for (const auto& op : function.body) {
+  for (const Op* op : ops) {
     for (const Value operand : op->operands) {
       if (op->results.empty() || !innermost.contains(operand)) continue;
       wish(op->result(), axis_map(*op, operand)[innermost[operand]]);
     }
   }
-  for (const auto& op : std::views::reverse(function.body)) {
+  for (const Op* op : std::views::reverse(ops)) {
     if (op->results.empty() || !innermost.contains(op->result())) continue;
     for (const Value operand : op->operands)
       wish(operand, position_of(axis_map(*op, operand), innermost[op->result()]));
   }
 
-  for (const auto& op : function.body) {
+  for (const Op* op : ops) {
     for (const Value result : op->all_results()) {
-      const bool chosen = innermost.contains(result) && op->def->kind != OpKind::source;
+      const bool chosen = innermost.contains(result) && op->def->kind != OpKind::source &&
+                          !op->is(kArgument) && !op->is(kScan);
       result->layout = chosen ? layout_with_innermost(result.rank(), innermost[result]) : Ints();
     }
-    if (op->def->kind == OpKind::effect) op->operands[0]->layout.clear();
+    if (op->is(kOutput) || op->is(kWrite)) op->operands[0]->layout.clear();
   }
 }
 

@@ -1,7 +1,9 @@
 #include "passes/lower/lower.h"
 
 #include "ir/ops.h"
+#include "ir/regions.h"
 #include "ir/rewriter.h"
+#include "passes/lower/control_flow.h"
 #include "passes/lower/strided_convolution.h"
 
 namespace gradplan::passes {
@@ -11,9 +13,11 @@ using namespace ir;
 void lower(Function& function) {
   Rewriter rewriter(function);
   // As a folder it also sees the composites that a body builds.
-  rewriter.builder().folder = [](const Op& op) -> std::optional<Values> {
+  rewriter.builder().folder = [&builder = rewriter.builder()](const Op& op) -> std::optional<Values> {
     user_check(!op.is(kGrad), op.location, "grad: run the differentiate pass first");
     if (op.def->body) return op.def->body(op, op.operands);
+    if (op.is(kCond)) return flatten_cond(builder, op);
+    if (op.is(kScan)) return hoist_checks(builder, op);
     if (op.is(kConvInputGrad)) {
       if (const Value phases = split_into_phases(op)) return Values{phases};
     }

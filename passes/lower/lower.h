@@ -4,7 +4,8 @@
 
 namespace gradplan::passes {
 
-/// Leaves only what code generation takes: each composite becomes its body, and each `conv_input_grad` has a
+/// Leaves only what code generation takes: each composite becomes its body, each `cond` a `select`, no
+/// region holds a check, and each `conv_input_grad` has a
 /// stride of 1. Needs every `grad` expanded, since a body has the composite's value but not its derivative.
 void lower(ir::Function& function);
 

@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "ir/axes.h"
 #include "ir/ops.h"
+#include "ir/regions.h"
 #include "ir/rewriter.h"
+#include "passes/simplify/prune_scans.h"
 #include "passes/simplify/rules.h"
 
 namespace gradplan::passes {
@@ -33,29 +36,44 @@ Value apply_rules(const Op& op) {
     case OpKind::movement:
     case OpKind::reduction:
     case OpKind::contraction: return simplify_linear(op);
-    default: return op.is(kStopGradient) ? op.operands[0] : Value();
+    default:
+      return op.is(kStopGradient) || op.is(kVariable) || op.is(kWithGradientOf) ? op.operands[0] : Value();
   }
+}
+
+std::optional<Values> drop_custom_backward(Rewriter& /*rewriter*/, const Op& old, const Values& operands) {
+  user_check(!old.is(kGrad) && !old.is(kFused) && !old.is(kCheckpoint), old.location,
+             "{}: run the differentiate pass first", old.def->name);
+  return old.is(kCustomVjp) ? std::optional(operands) : std::nullopt;
+}
+
+void rebuild(Function& function) {
+  struct Built {
+    Values values;
+    const Block* block;  ///< They are in scope while this is open.
+  };
+  std::unordered_map<std::string, Built> built;
+  Rewriter rewriter(function);
+  Builder& builder = rewriter.builder();
+  builder.folder = [&](const Op& op) -> std::optional<Values> {
+    if (op.def->kind == OpKind::effect || !op.regions.empty()) return std::nullopt;
+    const std::string identity = identity_of(op);
+    const auto found = built.find(identity);
+    if (found != built.end() && contains(builder.open_blocks(), found->second.block))
+      return found->second.values;
+    const Value simpler = apply_rules(op);
+    built[identity] = {simpler ? Values{simpler} : op.all_results(), &builder.block()};
+    return simpler ? std::optional(Values{simpler}) : std::nullopt;
+  };
+  for (const auto& old : rewriter.old_body()) rewriter.rewrite(*old, drop_custom_backward);
 }
 
 }  // namespace
 
 void simplify(Function& function) {
-  Rewriter rewriter(function);
-  std::unordered_map<std::string, Values> built;
-  rewriter.builder().folder = [&](const Op& op) -> std::optional<Values> {
-    if (op.def->kind == OpKind::effect) return std::nullopt;
-    std::string identity = identity_of(op);
-    if (const auto found = built.find(identity); found != built.end()) return found->second;
-    const Value simpler = apply_rules(op);
-    built.emplace(std::move(identity), simpler ? Values{simpler} : op.all_results());
-    return simpler ? std::optional(Values{simpler}) : std::nullopt;
-  };
-  for (const auto& old : rewriter.old_body()) {
-    user_check(!old->is(kGrad) && !old->is(kFused), old->location, "{}: run the differentiate pass first",
-               old->def->name);
-    rewriter.rewrite(*old);
-  }
+  rebuild(function);
   remove_dead_ops(function);
+  prune_scans(function);
 }
 
 }  // namespace gradplan::passes

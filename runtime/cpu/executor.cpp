@@ -11,6 +11,7 @@
 #include "runtime/cpu/cores.h"
 #include "runtime/cpu/features.h"
 #include "runtime/cpu/thread_pool.h"
+#include "runtime/launch_order.h"
 #include "runtime/plan/report.h"
 #include "runtime/trace.h"
 
@@ -118,8 +119,8 @@ class CpuExecutor final : public Executor {
     return program;
   }
 
-  void run_launches(const plan::Variant& variant, Program& program, size_t first, size_t end) {
-    for (size_t index = first; index < end; ++index) {
+  void run_launches(const plan::Variant& variant, Program& program, int64_t first, int64_t end) {
+    for_each_launch(variant, first, end, [&](size_t index) {
       const Call& call = program.calls[index];
       const auto launch = [&] {
         pool_.run(call.kernel, program.arguments.of_launch(index).data(), call.tiles);
@@ -129,7 +130,7 @@ class CpuExecutor final : public Executor {
       } else {
         launch();
       }
-    }
+    });
   }
 
   const plan::Plan& plan_;

@@ -7,6 +7,7 @@
 #include "runtime/base/strides.h"
 #include "runtime/cuda/blas.h"
 #include "runtime/cuda/device.h"
+#include "runtime/launch_order.h"
 #include "runtime/plan/report.h"
 #include "runtime/trace.h"
 
@@ -171,18 +172,18 @@ class CudaExecutor final : public Executor {
     }
   }
 
-  void queue_launches(const plan::Variant& variant, Program& program, size_t first, size_t end) {
-    for (size_t index = first; index < end; ++index) {
+  void queue_launches(const plan::Variant& variant, Program& program, int64_t first, int64_t end) {
+    for_each_launch(variant, first, end, [&](size_t index) {
       if (!trace_.is_on()) {
         queue_launch(variant, program, index);
-        continue;
+        return;
       }
       device_.synchronize();
       trace_.time(variant, index, [&] {
         queue_launch(variant, program, index);
         device_.synchronize();
       });
-    }
+    });
   }
 
   const plan::Plan& plan_;

@@ -31,6 +31,8 @@ struct Slot {
 struct StateSlot {
   StateVariable variable;
   std::vector<int64_t> strides;  ///< In elements.
+  /// If not empty, the first value in row-major order, in place of the variable's initializer.
+  std::vector<std::byte> initial;
 
   bool operator==(const StateSlot&) const = default;
 };
@@ -108,8 +110,19 @@ struct Launch {
   int64_t stream = 0;
   int64_t flops = 0;
   Location origin;
+  int64_t recomputed_flops = 0;  ///< The part of `flops` that repeats earlier work to save memory.
+  std::vector<int64_t> waits;    ///< Earlier launches on other streams that must end before it starts.
 
   bool operator==(const Launch&) const = default;
+};
+
+/// The launches from `first` up to `end` run `trips` times. Two loops are nested or apart.
+struct Loop {
+  int64_t first = 0;
+  int64_t end = 0;
+  int64_t trips = 0;
+
+  bool operator==(const Loop&) const = default;
 };
 
 /// A range check on the elements of an integer tensor.
@@ -147,8 +160,8 @@ struct Variant {
   std::vector<Check> checks;
   int64_t commit_point = 0;  ///< The status is final before this launch, and no earlier one writes state.
   int64_t live_bytes = 0;
-  int64_t recomputed_flops = 0;
   std::vector<Size> sizes;  ///< What it was compiled with, for messages. May be empty.
+  std::vector<Loop> loops;  ///< By their first launch, and an outer loop before an inner one.
 
   bool operator==(const Variant&) const = default;
 };

@@ -21,10 +21,28 @@ int64_t total_bytes(const std::vector<Slot>& slots) {
   return bytes;
 }
 
+/// Sums `amount` over the launches of a step, each as often as it runs. The sum stops at the largest int64_t.
+int64_t step_total(const Variant& variant, int64_t (*amount)(const Launch&)) {
+  std::vector<long double> repeats(variant.launches.size(), 1);
+  for (const Loop& loop : variant.loops) {
+    for (int64_t index = loop.first; index < loop.end; ++index) repeats[index] *= loop.trips;
+  }
+  long double total = 0;
+  for (size_t index = 0; index < repeats.size(); ++index)
+    total += repeats[index] * amount(variant.launches[index]);
+  return static_cast<int64_t>(std::min<long double>(total, INT64_MAX));
+}
+
 int64_t total_flops(const Variant& variant) {
-  int64_t flops = 0;
-  for (const Launch& launch : variant.launches) flops += launch.flops;
-  return flops;
+  return step_total(variant, [](const Launch& launch) { return launch.flops; });
+}
+
+int64_t recomputed_flops(const Variant& variant) {
+  return step_total(variant, [](const Launch& launch) { return launch.recomputed_flops; });
+}
+
+int64_t total_launches(const Variant& variant) {
+  return step_total(variant, [](const Launch&) { return int64_t{1}; });
 }
 
 int64_t stream_count(const Variant& variant) {
@@ -51,8 +69,8 @@ Json variant_json(const Variant& variant) {
           {"outputs", slots_json(variant.outputs)},
           {"live_bytes", variant.live_bytes},
           {"flops", total_flops(variant)},
-          {"recomputed_flops", variant.recomputed_flops},
-          {"kernels", variant.launches.size()},
+          {"recomputed_flops", recomputed_flops(variant)},
+          {"kernels", total_launches(variant)},
           {"streams", stream_count(variant)}};
 }
 
@@ -83,11 +101,11 @@ std::string variant_text(const Entry& entry, const Variant& variant) {
   for (const Size& size : variant.sizes) text += fmt::format(" {}={}", size.name, size.value);
   text += fmt::format("\n  inputs   {}\n  outputs  {}\n", slots_text(variant.inputs),
                       slots_text(variant.outputs));
-  text += fmt::format("  step     {} on {}, {} operations", counted(std::ssize(variant.launches), "kernel"),
+  text += fmt::format("  step     {} on {}, {} operations", counted(total_launches(variant), "kernel"),
                       counted(stream_count(variant), "stream"),
                       format_quantity(static_cast<double>(total_flops(variant))));
-  if (variant.recomputed_flops > 0) {
-    text += fmt::format(" ({} recomputed)", format_quantity(static_cast<double>(variant.recomputed_flops)));
+  if (recomputed_flops(variant) > 0) {
+    text += fmt::format(" ({} recomputed)", format_quantity(static_cast<double>(recomputed_flops(variant))));
   }
   return text + fmt::format(", at most {} of the arena live\n", format_bytes(variant.live_bytes));
 }
@@ -98,7 +116,8 @@ std::string state_text(const Plan& plan) {
   int64_t optimizer_tensors = 0;
   std::vector<const StateVariable*> listed;
   std::string hyperparameters;
-  for (const auto& [variable, strides] : plan.state) {
+  for (const StateSlot& slot : plan.state) {
+    const StateVariable& variable = slot.variable;
     if (variable.role == StateRole::parameter) trained += variable.type.elements();
     if (variable.role == StateRole::optimizer) ++optimizer_tensors;
     if (variable.role == StateRole::hyperparameter) {
@@ -172,7 +191,8 @@ std::string report_json(const Plan& plan) {
               {"code_bytes", plan.code.size()},
               {"hyperparameters", Json::object()},
               {"state", Json::array()}};
-  for (const auto& [variable, strides] : plan.state) {
+  for (const StateSlot& slot : plan.state) {
+    const StateVariable& variable = slot.variable;
     if (variable.role == StateRole::hyperparameter)
       report["hyperparameters"][variable.name] = variable.initializer.a;
     report["state"].emplace_back(tensor_json(variable.name, variable.type))["role"] =

@@ -75,8 +75,9 @@ class Encoder {
       list.emplace_back(argument.buffer, code(argument.access));
     const auto arguments = out_.CreateVectorOfStructs(list);
     const auto product = launch.product ? encode(*launch.product) : Offset<fb::LibraryProduct>();
+    const auto waits = out_.CreateVector(launch.waits);
     return fb::CreateLaunch(out_, launch.kernel, arguments, product, launch.stream, launch.flops,
-                            encode(launch.origin));
+                            encode(launch.origin), launch.recomputed_flops, waits);
   }
 
   Offset<fb::Check> encode(const Check& check) {
@@ -93,8 +94,12 @@ class Encoder {
     const auto buffers = encode(variant.buffers);
     const auto launches = encode(variant.launches);
     const auto checks = encode(variant.checks);
+    std::vector<fb::Loop> list;
+    list.reserve(variant.loops.size());
+    for (const Loop& loop : variant.loops) list.emplace_back(loop.first, loop.end, loop.trips);
+    const auto loops = out_.CreateVectorOfStructs(list);
     return fb::CreateVariant(out_, inputs, outputs, buffers, launches, checks, variant.commit_point,
-                             variant.live_bytes, variant.recomputed_flops, encode(variant.sizes));
+                             variant.live_bytes, encode(variant.sizes), loops);
   }
 
   Offset<fb::Entry> encode(const Entry& entry) {
@@ -166,8 +171,8 @@ struct Decoder {
   }
 
   static Launch decode(const fb::Launch* in) {
-    return {in->kernel(), decode(in->arguments()), decode(in->product()), in->stream(),
-            in->flops(),  decode(in->origin())};
+    return {in->kernel(), decode(in->arguments()), decode(in->product()),  in->stream(),
+            in->flops(),  decode(in->origin()),    in->recomputed_flops(), decode(in->waits())};
   }
 
   static Check decode(const fb::Check* in) {
@@ -176,10 +181,12 @@ struct Decoder {
 
   static Size decode(const fb::Size* in) { return {decode(in->name()), in->value()}; }
 
+  static Loop decode(const fb::Loop* in) { return {in->first(), in->end(), in->trips()}; }
+
   static Variant decode(const fb::Variant* in) {
-    return {decode(in->inputs()),   decode(in->outputs()),  decode(in->buffers()),
-            decode(in->launches()), decode(in->checks()),   in->commit_point(),
-            in->live_bytes(),       in->recomputed_flops(), decode(in->sizes())};
+    return {decode(in->inputs()),   decode(in->outputs()), decode(in->buffers()),
+            decode(in->launches()), decode(in->checks()),  in->commit_point(),
+            in->live_bytes(),       decode(in->sizes()),   decode(in->loops())};
   }
 
   static Entry decode(const fb::Entry* in) { return {decode(in->name()), decode(in->variants())}; }

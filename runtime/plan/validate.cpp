@@ -154,6 +154,8 @@ void check_launch(const Plan& plan, const Variant& variant, int64_t index) {
   checked_item("the kernel", plan.kernels, launch.kernel);
   check_range("the stream", launch.stream, 0, kMaxThreads);
   check_range("the operation count", launch.flops, 0, kMaxNumber / std::ssize(variant.launches));
+  check_range("the recomputed operation count", launch.recomputed_flops, 0, launch.flops);
+  for (const int64_t awaited : launch.waits) check_range("an awaited launch", awaited, 0, index - 1);
   for (const Argument& argument : launch.arguments) {
     const Buffer& buffer = checked_item("a buffer", variant.buffers, argument.buffer);
     check_enumerator("an access", argument.access, Access::read_write);
@@ -168,12 +170,31 @@ void check_launch(const Plan& plan, const Variant& variant, int64_t index) {
   if (launch.product) check_product(variant, launch, *launch.product);
 }
 
+void check_loops(const Variant& variant) {
+  constexpr int64_t kMaxDepth = 64;
+  std::vector<const Loop*> open;
+  int64_t earliest = 0;
+  for (const Loop& loop : variant.loops) {
+    while (!open.empty() && open.back()->end <= loop.first) open.pop_back();
+    check_range("a loop's first launch", loop.first, earliest, std::ssize(variant.launches) - 1);
+    check_range("a loop's end", loop.end, loop.first + 1,
+                open.empty() ? std::ssize(variant.launches) : open.back()->end);
+    check_range("a loop's trip count", loop.trips, 1, kMaxNumber);
+    check_range("a loop's depth", std::ssize(open), 0, kMaxDepth);
+    user_check(variant.commit_point <= loop.first || variant.commit_point >= loop.end,
+               "a loop holds the commit point");
+    earliest = loop.first;
+    open.push_back(&loop);
+  }
+}
+
 void check_variant(const Plan& plan, const Variant& variant, const Variant& main) {
   check_slots("input", variant.inputs, main.inputs);
   check_slots("output", variant.outputs, main.outputs);
   check_range("the commit point", variant.commit_point, 0, std::ssize(variant.launches));
+  check_loops(variant);
   check_range("the live size", variant.live_bytes, 0, kMaxBytes);
-  check_range("the recomputed operation count", variant.recomputed_flops, 0, kMaxNumber);
+
   for (const Buffer& buffer : variant.buffers) {
     within("buffer", buffer.name, [&] { check_buffer(plan, variant, buffer); });
   }

@@ -51,7 +51,7 @@ void check_names(const plan::Plan& plan, const Arguments& arguments) {
       if (slot.type.elements() == 1) add(scalars, slot.name);
     }
   }
-  for (const auto& [variable, strides] : plan.state) {
+  for (const auto& [variable, strides, initial] : plan.state) {
     if (variable.role == StateRole::hyperparameter) add(scalars, variable.name);
   }
   for (const auto& [name, path] : arguments.inputs) {
@@ -92,7 +92,7 @@ Sources open_inputs(const plan::Entry& entry, const Arguments& arguments) {
 std::map<std::string, io::HostTensor> hyperparameter_values(const plan::Plan& plan,
                                                             const Arguments& arguments) {
   std::map<std::string, io::HostTensor> values;
-  for (const auto& [variable, strides] : plan.state) {
+  for (const auto& [variable, strides, initial] : plan.state) {
     if (variable.role != StateRole::hyperparameter) continue;
     const auto setting = arguments.settings.find(variable.name);
     values[variable.name] =

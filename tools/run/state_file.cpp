@@ -85,7 +85,7 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
   Names missing;
   Names fresh_optimizer_state;
   bool has_optimizer_state = false;
-  for (const auto& [variable, strides] : instance.plan().state) {
+  for (const auto& [variable, strides, initial] : instance.plan().state) {
     if (!is_saved(variable)) continue;
     const auto found = file.tensors.find(name_in_file(file, variable.name));
     if (found == file.tensors.end()) {
@@ -119,7 +119,7 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
 
 void save_state(const std::string& path, runtime::Instance& instance, const RunRecord& record) {
   std::map<std::string, io::HostTensor> tensors;
-  for (const auto& [variable, strides] : instance.plan().state) {
+  for (const auto& [variable, strides, initial] : instance.plan().state) {
     if (is_saved(variable)) tensors[variable.name] = instance.read_state(variable.name);
   }
   io::Metadata metadata{

@@ -99,6 +99,15 @@ inline std::vector<DerivativeCase> derivative_cases() {
       {"%a: f64[6,5]", "%r, %tap = max_pool %a {size = [3,2], stride = [2,1], dilation = [1,2]}"},
       {"%a: f64[2,7]", "%r, %tap = max_pool %a {size = [2], stride = [3], dilation = [1]}"},
 
+      {matrix, "%r = variable %a"},
+      {matrix, "%r = with_gradient_of %a, %a"},
+      {pair, "%r = checkpoint {\n %s = sin %a\n %t = mul %s, %b\n %u = tanh %t\n yield %u\n}"},
+      {pair + ", %c: bool[]", "%r = cond %c {\n %t = mul %a, %b\n yield %t\n} {\n %u = div %b, %a\n yield %u\n}", 0.5, 2},
+      // The backward is right, and takes a gradient of its own.
+      {matrix, "%y = exp %a\n %r = custom_vjp %y, %a {outputs = 1} {\n %e = argument : f64[3,4]\n"
+               "%dy = argument : f64[3,4]\n %x = variable %a\n %again = exp %x\n"
+               "%dx = grad %again, %dy, %x {outputs = 1}\n yield %dx\n}"},
+
       {matrix + ", %label: u8[3]", "%r = cross_entropy %a, %label {axis = 1}"},
       {cube + ", %label: i64[2,4]", "%r = cross_entropy %a, %label {axis = 1}"},
       // Some of these labels name no class.
@@ -124,6 +133,15 @@ inline std::vector<DerivativeCase> derivative_cases() {
   for (const std::string op : {"softmax", "log_softmax"}) {
     for (const int axis : {0, 1, 2})
       cases.push_back({cube, fmt::format("%r = {} %a {{axis = {}}}", op, axis)});
+  }
+  for (const int reverse : {0, 1}) {
+    cases.push_back(
+        {"%start: f64[4], %rows: f64[3,4], %w: f64[4]",
+         fmt::format(
+             "%r, %stack = scan %start, %rows {{trips = 3, carried = 1, reverse = {}}} {{\n"
+             "%h = argument : f64[4]\n %x = argument : f64[4]\n %hw = mul %h, %w\n %sum = add %hw, %x\n"
+             "%next = tanh %sum\n yield %next, %hw\n}}",
+             reverse)});
   }
   add_convolutions(cases);
   return cases;

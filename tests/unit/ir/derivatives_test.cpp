@@ -160,7 +160,10 @@ TEST(Derivatives, EveryRuleHasACase) {
   std::set<const OpDef*> covered;
   for (const DerivativeCase& each : derivative_cases())
     covered.insert(subject(parse_function(each.inputs, each.op)).def);
-  for (const OpDef* def : all_op_defs()) EXPECT_EQ(covered.contains(def), def->jvp != nullptr) << def->name;
+  for (const OpDef* def : all_op_defs()) {
+    const bool has_rule = def->jvp != nullptr || (def->regions > 0 && def != &kFused);
+    EXPECT_EQ(covered.contains(def), has_rule) << def->name;
+  }
 }
 
 /// The order at which the check catches an `exp` whose slope is `slope(x, exp(x))`.

@@ -52,7 +52,8 @@ double reference(Key key, int64_t position) {
 
 Reals draw(Key key, const Shape& shape, bool compiled = false) {
   Module module = parse_function("%seed: i64[], %counter: i64[]",
-                                 fmt::format("%r = random %seed, %counter {{stream = {}}} : f32{}\nreturn %r",
+                                 fmt::format("%stream = constant {{value = {}}} : i64[]\n"
+                                             "%r = random %seed, %counter, %stream : f32{}\nreturn %r",
                                              key.stream, to_string(Attribute(shape))));
   if (compiled) passes::run_pipeline(module, passes::kCpuTraits);
   const auto scalar = [](int64_t value) { return Tensor({DType::i64, {}}, {.integer = value}); };

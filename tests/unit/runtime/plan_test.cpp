@@ -24,7 +24,8 @@ Plan full_plan() {
   plan.state.push_back(
       {{"w", {DType::bf16, {2, 3}}, StateRole::buffer, {Initializer::Kind::normal, 1.5, 2.5}}, {1, 2}});
   Variant& variant = first_variant(plan);
-  variant.recomputed_flops = 3;
+  variant.launches[1].recomputed_flops = 1;
+  variant.launches[1].waits = {0};
   variant.buffers.push_back({.name = "matrices", .bytes = 512, .first = 4, .last = 4});
   variant.launches.push_back(
       {.arguments = {{7}, {7}, {7, Access::write}},

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "runtime/plan/plan.h"
+
+namespace gradplan::runtime {
+
+/// Calls `launch` with the index of each launch from `first` up to `end`, as often as its loops run. No loop
+/// may cross either bound. `next_loop` is the first loop that can lie within them.
+template <class Launch>
+void for_each_launch(const plan::Variant& variant, int64_t first, int64_t end, const Launch& launch,
+                     size_t next_loop = 0) {
+  const std::vector<plan::Loop>& loops = variant.loops;
+  for (int64_t index = first; index < end;) {
+    while (next_loop < loops.size() && loops[next_loop].first < index) ++next_loop;
+    if (next_loop == loops.size() || loops[next_loop].first > index) {
+      launch(index++);
+      continue;
+    }
+    const plan::Loop& loop = loops[next_loop];
+    for (int64_t trip = 0; trip < loop.trips; ++trip)
+      for_each_launch(variant, loop.first, loop.end, launch, next_loop + 1);
+    index = loop.end;
+  }
+}
+
+}  // namespace gradplan::runtime
