@@ -15,9 +15,9 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
   virtual ~Executor() = default;
 
-  /// The bytes are all that the slot spans, in its own layout.
+  /// The bytes are in the slot's own layout. A read takes all that the slot spans.
   virtual void read_state(size_t slot, std::span<std::byte> bytes) = 0;
-  virtual void write_state(size_t slot, std::span<const std::byte> bytes) = 0;
+  virtual void write_state(size_t slot, size_t offset, std::span<const std::byte> bytes) = 0;
 
   /// Returns the status as it stood at the commit point.
   virtual plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,

@@ -28,18 +28,20 @@ std::unique_ptr<Executor> make_executor(const plan::Plan& plan, const Options& o
                                           : make_cuda_executor(plan, options, trace);
 }
 
-void write_slot(Executor& executor, size_t index, const plan::StateSlot& slot, const io::HostTensor& value) {
-  const TensorType& type = value.type;
+/// The value is row-major.
+void write_slot(Executor& executor, size_t index, const plan::StateSlot& slot, const SharedBytes& value) {
+  const TensorType& type = slot.variable.type;
   if (is_row_major(type.shape, slot.strides)) {
-    executor.write_state(index, value.data);
+    value.stream(
+        [&](size_t offset, std::span<const std::byte> chunk) { executor.write_state(index, offset, chunk); });
     return;
   }
   // Read first: in bound state, the gaps between the elements may be someone else's.
   std::vector<std::byte> laid_out(spanned_bytes(type, slot.strides));
   if (std::ssize(laid_out) > type.bytes()) executor.read_state(index, laid_out);
-  copy_strided(type.shape, byte_size(type.dtype), value.data.data(), row_major_strides(type.shape),
+  copy_strided(type.shape, byte_size(type.dtype), value.view.data(), row_major_strides(type.shape),
                laid_out.data(), slot.strides);
-  executor.write_state(index, laid_out);
+  executor.write_state(index, 0, laid_out);
 }
 
 }  // namespace
@@ -84,7 +86,9 @@ Instance::Instance(std::shared_ptr<const plan::Plan> plan, const Options& option
   for (size_t index = 0; index < plan_->state.size(); ++index) {
     const plan::StateSlot& slot = plan_->state[index];
     if (options.bound_state.contains(slot.variable.name)) continue;
-    write_slot(*executor_, index, slot, initial_value(slot.variable, options.seed));
+    write_slot(*executor_, index, slot,
+               slot.initial.view.empty() ? SharedBytes::from(initial_value(slot.variable, options.seed).data)
+                                         : slot.initial);
   }
 }
 
@@ -108,7 +112,7 @@ void Instance::write_state(std::string_view name, const io::HostTensor& value) {
   user_check(value.type == slot.variable.type, "the state '{}' is {}, not {}", name,
              to_string(slot.variable.type), to_string(value.type));
   internal_check(std::ssize(value.data) == value.type.bytes(), "a tensor's data does not match its type");
-  write_slot(*executor_, index, slot, value);
+  write_slot(*executor_, index, slot, SharedBytes{value.data});
 }
 
 void Instance::run(size_t entry, size_t variant, std::span<const void* const> inputs,

@@ -44,7 +44,8 @@ struct Options {
 /// use an instance. Instances share nothing but the plan.
 class Instance {
  public:
-  /// The plan must have no fault (plan::find_fault). State starts from its initializers and the seed.
+  /// The plan must have no fault (plan::find_fault). State starts from its initial values, or else its
+  /// initializers and the seed.
   /// Throws UserError if this machine cannot run the plan.
   explicit Instance(std::shared_ptr<const plan::Plan> plan, const Options& options = {});
   Instance(const Instance&) = delete;

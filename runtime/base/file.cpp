@@ -114,11 +114,6 @@ class Replacement {
 
 }  // namespace
 
-SharedBytes SharedBytes::from(std::vector<std::byte> bytes) {
-  const auto owner = std::make_shared<const std::vector<std::byte>>(std::move(bytes));
-  return {*owner, owner};
-}
-
 SharedBytes map_file(const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
@@ -128,7 +123,8 @@ SharedBytes map_file(const std::string& path) {
   void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
   if (address == MAP_FAILED) fail("read", path);
   return {{static_cast<const std::byte*>(address), size},
-          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
+          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); }),
+          /*is_mapped=*/true};
 }
 
 void write_file_atomically(const std::string& path, std::span<const std::span<const std::byte>> pieces) {

@@ -1,22 +1,14 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "runtime/base/shared_bytes.h"
+
 namespace gradplan {
-
-/// Read-only bytes that stay valid for as long as any copy of this lives.
-struct SharedBytes {
-  std::span<const std::byte> view;
-  std::shared_ptr<const void> owner;
-
-  std::string_view text() const { return {reinterpret_cast<const char*>(view.data()), view.size()}; }
-  static SharedBytes from(std::vector<std::byte> bytes);
-};
 
 /// Maps a regular file, and reads anything else (such as a pipe) to its end. Throws UserError.
 SharedBytes map_file(const std::string& path);

@@ -81,8 +81,8 @@ class CpuExecutor final : public Executor {
     std::copy_n(memory_.addresses.state[slot], bytes.size(), bytes.begin());
   }
 
-  void write_state(size_t slot, std::span<const std::byte> bytes) override {
-    std::ranges::copy(bytes, memory_.addresses.state[slot]);
+  void write_state(size_t slot, size_t offset, std::span<const std::byte> bytes) override {
+    std::ranges::copy(bytes, memory_.addresses.state[slot] + offset);
   }
 
   plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,

@@ -79,9 +79,9 @@ class CudaExecutor final : public Executor {
     }
   }
 
-  void write_state(size_t slot, std::span<const std::byte> bytes) override {
+  void write_state(size_t slot, size_t offset, std::span<const std::byte> bytes) override {
     device_.make_current();
-    upload(addresses_.state[slot], bytes);
+    upload(addresses_.state[slot] + offset, bytes);
   }
 
   plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,

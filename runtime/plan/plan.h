@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/base/shared_bytes.h"
 #include "support/error.h"
 #include "support/state.h"
 #include "support/tensor_type.h"
@@ -32,7 +33,7 @@ struct StateSlot {
   StateVariable variable;
   std::vector<int64_t> strides;  ///< In elements.
   /// If not empty, the first value in row-major order, in place of the variable's initializer.
-  std::vector<std::byte> initial;
+  SharedBytes initial;
 
   bool operator==(const StateSlot&) const = default;
 };

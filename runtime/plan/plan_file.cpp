@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "runtime/base/file.h"
 #include "runtime/base/hash.h"
@@ -16,8 +17,8 @@ namespace {
 /// As in PNG, the first and last bytes expose a transfer that dropped the high bit or changed line ends.
 constexpr std::array<char, 8> kMagic{'\x89', 'G', 'P', 'L', 'A', 'N', '\r', '\n'};
 
-/// The tables, the constants and the code follow, in that order. The last two stay outside the FlatBuffer,
-/// which could not exceed 2 GiB.
+/// The tables, the constants, the code and the initial state follow, in that order. The last three stay
+/// outside the FlatBuffer, which could not exceed 2 GiB.
 struct Header {
   std::array<char, 8> magic = kMagic;
   uint64_t checksum = 0;  ///< Of every byte after it.
@@ -25,15 +26,15 @@ struct Header {
   uint64_t table_bytes = 0;
   uint64_t constant_bytes = 0;
   uint64_t code_bytes = 0;
+  uint64_t initial_state_bytes = 0;
 };
-static_assert(sizeof(Header) == 48 && std::endian::native == std::endian::little);
+static_assert(sizeof(Header) == 56 && std::endian::native == std::endian::little);
 
-uint64_t checksum_of(std::span<const std::byte> file) {
-  return hash_bytes(file.subspan(offsetof(Header, version)));
-}
+constexpr size_t kChecksummedFrom = offsetof(Header, version);
 
 /// Checks all that the header promises. `subject` names the bytes in messages.
-Header read_header(std::span<const std::byte> file, const std::string& subject) {
+Header read_header(const SharedBytes& bytes, const std::string& subject) {
+  const std::span<const std::byte> file = bytes.view;
   user_check(!file.empty(), "{} is empty", subject);
   Header header;
   std::memcpy(static_cast<void*>(&header), file.data(), std::min(file.size(), sizeof header));
@@ -46,48 +47,93 @@ Header read_header(std::span<const std::byte> file, const std::string& subject) 
       subject, header.version, kFormatVersion);
 
   uint64_t expected = sizeof header;
-  for (const uint64_t section : {header.table_bytes, header.constant_bytes, header.code_bytes}) {
+  for (const uint64_t section :
+       {header.table_bytes, header.constant_bytes, header.code_bytes, header.initial_state_bytes}) {
     user_check(!__builtin_add_overflow(expected, section, &expected), "{} is damaged: bad header", subject);
   }
   user_check(file.size() == expected, "{} is {}: it has {} bytes, and its header says {}", subject,
              file.size() < expected ? "truncated" : "damaged", file.size(), expected);
-  user_check(header.checksum == checksum_of(file), "{} is damaged: its checksum does not match", subject);
+  const SharedBytes checksummed = bytes.part(kChecksummedFrom, file.size() - kChecksummedFrom);
+  user_check(header.checksum == hash_pieces({&checksummed, 1}), "{} is damaged: its checksum does not match",
+             subject);
   return header;
 }
 
-Plan parse(std::span<const std::byte> file, const std::string& subject) {
+/// The section has a byte for each slot, 1 if it has an initial value and 0 if not, and then those values.
+/// False if it does not fit the slots.
+bool attach_initial_state(const SharedBytes& section, std::vector<StateSlot>& slots) {
+  size_t offset = slots.size();
+  if (section.view.size() < offset) return false;
+  for (size_t index = 0; index < slots.size(); ++index) {
+    if (section.view[index] == std::byte{0}) continue;
+    const size_t bytes = slots[index].variable.type.bytes();
+    if (bytes > section.view.size() - offset) return false;
+    slots[index].initial = section.part(offset, bytes);
+    offset += bytes;
+  }
+  return offset == section.view.size();
+}
+
+Plan parse(const SharedBytes& file, const std::string& subject) {
   const Header header = read_header(file, subject);
-  std::optional<Plan> plan = decode_tables(file.subspan(sizeof header, header.table_bytes));
+  size_t end = sizeof header;
+  const auto next_section = [&](size_t bytes) { return file.part(std::exchange(end, end + bytes), bytes); };
+  std::optional<Plan> plan = decode_tables(next_section(header.table_bytes).view);
   if (!plan) user_error("{} is damaged: its tables cannot be read", subject);
-  const auto constants = file.subspan(sizeof header + header.table_bytes, header.constant_bytes);
-  const auto code = file.last(header.code_bytes);
+  const auto constants = next_section(header.constant_bytes).view;
+  const auto code = next_section(header.code_bytes).view;
   plan->constants.assign(constants.begin(), constants.end());
   plan->code.assign(code.begin(), code.end());
   if (const auto fault = find_fault(*plan)) user_error("{} is malformed: {}", subject, *fault);
+  user_check(attach_initial_state(next_section(header.initial_state_bytes), plan->state),
+             "{} is malformed: its initial state does not fit its state slots", subject);
   return std::move(*plan);
+}
+
+SharedBytes copy_of(std::span<const std::byte> bytes) {
+  return SharedBytes::from({bytes.begin(), bytes.end()});
+}
+
+/// The file, in pieces that borrow from the plan.
+std::vector<SharedBytes> pieces_of(const Plan& plan) {
+  if (const auto fault = find_fault(plan)) internal_error("malformed plan: {}", *fault);
+  std::vector<std::byte> has_initial;
+  Header header{.constant_bytes = plan.constants.size(), .code_bytes = plan.code.size()};
+  for (const StateSlot& slot : plan.state) {
+    has_initial.push_back(slot.initial.view.empty() ? std::byte{0} : std::byte{1});
+    header.initial_state_bytes += 1 + slot.initial.view.size();
+  }
+  const SharedBytes tables = SharedBytes::from(encode_tables(plan));
+  header.table_bytes = tables.view.size();
+
+  const auto header_bytes = std::as_bytes(std::span(&header, 1));
+  std::vector<SharedBytes> pieces{copy_of(header_bytes.subspan(kChecksummedFrom)), tables,
+                                  SharedBytes{plan.constants}, SharedBytes{plan.code},
+                                  SharedBytes::from(std::move(has_initial))};
+  for (const StateSlot& slot : plan.state) pieces.push_back(slot.initial);
+  header.checksum = hash_pieces(pieces);
+  pieces[0] = copy_of(header_bytes);
+  return pieces;
 }
 
 }  // namespace
 
 std::vector<std::byte> serialize(const Plan& plan) {
-  if (const auto fault = find_fault(plan)) internal_error("malformed plan: {}", *fault);
-  const std::vector<std::byte> tables = encode_tables(plan);
-  Header header{
-      .table_bytes = tables.size(), .constant_bytes = plan.constants.size(), .code_bytes = plan.code.size()};
-  std::vector<std::byte> file(sizeof header + tables.size() + plan.constants.size() + plan.code.size());
-  auto end = file.begin() + sizeof header;
-  for (const auto* section : {&tables, &plan.constants, &plan.code})
-    end = std::ranges::copy(*section, end).out;
-  std::memcpy(file.data(), &header, sizeof header);
-  header.checksum = checksum_of(file);
-  std::memcpy(file.data(), &header, sizeof header);
+  std::vector<std::byte> file;
+  for (const SharedBytes& piece : pieces_of(plan))
+    file.insert(file.end(), piece.view.begin(), piece.view.end());
   return file;
 }
 
-Plan deserialize(std::span<const std::byte> bytes) { return parse(bytes, "the plan"); }
+Plan deserialize(std::span<const std::byte> bytes) { return parse(copy_of(bytes), "the plan"); }
 
-void save(const Plan& plan, const std::string& path) { write_file_atomically(path, serialize(plan)); }
+void save(const Plan& plan, const std::string& path) {
+  const std::vector<SharedBytes> pieces = pieces_of(plan);
+  std::vector<std::span<const std::byte>> views(pieces.size());
+  std::ranges::transform(pieces, views.begin(), &SharedBytes::view);
+  write_file_atomically(path, views);
+}
 
-Plan load(const std::string& path) { return parse(map_file(path).view, "'" + path + "'"); }
+Plan load(const std::string& path) { return parse(map_file(path), "'" + path + "'"); }
 
 }  // namespace gradplan::plan

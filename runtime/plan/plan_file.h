@@ -23,6 +23,7 @@ Plan deserialize(std::span<const std::byte> bytes);
 /// Writes atomically: the path never holds part of a plan.
 void save(const Plan& plan, const std::string& path);
 
+/// The initial state stays in the file, which is mapped for as long as the plan lives.
 Plan load(const std::string& path);
 
 }  // namespace gradplan::plan

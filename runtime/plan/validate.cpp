@@ -68,6 +68,8 @@ void check_layout(const TensorType& type, Strides strides) {
 void check_state(const StateSlot& state) {
   const StateVariable& variable = state.variable;
   check_layout(variable.type, state.strides);
+  user_check(state.initial.view.empty() || std::ssize(state.initial.view) == variable.type.bytes(),
+             "its initial value has {} bytes", state.initial.view.size());
   check_enumerator("the role", variable.role, StateRole::seed);
   check_enumerator("the initializer", variable.initializer.kind, Initializer::Kind::normal);
   user_check(variable.role != StateRole::hyperparameter || variable.type.elements() == 1,

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "runtime/base/units.h"
+#include "runtime/initializer.h"
 #include "support/parse_number.h"
 #include "support/suggest.h"
 #include "tools/run/progress.h"
@@ -90,7 +91,10 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
     const auto found = file.tensors.find(name_in_file(file, variable.name));
     if (found == file.tensors.end()) {
       if (!may_start_fresh(variable)) missing.push_back(variable.name);
-      if (variable.role == StateRole::optimizer) fresh_optimizer_state.push_back(variable.name);
+      if (variable.role != StateRole::optimizer) continue;
+      fresh_optimizer_state.push_back(variable.name);
+      // What a plan was saved with belongs to other weights.
+      if (!initial.view.empty()) instance.write_state(variable.name, runtime::initial_value(variable, 0));
       continue;
     }
     const io::StoredTensor& stored = found->second;
