@@ -15,6 +15,9 @@
 #include "codegen/kernel/lower.h"
 #include "codegen/kernel/print.h"
 #include "codegen/memory_plan.h"
+#include "runtime/base/units.h"
+#include "runtime/plan/report.h"
+#include "support/budget_error.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -37,9 +40,22 @@ class Compilation {
       plan_.max_threads = options.max_threads;
       machine_ = {.vector_bytes = backend_.vector_bytes(), .vector_registers = backend_.vector_registers()};
     }
-    for (const StateVariable& variable : module.state)
-      plan_.state.push_back({variable, row_major_strides(variable.type.shape)});
-    for (const auto& function : module.functions) add_variant(module, *function);
+    for (const StateVariable& variable : module.state) {
+      const auto layout = options.state_layouts.find(variable.name);
+      const Shape& shape = variable.type.shape;
+      plan_.state.push_back({variable, layout == options.state_layouts.end()
+                                           ? row_major_strides(shape)
+                                           : strides_in_layout(shape, layout->second)});
+    }
+    for (const auto& function : module.functions) add_variant(*function);
+  }
+
+  void check_budget(int64_t budget) const {
+    const int64_t peak = plan::peak_bytes(plan_);
+    if (peak <= budget) return;
+    throw BudgetError(fmt::format("the plan needs {} ({} bytes), but the memory budget is {}",
+                                  format_bytes(peak), peak, format_bytes(budget)),
+                      peak);
   }
 
   std::string kernels_text() const {
@@ -99,11 +115,11 @@ class Compilation {
     const Kernel* kernel;
   };
 
-  void add_variant(const ir::Module& module, const ir::Function& function) {
+  void add_variant(const ir::Function& function) {
     Unit& unit = units_.emplace_back();
     unit.entry = function.name;
     Program& program = unit.program;
-    std::vector<Stage> stages = lower_to_stages(module, function, program, plan_.constants);
+    std::vector<Stage> stages = lower_to_stages(plan_.state, function, program, plan_.constants);
     if (backend_.is_cuda()) {
       cuda::schedule(program, std::move(stages));
     } else {
@@ -156,12 +172,16 @@ class Compilation {
 
 }  // namespace
 
+std::string arch_of(const Options& options) { return make_backend(options).arch(); }
+
 const passes::TargetTraits& traits_of(plan::Target target) {
   return target == plan::Target::cuda ? passes::kCudaTraits : passes::kCpuTraits;
 }
 
 plan::Plan compile(const ir::Module& module, const Options& options) {
-  return Compilation(module, options).finish();
+  Compilation compilation(module, options);
+  if (options.memory_budget) compilation.check_budget(*options.memory_budget);
+  return std::move(compilation).finish();
 }
 
 std::string listing(const ir::Module& module, const Options& options, Listing kind) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 
 #include "ir/ir.h"
@@ -12,12 +14,18 @@ struct Options {
   plan::Target target = plan::Target::cpu;
   std::string arch;  ///< Empty means this machine's for the CPU, and sm_80 for CUDA.
   int64_t max_threads = 1;
+  std::optional<int64_t> memory_budget;  ///< Bounds plan::peak_bytes().
+  /// For state that is not row-major: its axes in memory, from the outermost to the innermost.
+  std::map<std::string, ir::Ints> state_layouts;
 };
+
+/// The arch that the options stand for on this machine. Throws UserError for an unknown one.
+std::string arch_of(const Options& options);
 
 const passes::TargetTraits& traits_of(plan::Target target);
 
 /// The plan for a module that has been through the whole pipeline with traits_of(options.target). Equal
-/// modules and options give equal plans. Throws UserError.
+/// modules and options give equal plans. Throws BudgetError and other UserErrors.
 plan::Plan compile(const ir::Module& module, const Options& options);
 
 /// What compile() passes through on its way.

@@ -27,8 +27,9 @@ void check_types(const ir::Block& block) {
 
 class FunctionLowering {
  public:
-  FunctionLowering(const ir::Module& module, Program& program, std::vector<std::byte>& constants)
-      : module_(module), program_(program), context_{program, constants} {}
+  FunctionLowering(const std::vector<plan::StateSlot>& state, Program& program,
+                   std::vector<std::byte>& constants)
+      : slots_(state), program_(program), context_{program, constants} {}
 
   std::vector<Stage> lower(const ir::Function& function) {
     check_types(function.body);
@@ -151,15 +152,18 @@ class FunctionLowering {
   BufferId state_buffer(const Op& op) {
     const std::string& name = op.attributes.text("state");
     if (!state_.contains(name)) {
-      const StateVariable* variable = module_.find_state(name);
-      state_[name] = program_.add_temporary(name, variable->type, op.location);
-      program_.buffers.back().space = Space::state;
-      program_.buffers.back().slot = variable - module_.state.data();
+      const auto slot =
+          std::ranges::find_if(slots_, [&](const auto& each) { return each.variable.name == name; });
+      state_[name] = program_.add_temporary(name, slot->variable.type, op.location);
+      Buffer& buffer = program_.buffers.back();
+      buffer.space = Space::state;
+      buffer.slot = slot - slots_.begin();
+      buffer.strides = slot->strides;
     }
     return state_[name];
   }
 
-  const ir::Module& module_;
+  const std::vector<plan::StateSlot>& slots_;
   Program& program_;
   LoweringContext context_;
   std::map<std::string, BufferId> state_;
@@ -169,9 +173,9 @@ class FunctionLowering {
 
 }  // namespace
 
-std::vector<Stage> lower_to_stages(const ir::Module& module, const ir::Function& function, Program& program,
-                                   std::vector<std::byte>& constants) {
-  return FunctionLowering(module, program, constants).lower(function);
+std::vector<Stage> lower_to_stages(const std::vector<plan::StateSlot>& state, const ir::Function& function,
+                                   Program& program, std::vector<std::byte>& constants) {
+  return FunctionLowering(state, program, constants).lower(function);
 }
 
 }  // namespace gradplan::codegen

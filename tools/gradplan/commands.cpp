@@ -3,7 +3,6 @@
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
 #include "runtime/base/file.h"
-#include "runtime/base/units.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/report.h"
 
@@ -29,13 +28,7 @@ ir::Module load(const Model& model, std::string_view last_pass = {}) {
 void compile(const Model& model, const std::string& plan_path) {
   user_check(!is_same_file(model.path, plan_path), "the plan would overwrite its model, '{}'", model.path);
   check_writable(plan_path);
-  const plan::Plan plan = codegen::compile(load(model), model.options);
-  const int64_t peak = plan::peak_bytes(plan);
-  if (model.memory_budget && peak > *model.memory_budget) {
-    user_error("the plan needs {} ({} bytes), but the memory budget is {}", format_bytes(peak), peak,
-               format_bytes(*model.memory_budget));
-  }
-  plan::save(plan, plan_path);
+  plan::save(codegen::compile(load(model), model.options), plan_path);
 }
 
 void dump(const Model& model, const std::string& after, const std::string& form) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "codegen/compile.h"
@@ -13,7 +12,6 @@ struct Model {
   std::string path;
   frontend::SizeOverrides sizes;
   codegen::Options options;
-  std::optional<int64_t> memory_budget;
 };
 
 /// The name that `--after` gives the IR before any pass.

@@ -87,8 +87,8 @@ commands::Model parse_model(const ModelArguments& arguments) {
     }
   }
   if (arguments.memory_budget) {
-    model.memory_budget = parse_bytes(*arguments.memory_budget);
-    if (!model.memory_budget) {
+    model.options.memory_budget = parse_bytes(*arguments.memory_budget);
+    if (!model.options.memory_budget) {
       throw CLI::ValidationError("--memory-budget", fmt::format("'{}' is not a size such as 512MiB or 2GB",
                                                                 *arguments.memory_budget));
     }

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/initializer.h"
+#include "runtime/plan/plan_file.h"
 #include "tests/unit/runtime/hand_made.h"
 
 namespace gradplan::test {
@@ -51,6 +52,24 @@ TEST(Instance, StateIsRowMajorWhateverItsStrides) {
   instance.write_state("w", io::HostTensor::from_values(type, {{1, 2, 3, 4}}));
   EXPECT_EQ(memory, (std::array{1, 3, 99, 2, 4}));
   EXPECT_EQ(instance.read_state("w").values(), (Values{1, 2, 3, 4}));
+}
+
+TEST(Instance, StartsFromTheValuesInItsFile) {
+  // The second is streamed in several chunks, which begin within pages.
+  const io::HostTensor small = io::HostTensor::from_values({DType::i32, {2, 2}}, {{1, 2, 3, 4}});
+  const io::HostTensor large = runtime::initial_value(
+      {"large", {DType::f32, {2'500'001}}, StateRole::parameter, {Initializer::Kind::uniform, 0, 1}}, 0);
+  plan::Plan plan = counting_plan();
+  plan.state.push_back({{"small", small.type}, {1, 2}, {small.data}});
+  plan.state.push_back({{"large", large.type}, {1}, {large.data}});
+  const TemporaryFolder folder;
+  plan::save(plan, folder.path() + "/a.gplan");
+  const auto loaded = share(plan::load(folder.path() + "/a.gplan"));
+  for (int start = 0; start < 2; ++start) {
+    Instance instance(loaded);
+    EXPECT_TRUE(instance.read_state("small") == small);
+    EXPECT_TRUE(instance.read_state("large") == large);
+  }
 }
 
 TEST(Instance, RefusesWrongNamesAndTypes) {

@@ -22,7 +22,9 @@ Variant& first_variant(Plan& plan) { return plan.entries[0].variants[0]; }
 Plan full_plan() {
   Plan plan = counting_plan();
   plan.state.push_back(
-      {{"w", {DType::bf16, {2, 3}}, StateRole::buffer, {Initializer::Kind::normal, 1.5, 2.5}}, {1, 2}});
+      {{"w", {DType::bf16, {2, 3}}, StateRole::buffer, {Initializer::Kind::normal, 1.5, 2.5}},
+       {1, 2},
+       SharedBytes::from(Bytes(12, std::byte{7}))});
   Variant& variant = first_variant(plan);
   variant.launches[1].recomputed_flops = 1;
   variant.launches[1].waits = {0};
