@@ -17,6 +17,7 @@
 #include "codegen/memory_plan.h"
 #include "runtime/base/units.h"
 #include "runtime/plan/report.h"
+#include "runtime/plan/validate.h"
 #include "support/budget_error.h"
 
 namespace gradplan::codegen {
@@ -130,6 +131,10 @@ class Compilation {
     plan_.arena_bytes =
         std::max(plan_.arena_bytes, plan_memory(program, unit.kernel_numbers, plan::alignment(plan_.target)));
 
+    user_check(plan_.arena_bytes <= plan::kMaxBytes,
+               "the entry {} is too large: it needs {} bytes, and a plan can address {}",
+               ir::quote(function.name), plan_.arena_bytes, plan::kMaxBytes);
+
     auto entry = std::ranges::find(plan_.entries, function.name, &plan::Entry::name);
     if (entry == plan_.entries.end()) entry = plan_.entries.insert(entry, {function.name});
     entry->variants.push_back(program.variant);
@@ -144,6 +149,11 @@ class Compilation {
                              .tiles = kernel.tiles(),
                              .scratch_bytes = scratch_layout(program, kernel).bytes,
                              .block_threads = backend_.is_cuda() ? cuda::block_threads(program, kernel) : 0});
+    const plan::Kernel& added = plan_.kernels.back();
+    user_check(added.tiles <= plan::kMaxTiles && added.scratch_bytes <= plan::kMaxScratchBytes,
+               main_stage(kernel).origin,
+               "{} is too large for one launch: it needs {} tiles with {} bytes of scratch each",
+               main_stage(kernel).label, added.tiles, added.scratch_bytes);
     return known->second;
   }
 

@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kMaxStepTerms = 384;
 constexpr int64_t kMinSplitTerms = 64;
 constexpr int64_t kMaxTaps = 7;
+constexpr double kMaxBoxSparsity = 16;
 // Moving one element between cache levels takes as long as about this many scalar products.
 constexpr double kProductsPerMove = 4;
 // A partial result is written, read back and added.
@@ -118,9 +119,8 @@ class Blocker {
     for (const Expr* load : stage_.stores[0].value->operands) {
       const int64_t touched =
           product_over(extents, [&](int64_t axis) { return depends_on_axis(load, axis); });
-      elements += std::ranges::all_of(load->indices, &Index::is_affine)
-                      ? std::min(touched, element_count(box_of(load, extents)))
-                      : touched;
+      elements +=
+          has_compact_box(load, extents) ? std::min(touched, element_count(box_of(load, extents))) : touched;
     }
     return elements;
   }
@@ -169,6 +169,16 @@ ir::Ints reduction_order(Program& program, const Stage& stage) {
   std::ranges::stable_sort(axes, std::greater<>(),
                            [&](int64_t axis) { return std::abs(stride_along(address, axis).value_or(0)); });
   return axes;
+}
+
+bool has_compact_box(const Expr* load, const ir::Ints& extents) {
+  if (!std::ranges::all_of(load->indices, &Index::is_affine)) return false;
+  double sparsity = 1;
+  for (const int64_t span : box_of(load, extents)) sparsity *= static_cast<double>(span);
+  for (int64_t axis = 0; axis < std::ssize(extents); ++axis) {
+    if (depends_on_axis(load, axis)) sparsity /= static_cast<double>(extents[axis]);
+  }
+  return sparsity <= kMaxBoxSparsity;
 }
 
 Shape box_of(const Expr* load, const ir::Ints& extents) {

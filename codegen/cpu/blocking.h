@@ -21,5 +21,7 @@ ir::Ints reduction_order(Program& program, const Stage& stage);
 
 /// The smallest box of a buffer that holds what `load` reads over `extents` positions of each axis.
 Shape box_of(const Expr* load, const ir::Ints& extents);
+/// Whether the load has such a box, and no large stride or dilation leaves most of it unread.
+bool has_compact_box(const Expr* load, const ir::Ints& extents);
 
 }  // namespace gradplan::codegen::cpu

@@ -28,9 +28,10 @@ class Packer {
         reduction_(reduction_order(program, stage_)) {}
 
   const Expr* broadcast_operand(const Expr* load) {
-    if (load->guard() != nullptr) return pack_box(load, kNone);
+    const bool guarded = load->guard() != nullptr;
+    if (guarded && has_compact_box(load, extents_)) return pack_box(load, kNone);
     const bool reused = extents_[vector_axis_] > width_ && !depends_on_axis(load, vector_axis_);
-    if (pitch_bytes(load) <= kMaxPitchBytes || !reused) return load;
+    if (!guarded && (pitch_bytes(load) <= kMaxPitchBytes || !reused)) return load;
     ir::Ints axes = reduction_;
     const ir::Ints rows = parallel_axes_of(load);
     axes.insert(axes.end(), rows.begin(), rows.end());
@@ -40,7 +41,8 @@ class Packer {
   const Expr* vector_operand(const Expr* load) {
     const auto steps_by_one = [&](const Index& index) { return stride_along(index, vector_axis_) == 1; };
     const int64_t dimension = std::ranges::find_if(load->indices, steps_by_one) - load->indices.begin();
-    if (load->guard() != nullptr && dimension < std::ssize(load->indices)) return pack_box(load, dimension);
+    if (load->guard() != nullptr && dimension < std::ssize(load->indices) && has_compact_box(load, extents_))
+      return pack_box(load, dimension);
 
     int64_t sharing_tiles = 1;
     int64_t rows = 1;

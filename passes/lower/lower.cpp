@@ -19,7 +19,7 @@ void lower(Function& function) {
     if (op.is(kCond)) return flatten_cond(builder, op);
     if (op.is(kScan)) return hoist_checks(builder, op);
     if (op.is(kConvInputGrad)) {
-      if (const Value phases = split_into_phases(op)) return Values{phases};
+      if (const Value dense = remove_stride(op)) return Values{dense};
     }
     return std::nullopt;
   };

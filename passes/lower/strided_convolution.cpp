@@ -10,6 +10,62 @@ namespace {
 
 using namespace ir;
 
+// Each phase is a kernel of its own.
+constexpr int64_t kMaxPhases = 16;
+
+/// `size` positions of an axis from `start` on, with zeros for those that `x` lacks.
+Value take_range(Value x, int64_t axis, int64_t start, int64_t size) {
+  const int64_t first = std::max<int64_t>(start, 0);
+  const int64_t stop = std::min(start + size, x.shape()[axis]);
+  Shape shape = x.shape();
+  shape[axis] = size;
+  if (first >= stop) return constant(x.builder(), {x.dtype(), shape}, 0.0);
+  const Ints none(x.rank(), 0);
+  Ints low = none;
+  Ints high = none;
+  low[axis] = first - start;
+  high[axis] = start + size - stop;
+  return pad(slice_axis(x, axis, first, stop), low, high, none);
+}
+
+/// One product gives every window's share of the gradient, and the windows are then added into place.
+Value sum_of_windows(const Op& op) {
+  const ConvGeometry geometry = conv_geometry(op);
+  const auto by_group = [&](Value x, int64_t axis) {
+    Shape shape = x.shape();
+    shape[axis] /= geometry.groups;
+    shape.insert(shape.begin() + axis, geometry.groups);
+    return reshape(x, shape);
+  };
+  const auto spatial = std::ssize(geometry.stride);
+  const std::string positions("xyz", spatial);
+  std::string taps("uvw", spatial);
+  const std::string operands = "bgo" + positions + ",goi" + taps;
+  // A window_sum takes the last axis, so the first axis to be summed has its taps there.
+  std::ranges::reverse(taps);
+  Value x =
+      dot(by_group(op.operands[0], 1), by_group(op.operands[1], 0), operands + "->bgi" + positions + taps);
+  for (int64_t i = 0; i < spatial; ++i) {
+    const int64_t axis = 3 + i;
+    const int64_t size = x.shape().back();
+    TensorType type{x.dtype(), {x.shape().begin(), x.shape().end() - 1}};
+    type.shape[axis] = (type.shape[axis] - 1) * geometry.stride[i] + (size - 1) * geometry.dilation[i] + 1;
+    x = apply(
+        kWindowSum, {x},
+        {{"axis", axis}, {"size", size}, {"stride", geometry.stride[i]}, {"dilation", geometry.dilation[i]}},
+        type);
+    x = take_range(x, axis, geometry.padding[i], op.type().shape[2 + i]);
+  }
+  return reshape(x, op.type().shape);
+}
+
+int64_t count_phases(const Op& op) {
+  int64_t phases = 1;
+  const Ints& strides = op.attributes.ints("stride");
+  for (size_t i = 0; i < strides.size(); ++i) phases *= std::min(strides[i], op.type().shape[2 + i]);
+  return phases;
+}
+
 /// The gradient at the input positions phase, phase + stride, ... of one spatial axis.
 Value phase_of(const Op& op, size_t spatial, int64_t phase, const Shape& shape) {
   const Value weight = op.operands[1];
@@ -32,10 +88,11 @@ Value phase_of(const Op& op, size_t spatial, int64_t phase, const Shape& shape) 
 
 }  // namespace
 
-Value split_into_phases(const Op& input_grad) {
+Value remove_stride(const Op& input_grad) {
   const Ints& strides = input_grad.attributes.ints("stride");
   const auto strided = std::ranges::find_if(strides, [](int64_t stride) { return stride > 1; });
   if (strided == strides.end()) return {};
+  if (count_phases(input_grad) > kMaxPhases) return sum_of_windows(input_grad);
   const size_t spatial = strided - strides.begin();
   const int64_t axis = 2 + static_cast<int64_t>(spatial);
   const int64_t size = input_grad.type().shape[axis];

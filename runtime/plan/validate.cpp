@@ -10,11 +10,7 @@
 namespace gradplan::plan {
 namespace {
 
-/// Limits that keep every sum and product that the runtime forms within 64 bits.
-constexpr int64_t kMaxBytes = kMaxElements * 8;
-constexpr int64_t kMaxScratchBytes = int64_t{1} << 40;
 constexpr int64_t kMaxThreads = int64_t{1} << 16;
-constexpr int64_t kMaxTiles = std::numeric_limits<int32_t>::max();
 constexpr int64_t kMaxBlockThreads = 1024;
 constexpr int64_t kMaxNumber = std::numeric_limits<int64_t>::max();
 

@@ -7,6 +7,11 @@
 
 namespace gradplan::plan {
 
+/// Limits that keep every sum and product that the runtime forms within 64 bits.
+constexpr int64_t kMaxBytes = kMaxElements * 8;
+constexpr int64_t kMaxScratchBytes = int64_t{1} << 40;
+constexpr int64_t kMaxTiles = INT32_MAX;
+
 /// Describes the plan's first structural fault, if it has one. Without one, every enumerator, index, offset
 /// and size is in range, names are unique, nothing writes an input or a constant, and nothing writes state
 /// before a commit point. The code itself is not examined.
