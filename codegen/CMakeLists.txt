@@ -20,6 +20,7 @@ gradplan_library(gp_kernel
   kernel/stage_builder.cpp
   kernel/tiling.cpp
   kernel/update_in_place.cpp
+  kernel/walk.cpp
   memory_plan.cpp)
 target_link_libraries(gp_kernel PUBLIC gp_passes PRIVATE gp_packing)
 
@@ -29,8 +30,13 @@ gradplan_library(gp_codegen
   cpu/emit_contraction.cpp
   cpu/emit_transposing.cpp
   cpu/emit_vectorized.cpp
+  cpu/emit_walk.cpp
   cuda/emit.cpp
+  cuda/emit_walk.cpp
+  cuda/threads.cpp
+  emit/division.cpp
   emit/point_emitter.cpp
   emit/scalar_ops.cpp
-  emit/tile_emitter.cpp)
+  emit/tile_emitter.cpp
+  emit/walk_emitter.cpp)
 target_link_libraries(gp_codegen PUBLIC gp_kernel gp_plan PRIVATE gp_llvm)

@@ -1,5 +1,6 @@
 #include "codegen/memory_plan.h"
 
+#include <algorithm>
 #include <map>
 
 #include "passes/memory/packing.h"
@@ -61,6 +62,9 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
       launch.flops += flops(stage);
       launch.recomputed_flops += std::min(stage.recomputed_flops, flops(stage));
     }
+    // A valid plan's counts add up without overflow.
+    launch.flops = std::min(launch.flops, INT64_MAX / std::ssize(program.kernels));
+    launch.recomputed_flops = std::min(launch.recomputed_flops, launch.flops);
     for (plan::Argument& argument : launch.arguments) {
       const auto [known, is_new] = numbers.emplace(argument.buffer, variant.buffers.size());
       if (is_new) variant.buffers.push_back(describe(program.buffers[argument.buffer], time));

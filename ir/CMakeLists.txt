@@ -8,10 +8,12 @@ gradplan_library(gp_ir
   tensor.cpp
   verifier.cpp
   ops/activations.cpp
+  ops/attention.cpp
   ops/boundary.cpp
   ops/convolution.cpp
   ops/dot.cpp
   ops/elementwise.cpp
+  ops/indexing.cpp
   ops/movement.cpp
   ops/normalization.cpp
   ops/pooling.cpp
@@ -20,6 +22,7 @@ gradplan_library(gp_ir
   ops/regions.cpp
   ops/rules.cpp
   ops/sliding.cpp
+  ops/sorting.cpp
   text/graphviz.cpp
   text/lexer.cpp
   text/parser.cpp

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/ops.h"
+#include "ir/indexing.h"
 #include "ir/ops/rules.h"
 #include "ir/regions.h"
 #include "support/suggest.h"
@@ -17,12 +17,14 @@ constexpr int64_t kMaxRank = 16;
 bool has_kind(const Attribute& attribute, AttributeKind kind) {
   const auto actual = static_cast<AttributeKind>(attribute.index());
   if (kind == AttributeKind::number) return actual == AttributeKind::integer || actual == AttributeKind::real;
+  if (kind == AttributeKind::numbers) return actual == AttributeKind::ints || actual == AttributeKind::reals;
   return actual == kind;
 }
 
 void check_attributes(const Op& op) {
-  constexpr std::array<std::string_view, 6> kKindNames{"an integer",         "a real number",   "a string",
-                                                       "a list of integers", "a list of reals", "a number"};
+  constexpr std::array<std::string_view, 7> kKindNames{"an integer",         "a real number",   "a string",
+                                                       "a list of integers", "a list of reals", "a number",
+                                                       "a list of numbers"};
   const auto& specs = op.def->attributes;
   for (const auto& entry : op.attributes.entries()) {
     if (std::ranges::find(specs, entry.first, &AttributeSpec::name) != specs.end()) continue;
@@ -52,7 +54,9 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kAdd,
                                               &kAnd,
                                               &kArgmax,
+                                              &kArgsort,
                                               &kArgument,
+                                              &kAttention,
                                               &kBroadcast,
                                               &kCheck,
                                               &kCheckpoint,
@@ -65,6 +69,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kConvert,
                                               &kCos,
                                               &kCrossEntropy,
+                                              &kCumsum,
                                               &kCustomVjp,
                                               &kDiv,
                                               &kDot,
@@ -73,7 +78,10 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kExp,
                                               &kExpm1,
                                               &kFloor,
+                                              &kFloorDiv,
+                                              &kFmod,
                                               &kFused,
+                                              &kGather,
                                               &kGrad,
                                               &kInput,
                                               &kIota,
@@ -107,6 +115,10 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kReshape,
                                               &kRsqrt,
                                               &kScan,
+                                              &kScatterAdd,
+                                              &kScatterMax,
+                                              &kScatterMin,
+                                              &kScatterSet,
                                               &kSelect,
                                               &kShiftLeft,
                                               &kShiftRight,
@@ -119,6 +131,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kStopGradient,
                                               &kSub,
                                               &kTanh,
+                                              &kTensor,
                                               &kTranspose,
                                               &kVariable,
                                               &kVectorNorm,

@@ -6,6 +6,7 @@ gradplan_library(gp_passes
   autodiff/region_rules.cpp
   fusion/fuse.cpp
   fusion/split_reductions.cpp
+  fusion/split_sorts.cpp
   fusion/storage.cpp
   layout/choose_layouts.cpp
   lower/commit.cpp
@@ -13,6 +14,7 @@ gradplan_library(gp_passes
   lower/lower.cpp
   lower/strided_convolution.cpp
   simplify/elementwise_rules.cpp
+  simplify/indexing_rules.cpp
   simplify/linear_rules.cpp
   simplify/prune_scans.cpp
   simplify/simplify.cpp)

@@ -10,20 +10,26 @@ struct TargetTraits {
   int64_t min_tiles = 0;            ///< A large kernel should have at least this many independent tiles.
   int64_t small_work = 0;           ///< A kernel with fewer operations than this need not be parallel.
   int64_t max_serial_terms = 0;     ///< The longest reduction that one tile does alone.
+  int64_t max_serial_sort = 0;      ///< The most elements that one thread puts in order alone.
   int64_t max_tile_bytes = 0;       ///< The most memory that the stages of a tile pass to each other.
   int64_t contiguous_elements = 0;  ///< How much of a tensor's innermost axis a tile should hold.
+  double elements_per_test = 0;  ///< The work of a scatter that pays for one more tile testing a destination.
 };
 
 inline constexpr TargetTraits kCpuTraits{.min_tiles = 16,
                                          .small_work = 1 << 15,
                                          .max_serial_terms = 1 << 14,
+                                         .max_serial_sort = INT64_MAX,
                                          .max_tile_bytes = 384 << 10,
-                                         .contiguous_elements = 32};
+                                         .contiguous_elements = 32,
+                                         .elements_per_test = 8};
 
 inline constexpr TargetTraits kCudaTraits{.min_tiles = 64,
                                           .small_work = 1 << 13,
                                           .max_serial_terms = 1 << 12,
+                                          .max_serial_sort = 256,
                                           .max_tile_bytes = 32 << 10,
-                                          .contiguous_elements = 32};
+                                          .contiguous_elements = 32,
+                                          .elements_per_test = 1.0 / 64};
 
 }  // namespace gradplan::passes

@@ -44,6 +44,8 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
   const auto emit_stage = [&](const Stage& stage, const ir::Ints& extents) {
     if (stage.is_contraction) {
       emit_contraction(context, stage, extents, machine);
+    } else if (stage.walk) {
+      emit_walk(context, stage, extents, machine);
     } else if (!emit_transposing(context, stage, extents, machine)) {
       emit_vectorized(context, stage, extents, machine);
     }

@@ -1,13 +1,15 @@
 #include "codegen/cuda/emit.h"
 
 #include <llvm/IR/IRBuilder.h>
-#include <llvm/IR/IntrinsicsNVPTX.h>
 #include <llvm/IR/Module.h>
 
+#include "codegen/cuda/emit_walk.h"
 #include "codegen/cuda/schedule.h"
+#include "codegen/cuda/threads.h"
 #include "codegen/emit/point_emitter.h"
 #include "codegen/emit/scalar_ops.h"
 #include "codegen/kernel/loops.h"
+#include "codegen/kernel/walk.h"
 #include "ir/ops.h"
 
 namespace gradplan::codegen::cuda {
@@ -17,27 +19,6 @@ using llvm::Value;
 
 constexpr unsigned kGlobalSpace = 1;
 constexpr unsigned kSharedSpace = 3;
-
-Value* special_register(llvm::IRBuilderBase& builder, llvm::Intrinsic::ID id) {
-  return builder.CreateZExt(builder.CreateIntrinsic(id, {}), builder.getInt64Ty());
-}
-
-/// The value in the lane whose number differs by the bits of `distance`.
-Value* exchange(llvm::IRBuilderBase& builder, Value* value, int64_t distance) {
-  llvm::Type* type = value->getType();
-  const unsigned bits = type->getScalarSizeInBits();
-  Value* integer = builder.CreateBitCast(value, builder.getIntNTy(bits));
-  Value* result = llvm::Constant::getNullValue(integer->getType());
-  for (unsigned shift = 0; shift < bits; shift += 32) {
-    Value* word = builder.CreateZExtOrTrunc(builder.CreateLShr(integer, shift), builder.getInt32Ty());
-    word = builder.CreateIntrinsic(
-        llvm::Intrinsic::nvvm_shfl_sync_bfly_i32,
-        {builder.getInt32(~0U), word, builder.getInt32(distance), builder.getInt32(kWarpThreads - 1)});
-    result = builder.CreateOr(result,
-                              builder.CreateShl(builder.CreateZExtOrTrunc(word, integer->getType()), shift));
-  }
-  return builder.CreateBitCast(result, type);
-}
 
 /// A stage's results are dealt out to the block's threads, or to its warps.
 class BlockStage {
@@ -57,52 +38,29 @@ class BlockStage {
   }
 
   void emit() {
-    Value* thread = special_register(builder_, llvm::Intrinsic::nvvm_read_ptx_sreg_tid_x);
+    Value* thread = thread_number(builder_);
     Value* lane = builder_.CreateURem(thread, builder_.getInt64(team_));
-    share_out(parallel_, builder_.CreateUDiv(thread, builder_.getInt64(team_)), threads_ / team_, [&] {
-      for (const Store* store : reductions_) {
-        sums_.emplace_back(builder_,
-                           emit_identity(builder_.getContext(), *store->combine, store->value->dtype));
-      }
-      if (team_ == 1) {
-        nest(reduced_);
-        store_results();
-        return;
-      }
-      share_out(reduced_, lane, team_, [&] { emit_point(); });
-      for (size_t i = 0; i < sums_.size(); ++i) {
-        for (int64_t distance = team_ / 2; distance > 0; distance /= 2)
-          accumulate(i, exchange(builder_, sums_[i].get(), distance));
-      }
-      emit_if(builder_, builder_.CreateIsNull(lane), [&] { store_results(); });
-    });
+    share_out(builder_, parallel_, point_, builder_.CreateUDiv(thread, builder_.getInt64(team_)),
+              threads_ / team_, [&] {
+                for (const Store* store : reductions_) {
+                  sums_.emplace_back(
+                      builder_, emit_identity(builder_.getContext(), *store->combine, store->value->dtype));
+                }
+                if (team_ == 1) {
+                  nest(reduced_);
+                  store_results();
+                  return;
+                }
+                share_out(builder_, reduced_, point_, lane, team_, [&] { emit_point(); });
+                for (size_t i = 0; i < sums_.size(); ++i) {
+                  for (int64_t distance = team_ / 2; distance > 0; distance /= 2)
+                    accumulate(i, exchange(builder_, sums_[i].get(), distance));
+                }
+                emit_if(builder_, builder_.CreateIsNull(lane), [&] { store_results(); });
+              });
   }
 
  private:
-  /// Runs `body` at every `step`-th point of `loops` from `first`, with the innermost loop changing fastest.
-  void share_out(const std::vector<Loop>& loops, Value* first, int64_t step,
-                 const std::function<void()>& body) {
-    int64_t count = 1;
-    for (const Loop& loop : loops) count *= loop.extent;
-    const auto at = [&](Value* number) {
-      // 64-bit division is many times slower.
-      if (count <= INT32_MAX) number = builder_.CreateTrunc(number, builder_.getInt32Ty());
-      for (size_t i = loops.size(); i-- > 0;) {
-        Value* extent = llvm::ConstantInt::get(number->getType(), loops[i].extent);
-        point_[loops[i].axis] = {
-            builder_.CreateZExt(i > 0 ? builder_.CreateURem(number, extent) : number, builder_.getInt64Ty())};
-        number = builder_.CreateUDiv(number, extent);
-      }
-      body();
-    };
-    if (count <= step) {
-      emit_if(builder_, builder_.CreateICmpULT(first, builder_.getInt64(count)), [&] { at(first); });
-    } else {
-      emit_loop(builder_, first, builder_.getInt64(count), step, at);
-    }
-    for (const Loop& loop : loops) point_[loop.axis] = {};
-  }
-
   void nest(std::span<const Loop> loops) {
     if (loops.empty()) {
       emit_point();
@@ -187,13 +145,16 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
     context.pointers[buffer] = builder.CreateConstGEP1_64(builder.getInt8Ty(), shared_memory(module), offset);
   }
   emit_tile(
-      context, special_register(builder, llvm::Intrinsic::nvvm_read_ptx_sreg_ctaid_x),
+      context, block_number(builder),
       [&](const Stage& stage, const ir::Ints& extents) {
-        BlockStage(context, stage, extents, threads).emit();
+        if (const std::optional<Stage> start = initial_stage(program, stage)) {
+          BlockStage(context, *start, extents_of_results(stage, extents), threads).emit();
+          synchronize_block(builder);
+        }
+        stage.walk ? emit_walk(context, stage, extents, threads)
+                   : BlockStage(context, stage, extents, threads).emit();
       },
-      [&] {
-        builder.CreateIntrinsic(llvm::Intrinsic::nvvm_barrier_cta_sync_aligned_all, {builder.getInt32(0)});
-      });
+      [&] { synchronize_block(builder); });
   builder.CreateRetVoid();
 }
 

@@ -6,6 +6,7 @@
 #include "codegen/kernel/form_kernels.h"
 #include "codegen/kernel/loops.h"
 #include "codegen/kernel/tiling.h"
+#include "codegen/kernel/walk.h"
 
 namespace gradplan::codegen::cuda {
 namespace {
@@ -55,6 +56,7 @@ void schedule(Program& program, std::vector<Stage> stages) {
 }
 
 bool reduces_by_warp(Program& program, const Kernel& kernel, const Stage& stage) {
+  if (stage.walk) return is_scatter(stage) || mostly_sifts(stage);
   const ir::Ints extents = step_extents(kernel, stage);
   const int64_t results = results_in(stage, extents);
   if (element_count(extents) / results < kWarpThreads) return false;

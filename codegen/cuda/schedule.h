@@ -10,7 +10,7 @@ constexpr int64_t kWarpThreads = 32;
 /// matrix product goes to the library, with its generated kernel as the fallback.
 void schedule(Program& program, std::vector<Stage> stages);
 
-/// Whether a warp, rather than a thread, computes each result of the stage.
+/// Whether a warp, rather than a thread, computes each result of the stage, or walks each line.
 bool reduces_by_warp(Program& program, const Kernel& kernel, const Stage& stage);
 
 /// Enough whole warps for the widest stage, up to a limit.

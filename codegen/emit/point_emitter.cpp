@@ -113,7 +113,7 @@ Value* PointEmitter::load_at(const Expr* load, Value* mask) {
 
 void PointEmitter::store(const Store& store, Value* value) {
   llvm::IRBuilderBase& builder = context_.builder;
-  const DType dtype = store.value->dtype;
+  const DType dtype = context_.program.buffers[store.buffer].type.dtype;
   if (dtype == DType::boolean)
     value = builder.CreateZExt(value, memory_type(builder.getContext(), dtype, lanes_.lanes));
   if (lanes_.lanes == 1 || stride(context_.program.address(store.buffer, store.indices)) == 1) {

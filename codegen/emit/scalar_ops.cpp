@@ -5,8 +5,9 @@
 #include <limits>
 #include <map>
 
+#include "codegen/emit/division.h"
 #include "codegen/llvm/math.h"
-#include "ir/ops.h"
+#include "ir/indexing.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -37,6 +38,7 @@ Value* emit_float(IRBuilderBase& b, const ir::OpDef& op, Value* x, Value* y) {
   if (&op == &ir::kMul) return b.CreateFMul(x, y);
   if (&op == &ir::kDiv) return b.CreateFDiv(x, y);
   if (&op == &ir::kPow) return emit_pow(b, x, y);
+  if (&op == &ir::kFmod) return emit_fmod(b, x, y);
   if (&op == &ir::kMaximum || &op == &ir::kMinimum) {
     // The first select is one x86 instruction, and passes on a NaN in x.
     Value* extreme =
@@ -65,6 +67,8 @@ Value* emit_integer(IRBuilderBase& b, const ir::OpDef& op, DType dtype, Value* x
   if (&op == &ir::kAdd) return b.CreateAdd(x, y);
   if (&op == &ir::kSub) return b.CreateSub(x, y);
   if (&op == &ir::kMul) return b.CreateMul(x, y);
+  if (&op == &ir::kFloorDiv) return emit_division(b, x, y, is_signed(dtype)).floored_quotient;
+  if (&op == &ir::kFmod) return emit_division(b, x, y, is_signed(dtype)).truncated_remainder;
   if (&op == &ir::kAnd) return b.CreateAnd(x, y);
   if (&op == &ir::kOr) return b.CreateOr(x, y);
   if (&op == &ir::kXor) return b.CreateXor(x, y);

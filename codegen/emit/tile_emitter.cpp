@@ -104,6 +104,16 @@ void emit_loop(llvm::IRBuilderBase& builder, Value* begin, Value* end, int64_t s
   builder.SetInsertPoint(after);
 }
 
+void emit_repeat(llvm::IRBuilderBase& builder, const std::function<Value*()>& body) {
+  BasicBlock* head = new_block(builder, "repeat");
+  builder.CreateBr(head);
+  builder.SetInsertPoint(head);
+  Value* again = body();
+  BasicBlock* after = new_block(builder, "done");
+  builder.CreateCondBr(again, head, after);
+  builder.SetInsertPoint(after);
+}
+
 void emit_if(llvm::IRBuilderBase& builder, Value* condition, const std::function<void()>& then,
              const std::function<void()>& otherwise) {
   BasicBlock* then_block = new_block(builder, "then");

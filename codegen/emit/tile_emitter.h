@@ -35,6 +35,9 @@ void emit_tile(TileContext& context, llvm::Value* tile, const StageEmitter& emit
 void emit_loop(llvm::IRBuilderBase& builder, llvm::Value* begin, llvm::Value* end, int64_t step,
                const std::function<void(llvm::Value*)>& body, bool may_be_empty = false);
 
+/// Runs `body`, and again for as long as it gives true.
+void emit_repeat(llvm::IRBuilderBase& builder, const std::function<llvm::Value*()>& body);
+
 void emit_if(llvm::IRBuilderBase& builder, llvm::Value* condition, const std::function<void()>& then,
              const std::function<void()>& otherwise = {});
 

@@ -23,7 +23,7 @@ struct Expr {
     origin,     ///< Where the current tile starts on the kernel's grid axis `number`.
     quotient,   ///< indices[0] / number, rounded down.
     remainder,  ///< indices[0] mod number, never negative.
-    bounded,    ///< operands[0], an i32 that is known to be in `range`.
+    bounded,    ///< operands[0], an i32 or i64 that is known to be in `range`.
 
     constant,
     index,     ///< The value of indices[0].

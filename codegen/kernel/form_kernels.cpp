@@ -7,6 +7,7 @@
 #include "codegen/kernel/dependencies.h"
 #include "codegen/kernel/merge_stages.h"
 #include "codegen/kernel/tiling.h"
+#include "codegen/kernel/walk.h"
 #include "ir/axes.h"
 
 namespace gradplan::codegen {
@@ -33,7 +34,8 @@ class KernelFormer {
       if (access.writes) before.insert(readers_[access.buffer].begin(), readers_[access.buffer].end());
     }
     Kernel own = kernel_of(program_, stage);
-    int64_t node = stage.is_contraction ? kNone : join(stage, own, before);
+    // These two decide how their kernel is cut into tiles.
+    int64_t node = stage.is_contraction || is_scatter(stage) ? kNone : join(stage, own, before);
     if (node == kNone) {
       node = graph_.add_node();
       kernels_.push_back(std::move(own));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "codegen/kernel/walk.h"
 #include "ir/axes.h"
 #include "ir/ops.h"
 
@@ -10,8 +11,6 @@ namespace gradplan::codegen {
 namespace {
 
 constexpr int64_t kScratchAlignment = 64;
-// Sums of counts stop here, so that absurd shapes give absurd figures and not overflow.
-constexpr int64_t kMaxCount = int64_t{1} << 56;
 
 int64_t saturating_product(int64_t a, int64_t b) { return b != 0 && a > kMaxCount / b ? kMaxCount : a * b; }
 
@@ -35,13 +34,20 @@ ir::Ints strides_in_layout(const Shape& shape, const ir::Ints& layout) {
 }
 
 int64_t Stage::points() const {
-  int64_t count = 1;
-  for (const Axis& axis : axes) count = saturating_product(count, axis.extent);
+  int64_t count = walk ? steps_per_line(*this) : 1;
+  for (int64_t i = 0; i < std::ssize(axes); ++i) {
+    if (!walk || (i != walk->term_axis && i != walk->line_axis))
+      count = saturating_product(count, axes[i].extent);
+  }
   return count;
 }
 
 std::vector<const Expr*> Stage::exprs() const {
   ExprList list;
+  if (walk && walk->kind == Walk::Kind::scatter) {
+    list.add(walk->initial);
+    list.add(walk->destination);
+  }
   for (const Store& store : stores) {
     list.add(store.value);
     for (const Index& index : store.indices) list.add(index);
@@ -55,6 +61,10 @@ int64_t Stage::axis_on(int64_t grid_axis) const {
 }
 
 void Stage::substitute(Substitution& substitution) {
+  if (walk && walk->kind == Walk::Kind::scatter) {
+    walk->initial = substitution(walk->initial);
+    walk->destination = substitution(walk->destination);
+  }
   for (Store& store : stores) {
     store.indices = substitution(store.indices);
     store.value = substitution(store.value);
@@ -111,8 +121,8 @@ std::vector<plan::Argument> arguments(const Program& program, const Kernel& kern
   for (const Stage& stage : kernel.stages) {
     for (const Access& access : accesses(stage)) {
       if (program.buffers[access.buffer].is_scratch) continue;
-      // A reduction in the counted loop reads back what its earlier steps wrote.
-      const bool carries = &stage < kernel.stages.data() + kernel.looped_stages;
+      // A walk, and a reduction in the counted loop, read back what their earlier steps wrote.
+      const bool carries = stage.walk || &stage < kernel.stages.data() + kernel.looped_stages;
       const plan::Access kind = !access.writes ? read : carries ? read_write : write;
       const auto known = std::ranges::find(found, access.buffer, &plan::Argument::buffer);
       if (known == found.end()) {

@@ -10,6 +10,8 @@
 namespace gradplan::codegen {
 
 constexpr int64_t kNone = -1;
+/// Counts of points and operations stop here rather than overflow. Every stage has fewer points.
+constexpr int64_t kMaxCount = int64_t{1} << 56;
 
 struct Buffer {
   std::string name;

@@ -6,7 +6,7 @@
 
 #include "codegen/kernel/stage_builder.h"
 #include "codegen/kernel/update_in_place.h"
-#include "ir/ops.h"
+#include "ir/indexing.h"
 #include "ir/regions.h"
 
 namespace gradplan::codegen {
@@ -50,6 +50,8 @@ class FunctionLowering {
       lower_scan(op);
     } else if (op.is(ir::kRead)) {
       context_.buffers[op.result()] = state_buffer(op);
+    } else if (op.is(ir::kTensor)) {
+      context_.buffers[op.result()] = add_tensor(context_, op);
     } else if (op.is(ir::kWrite)) {
       updates_.push_back({context_.buffers.at(op.operands[0]), state_buffer(op)});
     } else if (op.is(ir::kInput)) {
@@ -127,6 +129,8 @@ class FunctionLowering {
 
   BufferId compute(Value value, BufferId target) {
     Stage stage = build_stage(context_, value, target);
+    user_check(stage.points() < kMaxCount, stage.origin, "{} is too large: it takes {} steps or more",
+               stage.label, kMaxCount);
     // A view that no fixed steps describe is copied, rather than giving up on a fast contraction.
     if (value.op().def->kind == ir::OpKind::contraction && !stage.is_contraction &&
         stage.stores[0].combine != nullptr) {

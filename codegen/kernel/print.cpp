@@ -72,6 +72,7 @@ class KernelPrinter {
     const bool reduces = std::ranges::any_of(stage.axes, &Axis::reduced);
     out_ += fmt::format("{}{}({})", indent,
                         stage.is_contraction ? "contract"
+                        : stage.walk         ? "walk"
                         : reduces            ? "reduce"
                                              : "map",
                         joined(axes));
@@ -97,11 +98,23 @@ class KernelPrinter {
       out_ += fmt::format("{}  {} = {}\n", indent, values_[expr], definition);
     }
     for (const Store& store : stage.stores) {
-      out_ += fmt::format("{}  {} = {}{}\n", indent, element(store.buffer, store.indices),
-                          store.combine != nullptr ? fmt::format("reduce {} ", store.combine->name) : "",
-                          spell(store.value));
+      out_ += fmt::format("{}  {} = {}\n", indent, element(store.buffer, store.indices),
+                          stored(store, stage.walk));
     }
     out_ += indent + "}\n";
+  }
+
+  std::string stored(const Store& store, const std::optional<Walk>& walk) {
+    const std::string value = spell(store.value);
+    if (!walk)
+      return store.combine != nullptr ? fmt::format("reduce {} {}", store.combine->name, value) : value;
+    if (walk->kind != Walk::Kind::scatter) {
+      return fmt::format("i{} ranked i{} by {} {}", walk->term_axis, walk->line_axis,
+                         walk->kind == Walk::Kind::ascending ? "ascending" : "descending", value);
+    }
+    return fmt::format("{}, then {} {} for each i{} with {} == i{}", spell(walk->initial),
+                       store.combine != nullptr ? store.combine->name : "set", value, walk->term_axis,
+                       spell(walk->destination), walk->line_axis);
   }
 
   std::string define(const Expr* expr) {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "ir/axes.h"
-#include "ir/ops.h"
+#include "ir/indexing.h"
 #include "passes/fusion/storage.h"
 
 namespace gradplan::codegen {
@@ -34,6 +34,17 @@ Shape reduced_shape(const Op& op) {
   if (op.is(ir::kConvInputGrad)) shape[0] /= op.attributes.integer("groups");
   shape.erase(shape.begin() + (op.is(ir::kConv) ? 0 : 1));
   return shape;
+}
+
+BufferId add_constant(LoweringContext& context, std::string name, const TensorType& type,
+                      const Location& origin, std::span<const std::byte> bytes) {
+  const BufferId id = context.program.add_temporary(std::move(name), type, origin);
+  std::vector<std::byte>& constants = context.constants;
+  constants.resize(round_up(std::ssize(constants), plan::alignment(plan::Target::cuda)));
+  context.program.buffers[id].space = plan::Space::constant;
+  context.program.buffers[id].slot = std::ssize(constants);
+  constants.insert(constants.end(), bytes.begin(), bytes.end());
+  return id;
 }
 
 /// Turns tensor ops into the scalar expression for one element. A guard is false at points whose result will
@@ -67,6 +78,11 @@ class ElementBuilder {
     return element(op.operands[0], from, guard);
   }
 
+  /// The element of an integer tensor, as an i64.
+  const Expr* position(Value index, const Indices& at, const Expr* guard) {
+    return converted(element(index, at, guard), DType::i64);
+  }
+
  private:
   struct Known {
     Indices at;
@@ -76,6 +92,10 @@ class ElementBuilder {
 
   const Expr* both(const Expr* a, const Expr* b) { return pool_.apply(ir::kAnd, DType::boolean, {a, b}); }
   const Expr* product(const Expr* a, const Expr* b) { return pool_.apply(ir::kMul, a->dtype, {a, b}); }
+
+  const Expr* converted(const Expr* x, DType dtype) {
+    return x->dtype == dtype ? x : pool_.apply(ir::kConvert, dtype, {x});
+  }
 
   const Expr* load(BufferId buffer, const Indices& at, const Expr* guard) {
     const Shape& shape = program_.buffers[buffer].type.shape;
@@ -101,6 +121,7 @@ class ElementBuilder {
     if (op.is(ir::kIota)) return pool_.index(at[op.attributes.integer("axis")], dtype);
     if (op.is(ir::kPad)) return pad(op, at, guard);
     if (op.is(ir::kConcat)) return concat(op, at, guard);
+    if (op.is(ir::kGather)) return gather(op, at, guard);
     if (op.def->kind == ir::OpKind::movement) return element(op.operands[0], source_of(op, at), guard);
     if (op.def->kind == ir::OpKind::elementwise) {
       std::vector<const Expr*> operands;
@@ -183,6 +204,27 @@ class ElementBuilder {
     return chosen;
   }
 
+  /// A bad index reads position 0 and drops it, so the loads need no mask.
+  const Expr* gather(const Op& op, Indices at, const Expr* guard) {
+    const Value x = op.operands[0];
+    const int64_t axis = op.attributes.integer("axis");
+    const int64_t size = x.shape()[axis];
+    const DType narrow = ir::position_type(size);
+    const Expr* index = element(op.operands[1], at, guard);
+    if (index->dtype != DType::i64) index = converted(index, narrow);
+    const auto compare = [&](const ir::OpDef& def, const Expr* a, const Expr* b) {
+      return pool_.apply(def, DType::boolean, {a, b});
+    };
+    const Expr* not_negative = compare(ir::kLe, pool_.zero(index->dtype), index);
+    const Expr* valid =
+        both(not_negative, compare(ir::kLt, index, pool_.constant(index->dtype, {.integer = size})));
+    const Expr* zero = pool_.zero(narrow);
+    at[axis] = pool_.bounded(pool_.apply(ir::kSelect, narrow, {valid, converted(index, narrow), zero}),
+                             {0, size - 1});
+    const Expr* found = element(x, at, guard);
+    return pool_.apply(ir::kSelect, x.dtype(), {valid, found, pool_.zero(x.dtype())});
+  }
+
   const Expr* window_sum_term(const Op& op, Indices at, const Index& count, const Expr* guard) {
     const Value windows = op.operands[0];
     const int64_t axis = op.attributes.integer("axis");
@@ -207,15 +249,8 @@ class ElementBuilder {
   template <class T>
   BufferId add_table(const Op& op, const char* name, DType dtype, const std::vector<T>& entries) {
     const int64_t terms = passes::reduction_terms(op);
-    const BufferId id =
-        program_.add_temporary(name, {dtype, {std::ssize(entries) / terms, terms}}, op.location);
-    std::vector<std::byte>& constants = context_.constants;
-    constants.resize(round_up(std::ssize(constants), plan::alignment(plan::Target::cuda)));
-    program_.buffers[id].space = plan::Space::constant;
-    program_.buffers[id].slot = std::ssize(constants);
-    const auto bytes = std::as_bytes(std::span(entries));
-    constants.insert(constants.end(), bytes.begin(), bytes.end());
-    return id;
+    return add_constant(context_, name, {dtype, {std::ssize(entries) / terms, terms}}, op.location,
+                        std::as_bytes(std::span(entries)));
   }
 
   /// The indices and weights, with every row as long as the longest. The index -1 pads a short one.
@@ -340,12 +375,67 @@ void split_axis(Program& program, Stage& stage, int64_t split, int64_t inner) {
   stage.substitute(substitution);
 }
 
+Stage build_walk(LoweringContext& context, const Op& op, BufferId target) {
+  Program& program = context.program;
+  const bool sorts = op.is(ir::kArgsort);
+  const int64_t axis = op.attributes.integer("axis");
+  Stage stage{.label = std::string(op.def->name), .origin = program.buffers[target].origin};
+  Walk walk;
+  // A walk keeps its own two axes even if they have one position.
+  const auto add_own_axis = [&](int64_t& number, Axis own) {
+    number = std::ssize(stage.axes);
+    stage.axes.push_back(own);
+    return program.pool.axis(number, own.extent);
+  };
+  Store store{.buffer = target};
+  for (int64_t i = 0; i < op.type().rank(); ++i) {
+    const int64_t size = op.type().shape[i];
+    store.indices.push_back(i == axis ? add_own_axis(walk.line_axis, {size, sorts})
+                                      : program.add_axis(stage, {size}));
+  }
+  const Value terms = op.operands.back();
+  Indices at = store.indices;
+  at[axis] = add_own_axis(walk.term_axis, {terms.shape()[axis], true});
+
+  ElementBuilder builder(context);
+  const Expr* always = program.pool.truth(true);
+  store.value = builder.element(terms, at, always);
+  if (sorts) {
+    walk.kind = op.attributes.integer("descending") != 0 ? Walk::Kind::descending : Walk::Kind::ascending;
+  } else {
+    store.combine = ir::scatter_combiner(op);
+    walk.initial = builder.element(op.operands[0], store.indices, always);
+    walk.destination = builder.position(op.operands[1], at, always);
+  }
+  stage.stores.push_back(std::move(store));
+  stage.walk = walk;
+  return stage;
+}
+
 }  // namespace
+
+BufferId add_tensor(LoweringContext& context, const Op& tensor) {
+  const TensorType& type = tensor.type();
+  const int64_t size = byte_size(type.dtype);
+  std::vector<std::byte> bytes(type.bytes());
+  std::byte* next = bytes.data();
+  for (const ir::Scalar& element : tensor.def->evaluate(tensor, {}).elements) {
+    const auto single = static_cast<float>(element.real);
+    // Every target is little-endian, so a narrow integer is the start of a wide one.
+    const void* source = &element.integer;
+    if (type.dtype == DType::f32) source = &single;
+    if (type.dtype == DType::f64) source = &element.real;
+    next = std::copy_n(static_cast<const std::byte*>(source), size, next);
+  }
+  const std::string& name = tensor.result()->name;
+  return add_constant(context, name.empty() ? "tensor" : name, type, tensor.location, bytes);
+}
 
 Stage build_stage(LoweringContext& context, Value value, BufferId target) {
   Program& program = context.program;
   const Op& op = value.op();
   const bool is_copy = context.buffers.contains(value);
+  if (!is_copy && passes::is_walk(op)) return build_walk(context, op, target);
   const bool contracts = !is_copy && op.def->kind == ir::OpKind::contraction;
   const bool reduces = !is_copy && op.def->kind == ir::OpKind::reduction &&
                        passes::reduction_terms(op) > passes::kMaxUnrolledTerms;

@@ -11,6 +11,9 @@ struct LoweringContext {
   ir::ValueMap<BufferId> buffers;
 };
 
+/// The buffer among the plan's constants that holds a `tensor` op's elements.
+BufferId add_tensor(LoweringContext& context, const ir::Op& tensor);
+
 /// The stage that computes `value` into `target`, from the values in context.buffers. Movement ops become
 /// index arithmetic, and axes are split where that removes a division. A contraction whose operand still has
 /// no affine address comes out as a plain reduction.

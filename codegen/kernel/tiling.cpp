@@ -5,6 +5,7 @@
 #include <set>
 
 #include "codegen/kernel/loops.h"
+#include "codegen/kernel/walk.h"
 #include "ir/axes.h"
 
 namespace gradplan::codegen {
@@ -89,6 +90,10 @@ ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::Tar
       }
     }
   }
+  if (const Stage& first = kernel.stages[0]; is_scatter(first)) {
+    if (const int64_t line = first.axes[walk_of(first).line_axis].grid_axis; line != kNone)
+      granules[line] = std::max(granules[line], line_granule(first, traits));
+  }
   if (const std::optional<RegisterTile>& registers = kernel.stages[0].register_tile) {
     const auto hold_whole = [&](int64_t axis, int64_t block) {
       const int64_t grid_axis = axis != kNone ? kernel.stages[0].axes[axis].grid_axis : kNone;
@@ -104,7 +109,8 @@ ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::Tar
 int64_t passed_bytes(const Program& program, const Kernel& kernel, const ir::Ints& tile) {
   int64_t bytes = 0;
   for_each_passed_store(kernel, [&](const Stage& stage, const Store& store) {
-    bytes += element_count(tile_shape(program, stage, store, tile)) * byte_size(store.value->dtype);
+    bytes += element_count(tile_shape(program, stage, store, tile)) *
+             byte_size(program.buffers[store.buffer].type.dtype);
   });
   return bytes;
 }

@@ -4,12 +4,14 @@
 #include <map>
 
 #include "codegen/kernel/dependencies.h"
+#include "codegen/kernel/walk.h"
 
 namespace gradplan::codegen {
 namespace {
 
 /// Whether the stage could overwrite `state` as it goes.
 bool reads_only_own_point(const Stage& stage, BufferId state) {
+  if (stage.walk) return can_walk_in_place(stage, state);
   const Store& store = stage.stores[0];
   return std::ranges::all_of(accesses(stage), [&](const Access& access) {
     return access.buffer != state || (store.combine == nullptr && *access.indices == store.indices);

@@ -1,9 +1,14 @@
 gradplan_library(gp_ops
   activations.cpp
   arguments.cpp
+  attention.cpp
   autograd.cpp
   convolution.cpp
+  cumulative.cpp
+  division.cpp
   elementwise.cpp
+  grid_sample.cpp
+  indexing.cpp
   linear.cpp
   losses.cpp
   normalization.cpp
@@ -13,5 +18,6 @@ gradplan_library(gp_ops
   reductions.cpp
   resampling.cpp
   shapes.cpp
+  sorting.cpp
   step_state.cpp)
 target_link_libraries(gp_ops PUBLIC gp_ir)

@@ -49,6 +49,8 @@ class Checker {
 /// What an operator that needs floats makes of `dtype`.
 inline DType float_type(DType dtype) { return is_float(dtype) ? dtype : DType::f32; }
 inline Value as_float(Value x) { return ir::convert(x, float_type(x.dtype())); }
+/// As in PyTorch, a scalar is indexed like a vector of one element.
+inline Value with_an_axis(Value x) { return x.rank() == 0 ? ir::reshape(x, {1}) : x; }
 
 Shape broadcast_shapes(const Checker& check, const Shape& a, const Shape& b);
 /// `shape` must be one that `x` broadcasts to.

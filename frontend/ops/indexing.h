@@ -42,8 +42,28 @@ Selection topk(Value x, int64_t k, int64_t dim, bool largest);
 /// torch.max and torch.min along a dim. The gradient goes to the first of equal elements.
 Selection max_dim(Value x, int64_t dim, bool keepdim);
 Selection min_dim(Value x, int64_t dim, bool keepdim);
-/// Integers and booleans add up as i64.
+
+// cumulative.cpp. Integers and booleans add up and multiply as i64. No product is ever divided, so every
+// derivative is right at zeros.
 Value cumsum(Value x, int64_t dim);
+Value cumprod(Value x, int64_t dim);
+Value prod(Value x, const Dims& dims);
+Value logcumsumexp(Value x, int64_t dim);
+/// The last of equal elements is the one chosen.
+Selection cummax(Value x, int64_t dim);
+Selection cummin(Value x, int64_t dim);
+
+// grid_sample.cpp
+enum class GridPadding : uint8_t { zeros, border, reflection };
+
+struct GridOptions {
+  bool nearest = false;  ///< Otherwise linear along each axis.
+  GridPadding padding = GridPadding::zeros;
+  bool align_corners = false;
+};
+
+/// With two or three spatial axes.
+Value grid_sample(Value x, Value grid, const GridOptions& options);
 
 // division.cpp. An integer divided by zero gives zero.
 Value floor_divide(const Argument& x, const Argument& y);

@@ -5,6 +5,8 @@
 #include <array>
 #include <cmath>
 
+#include "ir/indexing.h"
+
 namespace gradplan::ops {
 namespace {
 
@@ -159,27 +161,25 @@ Value interpolate(Value x, const InterpolateOptions& options) {
   return x;
 }
 
-// The IR's constants are uniform, so the elements travel as a one-column table applied to a single 1.
 Value tensor(ir::Builder& builder, const TensorType& type, const Arguments& elements) {
   const Checker check("tensor", builder);
   check(type.dtype != DType::bf16, "bf16 is not supported yet");
-  bool exact_in_f32 = true;
+  ir::Tensor held;
+  held.type = type;
   for (const Argument& element : elements) {
-    if (is_float(type.dtype)) break;
-    const int64_t held = ir::make_scalar(type.dtype, element.real).integer;
-    check(static_cast<double>(held) == element.real, "{} is not a value of type {}", element.real,
+    const bool is_real = is_float(element.dtype);
+    const ir::Scalar value =
+        is_real ? ir::make_scalar(type.dtype, element.real) : ir::make_scalar(type.dtype, element.integer);
+    const bool is_exact =
+        is_real ? static_cast<double>(value.integer) == element.real : value.integer == element.integer;
+    check(is_float(type.dtype) || is_exact, "{} is not a value of type {}", element.real,
           to_string(type.dtype));
-    check(elements.size() == 1 || std::abs(element.real) < 0x1p53, "{} is too large: the limit is 2^53",
-          held);
-    exact_in_f32 = exact_in_f32 && std::abs(element.real) <= 0x1p24;
+    held.elements.push_back(value);
   }
-  if (elements.size() == 1) return materialize(builder, elements[0], type);
+  if (elements.size() == 1) return ir::constant(builder, type, held.elements[0]);
   check(is_valid_shape(type.shape) && type.elements() == std::ssize(elements),
         "{} elements do not fit the shape {}", elements.size(), to_string(type.shape));
-  const Value one = ir::constant(builder, {exact_in_f32 ? float_type(type.dtype) : DType::f64, {1}}, 1.0);
-  const Value flat = resample(check, one, 0, std::ssize(elements),
-                              [&](int64_t position) { return Row{{0, elements[position].real}}; });
-  return ir::reshape(ir::convert(flat, type.dtype), type.shape);
+  return ir::tensor(builder, held);
 }
 
 }  // namespace gradplan::ops

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "ir/indexing.h"
 #include "ir/ops/rules.h"
 
 namespace gradplan::ir {
@@ -132,6 +133,20 @@ Values div_jvp(const Op& op, const Values& tangents) {
   return {add_or_null(first, tangents[1] ? tangents[1] * -(op.result() / y) : Value())};
 }
 
+Values fmod_jvp(const Op& op, const Values& tangents) {
+  if (!tangents[1]) return {tangents[0]};
+  const Value ratio = op.operands[0] / op.operands[1];
+  const Value whole = floor(abs(ratio));
+  return {add_or_null(tangents[0], tangents[1] * (whole * -sign(ratio)))};
+}
+
+int64_t truncated_remainder(int64_t x, int64_t y) { return y == 0 || y == -1 ? 0 : x % y; }
+
+int64_t floored_quotient(int64_t x, int64_t y) {
+  if (y == 0 || y == -1) return wrap(bits(x) * bits(y));
+  return x / y - (x % y != 0 && (x < 0) != (y < 0) ? 1 : 0);
+}
+
 double with_nan(double x, double y, double result) { return std::isnan(x) || std::isnan(y) ? x + y : result; }
 
 }  // namespace
@@ -187,6 +202,8 @@ const OpDef kMul = arithmetic("mul", 2,
     bilinear_jvp, [](const Op& op, size_t index, Value cotangent) { return cotangent * op.operands[1 - index]; });
 const OpDef kDiv = arithmetic("div", 2, {[](double x, double y) { return x / y; }},
     div_jvp, [](const Op& op, size_t, Value cotangent) { return cotangent / op.operands[1]; });
+const OpDef kFloorDiv = arithmetic("floor_div", 2, {.integer = floored_quotient});
+const OpDef kFmod = arithmetic("fmod", 2, {[](double x, double y) { return std::fmod(x, y); }, truncated_remainder}, fmod_jvp);
 const OpDef kPow = arithmetic("pow", 2, {[](double x, double y) { return std::pow(x, y); }}, pow_jvp);
 const OpDef kMaximum = arithmetic("maximum", 2,
     {[](double x, double y) { return with_nan(x, y, std::max(x, y)); }, [](int64_t x, int64_t y) { return std::max(x, y); }},

@@ -48,6 +48,11 @@ int64_t expect_size(const Op& op, std::string_view name, int64_t minimum) {
   return value;
 }
 
+void expect_flag(const Op& op, std::string_view name) {
+  const int64_t value = op.attributes.integer(name);
+  expect(value == 0 || value == 1, op, "'{}' must be 0 or 1, but is {}", name, value);
+}
+
 int64_t checked_span(const Op& op, int64_t count, int64_t step) {
   expect(count <= 1 || step <= kMaxElements / (count - 1), op, "{} steps of {} reach too far", count, step);
   return (count - 1) * step + 1;

@@ -22,6 +22,8 @@ const Ints& expect_axes(const Op& op, int64_t rank);
 /// A list attribute of `count` sizes or offsets, each from `minimum` to kMaxElements.
 const Ints& expect_sizes(const Op& op, std::string_view name, int64_t count, int64_t minimum);
 int64_t expect_size(const Op& op, std::string_view name, int64_t minimum);
+/// The attribute `name`, checked to be 0 or 1.
+void expect_flag(const Op& op, std::string_view name);
 /// How many positions `count` points that are `step` apart cover, checked against overflow.
 int64_t checked_span(const Op& op, int64_t count, int64_t step);
 

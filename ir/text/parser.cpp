@@ -114,6 +114,18 @@ class Parser {
     return values;
   }
 
+  /// Integers, unless any is a real.
+  Attribute parse_numbers() {
+    Ints integers;
+    Reals reals;
+    require("[");
+    parse_list("]", [&] {
+      if (const auto integer = parse_number<int64_t>(lexer_.peek().text)) integers.push_back(*integer);
+      reals.push_back(parse_real());
+    });
+    return integers.size() == reals.size() ? Attribute(std::move(integers)) : Attribute(std::move(reals));
+  }
+
   TensorType parse_type() {
     const DType dtype = parse_as(Kind::word, "a type such as f32[2,3]", parse_dtype);
     return {dtype, parse_ints()};
@@ -213,6 +225,7 @@ class Parser {
     const AttributeKind kind = spec != def.attributes.end() ? spec->kind : AttributeKind::number;
     if (lexer_.peek().kind == Kind::string) return lexer_.take().text;
     if (kind == AttributeKind::real) return parse_real();
+    if (kind == AttributeKind::numbers) return parse_numbers();
     if (kind != AttributeKind::reals) return at("[") ? parse_ints() : parse_literal();
     Reals values;
     require("[");

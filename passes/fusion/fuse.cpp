@@ -1,6 +1,6 @@
 #include "passes/fusion/fuse.h"
 
-#include "ir/ops.h"
+#include "ir/indexing.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/fusion/storage.h"
@@ -26,7 +26,7 @@ class Fuser {
       rewriter_.rewrite(op, [&](Rewriter&, const Op&, const Values& operands) {
         return builder_.add_with_regions(kScan, {[&] { return fuse_body(op); }}, operands, op.attributes);
       });
-    } else if (op.is(kInput) || op.is(kRead) || op.is(kCheck) || op.is(kArgument)) {
+    } else if (op.is(kInput) || op.is(kRead) || op.is(kTensor) || op.is(kCheck) || op.is(kArgument)) {
       rewriter_.rewrite(op);
     } else if (!op.is(kYield) && stored_.contains(op.result())) {
       rewriter_.replace(op.result(), build_region(op.result()));

@@ -3,8 +3,9 @@
 #include <ranges>
 
 #include "ir/axes.h"
-#include "ir/ops.h"
+#include "ir/indexing.h"
 #include "ir/rewriter.h"
+#include "passes/fusion/split_sorts.h"
 #include "passes/layout/choose_layouts.h"
 
 namespace gradplan::passes {
@@ -14,6 +15,7 @@ using namespace ir;
 
 // With fewer terms than this for each partial result, the second reduction is as slow as the first.
 constexpr int64_t kMinPartTerms = 32;
+constexpr int64_t kMaxDivisorTries = 1000;
 
 int64_t innermost_axis(Value x) {
   const Ints layout = layout_of(x);
@@ -41,7 +43,7 @@ Value cut_axis(const OpDef& def, Value x, int64_t axis, int64_t parts) {
   const int64_t size = x.shape()[axis];
   const int64_t inner = innermost_axis(x);
   int64_t rows = parts;
-  while (rows <= 2 * parts && size % rows != 0) ++rows;
+  while (rows <= parts + std::min(parts, kMaxDivisorTries) && size % rows != 0) ++rows;
   if (size % rows != 0) {
     rows = parts;
     const Ints none(x.rank(), 0);
@@ -83,6 +85,7 @@ Value reduce_in_parts(const OpDef& def, Value x, Ints axes, const TargetTraits& 
 
 void split_reductions(Function& function, const TargetTraits& traits) {
   rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) -> std::optional<Values> {
+    if (old.is(kArgsort)) return Values{sort_in_parallel(old, operands[0], traits)};
     if (!old.is(kReduceSum) && !old.is(kReduceMax) && !old.is(kReduceMin)) return std::nullopt;
     return Values{reduce_in_parts(*old.def, operands[0], old.attributes.ints("axes"), traits)};
   });

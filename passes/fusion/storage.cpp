@@ -3,7 +3,7 @@
 #include <ranges>
 
 #include "ir/axes.h"
-#include "ir/ops.h"
+#include "ir/indexing.h"
 #include "ir/regions.h"
 
 namespace gradplan::passes {
@@ -18,15 +18,17 @@ constexpr double kWriteCost = 2;
 // These bound a kernel's code size, and the compiler's recursion.
 constexpr double kMaxOperations = 400;
 constexpr int kMaxDepth = 200;
+// Each reshape that merges axes divides indices, and nested divisions double in size at each level.
+constexpr int kMaxNestedMerges = 4;
 // A value that is read many times over, as through a broadcast, is stored if it takes more than this.
 constexpr double kMaxRepeatedOperations = 1;
 
 double operations_of(const Op& op) {
-  if (op.is(kPow)) return 60;
+  if (op.is(kPow) || op.is(kFmod) || op.is(kFloorDiv)) return 60;
   for (const OpDef* def : {&kExp, &kExpm1, &kLog, &kLog1p, &kTanh, &kLogistic, &kErf, &kSin, &kCos}) {
     if (op.is(*def)) return 25;
   }
-  if (op.is(kDiv) || op.is(kSqrt) || op.is(kRsqrt)) return 8;
+  if (op.is(kDiv) || op.is(kSqrt) || op.is(kRsqrt) || op.is(kGather)) return 8;
   if (op.is(kPad) || op.is(kConcat)) return static_cast<double>(op.operands.size());
   return op.def->kind == OpKind::elementwise || op.def->kind == OpKind::reduction ? 1 : 0;
 }
@@ -36,12 +38,29 @@ bool is_view(const Op& op) {
   return op.is(kReshape) || op.is(kTranspose) || op.is(kSlice) || op.is(kBroadcast);
 }
 
-/// Whether the op reads elements of its operand more than once.
+/// Whether the op reads elements of its first operand more than once.
 bool repeats_operand(const Op& op) {
   if (op.is(kResample))
     return std::ssize(op.attributes.ints("indices")) > op.operands[0].shape()[op.attributes.integer("axis")];
-  return (op.is(kBroadcast) || op.is(kWindow)) && op.type().elements() > op.operands[0].type().elements();
+  if (op.is(kArgsort)) return true;
+  return (op.is(kBroadcast) || op.is(kWindow) || op.is(kGather)) &&
+         op.type().elements() > op.operands[0].type().elements();
 }
+
+/// Whether some axis of a reshape's result spans more than one of its operand's.
+bool merges_axes(const Op& op) {
+  if (!op.is(kReshape)) return false;
+  Ints cuts = row_major_strides(op.type().shape);
+  cuts.push_back(op.type().elements());
+  return !std::ranges::all_of(row_major_strides(op.operands[0].shape()),
+                              [&](int64_t stride) { return contains(cuts, stride); });
+}
+
+/// The longest chains of unstored ops that end at a value.
+struct Depth {
+  int ops = 0;
+  int merges = 0;
+};
 
 struct Uses {
   /// The last op of each group of elementwise ops that uses the value. Within a group it is computed once.
@@ -67,9 +86,12 @@ class StorageChooser {
         for (const Value result : op->all_results()) stored_.insert(result);
       }
       if (op->results.empty() || stored_.contains(op->result())) continue;
-      int depth = 0;
-      for (const Value operand : op->operands) depth = std::max(depth, depths_[operand] + 1);
-      if (depth > kMaxDepth || should_store(*op)) {
+      Depth depth;
+      for (const Value operand : op->operands) {
+        depth.ops = std::max(depth.ops, depths_[operand].ops + 1);
+        depth.merges = std::max(depth.merges, depths_[operand].merges + (merges_axes(*op) ? 1 : 0));
+      }
+      if (depth.ops > kMaxDepth || depth.merges > kMaxNestedMerges || should_store(*op)) {
         stored_.insert(op->result());
       } else {
         depths_[op->result()] = depth;
@@ -87,12 +109,14 @@ class StorageChooser {
     const bool joins_group = op.def->kind == OpKind::elementwise && own.groups.size() == 1 &&
                              !own.needs_memory && own.groups[0]->def->kind == OpKind::elementwise &&
                              !own.repeated;
+    // A movement reads its operand at other points than its group does, so it starts a group of its own.
+    const bool passes_groups_on = joins_group || (moves && own.groups.size() > 1);
     for (size_t i = 0; i < op.operands.size(); ++i) {
       Uses& uses = uses_[op.operands[i]];
-      for (const Op* group : moves || joins_group ? own.groups : std::vector{&op}) {
+      for (const Op* group : passes_groups_on ? own.groups : std::vector{&op}) {
         if (!contains(uses.groups, group)) uses.groups.push_back(group);
       }
-      uses.repeated |= repeats_operand(op) || (moves && own.repeated);
+      uses.repeated |= (i == 0 && repeats_operand(op)) || (moves && own.repeated);
       uses.feeds_contraction |=
           op.def->kind == OpKind::contraction || (moves && is_view(op) && own.feeds_contraction);
       // A convolution's padding is whatever lies outside its image's buffer.
@@ -106,6 +130,7 @@ class StorageChooser {
     const Uses& uses = uses_[value];
     if (op.is(kInput) || op.is(kRead) || uses.needs_memory || op.def->kind == OpKind::contraction)
       return true;
+    if (op.is(kTensor) || is_walk(op)) return true;
     if (uses.feeds_contraction) return !is_view(op);
     if (op.def->kind == OpKind::reduction && reduction_terms(op) > kMaxUnrolledTerms) return true;
     if (op.def->kind == OpKind::source || operations_of(op) == 0) return false;
@@ -121,9 +146,10 @@ class StorageChooser {
 
   Cost cost_of(Value root) const {
     Cost cost;
-    ValueSet seen;
     const auto elements = static_cast<double>(root.type().elements());
-    const std::function<void(Value, double)> visit = [&](Value value, double times) {
+    // `seen` has what is already computed at one point, and only an elementwise op stays at its point.
+    const std::function<void(Value, double, ValueSet&)> visit = [&](Value value, double times,
+                                                                    ValueSet& seen) {
       if (!seen.insert(value).second) return;
       if (stored_.contains(value)) {
         const double share = std::min(times, static_cast<double>(value.type().elements()) / elements);
@@ -133,20 +159,26 @@ class StorageChooser {
       const Op& op = value.op();
       if (op.def->kind == OpKind::reduction) times *= static_cast<double>(reduction_terms(op));
       cost.operations += times * operations_of(op);
-      for (const Value operand : op.operands) visit(operand, times);
+      for (const Value operand : op.operands) {
+        ValueSet elsewhere;
+        visit(operand, times, op.def->kind == OpKind::elementwise ? seen : elsewhere);
+      }
     };
-    visit(root, 1);
+    ValueSet seen;
+    visit(root, 1, seen);
     return cost;
   }
 
   ValueMap<Uses> uses_;
-  ValueMap<int> depths_;
+  ValueMap<Depth> depths_;
   ValueSet stored_;
 };
 
 }  // namespace
 
 ValueSet choose_stored_values(const Function& function) { return StorageChooser().choose(function); }
+
+bool is_walk(const Op& op) { return op.is(kArgsort) || is_scatter(op); }
 
 int64_t reduction_terms(const Op& op) {
   if (op.is(kWindowSum)) {

@@ -11,7 +11,10 @@ using ValueSet = std::unordered_set<ir::Value, ir::Value::Hash>;
 /// The values that get memory. Every other one is computed again inside each of its users.
 ValueSet choose_stored_values(const ir::Function& function);
 
-/// How many operand elements each result element of an op of kind `reduction` combines, at most.
+/// Whether the op makes a whole line of results at once, and so is always stored.
+bool is_walk(const ir::Op& op);
+
+/// How many operand elements each result element of any other op of kind `reduction` combines, at most.
 int64_t reduction_terms(const ir::Op& op);
 
 /// A reduction with at most this many terms is written out, and so fuses like an elementwise op.

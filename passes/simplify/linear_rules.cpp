@@ -1,5 +1,5 @@
 #include "ir/axes.h"
-#include "ir/ops.h"
+#include "ir/indexing.h"
 #include "passes/simplify/rules.h"
 
 namespace gradplan::passes {
@@ -136,6 +136,7 @@ Value simplify_dot(const Op& op) {
 }  // namespace
 
 Value simplify_linear(const Op& op) {
+  if (op.is(kGather) || is_scatter(op)) return simplify_indexing(op);
   const Value x = op.operands.front();
   const bool only_moves = op.def->kind == OpKind::movement && !op.is(kPad) && !op.is(kConcat);
   if (only_moves && x.is(kConstant)) return constant(x.builder(), op.type(), *constant_value(x));

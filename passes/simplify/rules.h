@@ -9,6 +9,8 @@ namespace gradplan::passes {
 ir::Value simplify_elementwise(const ir::Op& op);
 /// Movements, reductions and contractions.
 ir::Value simplify_linear(const ir::Op& op);
+/// `gather` and the scatters.
+ir::Value simplify_indexing(const ir::Op& op);
 
 /// Whether `value` is a constant equal to `number`.
 bool is_constant(ir::Value value, double number);

@@ -14,7 +14,9 @@ if(CUDAToolkit_FOUND)
 endif()
 
 gradplan_unit_test(random_program_test
-                   SOURCES random_program_test.cpp value_generator.cpp value_generator_shapes.cpp
+                   SOURCES random_program_test.cpp value_generator.cpp value_generator_indexing.cpp
+                           value_generator_regions.cpp value_generator_shapes.cpp
                    LIBRARIES gp_differential)
 gradplan_unit_test(schedule_test SOURCES schedule_test.cpp LIBRARIES gp_differential)
 gradplan_unit_test(index_test SOURCES index_test.cpp LIBRARIES gp_kernel)
+gradplan_unit_test(extremes_test SOURCES extremes_test.cpp LIBRARIES gp_differential GTest::gmock)

@@ -173,4 +173,21 @@ void expect_matches(const std::string& text, const Reference& reference, const c
   }
 }
 
+std::string expect_plan_or_refusal(const std::string& text) {
+  std::string refusal;
+  for (const codegen::Options& target :
+       {codegen::Options{.arch = "x86-64-v3"}, codegen::Options{.arch = "x86-64-v4"},
+        codegen::Options{plan::Target::cuda, "sm_80"}}) {
+    SCOPED_TRACE(target.arch);
+    try {
+      EXPECT_EQ(plan::find_fault(codegen::compile(fused_module(text, target), target)).value_or(""), "");
+    } catch (const UserError& error) {
+      refusal = error.what();
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << error.what();
+    }
+  }
+  return refusal;
+}
+
 }  // namespace gradplan::test

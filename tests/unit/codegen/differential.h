@@ -23,4 +23,8 @@ const std::vector<codegen::Options>& runnable_targets();
 /// gives the same bits for 1, 2 and 3 threads.
 void expect_matches(const std::string& text, const Reference& reference, const codegen::Options& target);
 
+/// Fails the test unless, for every target, compiling gives a valid plan or a UserError. Gives the last
+/// error's message, or "". Nothing is run.
+std::string expect_plan_or_refusal(const std::string& text);
+
 }  // namespace gradplan::test

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "ir/axes.h"
+#include "ir/regions.h"
 #include "ir/text/text.h"
 #include "tests/unit/codegen/differential.h"
 #include "tests/unit/codegen/value_generator.h"
@@ -18,13 +19,11 @@ namespace {
 using namespace ir;
 
 constexpr uint64_t kDefaultPrograms = 200;
-// A large contraction takes about as long to test as this many programs.
-constexpr int64_t kProgramsPerContraction = 25;
 
 class ProgramGenerator {
  public:
-  ProgramGenerator(Module& module, Builder& builder, uint64_t seed, bool large)
-      : module_(module), draw_(module, builder, seed, large) {}
+  ProgramGenerator(Module& module, Builder& builder, uint64_t seed, Scale scale)
+      : module_(module), draw_(module, builder, seed, scale) {}
 
   void build() {
     Value root = draw_.make(draw_.any_type(), draw_.between(1, 5));
@@ -95,7 +94,15 @@ class ProgramGenerator {
     const TensorType type{draw_.one_of({DType::i64, DType::i32, DType::u8}), any_value().shape()};
     const Value integers = draw_.make_exact(type, draw_.one_of({0, 0, 0, 1}));
     const int64_t limit = draw_.one_of({7, 8, 100});
-    check(integers, limit, draw_.chance(0.4) ? Ints{7} : Ints{}, fmt::format("index{}", number));
+    const auto run_check = [&] {
+      check(integers, limit, draw_.chance(0.4) ? Ints{7} : Ints{}, fmt::format("index{}", number));
+      return Values{integers};
+    };
+    if (draw_.chance(0.2)) {
+      cond(draw_.make_exact({DType::boolean, {}}, 0), run_check, [&] { return Values{integers}; });
+    } else {
+      run_check();
+    }
   }
 
   Module& module_;
@@ -104,10 +111,10 @@ class ProgramGenerator {
   int64_t outputs_ = 0;
 };
 
-std::string random_program(uint64_t seed, bool large) {
+std::string random_program(uint64_t seed, Scale scale) {
   return program_text([&](Module& module, Builder& builder) {
-    ProgramGenerator generator(module, builder, seed, large);
-    large ? generator.build_around_contraction() : generator.build();
+    ProgramGenerator generator(module, builder, seed, scale);
+    scale == Scale::large ? generator.build_around_contraction() : generator.build();
   });
 }
 
@@ -140,39 +147,49 @@ class CrashNote {
   static inline const std::string* current = nullptr;
 };
 
-void test_programs(bool large) {
+/// Calls `test` with each seed and its program.
+void for_each_program(Scale scale, const std::function<void(uint64_t, const std::string&)>& test) {
   const uint64_t first = setting("GRADPLAN_TEST_SEED", 0);
-  const auto programs = static_cast<int64_t>(setting("GRADPLAN_TEST_PROGRAMS", kDefaultPrograms));
-  const auto count = static_cast<uint64_t>(ceil_div(programs, large ? kProgramsPerContraction : 1));
-  size_t tensors = 0;
-  size_t ill_conditioned = 0;
-  for (uint64_t seed = first; seed < first + count; ++seed) {
-    const std::string text = random_program(seed, large);
+  const uint64_t programs = setting("GRADPLAN_TEST_PROGRAMS", kDefaultPrograms);
+  // The larger scales take longer, and so get fewer.
+  const uint64_t share = scale == Scale::small ? 1 : scale == Scale::large ? 25 : 5;
+  for (uint64_t seed = first; (seed - first) * share < programs; ++seed) {
+    const std::string text = random_program(seed, scale);
     const std::string note = fmt::format("GRADPLAN_TEST_SEED={}\n{}", seed, text);
     const CrashNote crash_note(note);
     SCOPED_TRACE(note);
+    test(seed, text);
+  }
+}
+
+void compare_programs(Scale scale) {
+  size_t tensors = 0;
+  size_t ill_conditioned = 0;
+  for_each_program(scale, [&](uint64_t seed, const std::string& text) {
     Reference reference = run_reference(text, seed);
     reference.ill_conditioned = find_ill_conditioned(text, reference);
     for (const codegen::Options& target : runnable_targets()) expect_matches(text, reference, target);
     tensors += reference.outcome.tensors.size();
     ill_conditioned += reference.ill_conditioned.size();
-  }
+  });
   fmt::print("Compared {} of {} tensors\n", tensors - ill_conditioned, tensors);
-  if (count >= kDefaultPrograms) {
-    EXPECT_LT(ill_conditioned * 20, tensors) << "too many are ill-conditioned";
-  }
+  EXPECT_LE(ill_conditioned, 5 + tensors / 20) << "too many are ill-conditioned";
 }
 
-TEST(RandomPrograms, MatchTheInterpreter) { test_programs(false); }
+TEST(RandomPrograms, MatchTheInterpreter) { compare_programs(Scale::small); }
 
-TEST(RandomPrograms, MatchAroundLargeContractions) { test_programs(true); }
+TEST(RandomPrograms, MatchAroundLargeContractions) { compare_programs(Scale::large); }
+
+TEST(RandomPrograms, CompileOrAreRefusedWhenHuge) {
+  for_each_program(Scale::huge, [](uint64_t, const std::string& text) { expect_plan_or_refusal(text); });
+}
 
 TEST(RandomPrograms, UseEveryOp) {
   // Only passes make these.
-  std::set<const OpDef*> used{&kFused, &kYield, &kReport, &kWindowSum};
+  std::set<const OpDef*> used{&kFused, &kReport, &kWindowSum};
   for (uint64_t seed = 0; seed < kDefaultPrograms; ++seed) {
-    const Module module = parse(random_program(seed, false), "test.gpir");
-    for (const auto& op : module.functions.front()->body) used.insert(op->def);
+    const Module module = parse(random_program(seed, Scale::small), "test.gpir");
+    for (const Op* op : all_ops(module.functions.front()->body)) used.insert(op->def);
   }
   for (const OpDef* def : all_op_defs()) EXPECT_TRUE(used.contains(def)) << def->name;
 }

@@ -4,7 +4,8 @@
 #include <bit>
 #include <cmath>
 
-#include "ir/ops.h"
+#include "ir/indexing.h"
+#include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "ir/text/text.h"
 #include "passes/autodiff/differentiate.h"
@@ -43,8 +44,10 @@ const OpDef kNoise{.name = "noise",
                    .evaluate = add_noise};
 
 bool is_exact(const Op& op) {
-  const auto exact = {&kConstant, &kIota,    &kNeg,    &kAbs,       &kSign,      &kFloor,
-                      &kMaximum,  &kMinimum, &kSelect, &kReduceMax, &kReduceMin, &kStopGradient};
+  const auto exact = {&kConstant,  &kIota,         &kNeg,        &kAbs,        &kSign,
+                      &kFloor,     &kMaximum,      &kMinimum,    &kSelect,     &kReduceMax,
+                      &kReduceMin, &kStopGradient, &kScatterSet, &kScatterMax, &kScatterMin};
+  if (!op.regions.empty() || op.is(kArgument)) return true;
   if (op.results.empty() || !is_float(op.type().dtype) || op.def->kind == OpKind::movement) return true;
   if (op.is(kConvert)) return !is_float(op.operands[0].dtype());
   return std::ranges::any_of(exact, [&](const OpDef* def) { return op.is(*def); });
@@ -106,7 +109,7 @@ Reference run_reference(const std::string& text, uint64_t seed) {
   Reference reference{.bound = kF64Bound};
   for (const StateVariable& variable : module.state)
     reference.state[variable.name] = draw(variable.type, random);
-  for (const auto& op : function.body) {
+  for (const Op* op : all_ops(function.body)) {
     if (op->is(kInput)) reference.inputs[op->attributes.text("name")] = draw(op->type(), random);
     if (!op->results.empty() && op->type().dtype == DType::f32) reference.bound = kF32Bound;
   }

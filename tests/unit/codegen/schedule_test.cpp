@@ -2,70 +2,17 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <sstream>
 
-#include "ir/axes.h"
-#include "ir/ops.h"
-#include "tests/unit/codegen/differential.h"
+#include "ir/indexing.h"
+#include "tests/unit/codegen/cases.h"
 
 namespace gradplan::test {
 namespace {
 
 using namespace ir;
-
-class Program {
- public:
-  Program(Module& module, Builder& builder) : module_(module), builder_(builder) {}
-
-  Value in(const Shape& shape, DType dtype = DType::f32) {
-    return input(builder_, fmt::format("x{}", names_++), {dtype, shape});
-  }
-  Value state(const Shape& shape) {
-    module_.state.push_back({fmt::format("s{}", names_++), {DType::f32, shape}});
-    return read(builder_, module_.state.back());
-  }
-  void out(const Values& values) {
-    for (const Value value : values) output(fmt::format("y{}", names_++), value);
-  }
-  void with_gradients(Value y, const Values& inputs) {
-    out({y});
-    out(grad({y}, inputs, {in(y.shape(), y.dtype())}));
-  }
-  Value product(const Shape& lhs, const Shape& rhs, const std::string& equation, DType dtype = DType::f32) {
-    const Value left = in(lhs, dtype);
-    return dot(left, in(rhs, dtype), equation);
-  }
-  /// With a bias, an activation and every gradient.
-  void convolution(const Shape& x_shape, const Shape& weight_shape, const ConvGeometry& geometry) {
-    Shape shape{x_shape[0], weight_shape[0]};
-    for (size_t i = 0; i < geometry.stride.size(); ++i) {
-      const int64_t span = (weight_shape[2 + i] - 1) * geometry.dilation[i] + 1;
-      shape.push_back((x_shape[2 + i] + 2 * geometry.padding[i] - span) / geometry.stride[i] + 1);
-    }
-    const Values inputs{in(x_shape), in(weight_shape), in({shape[1]})};
-    with_gradients(softplus(conv(inputs[0], inputs[1], geometry, shape) + broadcast(inputs[2], shape, {1})),
-                   inputs);
-  }
-
- private:
-  Module& module_;
-  Builder& builder_;
-  int64_t names_ = 0;
-};
-
-struct Case {
-  const char* name;
-  void (*build)(Program&);
-
-  std::string text() const {
-    return program_text([&](Module& module, Builder& builder) {
-      Program program(module, builder);
-      build(program);
-    });
-  }
-};
-
-void PrintTo(const Case& each, std::ostream* stream) { *stream << each.name; }
 
 // clang-format off
 const std::vector<Case> kCases{
@@ -96,6 +43,9 @@ const std::vector<Case> kCases{
     {"FirstConvolution", [](Program& p) { p.convolution({5, 1, 37, 41}, {6, 1, 5, 5}, {{1, 1}, {1, 1}, {2, 2}}); }},
     {"StridedConvolution", [](Program& p) { p.convolution({4, 8, 23, 20}, {18, 4, 3, 4}, {{2, 3}, {2, 1}, {2, -1}, 2}); }},
     {"DepthwiseConvolution", [](Program& p) { p.convolution({3, 20, 21, 19}, {20, 1, 3, 3}, {{1, 1}, {1, 1}, {1, 1}, 20}); }},
+    {"ManyPhases", [](Program& p) { p.convolution({2, 4, 41, 45}, {6, 2, 7, 4}, {{5, 6}, {1, 2}, {3, -2}, 2}); }},
+    {"WideDilation", [](Program& p) { p.convolution({2, 9, 6, 7}, {20, 9, 3, 3}, {{1, 1}, {50, 44}, {52, 45}}); }},
+    {"WideDepthwiseDilation", [](Program& p) { p.convolution({2, 37, 6, 7}, {37, 1, 3, 3}, {{1, 1}, {50, 44}, {52, 45}, 37}); }},
     {"LongFilter", [](Program& p) { p.convolution({1, 2, 700}, {3, 2, 401}, {{1}, {1}, {50}}); }},
     {"VolumeConvolution", [](Program& p) { p.convolution({2, 3, 7, 9, 11}, {10, 3, 3, 2, 3}, {{1, 2, 1}, {1, 1, 2}, {1, 0, 2}}); }},
     {"Transposes", [](Program& p) {
@@ -124,6 +74,55 @@ const std::vector<Case> kCases{
     {"MaxPool", [](Program& p) {
        const Value x = p.in({6, 11, 35, 37});
        p.with_gradients(max_pool(x, {3, 2}, {2, 2}, {1, 1}), {x});
+     }},
+    {"Embedding", [](Program& p) {
+       const Value table = p.state({1001, 75});
+       const Value tokens = fmod(iota(table.builder(), {DType::i64, {301}}, 0) * p.in({301}, DType::i64), 1003.0) - 1.0;
+       const Value rows = tanh(gather(table, broadcast(tokens, {301, 75}, {0}), 0));
+       p.out({rows});
+       write(table->name, table - grad({rows}, {table}, {p.in({301, 75})})[0] * 0.5);
+     }},
+    {"ScattersInPlace", [](Program& p) {
+       const Values all{p.state({70, 1000}), p.state({8, 33}), p.state({1, 40})};
+       write(all[0]->name, scatter(kScatterMax, all[0], p.in({70, 45}, DType::u8), p.in({70, 45}), 1));
+       write(all[1]->name, scatter(kScatterSet, all[1], p.in({8, 33}, DType::i32), all[1], 0));
+       const Value row = spread(reshape(all[2], {40}), {5, 40}, {0});
+       write(all[2]->name, scatter(kScatterAdd, all[2], p.in({5, 40}, DType::i64) - 4.0, row, 0));
+     }},
+    {"Histogram", [](Program& p) {
+       const Value bins = p.in({5003}, DType::i32) * p.in({5003}, DType::i32);
+       p.out({scatter(kScatterAdd, p.in({41}), bins, p.in({5003}), 0)});
+     }},
+    {"NearestNeighbours", [](Program& p) {
+       const Value x = p.in({67, 1003});
+       p.with_gradients(gather(x, argsort(abs(x), 1, 13, false), 1), {x});
+       p.out({argsort(p.in({700, 3}, DType::u8), 0, 20, true)});
+     }},
+    {"LongSorts", [](Program& p) {
+       p.out({argsort(p.in({40009}), 0, 5, true), argsort(p.in({2, 20011}, DType::i32), 1, 40, false),
+              argsort(p.in({5003}, DType::i64), 0, 5003, true), argsort(p.in({3001, 2}), 0, 2500, false)});
+     }},
+    {"SortOfSpecialValues", [](Program& p) {
+       const Value x = convert(p.in({9, 200}, DType::i32) - 3.0, DType::f32);
+       const Value keys = x / convert(p.in({9, 200}, DType::i32) - 3.0, DType::f32);
+       p.out({argsort(keys, 1, 200, false), argsort(keys, 1, 9, true), argsort(convert(keys, DType::f64), 0, 9, true)});
+     }},
+    {"LongCumsum", [](Program& p) {
+       const Value x = p.in({3, 20011});
+       p.with_gradients(cumsum(x, 1), {x});
+     }},
+    {"IntegerDivision", [](Program& p) {
+       for (const DType dtype : {DType::i64, DType::i32, DType::u8}) {
+         const Value x = p.in({500}, dtype) + identity_of(kMaximum, dtype) - 3.0;
+         const Value y = p.in({500}, dtype) - 4.0;
+         p.out({floor_div(x, y), fmod(x, y), floor_div(y, 3.0), fmod(y, -3.0)});
+       }
+     }},
+    {"RemaindersOfHugeQuotients", [](Program& p) {
+       for (const auto& [dtype, scale] : {std::pair(DType::f32, 0x1p100), {DType::f32, 0x1p12}, {DType::f64, 0x1p1000}}) {
+         const Value x = p.in({300}, dtype) * scale;
+         p.out({fmod(x, p.in({300}, dtype) / scale)});
+       }
      }},
     {"Swap", [](Program& p) {
        const Values both{p.state({300, 301}), p.state({300, 301})};

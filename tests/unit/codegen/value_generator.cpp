@@ -18,24 +18,33 @@ constexpr int64_t kProductsPerElement = 16;
 
 }  // namespace
 
-ValueGenerator::ValueGenerator(Module& module, Builder& builder, uint64_t seed, bool large)
+ValueGenerator::ValueGenerator(Module& module, Builder& builder, uint64_t seed, Scale scale)
     : module_(module),
       builder_(builder),
       random_(seed, "program"),
       // Only the largest give a CPU kernel several tiles.
-      max_elements_(large ? kLargeElements : one_of({300, 1000, 3000, 3000, 10000, 10000, 10000, 80000})),
+      max_elements_(scale == Scale::huge    ? kMaxElements
+                    : scale == Scale::large ? kLargeElements
+                                            : one_of({300, 1000, 3000, 3000, 10000, 10000, 10000, 80000})),
       floats_(
           one_of<std::vector<DType>>({{DType::f32}, {DType::f32}, {DType::f64}, {DType::f32, DType::f64}})) {}
 
 Value ValueGenerator::make(const TensorType& type, int64_t depth) {
   using G = ValueGenerator;
-  static constexpr std::array<Rule, 28> kRules{
-      &G::shared,     &G::shared,      &G::shared,     &G::real_function, &G::real_function,
-      &G::arithmetic, &G::arithmetic,  &G::arithmetic, &G::logic,         &G::choice,
-      &G::conversion, &G::reduction,   &G::reduction,  &G::normalization, &G::classification,
-      &G::broadcast,  &G::reshape,     &G::transpose,  &G::slice,         &G::pad,
-      &G::concat,     &G::window,      &G::pool,       &G::resample,      &G::dot,
-      &G::dot,        &G::convolution, &G::convolution};
+  static constexpr std::array<Rule, 40> kRules{&G::shared,        &G::shared,        &G::shared,
+                                               &G::real_function, &G::real_function, &G::arithmetic,
+                                               &G::arithmetic,    &G::arithmetic,    &G::logic,
+                                               &G::choice,        &G::conversion,    &G::reduction,
+                                               &G::reduction,     &G::normalization, &G::classification,
+                                               &G::broadcast,     &G::reshape,       &G::transpose,
+                                               &G::slice,         &G::pad,           &G::concat,
+                                               &G::window,        &G::pool,          &G::resample,
+                                               &G::dot,           &G::dot,           &G::convolution,
+                                               &G::convolution,   &G::gather,        &G::gather,
+                                               &G::scatter,       &G::scatter,       &G::sort,
+                                               &G::cumsum,        &G::attention,     &G::division,
+                                               &G::scan,          &G::cond,          &G::steered_gradient,
+                                               &G::real_function};
   if (depth <= 0) {
     const Value known = chance(0.5) ? shared(type, 0) : Value();
     return known ? known : keep(source(type));
@@ -79,7 +88,7 @@ TensorType ValueGenerator::any_type() {
     Shape shape = type.shape;
     const int64_t axis = between(0, type.rank() - 1);
     shape[axis] = shape[axis] > 1 && chance(0.2) ? shape[axis] * 6 : std::max(shape[axis], any_size());
-    if (element_count(shape) <= limit) type.shape = shape;
+    if (is_valid_shape(shape) && element_count(shape) <= limit) type.shape = shape;
   }
   return type;
 }
@@ -96,6 +105,10 @@ Ints ValueGenerator::permutation(int64_t rank) {
 }
 
 int64_t ValueGenerator::any_size() {
+  if (max_elements_ == kMaxElements && chance(0.4)) {
+    const int64_t power = int64_t{1} << one_of({10, 12, 16, 20, 24, 30, 31, 32, 40, 45});
+    return power + one_of({0, 0, 0, 1, -1});
+  }
   return one_of({1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 24, 32, 33, 64, 65, 130});
 }
 
@@ -114,7 +127,9 @@ bool ValueGenerator::fits(const Shape& shape) const {
   return std::ssize(shape) <= kMaxRank && is_valid_shape(shape) && element_count(shape) <= max_elements_;
 }
 
-bool ValueGenerator::affords(int64_t products) {
+bool ValueGenerator::affords(const Shape& sizes) {
+  if (max_elements_ == kMaxElements) return true;
+  const int64_t products = element_count(sizes);
   // The minimum is for one contraction, and not for its operands.
   return products >= std::exchange(min_products_, 0) && products <= kProductsPerElement * max_elements_;
 }
@@ -122,6 +137,7 @@ bool ValueGenerator::affords(int64_t products) {
 Value ValueGenerator::source(const TensorType& type) {
   if (chance(0.05)) return constant(builder_, type, one_of({0.0, 1.0, -1.0, 2.0, 0.5}));
   if (type.rank() > 0 && chance(0.03)) return iota(builder_, type, between(0, type.rank() - 1));
+  if (type.elements() <= 100 && chance(0.1)) return dense_constant(type);
   if (type.dtype == DType::f32 && chance(0.03)) {
     const Values keys{source({DType::i64, {}}), source({DType::i64, {}})};
     return ir::random(keys[0], keys[1], between(0, 3), type.shape);

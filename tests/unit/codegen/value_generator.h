@@ -7,13 +7,18 @@
 
 namespace gradplan::test {
 
+enum class Scale : uint8_t {
+  small,
+  large,  ///< With room for make_large_contraction().
+  huge,   ///< Up to the largest valid tensor: only for compiling.
+};
+
 /// Builds random values backwards: it picks an op that can give the wanted type, and then makes its operands.
 /// Every op's operands are in its domain. Each draw is a statement of its own, or is in braces, so that a
 /// seed means the same whatever order a compiler evaluates arguments in.
 class ValueGenerator {
  public:
-  /// With `large`, tensors have room for make_large_contraction().
-  ValueGenerator(ir::Module& module, ir::Builder& builder, uint64_t seed, bool large);
+  ValueGenerator(ir::Module& module, ir::Builder& builder, uint64_t seed, Scale scale);
 
   /// A value that is at most `depth` steps from sources and from values made before.
   ir::Value make(const TensorType& type, int64_t depth);
@@ -66,12 +71,29 @@ class ValueGenerator {
   ir::Value resample(const TensorType& type, int64_t depth);
   ir::Value dot(const TensorType& type, int64_t depth);
   ir::Value convolution(const TensorType& type, int64_t depth);
+  // value_generator_indexing.cpp
+  ir::Value gather(const TensorType& type, int64_t depth);
+  ir::Value scatter(const TensorType& type, int64_t depth);
+  ir::Value sort(const TensorType& type, int64_t depth);
+  ir::Value cumsum(const TensorType& type, int64_t depth);
+  ir::Value attention(const TensorType& type, int64_t depth);
+  ir::Value division(const TensorType& type, int64_t depth);
+  ir::Value dense_constant(const TensorType& type);
+  /// Mostly positions below `size`, which may be the same along some axes.
+  ir::Value indices(const Shape& shape, int64_t size, int64_t depth);
+  // value_generator_regions.cpp
+  ir::Value scan(const TensorType& type, int64_t depth);
+  ir::Value cond(const TensorType& type, int64_t depth);
+  ir::Value steered_gradient(const TensorType& type, int64_t depth);
+  /// What `body` makes with `arguments` on offer. Afterwards, only the new inputs and state stay on offer.
+  ir::Values in_region(const ir::Values& arguments, const std::function<ir::Values()>& body);
 
   int64_t any_size();
   DType any_dtype();
   ir::Ints some_axes(int64_t rank, double probability);
   bool fits(const Shape& shape) const;
-  bool affords(int64_t products);
+  /// Whether a contraction with axes of these sizes takes a suitable time.
+  bool affords(const Shape& sizes);
 
   ir::Module& module_;
   ir::Builder& builder_;

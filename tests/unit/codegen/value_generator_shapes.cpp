@@ -17,7 +17,7 @@ Value ValueGenerator::reshape(const TensorType& type, int64_t depth) {
   Shape shape(between(type.elements() > 1 ? 1 : 0, 5), 1);
   int64_t axis = 0;
   for (int64_t size : type.shape) {
-    for (int64_t factor = 2; size > 1; ++factor) {
+    for (int64_t factor = 2; size > 1; factor = factor < 1000 ? factor + 1 : size) {
       for (; size % factor == 0; size /= factor) {
         shape[axis] *= factor;
         if (chance(0.5)) axis = (axis + 1) % std::ssize(shape);
@@ -139,7 +139,7 @@ Value ValueGenerator::dot(const TensorType& type, int64_t depth) {
     if (chance(0.6)) own = pick(own, permutation(std::ssize(own)));
     if (!fits(pick(sizes, own))) return {};
   }
-  if (!affords(element_count(sizes))) return {};
+  if (!affords(sizes)) return {};
   const auto letters = [](const Ints& own) {
     std::string text;
     for (const int64_t axis : own) text += static_cast<char>('a' + axis);
@@ -180,7 +180,7 @@ Value ValueGenerator::convolution(const TensorType& type, int64_t depth) {
     }
   }
   if (!fits(x) || !fits(y) || !fits(weight)) return {};
-  if (!affords(element_count(y) * element_count(weight) / y[1])) return {};
+  if (!affords({element_count(y), element_count(weight) / y[1]})) return {};
   const Value first = make({type.dtype, def == &kConvInputGrad ? y : x}, depth);
   const Value second = make({type.dtype, gives_weight ? y : weight}, depth - 1);
   return (def == &kConv  ? conv

@@ -51,6 +51,7 @@ inline std::vector<DerivativeCase> derivative_cases() {
   std::vector<DerivativeCase> cases{
       {pair, "%r = div %a, %b", 0.5, 2},
       {pair, "%r = div %a, %b", -2, -0.5},
+      {pair, "%r = fmod %a, %b", -3, 3},
       {pair, "%r = pow %a, %b", 0.5, 2},
       {matrix, "%r = pow %a, 3.0"},
       {matrix, "%r = pow %a, 2.0"},
@@ -107,6 +108,13 @@ inline std::vector<DerivativeCase> derivative_cases() {
       {matrix, "%y = exp %a\n %r = custom_vjp %y, %a {outputs = 1} {\n %e = argument : f64[3,4]\n"
                "%dy = argument : f64[3,4]\n %x = variable %a\n %again = exp %x\n"
                "%dx = grad %again, %dy, %x {outputs = 1}\n yield %dx\n}"},
+      // The indices are from 0 to 2: they repeat, and are out of range on an axis of size 2.
+      {matrix + ", %i: i64[3,6]", "%r = gather %a, %i {axis = 1}"},
+      {cube + ", %i: u8[3,3,4]", "%r = gather %a, %i {axis = 0}"},
+      {matrix, "%r = cumsum %a {axis = 0, reverse = 0}"},
+      {"%a: f64[2,19]", "%r = cumsum %a {axis = 1, reverse = 1}"},
+      {"%q: f64[2,3,4], %k: f64[2,5,4], %v: f64[2,5,2]", "%r = attention %q, %k, %v {causal = 1, scale = 0.7}"},
+      {"%q: f64[3,2], %k: f64[4,2], %v: f64[4,3], %m: f64[3,4]", "%r = attention %q, %k, %v, %m {causal = 0, scale = 1.5}"},
 
       {matrix + ", %label: u8[3]", "%r = cross_entropy %a, %label {axis = 1}"},
       {cube + ", %label: i64[2,4]", "%r = cross_entropy %a, %label {axis = 1}"},
@@ -142,6 +150,10 @@ inline std::vector<DerivativeCase> derivative_cases() {
              "%h = argument : f64[4]\n %x = argument : f64[4]\n %hw = mul %h, %w\n %sum = add %hw, %x\n"
              "%next = tanh %sum\n yield %next, %hw\n}}",
              reverse)});
+  }
+  for (const std::string op : {"scatter_add", "scatter_set", "scatter_max", "scatter_min"}) {
+    cases.push_back({matrix + ", %i: i32[3,5], %u: f64[3,5]", "%r = " + op + " %a, %i, %u {axis = 1}"});
+    cases.push_back({"%a: f64[2,9], %i: i64[1,9], %u: f64[1,9]", "%r = " + op + " %a, %i, %u {axis = 0}"});
   }
   add_convolutions(cases);
   return cases;

@@ -222,6 +222,15 @@ TEST(Kinks, TiesShareTheGradient) {
   EXPECT_EQ(derivative_at("%r = reduce_max %a {axes = [0]}", {3, 1, 3}), (Reals{0.5, 0, 0.5}));
 }
 
+TEST(Kinks, AScatterSharesATieAndForgetsWhatItOverwrites) {
+  const std::string operands =
+      "%x = constant {value = 3.0} : f64[2]\n%i = tensor {values = [0,0,1,1]} : i32[4]\n";
+  EXPECT_EQ(derivative_at(operands + "%r = scatter_max %x, %i, %a {axis = 0}", {3, 1, 4, 4}),
+            (Reals{0.5, 0, 0.5, 0.5}));
+  EXPECT_EQ(derivative_at(operands + "%r = scatter_set %x, %i, %a {axis = 0}", {3, 1, 4, 4}),
+            (Reals{0, 1, 0, 1}));
+}
+
 TEST(Kinks, MaxPoolGivesATieToTheFirstTap) {
   EXPECT_EQ(derivative_at("%r, %tap = max_pool %a {size = [3], stride = [1], dilation = [1]}", {1, 3, 3, 3}),
             (Reals{0, 2, 0, 0}));

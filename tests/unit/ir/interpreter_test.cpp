@@ -62,6 +62,45 @@ TEST(Interpreter, NanIsUnordered) {
   EXPECT_EQ(evaluate("%r = sign %a", f32({kNan, -0.0, -kInf, 3})), "[0.0,0.0,-1.0,1.0]");
 }
 
+TEST(Interpreter, IntegerDivisionNeverTraps) {
+  const Tensor a = i64({7, -7, 7, -7, 5, INT64_MIN});
+  const Tensor b = i64({2, 2, -2, -2, 0, -1});
+  EXPECT_EQ(evaluate("%r = floor_div %a, %b", a, b), "[3,-4,-4,3,0,-9223372036854775808]");
+  EXPECT_EQ(evaluate("%r = fmod %a, %b", a, b), "[1,-1,1,-1,0,0]");
+  EXPECT_EQ(evaluate("%r = floor_div %a, %b", i32({INT32_MIN}), i32({-1})), "[-2147483648]");
+  EXPECT_EQ(evaluate("%r = fmod %a, %b", f32({-5.5, -4, 1, kInf, 3}), f32({2, 2, 0, 1, kInf})),
+            "[-1.5,-0.0,nan,nan,3.0]");
+}
+
+TEST(Interpreter, ABadIndexReadsZeroOrIsDropped) {
+  const Tensor a = f32({1, 2, 3});
+  const Tensor b = i64({2, -1, 3, 2, INT64_MIN, (int64_t{1} << 32) + 1});
+  const std::string updates = "%u = tensor {values = [10,20,30,5,50,60.0]} : f32[6]\n";
+  EXPECT_EQ(evaluate("%r = gather %a, %b {axis = 0}", a, b), "[3.0,0.0,0.0,3.0,0.0,0.0]");
+  EXPECT_EQ(evaluate(updates + "%r = scatter_add %a, %b, %u {axis = 0}", a, b), "[1.0,2.0,18.0]");
+  EXPECT_EQ(evaluate(updates + "%r = scatter_set %a, %b, %u {axis = 0}", a, b), "[1.0,2.0,5.0]");
+  EXPECT_EQ(evaluate(updates + "%r = scatter_max %a, %b, %u {axis = 0}", a, b), "[1.0,2.0,10.0]");
+}
+
+TEST(Interpreter, SortsAreStableAndNanIsTheLargest) {
+  const Tensor a = f32({0.0, kNan, -0.0, kInf, -1, kNan, 0.0});
+  EXPECT_EQ(evaluate("%r = argsort %a {axis = 0, count = 7, descending = 0}", a), "[4,0,2,6,3,1,5]");
+  EXPECT_EQ(evaluate("%r = argsort %a {axis = 0, count = 5, descending = 1}", a), "[1,5,3,0,2]");
+}
+
+TEST(Interpreter, CumulativeSumsRunEitherWay) {
+  const Tensor a = i32({1, 2, 3, 4, 5, 6});
+  EXPECT_EQ(evaluate("%r = cumsum %a {axis = 0, reverse = 0}", a), "[1,3,6,10,15,21]");
+  EXPECT_EQ(evaluate("%r = cumsum %a {axis = 0, reverse = 1}", a), "[21,20,18,15,11,6]");
+}
+
+TEST(Interpreter, AQueryThatSeesNoKeyGivesZero) {
+  const std::string column = "%x = reshape %a : f32[2,1]\n%m = reshape %b : f32[2,2]\n";
+  EXPECT_EQ(evaluate(column + "%r = attention %x, %x, %x, %m {causal = 1, scale = 0.0}", f32({2, 4}),
+                     f32({-kInf, 0, 0, 0})),
+            "[0.0,3.0]");
+}
+
 TEST(Interpreter, FloatsFollowIeee) {
   EXPECT_EQ(evaluate("%r = div %a, %b", f32({1, 1, 0}), f32({0.0, -0.0, 0})), "[inf,-inf,nan]");
   EXPECT_EQ(evaluate("%r = mul %a, 0.0", f32({kInf, -1})), "[nan,-0.0]");
