@@ -1,0 +1,77 @@
+"""Records code along every way through its branches on data, and joins the outcomes with selects."""
+
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
+
+import torch
+
+from .graph import Value
+from .internals import aten
+from .locations import refuse
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+Outcome = dict[Hashable, Value]
+"""The values that some code left in the places that it changed."""
+
+_MOST_BRANCHES = 4
+
+
+def run_along(
+    recorder: "Recorder", run: Callable[[], Outcome], ways: list[bool]
+) -> tuple[Outcome, list[Value]]:
+    """Takes these ways at the first branches and the true way after them. Also returns the conditions."""
+    conditions: list[Value] = []
+
+    def choose(condition: Value) -> bool:
+        conditions.append(condition)
+        if len(conditions) > 100_000:
+            refuse("this loop ends on a condition on data", "Loop a fixed number of times")
+        return len(conditions) > len(ways) or ways[len(conditions) - 1]
+
+    outer, recorder.assumptions.choose = recorder.assumptions.choose, choose
+    try:
+        return run(), conditions
+    finally:
+        recorder.assumptions.choose = outer
+
+
+def join(
+    recorder: "Recorder",
+    condition: Value,
+    if_true: Outcome,
+    if_false: Outcome,
+    unchanged: Callable[[Hashable], Value],
+) -> Outcome:
+    graph, fingerprints = recorder.graph, recorder.fingerprints
+    condition = graph.convert(condition, torch.bool)
+    if condition.shape:
+        condition = graph.apply(aten.reshape.default, (torch.bool, ()), condition, [])
+    joined = {}
+    for key in if_true | if_false:
+        a, b = if_true.get(key) or unchanged(key), if_false.get(key) or unchanged(key)
+        if a.type != b.type:
+            refuse(
+                "the two ways of a branch on data leave tensors of different types", "Choose with torch.where"
+            )
+        joined[key] = a if fingerprints[a] == fingerprints[b] else graph.select(condition, a, b)
+    return joined
+
+
+def explore(
+    recorder: "Recorder",
+    run: Callable[[], Outcome],
+    unchanged: Callable[[Hashable], Value],
+    ways: tuple[bool, ...] = (),
+) -> Outcome:
+    """`run` must leave nothing changed."""
+    outcome, conditions = run_along(recorder, run, list(ways))
+    if len(conditions) > _MOST_BRANCHES:
+        refuse("this update branches on data too often", "Choose with torch.where")
+    for depth in reversed(range(len(ways), len(conditions))):
+        other_way = (*ways, *[True] * (depth - len(ways)), False)
+        outcome = join(
+            recorder, conditions[depth], outcome, explore(recorder, run, unchanged, other_way), unchanged
+        )
+    return outcome

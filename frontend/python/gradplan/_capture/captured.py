@@ -1,0 +1,116 @@
+"""A finished capture: its trace, and how a call is checked, bound and completed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .call import Call
+from .graph import DTYPE_NAMES
+from .guards import Guard
+from .sources import Source
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An input or an output of the entry."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StateSlot(Slot):
+    """Roles: parameter, buffer, optimizer, hyperparameter (f64[]: `lr`, `betas.0`; `lr.1` for group 1)."""
+
+    role: str
+    written: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "role": self.role,
+            "dtype": DTYPE_NAMES[self.dtype],
+            "shape": list(self.shape),
+        }
+
+
+@dataclass
+class Binding:
+    """The tensors of one call, in the order of `Captured.inputs` and `Captured.state`.
+
+    They are the user's own tensors, so they may be non-contiguous, require grad, or lie on another device
+    (Adam's `step`, hyperparameters and float arguments are 0-d CPU tensors). Optimizer state that does not
+    exist yet is made here, as zeros, and only `finish` puts it in the optimizer: `bind` changes nothing
+    that the user sees, so `save` can use it too. Optimizer state and hyperparameter tensors keep their
+    identity across calls and across captures, so identity tells which state two steps share.
+    """
+
+    inputs: list[Tensor]
+    state: list[Tensor]
+    call: Call
+    originals: dict[Source, Tensor] = field(default_factory=dict)  # copies of state that the code replaces
+
+
+Effect = Callable[[Binding, Sequence[Tensor]], Any]
+"""Something to do after a run, given its outputs."""
+
+
+class Captured:
+    def __init__(
+        self,
+        entry: dict[str, Any],
+        inputs: list[Source],
+        state: list[Source],
+        outputs: list[Slot],
+        guards: list[Guard],
+        replaced: list[Source],
+        effects: list[Effect],
+        result: Effect,
+    ) -> None:
+        self.inputs = [Slot(each.name, *each.value.type) for each in inputs]
+        """Every tensor and float argument in call order, then any `grad.NAME` left by an earlier call."""
+        self.outputs = outputs
+        """The results, then `grad.NAME`, then written arguments and assigned attributes."""
+        self.state = [StateSlot(s.name, *s.value.type, s.role, s.final is not None) for s in state]
+        """What the entry touches, and the modules' other parameters and persistent buffers."""
+        self._entry, self._guards, self._replaced = entry, guards, replaced
+        self._effects, self._result = effects, result
+        self._fetch_inputs = [each.fetch for each in inputs]
+        self._fetch_state = [each.fetch for each in state]
+        self._settings = {each.name: each.setting for each in state if each.setting}
+        self._written = [index for index, slot in enumerate(self.state) if slot.written]
+
+    def entry(self, name: str) -> dict[str, Any]:
+        """One element of the trace's "entries"."""
+        return {"name": name, **self._entry}
+
+    def hyperparameters(self, call: Call) -> dict[str, float]:
+        return {name: setting.read(call) for name, setting in self._settings.items()}
+
+    def mismatch(self, call: Call) -> str | None:
+        """None if this capture serves the call now; otherwise what changed ("the shape of x")."""
+        for guard in self._guards:
+            if (change := guard(call)) is not None:
+                return change
+        return None
+
+    def bind(self, call: Call) -> Binding:
+        """The capture must serve the call."""
+        binding = Binding([f(call) for f in self._fetch_inputs], [f(call) for f in self._fetch_state], call)
+        for source in self._replaced:
+            binding.originals[source] = source.fetch(call).detach().clone()
+        return binding
+
+    def finish(self, binding: Binding, outputs: Sequence[Tensor]) -> Any:
+        """Applies the effects (`.grad`, new optimizer state, version counters) and builds the result.
+
+        It keeps `outputs`, which must be fresh tensors.
+        """
+        torch.autograd.graph.increment_version([binding.state[index] for index in self._written])
+        for effect in self._effects:
+            effect(binding, outputs)
+        return self._result(binding, outputs)

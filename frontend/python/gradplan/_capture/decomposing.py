@@ -1,0 +1,139 @@
+"""Records an operator that the compiler lacks as PyTorch's own formula for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import custom_functions, internals
+from .locations import refuse
+from .operators import Arguments, Operator
+from .trees import items_of, map_items
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_LINEAR = frozenset(
+    """addbmm addmm addmv addr baddbmm block_diag dot index_add index_copy index_fill mv rot90 take trace
+    vdot""".split()
+)
+"""These are linear in each operand, so their formulas have their derivatives."""
+
+
+def _convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, copy=True)
+
+
+_KERNELS: dict[str, Callable[..., Any]] = {"prims.convert_element_type.default": _convert}
+
+
+def _refuse_unknown(recorder: "Recorder", operator: Operator) -> NoReturn:
+    outermost = recorder.decomposing[0] if recorder.decomposing else operator
+    needs = "" if outermost is operator else f" (it needs {operator.name})"
+    refuse(
+        f"the operator {outermost.name} is not supported{needs}",
+        "Write it with other operators, or name a PyTorch equivalent with replace={function: equivalent}",
+    )
+
+
+@contextmanager
+def under_native_autograd(recorder: "Recorder", enabled: bool = True) -> Iterator[None]:
+    outer, recorder.native_autograd = recorder.native_autograd, enabled
+    try:
+        yield
+    finally:
+        recorder.native_autograd = outer
+
+
+def decompose(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
+    composite = internals.composite_kernel(operator.overload)
+    kernel = composite or _KERNELS.get(operator.name) or internals.reference_kernel(operator.overload)
+    if kernel is None or recorder.decomposing.count(operator) > 2:
+        _refuse_unknown(recorder, operator)
+
+    def run(arguments: Arguments) -> Any:
+        args, kwargs = operator.unbind(arguments)
+        recorder.decomposing.append(operator)
+        try:
+            with recorder.interception.resume(), internals.portable_kernels():
+                with under_native_autograd(recorder, False):
+                    results = kernel(*args, **kwargs)
+            if results is NotImplemented:
+                _refuse_unknown(recorder, operator)
+            return results
+        finally:
+            recorder.decomposing.pop()
+
+    tensors = items_of(Tensor, arguments)
+    tracked = torch.is_grad_enabled() and any(
+        recorder.record_of(each).shadow.requires_grad for each in tensors
+    )
+    if composite or not tracked or operator.family in _LINEAR or operator.namespace == "prims":
+        return run(arguments)
+    if operator.written or operator.is_random:
+        _refuse_unknown(recorder, operator)
+    return _with_own_derivative(recorder, operator, arguments, run)
+
+
+def _with_own_derivative(
+    recorder: "Recorder", operator: Operator, arguments: Arguments, run: Callable[[Arguments], Any]
+) -> Any:
+    """A formula may differ from its operator at a kink, a tie or an overflow, so eager's backward is kept."""
+
+    def with_tensors(tensors: Any) -> Arguments:
+        remaining = iter(tensors)
+        replaced: Arguments = map_items(Tensor, lambda _: next(remaining), arguments)
+        return replaced
+
+    class Formula(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *tensors: Tensor) -> Any:
+            ctx.save_for_backward(*tensors)
+            ctx.set_materialize_grads(False)
+            results = run(with_tensors(tensors))
+            return results if isinstance(results, Tensor) else tuple(results)
+
+        @staticmethod
+        def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+            recorder.decomposing.append(operator)
+            try:
+                return _native_backward(recorder, operator, with_tensors, ctx, cotangents)
+            finally:
+                recorder.decomposing.pop()
+
+    with recorder.interception.resume():
+        results = custom_functions.apply(recorder, Formula, *items_of(Tensor, arguments))
+    return list(results) if operator.results[0].startswith("List") and len(operator.results) == 1 else results
+
+
+def _native_backward(
+    recorder: "Recorder",
+    operator: Operator,
+    with_tensors: Callable[[Any], Arguments],
+    ctx: Any,
+    cotangents: tuple[Tensor | None, ...],
+) -> tuple[Tensor | None, ...]:
+    create_graph = torch.is_grad_enabled()
+    with recorder.suspended():
+        operands = [recorder.wrap(recorder.record_of(each)) for each in ctx.saved_tensors]
+    with internals.no_torch_function(), internals.native_autograd(), under_native_autograd(recorder):
+        wanted = [
+            each.requires_grad_()
+            for each, needed in zip(operands, ctx.needs_input_grad, strict=True)
+            if needed
+        ]
+        args, kwargs = operator.unbind(with_tensors(operands))
+        with torch.enable_grad():
+            results = items_of(Tensor, operator.overload(*args, **kwargs))
+        pairs = [
+            (a, b) for a, b in zip(results, cotangents, strict=False) if b is not None and a.requires_grad
+        ]
+        if not pairs:
+            return (None,) * len(operands)
+        outputs, weights = zip(*pairs, strict=True)
+        found = iter(
+            torch.autograd.grad(outputs, wanted, weights, create_graph=create_graph, allow_unused=True)
+        )
+    return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)

@@ -1,0 +1,176 @@
+"""Patches what the captured code may call and no PyTorch mode sees."""
+
+import importlib
+import math
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from . import custom_functions, internals
+from .internals import aten
+from .locations import here, refuse
+from .patching import Patches
+from .recorder import Recorder
+from .tensors import Number
+
+_MATH = ("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "erf")
+_TENSOR_TYPES = ("Float", "Double", "BFloat16", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
+
+
+def patch_environment(patches: Patches, recorder: Recorder) -> None:
+    _patch_autograd(patches, recorder)
+    _patch_devices(patches)
+    _patch_training_loop(patches, recorder)
+    _patch_random(patches)
+    for name in _MATH:
+        patches.function(math, name, partial(_math, getattr(aten, name).default))
+    patches.function(
+        math, "pow", lambda pow, x, y: (1.0 * x) ** y if Number in (type(x), type(y)) else pow(x, y)
+    )
+    # Validation branches on data.
+    patches.attribute(*internals.VALIDATE_DISTRIBUTIONS, False)
+
+    def import_plainly(find_and_load: Callable[..., Any], *args: Any) -> Any:
+        """What a module does on its first import is no part of the step."""
+        patches.undo()
+        try:
+            with recorder.suspended(), torch.enable_grad():
+                return find_and_load(*args)
+        finally:
+            patches.redo()
+
+    patches.function(vars(importlib)["_bootstrap"], "_find_and_load", import_plainly)
+
+
+def patch_replacements(patches: Patches, replacements: Mapping[Any, Callable[..., Any]]) -> None:
+    for old, new in replacements.items():
+        if not _is_function_class(getattr(old, "__self__", old)):
+            patches.everywhere(old, new, spare=replacements)
+
+
+def _is_function_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.autograd.Function)
+
+
+def _math(overload: internals.Overload, original: Callable[..., Any], x: Any, *more: Any) -> Any:
+    return x.apply(overload, torch.float64) if type(x) is Number and not more else original(x, *more)
+
+
+def _patch_autograd(patches: Patches, recorder: Recorder) -> None:
+    def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if not patches.applies():
+            return internals.apply_natively(function, *args, **kwargs)
+        if equivalent := recorder.replacements.get(function) or recorder.replacements.get(function.apply):
+            return equivalent(*args, **kwargs)
+        return custom_functions.apply(recorder, function, *args, **kwargs)
+
+    def checkpoint(*_: Any, **__: Any) -> Iterator[None]:
+        with recorder.graph.checkpoint():
+            yield
+
+    def variable(
+        _: Any, cls: type, data: Tensor | None = None, requires_grad: bool = False, **__: Any
+    ) -> Tensor:
+        return torch.empty(0) if data is None else data.detach().requires_grad_(requires_grad)
+
+    patches.attribute(*internals.FUNCTION_APPLY, classmethod(apply))
+    patches.function(*internals.CHECKPOINT_GENERATOR, checkpoint)
+    patches.function(
+        *internals.ONCE_DIFFERENTIABLE_ERROR,
+        lambda *_: partial(custom_functions.not_differentiable, recorder),
+    )
+    legacy = type(torch.autograd.Variable)
+    patches.attribute(legacy, "__call__", type.__call__)
+    patches.function(legacy, "__call__", variable)
+
+
+def _run_on_one_device(_: Any, wrapper: nn.DataParallel[nn.Module], *args: Any, **kwargs: Any) -> Any:
+    if len(wrapper.device_ids) > 1:
+        warnings.warn_explicit(
+            f"this DataParallel over {len(wrapper.device_ids)} devices now runs on one. To use them all, "
+            f"start a process for each: torchrun --nproc-per-node={len(wrapper.device_ids)} SCRIPT",
+            UserWarning,
+            *here(),
+        )
+    return wrapper.module(*args, **kwargs)
+
+
+def _refuse_distributed(*_: Any, **__: Any) -> NoReturn:
+    refuse(
+        "DistributedDataParallel averages gradients in hooks, which a plan cannot run", "Compile its .module"
+    )
+
+
+def _patch_devices(patches: Patches) -> None:
+    """Every device means the plan's."""
+    patches.function(nn.DataParallel, "forward", _run_on_one_device)
+    patches.function(nn.parallel.DistributedDataParallel, "forward", _refuse_distributed)
+    patches.function(torch.cuda, "synchronize", lambda *_, **__: None)
+    if not torch.cuda.is_available():
+        patches.function(torch.cuda, "current_device", lambda _: 0)
+        for name in _TENSOR_TYPES:
+            patches.attribute(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
+
+
+def _subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_subclasses, cls.__subclasses__()))
+
+
+def _refuse_scheduler(*_: Any, **__: Any) -> NoReturn:
+    refuse("a scheduler cannot step inside a plan", "Call scheduler.step() between the calls of the step")
+
+
+def _patch_training_loop(patches: Patches, recorder: Recorder) -> None:
+    def zero_grad(original: Callable[..., None], owner: Any, set_to_none: bool = True) -> None:
+        """The original looks at each gradient first, which would make the plan depend on having one."""
+        if not set_to_none:
+            return original(owner, set_to_none)
+        groups = getattr(owner, "param_groups", None) or [{"params": owner.parameters()}]
+        for group in groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+        return None
+
+    patches.function(nn.Module, "zero_grad", zero_grad)
+    patches.function(Optimizer, "zero_grad", zero_grad)
+    for scheduler in _subclasses(LRScheduler):
+        if "step" in vars(scheduler):
+            patches.function(scheduler, "step", _refuse_scheduler)
+
+
+def refuse_host_random(what: str, where: str | None = None) -> NoReturn:
+    refuse(
+        f"this uses {what}, so a plan would repeat one draw for ever",
+        "Draw with torch.rand and its like, or draw outside the step and pass the result in",
+        where,
+    )
+
+
+def _refuse_seeding(*_: Any, **__: Any) -> NoReturn:
+    refuse("a plan cannot reseed PyTorch's random generator", "Seed it before calling the step")
+
+
+def _patch_random(patches: Patches) -> None:
+    def drawing(what: str) -> Callable[..., NoReturn]:
+        return lambda *_, **__: refuse_host_random(what)
+
+    for module, kind, what in (
+        (random, random.Random, "Python's"),
+        (np.random, np.random.RandomState, "NumPy's"),
+    ):
+        for name, function in list(vars(module).items()):
+            if isinstance(getattr(function, "__self__", None), kind) and "state" not in name:
+                patches.function(module, name, drawing(f"{what} random generator"))
+    # Unseeded generators of both start from here.
+    patches.function(random, "_urandom", drawing("the system's random generator"))
+    for owner in (torch, torch.random):
+        for name in ("manual_seed", "seed"):
+            patches.function(owner, name, _refuse_seeding)

@@ -1,0 +1,280 @@
+"""Every private API of PyTorch that the capture uses. A new release should need changes only here."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_torch: Any = torch
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+aten: Any = torch.ops.aten
+Overload = Any
+"""One overload of an operator, such as `aten.add.Tensor`."""
+
+
+# Schemas
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # such as "Tensor", "Optional[number]" or "List[int]"
+    default: Any
+    keyword_only: bool
+    written: bool
+
+
+def parameters_of(op: Overload) -> list[Parameter]:
+    return [
+        Parameter(
+            each.name,
+            str(each.real_type),
+            each.default_value if each.has_default_value() else None,
+            each.kwarg_only,
+            each.alias_info is not None and each.alias_info.is_write,
+        )
+        for each in op._schema.arguments
+    ]
+
+
+def result_types_of(op: Overload) -> list[str]:
+    return [str(each.type) for each in op._schema.returns]
+
+
+def keys_for(function: Any) -> list[Any]:
+    """The objects under which the operator that `function` calls may reach a mode."""
+    op = getattr(function, "_opoverload", None)
+    return [function] if op is None else [function, op, op.overloadpacket]
+
+
+# Decompositions
+
+
+def composite_kernel(op: Overload) -> Callable[..., Any] | None:
+    """The operator's definition in other operators, which is also what autograd differentiates."""
+    key = _Key.CompositeImplicitAutograd
+    name = op.name()
+    if not (_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)):
+        return None
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with no_torch_function():
+            return op._op_dk(key, *args, **kwargs)
+
+    return kernel
+
+
+def reference_kernel(op: Overload) -> Callable[..., Any] | None:
+    """A formula with the operator's values, but not always its derivative."""
+    from torch._decomp import decomposition_table
+
+    kernel: Callable[..., Any] | None = getattr(op, "impl_aten", None) or decomposition_table.get(op)
+    return kernel
+
+
+@contextmanager
+def portable_kernels() -> Iterator[None]:
+    """Keeps composite operators from choosing a vendor's fused kernel."""
+    before = _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+    _C._set_mkldnn_enabled(False)
+    _C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        _C._set_mkldnn_enabled(before[0])
+        _C._set_cudnn_enabled(before[1])
+
+
+# Tensors
+
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+NO_DATA = "the tensor is being captured by gradplan and holds no data"
+
+
+def tensor_without_data(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """Native code that asks for its address gets an exception with the text NO_DATA."""
+    tensor = _torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+    )
+    _C._set_storage_access_error_msg(tensor, NO_DATA)
+    return tensor
+
+
+def take_layout(tensor: Tensor, source: Tensor) -> None:
+    """Gives one tensor without data the shape and strides of another."""
+    _C.TensorBase.data.__set__(tensor, source)
+
+
+def computes_its_own_way(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that overrides operators, or quantized."""
+    return bool(tensor.is_quantized or _C._dispatch_keys(tensor).has(_Key.Python))
+
+
+def is_alias(a: Tensor, b: Tensor) -> bool:
+    return bool(_C._is_alias_of(a, b))
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def is_transformed(value: Any) -> bool:
+    """Whether it is one of torch.func's wrappers."""
+    return isinstance(value, Tensor) and bool(_C._functorch.is_functorch_wrapped_tensor(value))
+
+
+def in_transform() -> bool:
+    return bool(_C._are_functorch_transforms_active())
+
+
+def backward_needs(node: Any) -> bool:
+    """Whether the running backward pass goes on to this node, which is not a leaf's."""
+    return bool(_C._will_engine_execute_node(node))
+
+
+# Modules and optimizers
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+STEP_WAS_CALLED = "_opt_called"  # a scheduler warns if it steps before this is set
+
+
+def persistent_buffers(module: nn.Module) -> list[Tensor]:
+    buffers = module.named_buffers(recurse=False)
+    return [buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def is_backward_hook(function: type) -> bool:
+    return function is nn.modules._functions.BackwardHookFunction  # type: ignore[attr-defined]
+
+
+def is_reentrant_checkpoint(function: type) -> bool:
+    return function is torch.utils.checkpoint.CheckpointFunction
+
+
+def has_setup_context(function: Any) -> bool:
+    return bool(_torch.autograd.function._is_setup_context_defined(function.setup_context))
+
+
+def apply_natively(function: type, *args: Any, **kwargs: Any) -> Any:
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)(*args, **kwargs)
+
+
+# Places to patch, as (owner, name)
+
+# `Function.apply` is often bound at import, but it always reaches this one through super().
+FUNCTION_APPLY = (_torch.autograd.function._SingleLevelFunction, "apply")
+# Likewise, `checkpoint` under any name calls this.
+CHECKPOINT_GENERATOR = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+ONCE_DIFFERENTIABLE_ERROR = (_C._functions, "DelayedError")
+VALIDATE_DISTRIBUTIONS = (torch.distributions.Distribution, "_validate_args")
+
+
+# Dispatch
+
+
+class _OperatorMode(TorchDispatchMode):
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler = handler
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would wrap the handler, and import Dynamo to do so.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+
+class _FunctionMode(TorchFunctionMode):
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self._handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+
+class _Plain:
+    __slots__ = ("_functions", "_keys")
+
+    def __init__(self, include: Any, exclude: Any) -> None:
+        self._keys = _C._ForceDispatchKeyGuard(include, exclude)
+        self._functions = _C.DisableTorchFunction()
+
+    def __enter__(self) -> None:
+        self._keys.__enter__()
+        self._functions.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._functions.__exit__(*error)
+        self._keys.__exit__(*error)
+
+
+@cache
+def _key_set(*names: str) -> Any:
+    keys = _C.DispatchKeySet(getattr(_Key, names[0]))
+    for name in names[1:]:
+        keys = keys.add(getattr(_Key, name))
+    return keys
+
+
+_PYTHON = ("Python", "PythonTLSSnapshot")
+_AUTOCAST = ("AutocastCPU", "AutocastCUDA")
+_AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+
+
+class Interception:
+    """Routes this thread's operators and torch functions to two handlers."""
+
+    def __init__(self, on_operator: Callable[..., Any], on_function: Callable[..., Any]) -> None:
+        self._on_operator, self._on_function = on_operator, on_function
+        self._include = _C._dispatch_tls_local_include_set()
+        self._exclude = _C._dispatch_tls_local_exclude_set() | _key_set(*_AUTOCAST)
+        self._plain_exclude = self._exclude | _key_set(*_PYTHON)
+
+    @contextmanager
+    def start(self) -> Iterator[None]:
+        with (
+            _C._AutoDispatchBelowADInplaceOrView(),
+            _OperatorMode(self._on_operator),
+            _FunctionMode(self._on_function),
+        ):
+            yield
+
+    def suspend(self) -> AbstractContextManager[None]:
+        """Plain PyTorch, with autograd and without autocast."""
+        return _Plain(self._include, self._plain_exclude)
+
+    @contextmanager
+    def resume(self) -> Iterator[None]:
+        """Undoes `suspend`, but leaves autocast off."""
+        with (
+            _C._ForceDispatchKeyGuard(self._include | _key_set(*_PYTHON), self._exclude),
+            _C._EnableTorchFunction(),
+            self.start(),
+        ):
+            yield
+
+
+def native_autograd() -> AbstractContextManager[None]:
+    """Lets PyTorch's autograd run above the interception, which then sees its derivative formulas."""
+    exclude = _C._dispatch_tls_local_exclude_set() - _key_set(*_AUTOGRAD)
+    guard: AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
+        _C._dispatch_tls_local_include_set(), exclude
+    )
+    return guard
+
+
+def no_torch_function() -> AbstractContextManager[None]:
+    guard: AbstractContextManager[None] = _C.DisableTorchFunction()
+    return guard

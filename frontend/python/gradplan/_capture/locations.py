@@ -1,0 +1,104 @@
+"""Finds the user's line, and words the errors that name it."""
+
+import enum
+import inspect
+import os
+import site
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn
+
+import numpy as np
+import torch
+
+from .._errors import CaptureError
+
+Location = tuple[str, int]
+
+
+class Author(enum.Enum):
+    """Whose code a file holds."""
+
+    PYTHON = enum.auto()
+    FRAMEWORK = enum.auto()  # PyTorch, NumPy and gradplan
+    LIBRARY = enum.auto()  # any other installed package
+    USER = enum.auto()
+
+
+def _folders(*paths: str | Path) -> tuple[str, ...]:
+    return tuple(f"{path}{os.sep}" for path in paths)
+
+
+_FRAMEWORK = _folders(Path(torch.__file__).parent, Path(np.__file__).parent, Path(__file__).parents[1])
+_LIBRARIES = _folders(*site.getsitepackages(), site.getusersitepackages())
+_PYTHON = (*_folders(sysconfig.get_path("stdlib")), "<frozen ")
+_UNNAMED = (Author.PYTHON, Author.FRAMEWORK)
+
+
+@cache
+def author_of(file: str) -> Author:
+    if file.startswith(_FRAMEWORK):
+        return Author.FRAMEWORK
+    if file.startswith(_LIBRARIES):
+        return Author.LIBRARY
+    return Author.PYTHON if file.startswith(_PYTHON) else Author.USER
+
+
+@cache
+def is_model_code(file: str) -> bool:
+    return author_of(file) not in _UNNAMED
+
+
+def here() -> Location:
+    """The innermost line that is not Python's, PyTorch's or ours."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if is_model_code(frame.f_code.co_filename):
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return "<unknown>", 0
+
+
+def _describe(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The frames come innermost first. A line in a library is followed by the user's line that led there."""
+    lines = [(f.f_code.co_filename, line) for f, line in frames if is_model_code(f.f_code.co_filename)]
+    if not lines:
+        return "<unknown>"
+    text = "{}:{}".format(*lines[0])
+    users = next((each for each in lines if author_of(each[0]) is Author.USER), lines[0])
+    return text if users == lines[0] else "{} (called from {}:{})".format(text, *users)
+
+
+def describe_here(frame: FrameType | None = None) -> str:
+    return _describe(traceback.walk_stack(frame or inspect.currentframe()))
+
+
+def describe_origin(error: BaseException) -> str:
+    raised = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return _describe([*raised, *traceback.walk_stack(inspect.currentframe())])
+
+
+_thread = threading.local()
+
+
+def refuse(problem: str, way_out: str, where: str | None = None) -> NoReturn:
+    error = CaptureError(f"{where or describe_here()}: {problem}. {way_out}")
+    getattr(_thread, "refusals", []).append(error)
+    raise error
+
+
+@contextmanager
+def collected_refusals() -> Iterator[list[CaptureError]]:
+    """Lists the refusals within, even those that an `except` clause swallows."""
+    outer = getattr(_thread, "refusals", [])
+    _thread.refusals = []
+    try:
+        yield _thread.refusals
+    finally:
+        _thread.refusals = outer

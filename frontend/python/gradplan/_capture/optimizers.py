@@ -1,0 +1,395 @@
+"""Records `optimizer.step()` so that one plan serves every step, the first included.
+
+The optimizer's own code runs several times: without state, to learn what it makes; on zeros; and on the
+plan's state. If the first two agree, the plan simply starts from zeros. Otherwise a flag for each parameter
+selects between its first step and a later one. Branches on counters are recorded both ways.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import branches, internals
+from .assumptions import Assumption
+from .branches import Outcome
+from .call import Call
+from .graph import Value
+from .locations import collected_refusals, refuse
+from .memory import Record
+from .optimizer_state import (
+    KERNEL_CHOICES,
+    Kind,
+    Layout,
+    ParameterState,
+    cell_for,
+    dtype_for,
+    entries_of,
+    is_setting,
+    kind_of,
+)
+from .patching import Patches
+from .recorder import Recorder
+from .sources import Setting, Source
+from .tensors import Number
+
+_STARTED = "started"
+
+
+@dataclass(eq=False)
+class _Parameter:
+    tensor: Tensor
+    group: int
+    state: ParameterState
+    sources: dict[str, Source] = field(default_factory=dict)
+    entries: dict[str, Any] = field(default_factory=dict)  # the stand-ins for its state, as they are now
+    is_updated: bool = False
+
+
+@dataclass
+class _Recording:
+    """One version of the update. Its outcome has a Record for a tensor, and (parameter, key) for state."""
+
+    outcome: Outcome
+    layouts: dict[_Parameter, Layout]
+    assumptions: dict[Assumption, None]
+
+
+def _read_option(optimizer: Optimizer, group: int, key: str, index: int | None, call: Call) -> float:
+    value = optimizer.param_groups[group][key]
+    return float(value if index is None else value[index])
+
+
+class OptimizerCapture:
+    def __init__(
+        self, recorder: Recorder, optimizer: Optimizer, prefix: str, name_of: Callable[[Tensor], str]
+    ) -> None:
+        self._recorder, self.optimizer, self._prefix = recorder, optimizer, prefix
+        self._step = optimizer.step
+        self.is_running = self.has_stepped = False
+        self._groups = [
+            self._stand_in_for(index, group) for index, group in enumerate(optimizer.param_groups)
+        ]
+        self._parameters = []
+        for index, group in enumerate(optimizer.param_groups):
+            on_device = bool(group.get("fused") or group.get("capturable"))
+            for tensor in group["params"]:
+                parameter = _Parameter(
+                    tensor, index, ParameterState(optimizer, tensor, name_of(tensor), on_device)
+                )
+                self._parameters.append(parameter)
+                self._declare(parameter, self._layout_of(optimizer.state.get(tensor)))
+
+    def install(self, patches: Patches) -> None:
+        """The code gets copies of the optimizer's containers, which hold stand-ins."""
+        self._shown_groups = [dict(group) for group in self._groups]
+        self._shown_state = defaultdict(
+            dict, {p.tensor: dict(p.entries) for p in self._parameters if p.entries}
+        )
+        patches.attribute(self.optimizer, "param_groups", self._shown_groups)
+        patches.attribute(self.optimizer, "state", self._shown_state)
+        patches.attribute(self.optimizer, "step", self.step)
+
+    def _stand_in_for(self, number: int, group: Mapping[str, Any]) -> dict[str, Any]:
+        def stand_in(key: str, index: int | None, value: Any) -> Any:
+            if not is_setting(key, value):
+                return value
+            name = self._prefix + ".".join(
+                str(part) for part in (key, index, number or None) if part is not None
+            )
+            cell = cell_for(self.optimizer, (number, key, index), torch.float64)
+            read = partial(_read_option, self.optimizer, number, key, index)
+            source = self._recorder.sources.add_setting(
+                name, "hyperparameter", cell, Setting(read, float(value))
+            )
+            return self._recorder.new_number(source.value)
+
+        options = dict(group)
+        for key, value in group.items():
+            if key in KERNEL_CHOICES:
+                options[key] = False
+            elif key != "params" and type(value) in (tuple, list):
+                options[key] = type(value)(stand_in(key, index, item) for index, item in enumerate(value))
+            else:
+                options[key] = stand_in(key, None, value)
+        return options
+
+    # State
+
+    def _layout_of(self, state: Mapping[str, Any] | None) -> Layout:
+        layout = {}
+        for key, value in entries_of(state).items():
+            if (kind := kind_of(value)) is None:
+                refuse(
+                    f"{type(self.optimizer).__name__} keeps a {type(value).__name__} as '{key}', which a plan cannot",
+                    "Use an optimizer whose state is tensors and numbers",
+                )
+            layout[key] = kind
+        return layout
+
+    def _source(self, parameter: _Parameter, key: str, kind: Kind, fetch: Callable[[Call], Tensor]) -> Source:
+        name = f"{self._prefix}optimizer.{parameter.state.name}.{key}"
+        source = parameter.sources[key] = self._recorder.sources.add(
+            name, "optimizer", dtype_for(kind), fetch
+        )
+        return source
+
+    def _declare(self, parameter: _Parameter, layout: Layout) -> None:
+        state = parameter.state
+        state.layout = layout
+        for key, kind in layout.items():
+            if not isinstance(kind, tuple):
+                state.numbers[key] = state.cell(key, dtype_for(kind)[0])
+            source = self._source(parameter, key, kind, partial(state.fetch, key))
+            parameter.entries[key] = self._entry(kind, source.value)
+
+    def _entry(self, kind: Kind, value: Value) -> Tensor:
+        return (
+            self._recorder.new_tensor(value) if isinstance(kind, tuple) else self._recorder.new_number(value)
+        )
+
+    def _started(self, parameter: _Parameter) -> Source:
+        cell, is_started = parameter.state.cell(_STARTED, torch.bool), parameter.state.is_started
+        source = self._source(parameter, _STARTED, (torch.bool, ()), lambda call: cell.fill(is_started()))
+        source.final = self._recorder.graph.constant(1, (torch.bool, ()))
+        return source
+
+    def _zeros(self, layouts: Mapping[_Parameter, Layout], parameter: _Parameter) -> dict[str, Any]:
+        return {
+            key: self._entry(kind, self._recorder.graph.constant(0, kind))
+            if isinstance(kind, tuple)
+            else kind()
+            for key, kind in layouts[parameter].items()
+        }
+
+    def _copies(self, parameter: _Parameter) -> dict[str, Any]:
+        return {
+            key: self._entry(kind, self._unchanged((parameter, key)))
+            for key, kind in parameter.state.layout.items()
+        }
+
+    def _unchanged(self, key: Any) -> Value:
+        if isinstance(key, Record):
+            return self._recorder.memory.read(key)
+        parameter, name = key
+        if name not in parameter.entries:
+            refuse(f"the optimizer makes its '{name}' on some steps only", "Make all state on the first step")
+        return self._recorder.data_of(parameter.entries[name])
+
+    # Recording
+
+    def _run(
+        self,
+        parameters: list[_Parameter],
+        start: Callable[[_Parameter], dict[str, Any]],
+        closure: Callable[[], Any] | None,
+        layouts: dict[_Parameter, Layout],
+    ) -> Outcome:
+        """Steps these parameters from the given state, and undoes that."""
+        recorder, optimizer = self._recorder, self.optimizer
+        groups = [
+            group | {"params": [p.tensor for p in parameters if p.group == i]}
+            for i, group in enumerate(self._groups)
+        ]
+        records = [recorder.record_of(each.tensor) for each in parameters]
+        grads = [recorder.gradients.get(each.tensor) for each in parameters]
+        before = dict(vars(optimizer))
+        outcome: Outcome = {}
+        with recorder.memory.trial() as written:
+            state = defaultdict(dict, {each.tensor: start(each) for each in parameters})
+            shown = [dict(group) for group in groups]
+            vars(optimizer).update(param_groups=shown, state=state)
+            try:
+                with recorder.interception.resume():
+                    self._step() if closure is None else self._step(closure)
+                self._require_unchanged(
+                    before | {"param_groups": shown, "state": state}, vars(optimizer), True
+                )
+                for old, new in zip(groups, shown, strict=True):
+                    self._require_unchanged(old, new)
+                for parameter, record, grad in zip(parameters, records, grads, strict=True):
+                    if recorder.gradients.get(parameter.tensor) is not grad:
+                        refuse("the optimizer replaces a .grad", "Do that after optimizer.step()")
+                    if recorder.record_of(parameter.tensor) is not record:
+                        outcome[record] = recorder.data_of(parameter.tensor)
+                    layouts[parameter] = self._layout_of(state[parameter.tensor])
+                    for key, kind in layouts[parameter].items():
+                        entry = state[parameter.tensor][key]
+                        is_tensor = isinstance(entry, Tensor)
+                        value = (
+                            recorder.data_of(entry)
+                            if is_tensor
+                            else recorder.graph.constant(entry, dtype_for(kind))
+                        )
+                        outcome[parameter, key] = value
+            finally:
+                vars(optimizer).clear()
+                vars(optimizer).update(before)
+                for parameter, record in zip(parameters, records, strict=True):
+                    recorder.rebind(parameter.tensor, record)
+        return {**written, **outcome}
+
+    def _require_unchanged(
+        self, old: Mapping[str, Any], new: Mapping[str, Any], but_flags: bool = False
+    ) -> None:
+        for key, value in new.items():
+            if value is not old.get(key) and not (
+                but_flags and key.startswith("_") and type(value) in (bool, str)
+            ):
+                refuse(
+                    f"the step changes the optimizer's '{key}', which a plan cannot do",
+                    "Change it between the calls of the step; each call reads the hyperparameters anew",
+                )
+
+    def _record(
+        self, start: Callable[[_Parameter], dict[str, Any]], closure: Callable[[], Any] | None
+    ) -> _Recording:
+        recorder = self._recorder
+        layouts: dict[_Parameter, Layout] = {}
+
+        def run(parameters: list[_Parameter]) -> Callable[[], Outcome]:
+            return partial(self._run, parameters, start, closure, layouts)
+
+        with recorder.assumptions.set_aside() as assumptions:
+            outcome, conditions = branches.run_along(recorder, run(self._parameters), [])
+            if conditions:
+                # Every parameter has branches of its own, which are too many to combine.
+                apart: Outcome = {}
+                for parameter in self._parameters:
+                    apart |= branches.run_along(recorder, run([parameter]), [])[0]
+                if not self._agree(outcome, apart, outcome | apart):
+                    refuse("the optimizer branches on data of several parameters", "Choose with torch.where")
+                for parameter in self._parameters:
+                    outcome |= branches.explore(recorder, run([parameter]), self._unchanged)
+        return _Recording(outcome, layouts, assumptions)
+
+    def _agree(self, a: Outcome, b: Outcome, keys: Any) -> bool:
+        fingerprints = self._recorder.fingerprints
+        shared = [key for key in keys if key in a or key in b]
+        return all(key in a and key in b and fingerprints[a[key]] == fingerprints[b[key]] for key in shared)
+
+    def _record_first_step(self, closure: Callable[[], Any] | None) -> _Recording | None:
+        """None for an optimizer that cannot do without the state that it has, such as Adagrad."""
+        if not any(parameter.entries for parameter in self._parameters):
+            return self._record(lambda _: {}, closure)
+        with collected_refusals():
+            try:
+                return self._record(lambda _: {}, closure)
+            except Exception:
+                return None
+
+    def _update(self, closure: Callable[[], Any] | None) -> Outcome:
+        recorder = self._recorder
+        first = self._record_first_step(closure)
+        new = []
+        for parameter in self._parameters:
+            layout = first.layouts[parameter] if first and not parameter.is_updated else {}
+            if layout and not parameter.entries:
+                self._declare(parameter, layout)
+            if layout and layout.keys() == parameter.state.layout.keys():
+                parameter.state.may_be_new = True
+                new.append(parameter)
+        is_stateless = not any(parameter.entries for parameter in self._parameters)
+        later = first if first and is_stateless else self._record(self._copies, closure)
+        recorder.assumptions.made |= later.assumptions
+        for parameter, layout in later.layouts.items():
+            if layout != parameter.state.layout:
+                refuse("the optimizer changes the form of its state", "Make all state on the first step")
+        if first is None or not new:
+            return later.outcome
+
+        from_zeros = self._record(partial(self._zeros, first.layouts), closure)
+        for parameter in new:
+            keys = self._keys_of(parameter)
+            if not self._agree(first.outcome, from_zeros.outcome, keys):
+                recorder.assumptions.made |= first.assumptions
+                own_later, own_first = (
+                    {k: o[k] for k in keys if k in o} for o in (later.outcome, first.outcome)
+                )
+                started = self._started(parameter).value
+                later.outcome |= branches.join(recorder, started, own_later, own_first, self._unchanged)
+        owned = {key for parameter in self._parameters for key in self._keys_of(parameter)}
+        if not self._agree(
+            first.outcome, from_zeros.outcome, (first.outcome | from_zeros.outcome).keys() - owned
+        ):
+            refuse("the optimizer's first step changes tensors other than its own", "Take that step eagerly")
+        return later.outcome
+
+    def _keys_of(self, parameter: _Parameter) -> list[Hashable]:
+        recorder = self._recorder
+        tensors = (parameter.tensor, recorder.gradients.get(parameter.tensor))
+        records = [recorder.record_of(each) for each in tensors if each is not None]
+        return [
+            *records,
+            *(each.root for each in records),
+            *((parameter, key) for key in parameter.state.layout),
+        ]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Stands for `optimizer.step`."""
+        recorder = self._recorder
+        if internals.has_step_hooks(self.optimizer):
+            refuse(
+                "an optimizer's step hook cannot run inside a plan", "Remove it, and call it around step()"
+            )
+        self.require_unchanged()
+        with torch.enable_grad():
+            loss = closure() if closure else None
+
+        def closure_again() -> Any:
+            if not recorder.memory.is_trial_clean or isinstance(self.optimizer, torch.optim.LBFGS):
+                refuse(
+                    "the optimizer evaluates its closure at several points",
+                    "Compile the closure alone, with no optimizer, and give the step to optimizer.step",
+                )
+            return loss
+
+        self.is_running = True
+        try:
+            with recorder.suspended():
+                self._apply(self._update(closure and closure_again))
+        finally:
+            self.is_running = False
+        self.has_stepped = True
+        return loss
+
+    def _apply(self, outcome: Outcome) -> None:
+        recorder = self._recorder
+        for parameter in self._parameters:
+            parameter.is_updated |= recorder.gradients.get(parameter.tensor) is not None
+        for key, value in outcome.items():
+            if isinstance(key, Record):
+                recorder.memory.write(key, value, tracked=False)
+            elif value is not self._unchanged(key):
+                assert isinstance(key, tuple)
+                parameter, name = key
+                parameter.entries[name] = self._entry(parameter.state.layout[name], value)
+                parameter.is_updated = True
+        self._shown_state.update({p.tensor: dict(p.entries) for p in self._parameters if p.entries})
+
+    def require_unchanged(self) -> None:
+        """By anything but `step`."""
+        optimizer = self.optimizer
+        shown = {"param_groups": self._shown_groups, "state": self._shown_state}
+        self._require_unchanged(shown, {name: getattr(optimizer, name) for name in shown})
+        if len(self._groups) != len(self._shown_groups):
+            self._require_unchanged({}, shown)
+        for old, new in zip(self._groups, self._shown_groups, strict=True):
+            self._require_unchanged(old, new)
+        for parameter in self._parameters:
+            entries = self._shown_state.get(parameter.tensor, {})
+            self._require_unchanged(parameter.entries, dict.fromkeys(parameter.entries) | entries)
+
+    def conclude(self) -> list[tuple[ParameterState, bool, list[Source]]]:
+        """Gives the sources their final values. Lists each parameter's state, and whether it was updated."""
+        for parameter in self._parameters:
+            for key, entry in parameter.entries.items():
+                value = entry.value if type(entry) is Number else self._recorder.data_of(entry)
+                if value is not parameter.sources[key].value:
+                    parameter.sources[key].final = value
+        return [(each.state, each.is_updated, list(each.sources.values())) for each in self._parameters]

@@ -1,0 +1,102 @@
+"""Carries run-time numbers into operators.
+
+Where PyTorch needs a number and gets a 0-d tensor, it calls `item` just before the operator. That returns a
+placeholder, which is found again among the operator's arguments.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .graph import CONSTANTS, Value
+from .locations import describe_here, refuse
+from .operators import Arguments, Operator
+from .tensors import Number
+from .trees import items_of, map_items
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_OPERANDS = "self other exponent alpha"
+_RUN_TIME_NUMBERS = {
+    (family, name)
+    for families, names in {
+        "add sub rsub mul div pow floor_divide remainder fmod eq ne lt le gt ge where": _OPERANDS,
+        "addcmul addcdiv masked_fill fill": "value",
+        "lerp": "weight",
+        "clamp clamp_min clamp_max": "min max",
+        "full full_like new_full scalar_tensor": "fill_value s",
+        "normal normal_functional uniform bernoulli": "mean std from to p",
+        "dropout": "p",
+        "batch_norm instance_norm": "momentum",
+    }.items()
+    for family in families.split()
+    for name in names.split()
+}
+"""The arguments, other than tensors, that a plan can take at run time."""
+
+
+class Scalars:
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self.pending: dict[float, tuple[Value, str]] = {}
+
+    def placeholder(self, value: Value) -> Any:
+        if value.depends_on == CONSTANTS or value.dtype == torch.bool:
+            return self._recorder.assumptions.tensor(value, "this number").item()
+        # No program holds these by chance.
+        count = len(self.pending)
+        number = 0.5772156649015329 + count * 2**-40 if value.dtype.is_floating_point else 0x5EED_C0DE + count
+        self.pending[number] = value, describe_here()
+        return number
+
+    def restore(self, arguments: Arguments) -> Arguments:
+        """Puts a Number in each placeholder's place."""
+        used = set()
+
+        def number_for(argument: Any) -> Any:
+            if type(argument) is Number or argument not in self.pending:
+                return argument
+            used.add(argument)
+            return self._recorder.new_number(self.pending[argument][0])
+
+        restored: Arguments = map_items(int, number_for, map_items(float, number_for, arguments))
+        for placeholder in used:
+            del self.pending[placeholder]
+        self.require_none_pending()
+        return restored
+
+    def require_none_pending(self) -> None:
+        if self.pending:
+            _, where = self.pending.popitem()[1]
+            self.pending.clear()
+            refuse(
+                "this call reads a number that is known only at run time",
+                "Compute with it as a tensor; torch.stack makes one tensor of several",
+                where,
+            )
+
+    def settle(self, operator: Operator, arguments: Arguments, is_native: bool) -> Arguments:
+        """Leaves Numbers only where the plan can take them. The others become tensors or constants."""
+        tensors = [each for each in items_of(Tensor, arguments) if type(each) is not Number]
+
+        def as_tensor(number: Number) -> Tensor:
+            dtype = torch.result_type(number.example, number.example)
+            if tensors:
+                widest = max(tensors, key=lambda each: (each.is_floating_point(), each.itemsize))
+                dtype = torch.result_type(torch.empty(1, dtype=widest.dtype, device="meta"), number.example)
+            return self._recorder.new_tensor(self._recorder.graph.convert(number.value, dtype))
+
+        def as_constant(number: Number) -> Any:
+            return self._recorder.assumptions.tensor(number.value, f"an argument of {operator.name}").item()
+
+        settled = {}
+        for name, argument in arguments.items():
+            if name in operator.tensor_parameters:
+                settled[name] = map_items(Number, as_tensor, argument)
+            elif is_native and (operator.family, name) in _RUN_TIME_NUMBERS:
+                settled[name] = argument
+            else:
+                settled[name] = map_items(Number, as_constant, argument)
+        return settled

@@ -1,0 +1,134 @@
+"""The stand-ins that the captured code computes with."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import internals
+from .graph import Value
+from .internals import aten
+from .locations import refuse
+from .memory import Record
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+
+def refuse_escaped() -> NoReturn:
+    refuse(
+        "this tensor holds no data, because it was made while a step was being captured",
+        "Return the tensors that you need from the step. Do not keep them, or pass them to another thread",
+    )
+
+
+class StandIn(Tensor):
+    recorder: "Recorder"
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        refuse_escaped()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<{self.dtype} tensor of shape {tuple(self.shape)}, being captured>"
+
+
+class Traced(StandIn):
+    """A tensor."""
+
+    record: Record
+
+
+_ARITHMETIC = {
+    "add": (aten.add.Tensor, aten.add.Scalar),
+    "sub": (aten.sub.Tensor, aten.sub.Scalar),
+    "mul": (aten.mul.Tensor, aten.mul.Scalar),
+    "truediv": (aten.div.Tensor, aten.div.Scalar),
+    "floordiv": (aten.floor_divide.default, aten.floor_divide.Scalar),
+    "mod": (aten.remainder.Tensor, aten.remainder.Scalar),
+    "pow": (aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar),
+}
+_COMPARISONS = {
+    name: (getattr(aten, name).Tensor, getattr(aten, name).Scalar)
+    for name in ("eq", "ne", "lt", "le", "gt", "ge")
+}
+
+
+class Number(StandIn):
+    """A Python number that is known only at run time: a float argument, a hyperparameter or an `item()`.
+
+    It is a 0-d tensor, since PyTorch takes one wherever it takes a number. But it promotes, computes and
+    passes `isinstance` as the number would. Its dtype is float64, int64 or bool.
+    """
+
+    value: Value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self.example)
+
+    @property
+    def example(self) -> float:
+        """Some number of its type."""
+        dtype = self.value.dtype
+        return 0.5 if dtype.is_floating_point else True if dtype == torch.bool else 1
+
+    __hash__ = Tensor.__hash__
+
+    def apply(self, overload: internals.Overload, dtype: torch.dtype | None = None) -> "Number":
+        """A function of one number, computed in `dtype`."""
+        with self.recorder.suspended():
+            value = self.recorder.graph.convert(self.value, dtype or self.value.dtype)
+            return self.recorder.new_number(self.recorder.graph.apply(overload, value.type, value))
+
+    def __neg__(self) -> "Number":
+        return self.apply(aten.neg.default)
+
+    def __abs__(self) -> "Number":
+        return self.apply(aten.abs.default)
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(float(self), digits)
+
+
+def _combine(name: str, number: Number, left: Any, right: Any) -> Number:
+    recorder = number.recorder
+    is_float = name == "truediv" or isinstance(left, float) or isinstance(right, float)
+    dtype = torch.float64 if is_float else torch.int64
+    result = (torch.bool if name in _COMPARISONS else dtype, ())
+    with_tensor, with_scalar = _COMPARISONS.get(name) or _ARITHMETIC[name]
+    with recorder.suspended():
+        graph = recorder.graph
+        first = (
+            graph.convert(left.value, dtype) if type(left) is Number else graph.constant(left, (dtype, ()))
+        )
+        if type(right) is Number:
+            return recorder.new_number(
+                graph.apply(with_tensor, result, first, graph.convert(right.value, dtype))
+            )
+        return recorder.new_number(graph.apply(with_scalar, result, first, right))
+
+
+def _method(name: str, reflected: bool) -> Callable[[Number, Any], Any]:
+    def method(self: Number, other: Any) -> Any:
+        if not isinstance(other, Tensor) and hasattr(other, "dtype") and other.ndim == 0:
+            other = other.item()  # a NumPy scalar
+        left, right = (other, self) if reflected else (self, other)
+        if isinstance(other, (int, float)):
+            return _combine(name, self, left, right)
+        if isinstance(other, Tensor):
+            return (_COMPARISONS.get(name) or _ARITHMETIC[name])[0](left, right)
+        return NotImplemented
+
+    return method
+
+
+for _name in _COMPARISONS:
+    setattr(Number, f"__{_name}__", _method(_name, reflected=False))
+for _name in _ARITHMETIC:
+    setattr(Number, f"__{_name}__", _method(_name, reflected=False))
+    setattr(Number, f"__i{_name}__", _method(_name, reflected=False))
+    setattr(Number, f"__r{_name}__", _method(_name, reflected=True))

@@ -1,0 +1,353 @@
+"""The torch functions and tensor attributes that are not just operators.
+
+A handler runs with the interception suspended, and may decline with NotImplemented.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import indexing, internals
+from .gradients import refuse_hook
+from .graph import CONSTANTS, DATA
+from .internals import aten
+from .locations import refuse
+from .memory import Record
+from .special_operators import only_element
+from .tensors import Number, StandIn
+from .trees import items_of, map_items
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+Handler = Callable[..., Any]
+_HANDLERS: dict[Any, Handler] = {Tensor.__getitem__: indexing.get_item, Tensor.__setitem__: indexing.set_item}
+_Tensor: Any = Tensor
+
+
+def _handles(*functions: Any) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def handle(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if recorder.replacements and (equivalent := _replacement(recorder, function)):
+        with recorder.interception.resume():
+            return equivalent(*args, **kwargs)
+    if internals.in_transform() or (args and internals.is_transformed(args[0])):
+        refuse_transform()
+    handler = _HANDLERS.get(function)
+    if handler is not None:
+        with recorder.suspended():
+            result = handler(recorder, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    name = getattr(function, "__name__", "")
+    if name.startswith("_foreach_"):
+        return _for_each(name.removeprefix("_foreach_").partition(".")[0], args, kwargs)
+    if function is Tensor.to:
+        args = [recorder.device if isinstance(a, (str, torch.device)) else a for a in args]
+    if kwargs.get("device") is not None:
+        kwargs = kwargs | {"device": recorder.device}
+    if kwargs.get("requires_grad"):
+        result = function(*args, **kwargs | {"requires_grad": False})
+        with recorder.suspended():
+            return _requires_grad_(recorder, result)
+    try:
+        return function(*args, **kwargs)
+    except TypeError:
+        if not items_of(Number, [args, kwargs]):
+            raise
+    # Some parameters, such as lists of floats, take no tensor.
+    return function(*(_fixed(recorder, each) for each in args), **_fixed(recorder, kwargs))
+
+
+def refuse_transform() -> NoReturn:
+    refuse("torch.func's transforms are not supported", "Use torch.autograd.grad and batched operators")
+
+
+def _replacement(recorder: "Recorder", function: Any) -> Callable[..., Any] | None:
+    return recorder.replacements.get(function) or recorder.replacements.get(
+        getattr(function, "overloadpacket", None)
+    )
+
+
+def _fixed(recorder: "Recorder", argument: Any) -> Any:
+    with recorder.suspended():
+        return map_items(
+            Number, lambda each: recorder.assumptions.tensor(each.value, "this argument").item(), argument
+        )
+
+
+def _for_each(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    name = {"maximum": "clamp_min", "minimum": "clamp_max"}.get(
+        name.rstrip("_"), name.rstrip("_")
+    ) + "_" * name.endswith("_")
+    results = []
+    for index in range(len(args[0] if isinstance(args[0], (list, tuple)) else args[1])):
+        first, *rest = (each[index] if isinstance(each, (list, tuple)) else each for each in args)
+        if name == "norm":
+            results.append(torch.linalg.vector_norm(first, *rest, **kwargs))
+        elif name.startswith("addc") and len(rest) == 3:
+            scalar = rest[2][index] if isinstance(rest[2], Tensor) and rest[2].dim() else rest[2]
+            results.append(getattr(first, name)(*rest[:2], value=scalar))
+        else:
+            results.append(
+                (getattr(Tensor, name) if isinstance(first, Tensor) else getattr(torch, name))(
+                    first, *rest, **kwargs
+                )
+            )
+    return results
+
+
+# Autograd
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, Sequence) else [tensors]
+
+
+def _cotangents(given: Any, outputs: list[Tensor]) -> list[Tensor | None]:
+    return [None] * len(outputs) if given is None else _listed(given)
+
+
+@_handles(torch.autograd.grad)
+def _grad(
+    recorder: "Recorder",
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    create_graph: bool = False,
+    allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
+    materialize_grads: bool = False,
+    **_: Any,
+) -> Any:
+    outputs, inputs = _listed(outputs), _listed(inputs)
+    if is_grads_batched:
+        refuse("is_grads_batched is not supported", "Take the gradients in a loop, or with vectorize=False")
+    records = [recorder.record_of(each) for each in inputs]
+    cotangents = _cotangents(grad_outputs, outputs)
+    grads = recorder.gradients.grad(outputs, cotangents, records, create_graph, bool(allow_unused))
+    for index, grad in enumerate(grads):
+        if grad is None and materialize_grads:
+            zeros = recorder.call(aten.zeros_like.default, inputs[index])
+            grads[index] = _requires_grad_(recorder, zeros, create_graph)
+    return tuple(grads)
+
+
+@_handles(torch.autograd.backward, Tensor.backward)
+def _backward(recorder: "Recorder", tensors: Any, **options: Any) -> None:
+    outputs, inputs = _listed(tensors), options.get("inputs")
+    cotangents = _cotangents(options.get("gradient", options.get("grad_tensors")), outputs)
+    recorder.gradients.backward(
+        outputs,
+        cotangents,
+        _listed(inputs) if inputs is not None and len(_listed(inputs)) else None,
+        options["create_graph"],
+    )
+
+
+@_handles(_Tensor.grad.__get__)
+def _get_grad(recorder: "Recorder", tensor: Tensor) -> Tensor | None:
+    return recorder.gradients.get(tensor)
+
+
+@_handles(_Tensor.grad.__set__, _Tensor.grad.__delete__)
+def _set_grad(recorder: "Recorder", tensor: Tensor, grad: Tensor | None = None) -> None:
+    recorder.gradients.set(tensor, grad)
+
+
+@_handles(_Tensor.requires_grad.__get__)
+def _requires_grad(recorder: "Recorder", tensor: Tensor) -> bool:
+    return recorder.record_of(tensor).shadow.requires_grad
+
+
+@_handles(Tensor.requires_grad_, _Tensor.requires_grad.__set__)
+def _requires_grad_(recorder: "Recorder", tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    recorder.gradients.set_requires_grad(tensor, requires_grad)
+    return tensor
+
+
+@_handles(_Tensor.is_leaf.__get__)
+def _is_leaf(recorder: "Recorder", tensor: Tensor) -> bool:
+    return recorder.record_of(tensor).shadow.is_leaf
+
+
+class _GradFn:
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("register"):
+            refuse_hook()
+        refuse("a compiled step has no autograd graph to look into", "Use torch.autograd.grad")
+
+
+@_handles(_Tensor.grad_fn.__get__)
+def _grad_fn(recorder: "Recorder", tensor: Tensor) -> _GradFn | None:
+    return None if _is_leaf(recorder, tensor) else _GradFn()
+
+
+@_handles(Tensor.retain_grad)
+def _retain_grad(recorder: "Recorder", tensor: Tensor) -> None:
+    recorder.gradients.retain(tensor)
+
+
+@_handles(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook)
+def _register_hook(recorder: "Recorder", *_: Any, **__: Any) -> NoReturn:
+    refuse_hook()
+
+
+@_handles(_Tensor.data.__get__)
+def _get_data(recorder: "Recorder", tensor: Tensor) -> Tensor:
+    record = recorder.record_of(tensor)
+    return recorder.wrap(recorder.memory.new_detached(record.shadow.data, record))
+
+
+@_handles(_Tensor.data.__set__)
+def _set_data(recorder: "Recorder", tensor: Tensor, data: Tensor) -> None:
+    """The tensor keeps its gradient and shares the other's data. Its old views keep the old data."""
+    if data is tensor:
+        return
+    old, new = recorder.record_of(tensor), recorder.record_of(data)
+    if old.identity is not None and (data.shape, data.dtype) != (tensor.shape, tensor.dtype):
+        refuse("this gives a tensor that requires grad data of another shape or dtype", "Make a new tensor")
+    is_alike = (data.shape, data.dtype) == (tensor.shape, tensor.dtype)
+    record: Record = recorder.memory.new_detached(old.shadow if is_alike else new.shadow.data, new)
+    record.identity = old.identity
+    recorder.rebind(tensor, record)
+
+
+@_handles(Tensor.detach_, torch.detach_)
+def _detach_(recorder: "Recorder", tensor: Tensor) -> Tensor:
+    if _is_leaf(recorder, tensor):
+        return _requires_grad_(recorder, tensor, False)
+    recorder.rebind(tensor, recorder.detach(tensor).record)
+    return tensor
+
+
+@_handles(Tensor.__deepcopy__)
+def _deep_copy(recorder: "Recorder", tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    if type(tensor) is Number:
+        return tensor
+    copy = recorder.call(aten.clone.default, recorder.detach(tensor))
+    return memo.setdefault(id(tensor), _requires_grad_(recorder, copy, _requires_grad(recorder, tensor)))  # type: ignore[no-any-return]
+
+
+# Data
+
+
+def _known(recorder: "Recorder", tensor: Tensor, use: str) -> Tensor:
+    return recorder.assumptions.tensor(recorder.data_of(tensor), use).clone()
+
+
+@_handles(Tensor.item)
+def _item(recorder: "Recorder", tensor: Tensor) -> Any:
+    value = only_element(recorder, tensor)
+    return (
+        _known(recorder, tensor, "").item() if value.depends_on == CONSTANTS else recorder.new_number(value)
+    )
+
+
+@_handles(Tensor.__bool__)
+def _bool(recorder: "Recorder", tensor: Tensor) -> bool:
+    return recorder.assumptions.truth(only_element(recorder, tensor))
+
+
+@_handles(Tensor.__float__)
+def _float(recorder: "Recorder", tensor: Tensor) -> float:
+    if recorder.data_of(tensor).depends_on == DATA:
+        refuse(
+            "this needs a Python float of a tensor's data, which is not known while compiling",
+            "Keep it a tensor, or call .item(), whose result can be computed with and returned",
+        )
+    return float(_known(recorder, tensor, ""))
+
+
+def _reading(method: Any, use: str) -> None:
+    @_handles(method)
+    def read(recorder: "Recorder", tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return method(_known(recorder, tensor, use), *args, **kwargs)
+
+
+_reading(Tensor.__int__, "this int")
+_reading(Tensor.__index__, "this size or index")
+_reading(Tensor.tolist, "tolist()")
+_reading(Tensor.numpy, "numpy()")
+_reading(Tensor.__array__, "this NumPy array")
+
+
+@_handles(Tensor.__repr__, Tensor.__format__)
+def _text(recorder: "Recorder", tensor: Tensor, format_spec: str = "", **_: Any) -> str:
+    if format_spec:
+        return format(_known(recorder, tensor, "this text"), format_spec)
+    return StandIn.__repr__(tensor)  # type: ignore[arg-type]
+
+
+def refuse_pointer(where: str | None = None) -> NoReturn:
+    refuse(
+        "this takes the address of a tensor's data, as a compiled extension does, and a plan cannot call that",
+        "Name a PyTorch equivalent with replace={extension_function: equivalent}; the model can stay as it is",
+        where,
+    )
+
+
+@_handles(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__, Tensor.__reduce_ex__)
+@_handles(_Tensor.__cuda_array_interface__.__get__)
+def _pointer(recorder: "Recorder", *_: Any, **__: Any) -> NoReturn:
+    refuse_pointer()
+
+
+# Devices and constructors
+
+
+@_handles(Tensor.cuda, Tensor.cpu, Tensor.pin_memory)
+def _move(recorder: "Recorder", tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+    return tensor
+
+
+@_handles(Tensor.type)
+def _type(recorder: "Recorder", tensor: Tensor, dtype: Any = None, *_: Any, **__: Any) -> Any:
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype.rpartition(".")[2])
+    if dtype is None:
+        return NotImplemented
+    return recorder.call(aten.to.dtype, tensor, dtype if isinstance(dtype, torch.dtype) else dtype.dtype)
+
+
+@_handles(torch.tensor, torch.as_tensor, torch.asarray)
+def _tensor(
+    recorder: "Recorder", data: Any, dtype: torch.dtype | None = None, *_: Any, **options: Any
+) -> Any:
+    """Of run-time numbers, or of lists of tensors."""
+    tensors = items_of(Tensor, data)
+    if not tensors or (data is tensors[0] and type(data) is not Number):
+        return NotImplemented
+
+    def example(tensor: Tensor) -> Any:
+        return tensor.example if type(tensor) is Number else torch.zeros((), dtype=tensor.dtype)
+
+    like = torch.tensor(map_items(Tensor, example, data), dtype=dtype, device="cpu")
+
+    def build(part: Any) -> Any:
+        if isinstance(part, (list, tuple)):
+            return recorder.call(aten.stack.default, [build(each) for each in part])
+        if not isinstance(part, Tensor):
+            return recorder.new_tensor(
+                recorder.graph.constant(torch.tensor(part, dtype=like.dtype), (like.dtype, ()))
+            )
+        value = recorder.new_number(only_element(recorder, part)).value
+        return recorder.new_tensor(recorder.graph.convert(value, like.dtype))
+
+    return _requires_grad_(recorder, build(data), options.get("requires_grad", False))
+
+
+@_handles(Tensor.new_tensor)
+def _new_tensor(
+    recorder: "Recorder", like: Tensor, data: Any, dtype: torch.dtype | None = None, **options: Any
+) -> Any:
+    with recorder.interception.resume():
+        return torch.tensor(data, dtype=dtype or like.dtype, **options)

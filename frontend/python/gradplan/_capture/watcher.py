@@ -1,0 +1,380 @@
+"""Follows the Python state that the captured code can reach: attributes, containers, closures and globals.
+
+What the code reads becomes a guard. What it changes is found afterwards, and put back.
+"""
+
+import argparse
+import builtins
+import dis
+import inspect
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import chain
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import internals
+from .locations import Author, author_of, refuse
+from .patching import MISSING, Patches, put_attribute, put_item
+from .sources import Held
+from .trees import PLAIN, is_same_plain
+
+_IMPLICIT_METHODS = ("__call__", "__getitem__", "__iter__", "__len__", "__enter__")
+_CONSTRUCTION = ("__init__", "__call__", "forward", "backward", "setup_context")
+
+
+@dataclass(eq=False)
+class Place:
+    """Where one value is kept."""
+
+    name: str
+    get: Callable[[], Any]
+    put: Callable[[Any], None] | None  # None if a snapshot of its dict tells its changes
+    before: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.before = self.get()
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """A dict, list, set or deque, and what it held at first."""
+
+    name: str
+    container: Any
+    are_attributes: bool
+    before: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.before = dict(self.container) if isinstance(self.container, dict) else list(self.container)
+
+    def name_of(self, key: Any) -> str:
+        return _join(self.name, key) if self.are_attributes else f"{self.name}[{key!r}]"
+
+    def restore(self) -> None:
+        self.container.clear()
+        (self.container.update if isinstance(self.container, (dict, set)) else self.container.extend)(
+            self.before
+        )
+
+
+@dataclass(eq=False)
+class Change:
+    name: str
+    old: Any
+    new: Any
+    put: Callable[[Any], None] | None  # None if a whole container changed
+    undo: Callable[[], None]
+    is_cache_entry: bool = False  # a new key in a dict
+
+    def forget(self) -> None:
+        assert self.put is not None
+        self.put(self.old)
+
+
+@dataclass(eq=False)
+class _Object:
+    instance: Any
+    name: str
+    read: set[str] = field(default_factory=set)
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _cell_contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+@cache
+def _names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals, and all names, that the code and the functions within it mention."""
+    found = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+    names = set(code.co_names)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            found += _names_in(inner)[0]
+            names |= _names_in(inner)[1]
+    return tuple(dict.fromkeys(found)), frozenset(names)
+
+
+def _author_of_module(name: str) -> Author:
+    if name == "__main__" or name not in sys.modules:
+        return Author.USER
+    file = vars(sys.modules[name]).get("__file__")
+    return author_of(file) if file else Author.PYTHON if name in sys.stdlib_module_names else Author.USER
+
+
+def generator_state(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]] | None:
+    """How to get and set the state of one of Python's or NumPy's random generators."""
+    if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
+        return generator.getstate, generator.setstate
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state, generator.set_state
+    if isinstance(generator, np.random.Generator):
+        return partial(getattr, generator.bit_generator, "state"), partial(
+            setattr, generator.bit_generator, "state"
+        )
+    return None
+
+
+class Watcher:
+    def __init__(self, patches: Patches) -> None:
+        self.places: dict[tuple[int, str], Place] = {}
+        self.containers: list[Snapshot] = []
+        self.arrays: list[tuple[str, np.ndarray[Any, Any], np.ndarray[Any, Any]]] = []  # with their copies
+        self.generators: list[Place] = []
+        self.tensors: dict[int, tuple[Held, str]] = {}
+        self._patches = patches
+        self._attribute_dicts: list[Snapshot] = []
+        self._objects: dict[int, _Object] = {}
+        self._seen: dict[int, Any] = {}
+        self._hooked: set[type] = set()
+        self._iterators: set[int] = set()
+        self._hook(nn.Module)
+        patches.function(builtins, "next", self._next)
+
+    def held(self, tensor: Tensor, name: str) -> tuple[Held, str]:
+        return self.tensors.setdefault(id(tensor), (Held(tensor), name))
+
+    def watch(self, value: Any, name: str, mentioned: Collection[str] = ()) -> None:
+        """Of a class or a Python module it follows only the `mentioned` names."""
+        if isinstance(value, Tensor):
+            self.held(value, name)
+        elif isinstance(value, (type, ModuleType)):
+            self._watch_namespace(value, name, mentioned)
+        elif not isinstance(value, PLAIN) and value is not MISSING and id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._watch_new(value, name)
+
+    def watch_generator(self, generator: Any, name: str) -> bool:
+        if (access := generator_state(generator)) is not None:
+            self.generators.append(Place(name, *access))
+        return access is not None
+
+    def _watch_new(self, value: Any, name: str) -> None:
+        if isinstance(value, (dict, list, set, deque)):
+            self._watch_container(Snapshot(name, value, are_attributes=False))
+            if isinstance(value, dict) and _author_of_module(type(value).__module__) is not Author.PYTHON:
+                self._watch_object(value, name)
+        elif isinstance(value, tuple):
+            for index, item in enumerate(value):
+                self.watch(item, f"{name}[{index}]")
+        elif isinstance(value, FunctionType):
+            self._watch_function(value)
+        elif inspect.ismethod(value) or inspect.isbuiltin(value):
+            self.watch(value.__self__, name.rpartition(".")[0] or "self")
+            self.watch(getattr(value, "__func__", None), name)
+        elif isinstance(value, (staticmethod, classmethod)):
+            self.watch(value.__func__, name)
+        elif isinstance(value, property):
+            self.watch(value.fget, name)
+        elif isinstance(value, partial):
+            self.watch((value.func, value.args, value.keywords), name)
+        elif isinstance(value, np.ndarray):
+            if value.dtype != object and not isinstance(value, np.memmap):
+                self.arrays.append((name, value, value.copy()))
+        elif not self.watch_generator(value, name):
+            if isinstance(value, Iterator):
+                self._iterators.add(id(value))
+            self._watch_object(value, name)
+
+    def _watch_container(self, snapshot: Snapshot) -> None:
+        self.containers.append(snapshot)
+        items = snapshot.before.items() if isinstance(snapshot.before, dict) else enumerate(snapshot.before)
+        for key, item in items:
+            if type(item) not in (int, float, str):
+                self.watch(item, snapshot.name_of(key))
+
+    def _add_place(self, owner: Any, key: str, place: Place, mentioned: Collection[str] = ()) -> None:
+        self.places.setdefault((id(owner), key), place)
+        self.watch(place.before, place.name, mentioned)
+
+    def _watch_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        author = author_of(code.co_filename)
+        variables, mentioned = _names_in(code) if author is Author.USER else ((), frozenset())
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if author is Author.USER and name != "__class__":
+                place = Place(
+                    name, partial(_cell_contents, cell), partial(put_attribute, cell, "cell_contents")
+                )
+                self._add_place(cell, name, place, mentioned)
+            elif callable(content := _cell_contents(cell)):  # as in a decorator
+                self.watch(content, name)
+        scope = function.__globals__
+        for name in variables:
+            if name in scope or not hasattr(builtins, name):
+                place = Place(name, partial(scope.get, name, MISSING), partial(put_item, scope, name))
+                self._add_place(scope, name, place, mentioned)
+        if author is Author.USER:
+            self.watch(function.__defaults__, f"a default of {function.__name__}")
+
+    def _watch_namespace(self, owner: type | ModuleType, name: str, mentioned: Collection[str]) -> None:
+        if isinstance(owner, type):
+            for key in (*mentioned, *_CONSTRUCTION):
+                self._watch_class_attribute(owner, key)
+        elif _author_of_module(owner.__name__) is Author.USER:
+            scope = vars(owner)
+            for key in mentioned:
+                if key in scope and (id(scope), key) not in self.places:
+                    place = Place(
+                        _join(name, key), partial(scope.get, key, MISSING), partial(put_item, scope, key)
+                    )
+                    self._add_place(scope, key, place, mentioned)
+
+    def _watch_class_attribute(self, cls: type, key: str) -> None:
+        for base in cls.__mro__:
+            scope = vars(base)
+            is_new = key in scope and (id(base), key) not in self.places
+            if is_new and key != "__getattribute__" and _author_of_module(base.__module__) is Author.USER:
+                place = Place(
+                    f"{base.__name__}.{key}",
+                    partial(scope.get, key, MISSING),
+                    partial(put_attribute, base, key),
+                )
+                self._add_place(base, key, place)
+
+    # Of an object it follows only the attributes that are read, as they are read.
+
+    def _watch_object(self, instance: Any, name: str) -> None:
+        cls = type(instance)
+        is_namespace = isinstance(instance, (SimpleNamespace, argparse.Namespace))
+        is_python = _author_of_module(cls.__module__) is Author.PYTHON and not is_namespace
+        if (
+            is_python
+            or isinstance(instance, Optimizer)
+            or cls.__module__.startswith(("torch._", __package__))
+        ):
+            return
+        attributes = self._attributes(instance)
+        self._attribute_dicts.append(Snapshot(name, attributes, are_attributes=True))
+        watched = self._objects[id(instance)] = _Object(instance, name)
+        for method in _IMPLICIT_METHODS:
+            self._watch_class_attribute(cls, method)
+        if isinstance(instance, nn.Module):
+            for table in internals.MODULE_TABLES:
+                self._seen[id(attributes[table])] = attributes[table]
+                self._watch_container(Snapshot(name, attributes[table], are_attributes=True))
+        elif not self._hook(cls):
+            self._read_all(watched)
+
+    @staticmethod
+    def _attributes(instance: Any) -> dict[str, Any]:
+        try:
+            attributes: dict[str, Any] = object.__getattribute__(instance, "__dict__")
+        except AttributeError:
+            return {}
+        return attributes
+
+    def _hook(self, cls: Any) -> bool:
+        """Built-in classes cannot be hooked."""
+        if cls in self._hooked:
+            return True
+        original, objects = cls.__getattribute__, self._objects
+
+        def get_attribute(instance: Any, key: str) -> Any:
+            watched = objects.get(id(instance))
+            if watched is not None and key not in watched.read and self._patches.applies():
+                if key != "__dict__":
+                    self._read(watched, key)
+                elif author_of(sys._getframe(1).f_code.co_filename) is Author.USER:
+                    self._read_all(watched)
+            return original(instance, key)
+
+        try:
+            self._patches.attribute(cls, "__getattribute__", get_attribute)
+        except TypeError:
+            return False
+        self._hooked.add(cls)
+        return True
+
+    def _read_all(self, watched: _Object) -> None:
+        for key in list(self._attributes(watched.instance)):
+            self._read(watched, key)
+
+    def _read(self, watched: _Object, key: str) -> None:
+        watched.read.add(key)
+        instance, name = watched.instance, _join(watched.name, key)
+        if isinstance(getattr(type(instance), key, None), MemberDescriptorType):
+            place = Place(
+                name, partial(getattr, instance, key, MISSING), partial(put_attribute, instance, key)
+            )
+        else:
+            place = Place(name, partial(self._attributes(instance).get, key, MISSING), None)
+        if key != "__class__":
+            self._add_place(instance, key, place)
+        if place.before is MISSING:
+            self._watch_class_attribute(type(instance), key)
+
+    def _next(self, original: Callable[..., Any], iterator: Any, *default: Any) -> Any:
+        if id(iterator) in self._iterators:
+            refuse("a plan cannot advance an iterator from outside the step", "Pass the item as an argument")
+        return original(iterator, *default)
+
+    # Changes
+
+    def values_before(self) -> list[Any]:
+        """What was in each place and container."""
+        contents = (s.before.values() if isinstance(s.before, dict) else s.before for s in self.containers)
+        return [*(place.before for place in self.places.values()), *chain.from_iterable(contents)]
+
+    def changes(self) -> Iterator[Change]:
+        for snapshot in (*self._attribute_dicts, *self.containers):
+            yield from _changes_in(snapshot)
+        for place in list(self.places.values()):
+            if place.put is not None and _differs(place.before, now := place.get()):
+                yield Change(place.name, place.before, now, place.put, partial(place.put, place.before))
+        for name, array, copy in self.arrays:
+            if array.tobytes() != copy.tobytes():
+                yield Change(name, copy, array, None, partial(np.copyto, array, copy))
+
+    def draws(self) -> Iterator[Change]:
+        for place in self.generators:
+            if place.put is not None and not _is_same_state(place.before, now := place.get()):
+                yield Change(place.name, place.before, now, None, partial(place.put, place.before))
+
+
+def _is_same_state(a: Any, b: Any) -> bool:
+    if isinstance(a, dict):
+        return all(_is_same_state(a[key], b[key]) for key in a)
+    if isinstance(a, tuple) and len(a) < 8:
+        return all(map(_is_same_state, a, b))
+    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
+
+
+def _differs(old: Any, new: Any) -> bool:
+    if type(old) is type(new) and isinstance(old, tuple) and len(old) == len(new):
+        return any(map(_differs, old, new))
+    return old is not new and not is_same_plain(old, new)
+
+
+def _changes_in(snapshot: Snapshot) -> Iterator[Change]:
+    container, before = snapshot.container, snapshot.before
+    if isinstance(container, dict):
+        for key in {**before, **container}:
+            old, new = before.get(key, MISSING), dict.get(container, key, MISSING)
+            if _differs(old, new):
+                put = partial(put_item, container, key)
+                is_cache_entry = old is MISSING and not snapshot.are_attributes
+                yield Change(snapshot.name_of(key), old, new, put, snapshot.restore, is_cache_entry)
+    elif isinstance(container, list) and len(container) == len(before):
+        for index, (old, new) in enumerate(zip(before, container, strict=True)):
+            if _differs(old, new):
+                yield Change(
+                    snapshot.name_of(index), old, new, partial(container.__setitem__, index), snapshot.restore
+                )
+    elif len(container) != len(before) or any(map(_differs, before, container)):
+        yield Change(snapshot.name, before, container, None, snapshot.restore)
