@@ -23,6 +23,7 @@ gradplan_library(gp_ir
   ops/rules.cpp
   ops/sliding.cpp
   ops/sorting.cpp
+  ops/special.cpp
   text/graphviz.cpp
   text/lexer.cpp
   text/parser.cpp

@@ -6,6 +6,7 @@
 #include "ir/indexing.h"
 #include "ir/ops/rules.h"
 #include "ir/regions.h"
+#include "ir/special.h"
 #include "support/suggest.h"
 
 namespace gradplan::ir {
@@ -56,6 +57,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kArgmax,
                                               &kArgsort,
                                               &kArgument,
+                                              &kAtan2,
                                               &kAttention,
                                               &kBroadcast,
                                               &kCheck,
@@ -75,6 +77,8 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kDot,
                                               &kEq,
                                               &kErf,
+                                              &kErfc,
+                                              &kErfinv,
                                               &kExp,
                                               &kExpm1,
                                               &kFloor,
@@ -86,6 +90,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kInput,
                                               &kIota,
                                               &kLe,
+                                              &kLgamma,
                                               &kLog,
                                               &kLog1p,
                                               &kLogSoftmax,
@@ -103,6 +108,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kOr,
                                               &kOutput,
                                               &kPad,
+                                              &kPolygamma,
                                               &kPow,
                                               &kRandom,
                                               &kRead,

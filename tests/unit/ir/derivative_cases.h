@@ -130,6 +130,14 @@ inline std::vector<DerivativeCase> derivative_cases() {
   }
   for (const std::string op : {"sqrt", "rsqrt", "log", "log1p"})
     cases.push_back({matrix, "%r = " + op + " %a", 0.5, 3});
+  cases.push_back({pair, "%r = atan2 %a, %b", 0.5, 2});
+  cases.push_back({pair, "%r = atan2 %a, %b", -2, -0.5});
+  cases.push_back({matrix, "%r = erfc %a", -2, 3});
+  cases.push_back({matrix, "%r = erfinv %a", -0.8, 0.8});
+  for (const std::string op : {"lgamma %a", "polygamma %a {order = 1}"}) {
+    cases.push_back({matrix, "%r = " + op, 0.5, 14});
+    cases.push_back({matrix, "%r = " + op, -2.7, -2.3});
+  }
   for (const std::string op : {"add", "sub", "mul", "maximum", "minimum"})
     cases.push_back({pair, "%r = " + op + " %a, %b"});
   for (const std::string axes : {"[1]", "[0,2]", "[0,1,2]"}) {
