@@ -1,2 +1,3 @@
 add_subdirectory(ops)
 add_subdirectory(json)
+add_subdirectory(aten)

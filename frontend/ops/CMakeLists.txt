@@ -4,6 +4,7 @@ gradplan_library(gp_ops
   attention.cpp
   autograd.cpp
   convolution.cpp
+  creation.cpp
   cumulative.cpp
   division.cpp
   elementwise.cpp
@@ -11,13 +12,18 @@ gradplan_library(gp_ops
   indexing.cpp
   linear.cpp
   losses.cpp
+  math.cpp
   normalization.cpp
   optimizers.cpp
   pooling.cpp
+  products.cpp
   random.cpp
+  rearranging.cpp
   reductions.cpp
   resampling.cpp
+  schedules.cpp
   shapes.cpp
   sorting.cpp
-  step_state.cpp)
+  step_state.cpp
+  views.cpp)
 target_link_libraries(gp_ops PUBLIC gp_ir)

@@ -110,6 +110,11 @@ Value broadcast_to(Value x, const Shape& shape) {
   return ir::broadcast(ir::reshape(x, ir::pick(shape, kept)), shape, kept);
 }
 
+Value fit_to(Value x, const Shape& shape) {
+  const int64_t extra = std::max<int64_t>(x.rank() - std::ssize(shape), 0);
+  return broadcast_to(ir::reshape(x, {x.shape().begin() + extra, x.shape().end()}), shape);
+}
+
 Value materialize(ir::Builder& builder, const Argument& argument, const TensorType& type) {
   if (argument.tensor) return broadcast_to(ir::convert(argument.tensor, type.dtype), type.shape);
   if (is_float(argument.dtype)) return ir::constant(builder, type, argument.real);

@@ -52,9 +52,13 @@ inline Value as_float(Value x) { return ir::convert(x, float_type(x.dtype())); }
 /// As in PyTorch, a scalar is indexed like a vector of one element.
 inline Value with_an_axis(Value x) { return x.rank() == 0 ? ir::reshape(x, {1}) : x; }
 
+inline bool is_one(const Argument& argument) { return !argument.tensor && argument.real == 1; }
+
 Shape broadcast_shapes(const Checker& check, const Shape& a, const Shape& b);
 /// `shape` must be one that `x` broadcasts to.
 Value broadcast_to(Value x, const Shape& shape);
+/// As broadcast_to, for a value that is assigned: it may have more leading axes, of size one.
+Value fit_to(Value x, const Shape& shape);
 /// The argument as a tensor of this type.
 Value materialize(ir::Builder& builder, const Argument& argument, const TensorType& type);
 /// The arguments as tensors of this dtype and one shape.

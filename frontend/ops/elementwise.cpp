@@ -19,7 +19,7 @@ Value combine_scaled(const char* name, const ir::OpDef& def, const Arguments& ar
   const Checker check(name, arguments);
   const DType dtype = result_type(arguments);
   check(is_float(dtype) || !is_float(alpha.dtype), "'alpha' must be an integer, since the arguments are");
-  if (!alpha.tensor && alpha.real == 1) return combine(name, def, arguments, dtype);
+  if (is_one(alpha)) return combine(name, def, arguments, dtype);
   const Values in = unify(check, {arguments[0], arguments[1], alpha}, dtype);
   return ir::apply(def, {in[0], ops::mul(in[1], in[2])});
 }

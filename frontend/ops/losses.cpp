@@ -1,3 +1,5 @@
+#include "frontend/ops/losses.h"
+
 #include <limits>
 
 #include "frontend/ops/arguments.h"
@@ -14,6 +16,15 @@ Value difference(const char* name, Value x, const Argument& target) {
   const Checker check(name, x);
   check.floating(x);
   return ir::apply(ir::kSub, unify(check, {x, target}, result_type({x, target})));
+}
+
+/// Half the square of `error` up to `knee`, and from there its tangent.
+Value huber(Value error, double knee) {
+  const Value size = ir::abs(error);
+  const Value near = ir::lt(size, knee);
+  const Value small = ir::select(near, error, 0.0);
+  const Value quadratic = small * small * 0.5;
+  return ir::select(near, quadratic, (size - knee / 2) * knee);
 }
 
 /// Checks the scores and class weights, and gives the axis of the classes.
@@ -134,6 +145,37 @@ Value binary_cross_entropy_with_logits(Value logits, const Argument& target, Val
   if (pos_weight) surprise = surprise * ((like_logits("pos_weight", pos_weight) - 1.0) * truth + 1.0);
   const Value losses = (1.0 - truth) * logits + surprise;
   return reduce(weight ? losses * like_logits("weight", weight) : losses, reduction);
+}
+
+Value smooth_l1_loss(Value x, const Argument& target, Reduction reduction, double beta) {
+  if (beta == 0) return l1_loss(x, target, reduction);
+  return reduce(huber(difference("smooth_l1_loss", x, target), beta) / beta, reduction);
+}
+
+Value huber_loss(Value x, const Argument& target, Reduction reduction, double delta) {
+  return reduce(huber(difference("huber_loss", x, target), delta), reduction);
+}
+
+Value soft_margin_loss(Value x, const Argument& target, Reduction reduction) {
+  return reduce(ir::softplus(-ops::mul(x, target)), reduction);
+}
+
+// PyTorch bounds the logarithms, and apart from that, the divisor p * (1 - p) of their derivative. Where the
+// second bound holds, the value and the slope are therefore separate terms.
+Value binary_cross_entropy(Value probabilities, Value target, Value weight, Reduction reduction) {
+  constexpr double kLeastLogarithm = -100;
+  constexpr double kLeastDivisor = 1e-12F;
+  const Checker check("binary_cross_entropy", probabilities);
+  check.floating(probabilities);
+  check.companion("target", target, probabilities, probabilities.shape());
+  const Value fixed = ir::stop_gradient(probabilities);
+  const Value certain = ir::lt(fixed * (1.0 - fixed), kLeastDivisor);
+  const Value p = ir::select(certain, fixed, probabilities);
+  const Value absent = (target - 1.0) * ir::maximum(ir::log1p(-p), kLeastLogarithm);
+  const Value value = absent - target * ir::maximum(ir::log(p), kLeastLogarithm);
+  const Value slope = ir::select(certain, (fixed - target) / kLeastDivisor, 0.0);
+  const Value losses = value + (probabilities - fixed) * slope;
+  return reduce(weight ? ops::mul(losses, weight) : losses, reduction);
 }
 
 }  // namespace gradplan::ops

@@ -1,3 +1,7 @@
+#include "frontend/ops/normalization.h"
+
+#include <limits>
+
 #include "frontend/ops/arguments.h"
 
 namespace gradplan::ops {
@@ -13,6 +17,14 @@ void check_affine(const Checker& check, Value x, const Affine& affine, const Sha
 int64_t channels_of(const Checker& check, Value x) {
   check(x.rank() >= 2, "the input needs batch and channel axes, but is {}", to_string(x.type()));
   return x.shape()[1];
+}
+
+Ints last_axes(const Checker& check, Value x, const Shape& normalized_shape) {
+  const int64_t first = x.rank() - std::ssize(normalized_shape);
+  check(
+      first >= 0 && first < x.rank() && Shape(x.shape().begin() + first, x.shape().end()) == normalized_shape,
+      "the input {} must end in the normalized_shape {}", to_string(x.shape()), to_string(normalized_shape));
+  return ir::axis_range(first, x.rank());
 }
 
 Value moving_average(Value running, Value latest, const Argument& momentum) {
@@ -53,12 +65,8 @@ BatchNormResult batch_norm(Value x, const RunningStatistics& running, const Affi
 
 Value layer_norm(Value x, const Shape& normalized_shape, const Affine& affine, double eps) {
   const Checker check("layer_norm", x);
-  const int64_t first = x.rank() - std::ssize(normalized_shape);
-  check(
-      first >= 0 && first < x.rank() && Shape(x.shape().begin() + first, x.shape().end()) == normalized_shape,
-      "the input {} must end in the normalized_shape {}", to_string(x.shape()), to_string(normalized_shape));
+  const Ints axes = last_axes(check, x, normalized_shape);
   check_affine(check, x, affine, normalized_shape, eps);
-  const Ints axes = ir::axis_range(first, x.rank());
   return scale_and_shift(ir::normalize(x, axes, eps), affine, axes);
 }
 
@@ -73,6 +81,36 @@ Value group_norm(Value x, int64_t num_groups, const Affine& affine, double eps) 
   grouped.insert(grouped.begin() + 1, num_groups);
   const Value normalized = ir::normalize(ir::reshape(x, grouped), ir::axis_range(2, x.rank() + 1), eps);
   return scale_and_shift(ir::reshape(normalized, x.shape()), affine, {1});
+}
+
+BatchNormResult instance_norm(Value x, const RunningStatistics& running, const Affine& affine,
+                              bool use_input_stats, const Argument& momentum, double eps) {
+  if (!use_input_stats) return batch_norm(x, running, affine, false, momentum, eps);
+  const Checker check("instance_norm", x);
+  const Shape channels{channels_of(check, x)};
+  check_affine(check, x, affine, channels, eps);
+  const Ints axes = ir::axis_range(2, x.rank());
+  BatchNormResult result{scale_and_shift(ir::normalize(x, axes, eps), affine, {1}), {}};
+  if (!running.mean && !running.var) return result;
+  const ir::Moments each = ir::moments(x, axes);
+  const auto count = static_cast<double>(element_count(ir::pick(x.shape(), axes)));
+  if (running.mean) result.running.mean = moving_average(running.mean, ir::mean(each.mean, {0}), momentum);
+  if (running.var) {
+    result.running.var =
+        moving_average(running.var, ir::mean(each.variance, {0}) * (count / (count - 1)), momentum);
+  }
+  return result;
+}
+
+Value rms_norm(Value x, const Shape& normalized_shape, Value weight, std::optional<double> eps) {
+  const Checker check("rms_norm", x);
+  check.floating(x);
+  const Ints axes = last_axes(check, x, normalized_shape);
+  const double resolution = x.dtype() == DType::f64 ? std::numeric_limits<double>::epsilon()
+                                                    : std::numeric_limits<float>::epsilon();
+  const Value scale = ir::rsqrt(ir::mean(x * x, axes) + eps.value_or(resolution));
+  const Value normalized = x * ir::spread(scale, x.shape(), axes);
+  return weight ? ops::mul(normalized, weight) : normalized;
 }
 
 }  // namespace gradplan::ops

@@ -112,7 +112,7 @@ Value stack(const Values& tensors, int64_t dim);
 
 // resampling.cpp
 enum class PadMode : uint8_t { constant, reflect, replicate, circular };
-enum class InterpolateMode : uint8_t { nearest, nearest_exact, linear, bilinear, trilinear, area };
+enum class InterpolateMode : uint8_t { nearest, nearest_exact, linear, bilinear, trilinear, area, bicubic };
 
 /// Exactly one of `size` and `scale_factor` is given, with one entry or one for each spatial axis.
 struct InterpolateOptions {
@@ -120,6 +120,7 @@ struct InterpolateOptions {
   Reals scale_factor;
   InterpolateMode mode = InterpolateMode::nearest;
   bool align_corners = false;
+  bool antialias = false;
 };
 
 /// `amounts` has a (before, after) pair for each padded axis, from the last axis back.
@@ -173,8 +174,9 @@ struct PoolOptions {
   Ints stride;  ///< None means `kernel_size`.
   Ints padding{0};
   bool ceil_mode = false;
-  Ints dilation{1};               ///< max_pool only.
-  bool count_include_pad = true;  ///< avg_pool only.
+  Ints dilation{1};                         ///< max_pool only.
+  bool count_include_pad = true;            ///< avg_pool only.
+  std::optional<int64_t> divisor_override;  ///< avg_pool only.
 };
 
 Value max_pool(Value x, int64_t spatial, const PoolOptions& options);

@@ -1,5 +1,8 @@
+#include "frontend/ops/pooling.h"
+
 #include <limits>
 
+#include "frontend/ops/rearranging.h"
 #include "frontend/ops/resampling.h"
 
 namespace gradplan::ops {
@@ -56,6 +59,32 @@ Value taps_within(Value sums, int64_t axis, int64_t size, int64_t stride, int64_
   return ir::broadcast(ir::convert(count, sums.dtype()), sums.shape(), {axis});
 }
 
+/// Which tap won each window of `pooled`, along each pooled axis.
+Values winning_taps(Value pooled) {
+  const Ints& size = pooled.op().attributes.ints("size");
+  Value number = ir::convert(pooled.op().result(1), DType::i64);
+  Values taps(size.size());
+  for (int64_t i = std::ssize(size) - 1; i > 0; --i) {
+    taps[i] = ops::remainder(number, size[i]);
+    number = ops::floor_divide(number, size[i]);
+  }
+  taps[0] = number;
+  return taps;
+}
+
+/// `coordinate` gives the position along an axis of `x` from a window's number and its tap.
+Selection with_positions(Value x, Value pooled,
+                         const std::function<Value(int64_t axis, Value window, Value tap)>& coordinate) {
+  const Values taps = winning_taps(pooled);
+  Value position = ir::full_like(taps[0], 0);
+  int64_t axis = x.rank() - std::ssize(taps);
+  for (const Value tap : taps) {
+    const Value along = coordinate(axis, ir::iota(x.builder(), tap.type(), axis), tap);
+    position = position * static_cast<double>(x.shape()[axis++]) + along;
+  }
+  return {pooled, position};
+}
+
 }  // namespace
 
 Value max_pool(Value x, int64_t spatial, const PoolOptions& options) {
@@ -71,6 +100,7 @@ Value avg_pool(Value x, int64_t spatial, const PoolOptions& options) {
   for (int64_t i = 0; i < spatial; ++i)
     taps = ir::window(taps, first + i, windows.size[i], windows.stride[i]);
   Value result = ir::reduce_sum(taps, ir::axis_range(x.rank(), taps.rank()));
+  if (options.divisor_override) return result / static_cast<double>(*options.divisor_override);
 
   double whole_taps = 1;
   for (int64_t i = 0; i < spatial; ++i) {
@@ -100,6 +130,54 @@ Value adaptive_avg_pool(Value x, int64_t spatial, const Ints& output_size) {
   if (!averaged.empty()) x = ops::mean(x, {.dim = averaged, .keepdim = true});
   for (int64_t i = 0; i < spatial; ++i) x = resize_by_averaging(check, x, first + i, sizes[i]);
   return x;
+}
+
+Selection max_pool_with_indices(Value x, int64_t spatial, const PoolOptions& options) {
+  const Windows windows = place_windows(Checker(fmt::format("max_pool{}d", spatial), x), x, spatial, options);
+  return with_positions(x, ops::max_pool(x, spatial, options), [&](int64_t axis, Value window, Value tap) {
+    const int64_t i = axis - (x.rank() - spatial);
+    const Value start =
+        window * static_cast<double>(windows.stride[i]) - static_cast<double>(windows.low[axis]);
+    // The padding wins only a window that is all -inf.
+    return ir::maximum(start + tap * static_cast<double>(windows.dilation[i]), 0.0);
+  });
+}
+
+// The windows are laid side by side, and a short one repeats its last element, which cannot win again.
+Selection adaptive_max_pool(Value x, int64_t spatial, const Ints& output_size) {
+  const Checker check(fmt::format("adaptive_max_pool{}d", spatial), x);
+  check.image(x, spatial);
+  const Ints sizes = check.per_axis("output_size", output_size, spatial, 1);
+  const int64_t first = x.rank() - spatial;
+  Value windows = x;
+  Ints taps(spatial, 1);
+  for (int64_t i = 0; i < spatial; ++i) {
+    const auto bounds = [&](int64_t window) {
+      return adaptive_window(window, sizes[i], x.shape()[first + i]);
+    };
+    for (int64_t window = 0; window < sizes[i]; ++window)
+      taps[i] = std::max(taps[i], bounds(window).second - bounds(window).first);
+    Ints positions;
+    for (int64_t window = 0; window < sizes[i]; ++window) {
+      const auto [begin, end] = bounds(window);
+      for (int64_t tap = 0; tap < taps[i]; ++tap) positions.push_back(std::min(begin + tap, end - 1));
+    }
+    windows = take_positions(windows, first + i, positions);
+  }
+  const Value pooled = ir::max_pool(windows, taps, taps, Ints(spatial, 1));
+  return with_positions(x, pooled, [&](int64_t axis, Value window, Value tap) {
+    return ops::floor_divide(window * static_cast<double>(x.shape()[axis]), sizes[axis - first]) + tap;
+  });
+}
+
+Value max_unpool(Value x, Value indices, const Ints& output_size) {
+  const int64_t first = x.rank() - std::ssize(output_size);
+  Checker("max_unpool", x).image(x, std::ssize(output_size));
+  Shape shape = x.shape();
+  std::ranges::copy(output_size, shape.begin() + first);
+  const Value zeros = ops::flatten(ir::constant(x.builder(), {x.dtype(), shape}, 0.0), first, -1);
+  const Value positions = ops::flatten(indices, first, -1);
+  return ir::reshape(ops::scatter(zeros, first, positions, ops::flatten(x, first, -1)), shape);
 }
 
 }  // namespace gradplan::ops

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "frontend/ops/ops.h"
 #include "frontend/ops/step_state.h"
 
 namespace gradplan::ops {
@@ -14,6 +15,8 @@ class Generator {
   ir::Value rand(const TensorType& type);
   ir::Value randn(const TensorType& type);
 
+  ir::Builder& builder() const { return state_.builder(); }
+
  private:
   ir::Value draw(const char* name, const TensorType& type);
 
@@ -23,8 +26,22 @@ class Generator {
   int64_t draws_ = 0;
 };
 
-ir::Value dropout(Generator& generator, ir::Value x, double p, bool training);
+/// Booleans that hold with these probabilities.
+Value bernoulli(Generator& generator, const Shape& shape, const Argument& p);
+/// Positive, with a mean of 1.
+Value exponential(Generator& generator, const TensorType& type);
+/// i64 numbers in [low, high).
+Value randint(Generator& generator, const Shape& shape, int64_t low, int64_t high);
+Value randperm(Generator& generator, int64_t n);
+/// Positions along the last axis of `weights`.
+Value multinomial(Generator& generator, Value weights, int64_t samples, bool replacement);
+
+Value dropout(Generator& generator, Value x, double p, bool training);
 /// Drops whole channels of a [batch, channels, ...] tensor.
-ir::Value feature_dropout(Generator& generator, ir::Value x, double p, bool training);
+Value feature_dropout(Generator& generator, Value x, double p, bool training);
+/// These keep the mean and variance of SELU's outputs.
+Value alpha_dropout(Generator& generator, Value x, double p, bool training);
+Value feature_alpha_dropout(Generator& generator, Value x, double p, bool training);
+Value rrelu(Generator& generator, Value x, double lower, double upper, bool training);
 
 }  // namespace gradplan::ops

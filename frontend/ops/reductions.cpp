@@ -1,4 +1,7 @@
+#include "frontend/ops/reductions.h"
+
 #include <cmath>
+#include <limits>
 
 #include "frontend/ops/arguments.h"
 
@@ -53,6 +56,13 @@ Value position_of_largest(const char* name, Value x, const Dims& dims) {
   });
 }
 
+/// The elements at `positions`, which has a size of one in `dim`.
+Selection selected(Value x, int64_t dim, Value positions, bool keepdim) {
+  const Value values = ops::gather(x, dim, positions);
+  if (keepdim) return {values, positions};
+  return {ops::squeeze(values, {dim}), ops::squeeze(positions, {dim})};
+}
+
 }  // namespace
 
 Value sum(Value x, const Dims& dims) {
@@ -101,6 +111,33 @@ Value argmax(Value x, const Dims& dims) { return position_of_largest("argmax", o
 // Flipping an integer's bits reverses the order and cannot overflow.
 Value argmin(Value x, const Dims& dims) {
   return position_of_largest("argmin", is_float(x.dtype()) ? -x : ~ordered(x), dims);
+}
+
+Value nansum(Value x, const Dims& dims) { return ops::sum(ir::select(ops::isnan(x), 0.0, x), dims); }
+Value count_nonzero(Value x, const Dims& dims) { return ops::sum(ir::convert(x, DType::boolean), dims); }
+Value any(Value x, const Dims& dims) { return ops::amax(ir::convert(x, DType::boolean), dims); }
+Value all(Value x, const Dims& dims) { return ops::amin(ir::convert(x, DType::boolean), dims); }
+
+Selection kthvalue(Value x, int64_t k, int64_t dim, bool keepdim) {
+  if (x.rank() == 0) return ops::min_dim(x, dim, keepdim);
+  return selected(x, dim, ops::narrow(ops::topk(x, k, dim, false).indices, dim, k - 1, 1), keepdim);
+}
+
+Selection median_dim(Value x, int64_t dim, bool keepdim) {
+  if (x.rank() == 0) return ops::min_dim(x, dim, keepdim);
+  const int64_t size = x.shape()[Checker("median", x).axis(dim, x.rank())];
+  const Value middle = kthvalue(x, (size + 1) / 2, dim, true).indices;
+  const Dims along{.dim = {dim}, .keepdim = true};
+  const Value is_nan = ops::isnan(x);
+  const Value first_nan = ops::argmax(is_nan, along);
+  return selected(x, dim, ir::select(ops::any(is_nan, along), first_nan, middle), keepdim);
+}
+
+Value median(Value x) {
+  const Value middle = median_dim(ops::flatten(ops::detach(x), 0, -1), 0, false).values;
+  if (!is_float(x.dtype())) return middle;
+  const Value chosen = ops::eq(x, middle) | ops::isnan(x);
+  return ops::amax(ir::select(chosen, x, -std::numeric_limits<double>::infinity()), {});
 }
 
 }  // namespace gradplan::ops

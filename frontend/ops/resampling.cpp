@@ -31,6 +31,39 @@ Value resample(const Checker& check, Value x, int64_t axis, int64_t size,
   return ir::resample(x, axis, table);
 }
 
+/// Keys's cubic, with the slope `a` at a distance of 1.
+double cubic(double distance, double a) {
+  const double d = std::abs(distance);
+  if (d < 1) return ((a + 2) * d - (a + 3)) * d * d + 1;
+  return d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
+}
+
+Row cubic_row(double source, int64_t last) {
+  const auto below = static_cast<int64_t>(std::floor(source));
+  Row row;
+  for (int64_t index = below - 1; index <= below + 2; ++index) {
+    row.emplace_back(std::clamp<int64_t>(index, 0, last), cubic(source - static_cast<double>(index), -0.75));
+  }
+  return row;
+}
+
+/// The filter widens with `step` to cover what lies between samples, and is cut off at the edges.
+Row antialiased_row(double center, double step, int64_t last, bool is_cubic) {
+  const double width = std::max(step, 1.0);
+  const double reach = is_cubic ? 2 * width : width;
+  const int64_t end = std::min(static_cast<int64_t>(center + reach + 0.5), last + 1);
+  Row row;
+  double total = 0;
+  for (int64_t index = std::max<int64_t>(static_cast<int64_t>(center - reach + 0.5), 0); index < end;
+       ++index) {
+    const double distance = (static_cast<double>(index) + 0.5 - center) / width;
+    total += row.emplace_back(index, is_cubic ? cubic(distance, -0.5) : std::max(0.0, 1 - std::abs(distance)))
+                 .second;
+  }
+  for (auto& entry : row) entry.second /= total == 0 ? 1 : total;
+  return row;
+}
+
 /// `step` is the distance in the input between neighbours in the result.
 Value resize(const Checker& check, Value x, int64_t axis, int64_t size, double step,
              const InterpolateOptions& options) {
@@ -48,11 +81,15 @@ Value resize(const Checker& check, Value x, int64_t axis, int64_t size, double s
       return Row{{std::min(static_cast<int64_t>(source), last), 1}};
     });
   }
-  if (size == last + 1) return x;
+  const bool is_cubic = mode == InterpolateMode::bicubic;
+  if (size == last + 1 && (step == 1 || !is_cubic || options.antialias)) return x;
   if (options.align_corners) step = size > 1 ? static_cast<double>(last) / static_cast<double>(size - 1) : 0;
   const double offset = options.align_corners ? 0 : 0.5;
   return resample(check, x, axis, size, [&](int64_t position) {
-    const double source = std::max(0.0, (static_cast<double>(position) + offset) * step - offset);
+    const auto place = static_cast<double>(position);
+    if (options.antialias) return antialiased_row((place + 0.5) * step, step, last, is_cubic);
+    if (is_cubic) return cubic_row((place + offset) * step - offset, last);
+    const double source = std::max(0.0, (place + offset) * step - offset);
     const int64_t below = std::min(static_cast<int64_t>(source), last);
     const double fraction = source - static_cast<double>(below);
     if (below == last || fraction == 0) return Row{{below, 1}};
@@ -97,8 +134,7 @@ Value resize_by_averaging(const Checker& check, Value x, int64_t axis, int64_t s
   const int64_t extent = x.shape()[axis];
   if (extent == size) return x;
   return resample(check, x, axis, size, [&](int64_t position) {
-    const int64_t begin = position * extent / size;
-    const int64_t end = ceil_div((position + 1) * extent, size);
+    const auto [begin, end] = adaptive_window(position, size, extent);
     Row row;
     for (int64_t index = begin; index < end; ++index)
       row.emplace_back(index, 1 / static_cast<double>(end - begin));
@@ -146,7 +182,8 @@ Value interpolate(Value x, const InterpolateOptions& options) {
   check(!is_linear || options.mode == kLinearModes.at(spatial - 1),
         "this mode is for {} spatial axes, but the input {} has {}",
         ir::position_of(kLinearModes, options.mode) + 1, to_string(x.shape()), spatial);
-  check(is_linear || !options.align_corners, "'align_corners' is only for the linear modes");
+  check(is_linear || options.mode == InterpolateMode::bicubic || !options.align_corners,
+        "'align_corners' is only for the linear modes and 'bicubic'");
   const Reals& factors = options.scale_factor;
   check(options.size.empty() != factors.empty(), "needs either 'size' or 'scale_factor'");
   const Ints sizes =

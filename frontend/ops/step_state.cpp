@@ -1,8 +1,24 @@
 #include "frontend/ops/step_state.h"
 
+#include <utility>
+
 #include "ir/ops.h"
 
 namespace gradplan::ops {
+namespace {
+
+/// Moves the `read` ops within the regions of `op` to the end of `outer`.
+void hoist_reads(ir::Op& op, ir::Block& outer) {
+  for (ir::Block& region : op.regions) {
+    for (auto& inner : region) {
+      hoist_reads(*inner, outer);
+      if (inner->is(ir::kRead)) outer.push_back(std::move(inner));
+    }
+    std::erase(region, nullptr);
+  }
+}
+
+}  // namespace
 
 ir::Value StepState::declare(const StateVariable& variable) {
   const StateVariable* existing = module_.find_state(variable.name);
@@ -26,12 +42,26 @@ void StepState::assign(const std::string& name, ir::Value value) {
   assigned.assigned_at = builder_.location;
 }
 
+void StepState::count_calls(const std::string& name) {
+  Slot& counter = slot(name);
+  counter.counts_calls = true;
+  counter.assigned_at = builder_.location;
+}
+
 void StepState::commit() {
+  if (slots_.empty()) return;
+  ir::Block& body = slots_.begin()->second.initial.op().function->body;
+  for (auto& op : std::exchange(body, {})) {
+    hoist_reads(*op, body);
+    body.push_back(std::move(op));
+  }
   for (const StateVariable& variable : module_.state) {
     const auto found = slots_.find(variable.name);
-    if (found == slots_.end() || found->second.latest == found->second.initial) continue;
-    builder_.location = found->second.assigned_at;
-    ir::write(variable.name, found->second.latest);
+    if (found == slots_.end()) continue;
+    const Slot& used = found->second;
+    builder_.location = used.assigned_at;
+    if (used.counts_calls) assign(variable.name, used.latest + 1.0);
+    if (used.latest != used.initial) ir::write(variable.name, used.latest);
   }
 }
 

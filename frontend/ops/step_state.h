@@ -8,7 +8,7 @@
 namespace gradplan::ops {
 
 /// Lets one function treat the module's state as variables. However often each is used, the function reads
-/// and writes it at most once, as the IR requires.
+/// and writes it at most once, and outside any region, as the IR requires.
 class StepState {
  public:
   StepState(ir::Module& module, ir::Builder& builder) : module_(module), builder_(builder) {}
@@ -24,6 +24,8 @@ class StepState {
   ir::Value initial(const std::string& name) { return slot(name).initial; }
   ir::Value latest(const std::string& name) { return slot(name).latest; }
   void assign(const std::string& name, ir::Value value);
+  /// Adds one to this integer at the end of the call.
+  void count_calls(const std::string& name);
 
   /// Writes what was assigned. Call it once, last.
   void commit();
@@ -33,6 +35,7 @@ class StepState {
     ir::Value initial;
     ir::Value latest;
     Location assigned_at;
+    bool counts_calls = false;
   };
 
   Slot& slot(const std::string& name);

@@ -1,0 +1,218 @@
+#include "frontend/aten/trace.h"
+
+#include <nlohmann/json.hpp>
+
+#include "frontend/aten/operators.h"
+#include "frontend/ops/views.h"
+#include "ir/regions.h"
+
+namespace gradplan::aten {
+namespace {
+
+const std::string& text_in(const Json& json, const char* key) {
+  return json.at(key).get_ref<const std::string&>();
+}
+
+bool has_elements(const Json& declaration) {
+  return !declaration.is_null() && !is_empty(declared_type(declaration));
+}
+
+/// Builds the function of one entry.
+class EntryReader {
+ public:
+  EntryReader(ir::Module& module, const Json& entry)
+      : entry_(entry), builder_(module.add_function(text_in(entry, "name"))), state_(module, builder_) {}
+
+  void read() {
+    read_nodes(entry_.at("nodes"));
+    state_.commit();
+  }
+
+ private:
+  void read_nodes(const Json& nodes) {
+    for (const Json& node : nodes) {
+      locate(node);
+      const std::string& op = text_in(node, "op");
+      const Json& args = node.at("args");
+      if (op == "write" || op == "output") {
+        deliver(op, args);
+      } else if (op == "checkpoint") {
+        checkpoint(args);
+      } else {
+        const Json& out = node.at("out");
+        define(op, out, std::ranges::any_of(out, has_elements) ? evaluate(op, args, out) : Values{});
+      }
+    }
+  }
+
+  void locate(const Json& node) {
+    const auto place = node.find("loc");
+    if (place == node.end() || place->is_null()) return;
+    builder_.location.file = entry_.at("files").at(place->at(0).get<size_t>()).get_ref<const std::string&>();
+    builder_.location.line = place->at(1);
+  }
+
+  void define(const std::string& op, const Json& out, Values values) {
+    values.resize(out.size());
+    for (size_t i = 0; i < out.size(); ++i) {
+      if (out[i].is_null()) continue;
+      const TensorType type = declared_type(out[i]);
+      Value value = is_empty(type) ? Value() : values[i];
+      if (value) {
+        user_check(value.shape() == type.shape, builder_.location,
+                   "{}: these arguments are not supported: the result would be {}, where PyTorch's is {}", op,
+                   to_string(value.shape()), to_string(type.shape));
+        if (value.dtype() != type.dtype) value = ops::to(value, type.dtype);
+      }
+      scope_.define(out[i], value);
+    }
+  }
+
+  void deliver(const std::string& op, const Json& args) {
+    const Value value = scope_.value(args.at("value"));
+    if (!value) return;
+    if (op == "write") {
+      state_.assign(text_in(args, "state"), value);
+    } else {
+      ir::output(text_in(args, "name"), value);
+    }
+  }
+
+  Values evaluate(const std::string& op, const Json& args, const Json& out) {
+    Call call(op, args, scope_, generator_);
+    call.result = declared_type(*std::ranges::find_if(out, has_elements));
+    if (op.find('.') != std::string::npos) {
+      const Operator& found = find_operator(op);
+      return (found.lower_empty && call.has_empty_tensor() ? found.lower_empty : found.lower)(call).values;
+    }
+    if (op == "input") return {ir::input(builder_, call.text("name"), call.result)};
+    if (op == "read") return {state_.initial(call.text("state"))};
+    if (op == "constant") return {ops::tensor(builder_, call.result, call.get<ops::Arguments>("values"))};
+    if (op == "grad") return grad(args);
+    if (op == "view_scatter") return {view_scatter(call, args.at("view"))};
+    if (op == "custom_vjp") return custom_vjp(call, args);
+    const Value value = call.tensor("value");
+    if (!is_float(value.dtype())) return {value};
+    if (op == "stop_gradient") return {ir::stop_gradient(value)};
+    if (op == "variable") return {ir::variable(value)};
+    internal_check(op == "with_gradient_of", "the trace has the unknown node '{}'", op);
+    return {ir::with_gradient_of(value, call.tensor("gradient_of"))};
+  }
+
+  const Operator& find_operator(const std::string& op) const {
+    const auto& operators = operator_table().operators();
+    const auto found = operators.find(op);
+    user_check(found != operators.end(), builder_.location, "the operator {} is not supported", op);
+    return found->second;
+  }
+
+  /// The values of a list, without its empty tensors.
+  Values present(const Json& references) const {
+    Values values;
+    for (const Json& reference : references) {
+      if (const Value value = scope_.value(reference)) values.push_back(value);
+    }
+    return values;
+  }
+
+  /// `values` in the places of the tensors that present(references) gives.
+  Values in_places_of(const Json& references, const Values& values) const {
+    Values placed;
+    auto next = values.begin();
+    for (const Json& reference : references) placed.push_back(scope_.value(reference) ? *next++ : Value());
+    return placed;
+  }
+
+  Values grad(const Json& args) const {
+    const Values outputs = present(args.at("outputs"));
+    Values gradients = present(args.at("inputs"));
+    if (outputs.empty()) {
+      for (Value& gradient : gradients) gradient = ir::full_like(gradient, 0);
+    } else {
+      gradients = ir::grad(outputs, gradients, present(args.at("cotangents")));
+    }
+    return in_places_of(args.at("inputs"), gradients);
+  }
+
+  Value view_scatter(const Call& call, const Json& steps) {
+    const Value base = call.tensor("base");
+    if (call.has_empty_tensor()) return base;
+    Value view = base;
+    for (const Json& step : steps) {
+      const std::string& op = text_in(step, "op");
+      Call viewing(op, step.at("args"), scope_, generator_);
+      viewing.viewed = view;
+      view = find_operator(op).lower(viewing).values.at(step.value("result", 0));
+    }
+    return ops::write_through(base, view, call.tensor("value"));
+  }
+
+  Values custom_vjp(const Call& call, const Json& args) {
+    const Json& backward = args.at("backward");
+    const Location own_location = builder_.location;
+    const auto gradients = [&](const Values& arguments) {
+      const auto middle = arguments.begin() + std::ssize(arguments) / 2;
+      define("custom_vjp", backward.at("results"),
+             in_places_of(args.at("outputs"), {arguments.begin(), middle}));
+      define("custom_vjp", backward.at("cotangents"),
+             in_places_of(args.at("outputs"), {middle, arguments.end()}));
+      read_nodes(backward.at("nodes"));
+      builder_.location = own_location;
+      Values values;
+      for (size_t i = 0; i < args.at("inputs").size(); ++i) {
+        const Json& gradient = backward.at("gradients").at(i);
+        if (scope_.value(args.at("inputs")[i]))
+          values.push_back(gradient.is_null() ? Value() : scope_.value(gradient));
+      }
+      return values;
+    };
+    const Values results = ir::custom_vjp(call.nonempty("outputs"), call.nonempty("inputs"),
+                                          backward.is_null() ? ir::RegionFunction() : gradients);
+    return in_places_of(args.at("outputs"), results);
+  }
+
+  void checkpoint(const Json& args) {
+    const Json& references = args.at("results");
+    const Values results = in_places_of(references, ir::checkpoint(builder_, [&] {
+                                          read_nodes(args.at("nodes"));
+                                          return present(references);
+                                        }));
+    for (size_t i = 0; i < results.size(); ++i) scope_.replace(references[i], results[i]);
+  }
+
+  const Json& entry_;
+  ir::Builder builder_;
+  ops::StepState state_;
+  ops::Generator generator_{state_};
+  Scope scope_{builder_};
+};
+
+StateVariable state_variable(const Json& declaration) {
+  const std::optional<StateRole> role = parse_state_role(text_in(declaration, "role"));
+  internal_check(role.has_value(), "the trace has the unknown role '{}'", text_in(declaration, "role"));
+  return {text_in(declaration, "name"), declared_type(declaration), *role};
+}
+
+}  // namespace
+
+ir::Module read_trace(std::string_view json) {
+  try {
+    const Json trace = Json::parse(json);
+    ir::Module module;
+    for (const Json& declaration : trace.at("state")) {
+      if (has_elements(declaration)) module.state.push_back(state_variable(declaration));
+    }
+    for (const Json& entry : trace.at("entries")) EntryReader(module, entry).read();
+    return module;
+  } catch (const Json::exception& error) {
+    internal_error("the trace is malformed: {}", error.what());
+  }
+}
+
+std::vector<std::string> operator_names() {
+  std::vector<std::string> names;
+  for (const auto& entry : operator_table().operators()) names.push_back(entry.first);
+  return names;
+}
+
+}  // namespace gradplan::aten
