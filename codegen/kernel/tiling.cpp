@@ -71,15 +71,14 @@ Kernel kernel_of(Program& program, Stage stage) {
 
 ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::TargetTraits& traits) {
   ir::Ints granules(kernel.grid.size(), 1);
+  const int64_t main_work = work(main_stage(kernel));
   for (const Stage& stage : kernel.stages) {
     const int64_t points = stage.points();
-    const bool is_main = &stage == &main_stage(kernel);
+    if (!stage.is_contraction && work(stage) * 4 < main_work) continue;
     for (const Access& access : accesses(stage)) {
       // Only the tensors that make up most of the traffic have a say.
       const bool large = program.buffers[access.buffer].type.elements() * 2 >= points;
-      if (stage.is_contraction ? !access.writes
-                               : !large || (!is_main && work(stage) * 4 < work(main_stage(kernel))))
-        continue;
+      if (stage.is_contraction ? !access.writes : !large) continue;
       const Index address = program.address(access.buffer, *access.indices);
       for (int64_t grid_axis = 0; grid_axis < std::ssize(granules); ++grid_axis) {
         const int64_t stride = distance_along(address, stage.axis_on(grid_axis));

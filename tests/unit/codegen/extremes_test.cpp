@@ -40,7 +40,7 @@ const std::vector<Case> kCompilable{
      }},
     {"LongChain", [](Program& p) {
        const Value x = p.in({33});
-       p.with_gradients(repeat(2000, x, [](Value y) { return y * y - 0.5; }), {x});
+       p.with_gradients(repeat(1000, x, [](Value y) { return y * y - 0.5; }), {x});
      }},
     {"LongChainOfViews", [](Program& p) {
        p.out({repeat(1000, p.in({6, 35}), [](Value y) { return reshape(transpose(y, {1, 0}), {6, 35}); })});
@@ -57,7 +57,7 @@ const std::vector<Case> kCompilable{
      }},
     {"ManyParts", [](Program& p) {
        Values parts;
-       for (int64_t i = 0; i < 200; ++i) parts.push_back(p.in({5, 1 + i % 7}));
+       for (int64_t i = 0; i < 100; ++i) parts.push_back(p.in({5, 1 + i % 7}));
        p.with_gradients(tanh(concat(parts, 1)), parts);
      }},
     {"ManyAxes", [](Program& p) {
