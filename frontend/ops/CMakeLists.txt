@@ -21,7 +21,6 @@ gradplan_library(gp_ops
   rearranging.cpp
   reductions.cpp
   resampling.cpp
-  schedules.cpp
   shapes.cpp
   sorting.cpp
   step_state.cpp
