@@ -14,7 +14,7 @@ std::string describe(const Arity& arity) {
 }  // namespace
 
 Call::Call(Evaluation& evaluation, const Node& node) : evaluation_(evaluation), node_(node) {
-  const Arity& arity = node.op->arity;
+  const Arity& arity = node.signature().arity;
   if (!node.args) {
     user_check(arity.min <= 1, location(), "{} takes {}, so it needs 'args'", op_name(), describe(arity));
     if (arity.min == 1) arguments_.emplace_back(evaluation.previous());
@@ -29,7 +29,7 @@ Call::Call(Evaluation& evaluation, const Node& node) : evaluation_(evaluation), 
                   "{} needs a tensor among its arguments; 'constant' makes one of a number", op_name());
 }
 
-const std::string& Call::op_name() const { return node_.op->name; }
+const std::string& Call::op_name() const { return node_.signature().name; }
 
 ir::Value Call::tensor(size_t index) const {
   if (index >= arguments_.size()) return {};
@@ -55,21 +55,19 @@ std::optional<ops::Argument> Call::argument_at(std::string_view key) const {
 
 ir::Value Call::state(const std::string& name, const TensorType& type, StateRole role,
                       const Initializer& initializer) const {
-  const std::string full_name = node_.layer + "." + name;
+  const std::string own_name = node_.layer + "." + name;
   const auto& declarations = evaluation_.graph().declarations;
-  if (const auto other = declarations.find(full_name); other != declarations.end()) {
-    user_error(location(), "this layer owns '{}', but that name is also used on line {}", full_name,
+  if (const auto other = declarations.find(own_name); other != declarations.end()) {
+    user_error(location(), "this layer owns '{}', but that name is also used on line {}", own_name,
                other->second.line);
   }
-  ops::StepState& state = evaluation_.state();
-  if (state.module().find_state(full_name) != nullptr) return state.latest(full_name);
   user_check(is_valid_shape(type.shape), location(),
              "{}: a {} of {} is too large: the limit is 2^48 elements", op_name(), name, to_string(type));
-  return state.declare({full_name, type, role, initializer});
+  return evaluation_.declare({own_name, type, role, initializer});
 }
 
 void Call::assign(const std::string& name, ir::Value value) const {
-  evaluation_.state().assign(node_.layer + "." + name, value);
+  evaluation_.state().assign(evaluation_.prefix() + node_.layer + "." + name, value);
 }
 
 }  // namespace gradplan::frontend

@@ -35,6 +35,8 @@ class Call {
                   const Initializer& initializer) const;
   void assign(const std::string& name, ir::Value value) const;
 
+  const Node& node() const { return node_; }
+  Evaluation& evaluation() const { return evaluation_; }
   const Location& location() const { return node_.location; }
   const std::string& op_name() const;
   ir::Builder& builder() const { return evaluation_.builder(); }
@@ -54,18 +56,27 @@ struct Arity {
 
 constexpr Arity kOneOrMore{1, std::numeric_limits<size_t>::max()};
 
+/// What an operator gives: one value, or several.
+struct Built {
+  Built(ir::Value value) : values{value} {}
+  Built(ir::Values list) : values(std::move(list)) {}
+
+  ir::Values values;
+};
+
 /// How a description spells one operator of frontend/ops.
 struct Operator {
   std::string name;
   Arity arity;
   Names attributes;
-  std::function<ir::Value(const Call&)> build;
+  std::function<Built(const Call&)> build;
   bool is_layer = false;
+  Names results;  ///< Their names, if there are several.
 };
 
 /// The operators that own state.
 const std::vector<Operator>& layers();
-/// All the others.
+/// The operators that own none.
 const std::vector<Operator>& functions();
 
 }  // namespace gradplan::frontend

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "frontend/json/blocks.h"
 #include "frontend/json/entries.h"
 #include "ir/ops.h"
 #include "ir/verifier.h"
@@ -22,7 +23,8 @@ void check_format(const Field& description) {
                  "this is format {}, but this version of gradplan reads format {}", format.integer(),
                  kFormat);
   }
-  description.expect_keys({"format", "sizes", "inputs", "parameters", "buffers", "graph", "entries"});
+  description.expect_keys(
+      {"format", "sizes", "inputs", "parameters", "buffers", "blocks", "graph", "entries"});
   format.check(static_cast<bool>(format), "'format' is missing: add \"format\": {}", kFormat);
 }
 
@@ -58,9 +60,7 @@ std::vector<Sizes> combinations(const Field& declared, const SizeOverrides& over
 /// Fills in `sizes` one by one, since each may use those before it.
 void read_sizes(const Field& declared, const Sizes& overrides, Sizes& sizes) {
   for (const Field& size : declared.members()) {
-    size.check(is_size_name(size.key()) && size.key() != "inf" && size.key() != "nan",
-               "'{}' cannot name a size: use letters, digits and underscores, and start with a letter",
-               size.key());
+    check_size_name(size);
     const auto overridden = overrides.find(size.key());
     const int64_t value = overridden != overrides.end() ? overridden->second : size.size();
     sizes[size.key()] = value;
@@ -72,8 +72,10 @@ void check_same_state(const Graph& graph, const std::vector<StateVariable>& stat
     const TensorType& main = module.find_state(variable.name)->type;
     if (variable.type == main) continue;
     const auto free = graph.declarations.find(variable.name);
-    const auto layer =
-        std::ranges::find(graph.nodes, variable.name.substr(0, variable.name.rfind('.')), &Node::layer);
+    const auto layer = std::ranges::find_if(graph.nodes, [&](const Node& node) {
+      const bool is_direct = variable.name.rfind('.') == node.layer.size();
+      return variable.name.starts_with(node.layer + ".") && (is_direct || node.block != nullptr);
+    });
     user_error(free != graph.declarations.end() ? free->second : layer->location,
                "all shapes of a plan share one state, but '{}' would be both {} and {}", variable.name,
                to_string(main), to_string(variable.type));
@@ -93,7 +95,10 @@ void add_variants(const Json& json, const std::string& file, const Sizes& overri
   Sizes sizes;
   const Field description(json, file, sizes);
   read_sizes(description["sizes"], overrides, sizes);
-  const Graph graph(description, sizes);
+  const auto owned = read_blocks(description["blocks"], sizes);
+  Blocks blocks;
+  for (const auto& block : owned) blocks.push_back(block.get());
+  const Graph graph = read_main_graph(description, sizes, blocks);
   const CheckedGraph checked = check_graph(graph);
   if (module.functions.empty()) module.state = checked.state;
   check_same_state(graph, checked.state, module);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "frontend/json/schedules.h"
 #include "frontend/ops/optimizers.h"
 #include "ir/ops.h"
 #include "ir/rewriter.h"
@@ -12,14 +13,15 @@ namespace {
 
 ops::Optimizer read_optimizer(const Field& field) {
   const Names types{"sgd", "adam", "adamw"};
-  const Names sgd_keys{"type", "lr", "weight_decay", "momentum", "dampening", "nesterov"};
-  const Names adam_keys{"type", "lr", "weight_decay", "betas", "eps", "amsgrad"};
+  const Names sgd_keys{"type", "lr", "weight_decay", "momentum", "dampening", "nesterov", "schedule"};
+  const Names adam_keys{"type", "lr", "weight_decay", "betas", "eps", "amsgrad", "schedule"};
   if (!field["type"]) field.expect_keys(field["betas"] || field["eps"] ? adam_keys : sgd_keys);
   const std::string& type = types[field["type"].choice("optimizer", types)];
   field.expect_keys(type == "sgd" ? sgd_keys : adam_keys);
 
   ops::Optimizer optimizer;
   optimizer.lr = field["lr"].real(optimizer.lr);
+  if (field["schedule"]) optimizer.schedule = read_schedule(field["schedule"]);
   optimizer.weight_decay = field["weight_decay"].real(type == "adamw" ? 0.01 : 0);
   if (type == "sgd") {
     optimizer.rule =
@@ -81,10 +83,10 @@ void build_needed_nodes(const Field& entry, Evaluation& evaluation, const Uses& 
   for (const Field& update : entry["updates"].members()) roots.push_back(update);
   entry.check(!roots.empty(), "the entry does nothing: it needs 'outputs', 'minimize' or 'updates'");
 
-  const auto& positions = evaluation.graph().node_positions;
+  const auto& results = evaluation.graph().results;
   std::vector<bool> needed(uses.size());
   for (const Field& root : roots) {
-    if (root.is_text() && positions.contains(root.text())) needed[positions.at(root.text())] = true;
+    if (root.is_text() && results.contains(root.text())) needed[results.at(root.text()).position] = true;
   }
   for (size_t position = uses.size(); position-- > 0;) {
     if (!needed[position]) continue;

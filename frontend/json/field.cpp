@@ -39,6 +39,12 @@ Field Field::as_node(std::string node) const {
   return field;
 }
 
+Field Field::with_sizes(const Sizes& sizes) const {
+  Field field = *this;
+  field.sizes_ = &sizes;
+  return field;
+}
+
 Field Field::part(const Json* json, std::string label) const {
   Field field = *this;
   field.json_ = json;

@@ -28,6 +28,8 @@ class Field {
   const std::string& key() const { return json_->key; }
   /// The same field, with this as the node in its locations and those of its parts.
   Field as_node(std::string node) const;
+  /// The same field, whose expressions use these sizes, which it borrows.
+  Field with_sizes(const Sizes& sizes) const;
 
   Field operator[](std::string_view key) const;
   /// An object's members, whose keys must differ. An absent object has none.

@@ -1,6 +1,11 @@
 // The operators without state, with the attributes and defaults of torch and torch.nn.functional.
 
 #include "frontend/json/call.h"
+#include "frontend/ops/activations.h"
+#include "frontend/ops/indexing.h"
+#include "frontend/ops/math.h"
+#include "frontend/ops/products.h"
+#include "frontend/ops/rearranging.h"
 #include "ir/ops.h"
 
 namespace gradplan::frontend {
@@ -115,7 +120,8 @@ ops::PoolOptions pool_options(const Call& call) {
 Value interpolate(const Call& call) {
   ops::InterpolateOptions options{
       .size = call["size"].integers_or({}, 1),
-      .mode = call.choice("mode", {"nearest", "nearest-exact", "linear", "bilinear", "trilinear", "area"},
+      .mode = call.choice("mode",
+                          {"nearest", "nearest-exact", "linear", "bilinear", "trilinear", "area", "bicubic"},
                           ops::InterpolateMode::nearest),
       .align_corners = call["align_corners"].flag(false)};
   if (call["scale_factor"]) {
@@ -161,6 +167,30 @@ Value grad(const Call& call) {
   return create_graph ? gradient : ops::detach(gradient);
 }
 
+/// An operator with the results `values` and `indices`.
+Operator selecting(const char* name, Names attributes, ops::Selection (*function)(const Call&)) {
+  return {.name = name,
+          .attributes = std::move(attributes),
+          .build =
+              [function](const Call& call) {
+                const auto [values, indices] = function(call);
+                return ir::Values{values, indices};
+              },
+          .results = {"values", "indices"}};
+}
+
+Value attention(const Call& call) {
+  ops::AttentionOptions options{.attn_mask = call.value_at("attn_mask"),
+                                .is_causal = call["is_causal"].flag(false),
+                                .enable_gqa = call["enable_gqa"].flag(false)};
+  if (call["scale"]) options.scale = call["scale"].real();
+  const double p = call["dropout_p"].real(0);
+  call["dropout_p"].check(p >= 0 && p <= 1, "'dropout_p' must be from 0 to 1, but is {}", p);
+  if (call.training() && p > 0)
+    options.dropout = [&](Value x) { return ops::dropout(call.generator(), x, p, true); };
+  return ops::scaled_dot_product_attention(call.tensor(0), call.tensor(1), call.tensor(2), options);
+}
+
 std::vector<Operator> make_functions() {
   // clang-format off
   std::vector<Operator> table{
@@ -175,6 +205,8 @@ std::vector<Operator> make_functions() {
       {"where", {3}, {}, [](const Call& c) { return ops::where(c.tensor(), c.argument(1), c.argument(2)); }},
       {"to", {1}, {"dtype"}, [](const Call& c) { return ops::to(c.tensor(), c["dtype"].dtype()); }},
       {"matmul", {2}, {}, [](const Call& c) { return ops::matmul(c.tensor(0), c.tensor(1)); }},
+      {"einsum", kOneOrMore, {"equation"}, [](const Call& c) { return ops::einsum(c["equation"].text(), c.tensors()); }},
+      unary("round", ops::round), unary("ceil", ops::ceil),
 
       binary("eq", ops::eq), binary("ne", ops::ne), binary("lt", ops::lt), binary("le", ops::le),
       binary("gt", ops::gt), binary("ge", ops::ge), binary("logical_and", ops::logical_and),
@@ -183,6 +215,8 @@ std::vector<Operator> make_functions() {
 
       unary("relu", ops::relu), unary("silu", ops::silu), unary("sigmoid", ops::sigmoid), unary("tanh", ops::tanh),
       unary("log_sigmoid", ops::log_sigmoid), unary("logsigmoid", ops::log_sigmoid),
+      unary("relu6", ops::relu6), unary("selu", ops::selu), unary("mish", ops::mish),
+      unary("hardsigmoid", ops::hardsigmoid), unary("hardswish", ops::hardswish),
       along_dim("softmax", ops::softmax), along_dim("log_softmax", ops::log_softmax),
       {"leaky_relu", {1}, {"negative_slope"}, [](const Call& c) { return ops::leaky_relu(c.tensor(), c["negative_slope"].real(0.01)); }},
       {"elu", {1}, {"alpha"}, [](const Call& c) { return ops::elu(c.tensor(), c["alpha"].real(1)); }},
@@ -210,6 +244,21 @@ std::vector<Operator> make_functions() {
          return ops::pad(c.tensor(), c["pad"].integers(), mode, c["value"].real(0)); }},
       {"interpolate", {1}, {"size", "scale_factor", "mode", "align_corners"}, interpolate},
       along_dim("unsqueeze", ops::unsqueeze), joining("cat", ops::cat), joining("stack", ops::stack),
+
+      {"gather", {2}, {"dim"}, [](const Call& c) { return ops::gather(c.tensor(0), c["dim"].integer(), c.tensor(1)); }},
+      {"index_select", {2}, {"dim"}, [](const Call& c) { return ops::index_select(c.tensor(0), c["dim"].integer(), c.tensor(1)); }},
+      {"scatter_add", {3}, {"dim"}, [](const Call& c) {
+         return ops::scatter_add(c.tensor(0), c["dim"].integer(), c.tensor(1), c.argument(2)); }},
+      {"one_hot", {1}, {"num_classes"}, [](const Call& c) { return ops::one_hot(c.tensor(), c["num_classes"].size()); }},
+      selecting("topk", {"k", "dim", "largest"}, [](const Call& c) {
+         return ops::topk(c.tensor(), c["k"].size(), c["dim"].integer(-1), c["largest"].flag(true)); }),
+      selecting("sort", {"dim", "descending"}, [](const Call& c) {
+         return ops::sort(c.tensor(), c["dim"].integer(-1), c["descending"].flag(false)); }),
+      along_dim("cumsum", ops::cumsum),
+      {"flip", {1}, {"dims"}, [](const Call& c) { return ops::flip(c.tensor(), c["dims"].integers()); }},
+      {"tril", {1}, {"diagonal"}, [](const Call& c) { return ops::tril(c.tensor(), c["diagonal"].integer(0)); }},
+      {"triu", {1}, {"diagonal"}, [](const Call& c) { return ops::triu(c.tensor(), c["diagonal"].integer(0)); }},
+      {"scaled_dot_product_attention", {3}, {"attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "training"}, attention},
 
       reduction("sum", ops::sum), reduction("mean", ops::mean), reduction("amax", ops::amax),
       reduction("amin", ops::amin), reduction("logsumexp", ops::logsumexp), reduction("argmax", ops::argmax),

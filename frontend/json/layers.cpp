@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "frontend/json/call.h"
+#include "frontend/ops/indexing.h"
+#include "frontend/ops/normalization.h"
 
 namespace gradplan::frontend {
 namespace {
@@ -120,15 +122,49 @@ Value batch_norm(const Call& call) {
   return result.output;
 }
 
-Value layer_norm(const Call& call) {
+Shape normalized_shape(const Call& call) {
   const Value x = call.tensor();
-  const Shape shape = call["normalized_shape"].integers_or({x.rank() > 0 ? x.shape().back() : 1}, 1);
-  return ops::layer_norm(x, shape, affine(call, "elementwise_affine", shape), eps(call));
+  return call["normalized_shape"].integers_or({x.rank() > 0 ? x.shape().back() : 1}, 1);
+}
+
+Value layer_norm(const Call& call) {
+  const Shape shape = normalized_shape(call);
+  return ops::layer_norm(call.tensor(), shape, affine(call, "elementwise_affine", shape), eps(call));
 }
 
 Value group_norm(const Call& call) {
   const ops::Affine weights = affine(call, "affine", {input_size(call, 1, "num_channels")});
   return ops::group_norm(call.tensor(), call["num_groups"].size(), weights, eps(call));
+}
+
+Value rms_norm(const Call& call) {
+  const Value x = call.tensor();
+  const Shape shape = normalized_shape(call);
+  const Value weight =
+      call["elementwise_affine"].flag(true) ? parameter(call, "weight", shape, {.a = 1}) : Value();
+  return ops::rms_norm(x, shape, weight, call["eps"] ? std::optional(call["eps"].real()) : std::nullopt);
+}
+
+Value embedding(const Call& call) {
+  const Field padding = call["padding_idx"];
+  Value weight;
+  if (call.tensor(1)) {
+    weight = given_weights(call, {"num_embeddings", "embedding_dim", "dtype"}).weight;
+  } else {
+    padding.check(
+        !padding,
+        "embedding: 'padding_idx' needs the weight in 'args', since that row would have to start at zero");
+    const TensorType type{call["dtype"] ? call["dtype"].dtype() : DType::f32,
+                          {call["num_embeddings"].size(), call["embedding_dim"].size()}};
+    call["dtype"].check(is_float(type.dtype), "embedding: the weight needs a float type, not {}",
+                        to_string(type.dtype));
+    weight = call.state("weight", type, StateRole::parameter, {Initializer::Kind::normal, 0, 1});
+  }
+  const int64_t rows = weight.rank() > 0 ? weight.shape()[0] : 1;
+  const int64_t row = padding.integer(0);
+  padding.check(row >= -rows && row < rows, "embedding: 'padding_idx' is {}, but there are {} rows", row,
+                rows);
+  return ops::embedding(weight, call.tensor(), padding ? (row + rows) % rows : -1);
 }
 
 std::vector<Operator> make_layers() {
@@ -139,6 +175,8 @@ std::vector<Operator> make_layers() {
        {"num_features", "eps", "momentum", "affine", "track_running_stats", "training"},
        batch_norm},
       {"layer_norm", {1}, {"normalized_shape", "eps", "elementwise_affine", "bias"}, layer_norm},
+      {"rms_norm", {1}, {"normalized_shape", "eps", "elementwise_affine"}, rms_norm},
+      {"embedding", {1, 2}, {"num_embeddings", "embedding_dim", "padding_idx", "dtype"}, embedding},
       {"group_norm", {1}, {"num_groups", "num_channels", "eps", "affine"}, group_norm}};
   for (const int64_t spatial : {2, 1, 3}) {  // In the order in which to suggest them.
     for (const bool transposed : {false, true}) {

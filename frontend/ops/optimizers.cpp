@@ -31,6 +31,10 @@ class Step {
   Step(StepState& state, const Optimizer& optimizer, DType dtype) : state_(state), optimizer_(optimizer) {
     lr_ =
         state.declare({optimizer.prefix + "lr", {dtype, {}}, StateRole::hyperparameter, {.a = optimizer.lr}});
+    if (optimizer.schedule) {
+      const Value taken = ir::convert(count_step() - 1.0, DType::f64);
+      lr_ = ir::convert(optimizer.schedule(ir::convert(lr_, DType::f64), taken), dtype);
+    }
     std::visit([&](const auto& rule) { prepare(rule); }, optimizer.rule);
   }
 
@@ -41,12 +45,13 @@ class Step {
   }
 
  private:
-  /// Advances the step counter, and gives this step's number, from 1.
+  /// Advances the step counter, once, and gives this step's number, from 1.
   Value count_step() {
+    if (number_) return number_;
     const std::string name = optimizer_.prefix + "optimizer.step";
-    const Value step = state_.declare({name, {DType::i64, {}}, StateRole::optimizer}) + 1.0;
-    state_.assign(name, step);
-    return step;
+    number_ = state_.declare({name, {DType::i64, {}}, StateRole::optimizer}) + 1.0;
+    state_.assign(name, number_);
+    return number_;
   }
 
   /// Advances a tensor that the optimizer keeps for a parameter, which starts as zeros.
@@ -108,6 +113,7 @@ class Step {
 
   StepState& state_;
   const Optimizer& optimizer_;
+  Value number_;
   Value lr_;
   Value gradient_share_;
   Value step_size_;

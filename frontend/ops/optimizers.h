@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "frontend/ops/schedules.h"
 #include "frontend/ops/step_state.h"
 
 /// torch.optim's update rules, right from the first step.
@@ -23,7 +24,8 @@ struct Adam {
 
 struct Optimizer {
   std::variant<Sgd, Adam> rule;
-  double lr = 1e-3;  ///< The first value of a hyperparameter.
+  double lr = 1e-3;   ///< The first value of a hyperparameter.
+  Schedule schedule;  ///< If set, makes each step's learning rate from that hyperparameter.
   double weight_decay = 0;
   /// Starts the names of its state: `lr`, `optimizer.step`, `optimizer.c1.weight.exp_avg` and so on.
   std::string prefix;

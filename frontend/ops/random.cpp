@@ -42,6 +42,11 @@ Value random_bits(Generator& generator, const Shape& shape, int draws) {
 
 }  // namespace
 
+Generator::Trip::Trip(Generator& generator, Value number, int64_t trips)
+    : generator_(generator), outer_(generator.trip_) {
+  generator.trip_ = outer_ ? outer_ * static_cast<double>(trips) + number : number;
+}
+
 Value Generator::draw(const char* name, const TensorType& type) {
   Checker(name, state_.builder())(is_float(type.dtype), "draws floats, not {}", to_string(type.dtype));
   if (draws_ == 0) {
@@ -49,7 +54,9 @@ Value Generator::draw(const char* name, const TensorType& type) {
     counter_ = state_.declare({"random.counter", {DType::i64, {}}, StateRole::counter});
     state_.count_calls("random.counter");
   }
-  return ir::convert(ir::random(seed_, counter_, draws_++, type.shape), type.dtype);
+  // The large odd factor keeps the seeds of one run's trips apart from those of runs with nearby seeds.
+  const Value seed = trip_ ? ops::add(seed_, trip_, int64_t{0x61C8864680B583EB}) : seed_;
+  return ir::convert(ir::random(seed, counter_, draws_++, type.shape), type.dtype);
 }
 
 Value Generator::rand(const TensorType& type) { return draw("rand", type); }

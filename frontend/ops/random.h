@@ -9,6 +9,19 @@ namespace gradplan::ops {
 /// it is a function of the state `random.seed` and `random.counter`, which counts the calls that draw.
 class Generator {
  public:
+  /// While it lives, draws are those of one trip of a loop, whose i64 `number` counts from 0 up to `trips`.
+  class Trip {
+   public:
+    Trip(Generator& generator, Value number, int64_t trips);
+    ~Trip() { generator_.trip_ = outer_; }
+    Trip(const Trip&) = delete;
+    Trip& operator=(const Trip&) = delete;
+
+   private:
+    Generator& generator_;
+    Value outer_;
+  };
+
   explicit Generator(StepState& state) : state_(state) {}
 
   /// Uniform in [0, 1), in steps of 2^-24.
@@ -23,6 +36,7 @@ class Generator {
   StepState& state_;
   ir::Value seed_;
   ir::Value counter_;
+  ir::Value trip_;  ///< Counts through all of the enclosing loops. Null outside any.
   int64_t draws_ = 0;
 };
 

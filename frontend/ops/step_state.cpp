@@ -40,6 +40,15 @@ void StepState::assign(const std::string& name, ir::Value value) {
   if (value->name.empty()) value->name = name + ".new";
   assigned.latest = value;
   assigned.assigned_at = builder_.location;
+  assigned.assignment = ++assignments_;
+}
+
+std::vector<std::string> StepState::assigned_since(size_t count) const {
+  std::vector<std::string> names;
+  for (const auto& [name, each] : slots_) {
+    if (each.assignment > count) names.push_back(name);
+  }
+  return names;
 }
 
 void StepState::count_calls(const std::string& name) {

@@ -24,6 +24,9 @@ class StepState {
   ir::Value initial(const std::string& name) { return slot(name).initial; }
   ir::Value latest(const std::string& name) { return slot(name).latest; }
   void assign(const std::string& name, ir::Value value);
+  /// A count, from which assigned_since() tells what has been assigned.
+  size_t assignments() const { return assignments_; }
+  std::vector<std::string> assigned_since(size_t count) const;
   /// Adds one to this integer at the end of the call.
   void count_calls(const std::string& name);
 
@@ -35,6 +38,7 @@ class StepState {
     ir::Value initial;
     ir::Value latest;
     Location assigned_at;
+    size_t assignment = 0;  ///< The count just after the last one.
     bool counts_calls = false;
   };
 
@@ -43,6 +47,7 @@ class StepState {
   ir::Module& module_;
   ir::Builder& builder_;
   std::map<std::string, Slot> slots_;
+  size_t assignments_ = 0;
 };
 
 }  // namespace gradplan::ops

@@ -27,6 +27,20 @@ def describe(inputs, graph, entries, **sections):
     return {"format": 1, "inputs": types, **sections, "graph": graph, "entries": entries}
 
 
+def take_step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+def split(module):
+    """The module's float32 state, after which it is turned to float64."""
+    state = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    module.double()
+    return state
+
+
 class Result(NamedTuple):
     outputs: dict[str, torch.Tensor]
     state: dict[str, torch.Tensor]

@@ -14,6 +14,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 INF, NAN = math.inf, math.nan
 GENERATOR = torch.Generator().manual_seed(0)
@@ -82,6 +83,12 @@ def joined(op, *tensors, **attributes):
 def constant(value, like=None, **attributes):
     graph = [{"name": "y", "op": "constant", "value": value, **attributes}]
     return Case(graph, {}, lambda _: torch.tensor(value) if like is None else like, order=0)
+
+
+def math_attention(*tensors, **options):
+    """The one of PyTorch's kernels that has a second derivative."""
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*tensors, **options)
 
 
 def ties():
@@ -338,6 +345,29 @@ LOSSES = {
     "dropout_off": function("dropout", normal(5), training=False),
     "dropout_all": first_order(function("dropout", normal(5), p=1.0)),
 }
+
+INDEXING = {
+    "embedding": layer("embedding", nn.Embedding, integers(5, 2, 7), num_embeddings=5, embedding_dim=3),
+    "embedding_padding": function("embedding", integers(4, 9), normal(4, 3), padding_idx=-1),
+    "gather": function("gather", normal(3, 5), integers(5, 2, 7), dim=-1, like=lambda x, i, dim: x.gather(dim, i)),
+    "index_select": function("index_select", normal(3, 5), integers(3, 4), dim=0, like=lambda x, i, dim: x.index_select(dim, i)),
+    "scatter_add": function("scatter_add", normal(3, 5), integers(3, 4, 5), normal(4, 5), dim=0, like=lambda x, i, y, dim: x.scatter_add(dim, i, y)),
+    "one_hot": function("one_hot", integers(4, 5), num_classes=6),
+    "topk": function("topk", normal(3, 7), k=2, like=lambda x, k: x.topk(k).values),
+    "sort_indices": Case([{"name": "s", "op": "sort", "dim": 0, "descending": True}, {"name": "y", "op": "neg", "args": ["s.indices"]}], {"x": normal(5, 2)}, lambda _, x: -x.argsort(0, True)),
+    "cumsum": function("cumsum", normal(3, 5), dim=1),
+    "flip": function("flip", normal(3, 5), dims=(0, -1)),
+    "tril": function("tril", normal(2, 3, 5), diagonal=1),
+    "triu": function("triu", normal(3, 5)),
+    "attention": function("scaled_dot_product_attention", normal(2, 4, 3, 5), normal(2, 2, 3, 5), normal(2, 2, 3, 2), is_causal=True, enable_gqa=True, like=math_attention),
+    "attention_masked": function("scaled_dot_product_attention", normal(3, 5), normal(4, 5), normal(4, 2), attn_mask=normal(3, 4), scale=0.3, like=math_attention),
+    "einsum": function("einsum", normal(2, 3, 5), normal(5, 4), equation="...ij,jk->k...i", like=lambda x, y, equation: torch.einsum(equation, x, y)),
+    "rms_norm": layer("rms_norm", nn.RMSNorm, normal(3, 5), normalized_shape=5, eps=0.1),
+    "bicubic": function("interpolate", normal(1, 2, 3, 5), size=(4, 3), mode="bicubic"),
+    **{op: function(op, normal(3, 5) * 4) for op in ["relu6", "selu", "mish", "hardswish"]},
+    "hardsigmoid": first_order(function("hardsigmoid", normal(3, 5) * 4, like=lambda x: F.relu6(x + 3) / 6)),
+    **{op: values_only(function(op, floats([-1.5, -0.5, 0.3, 2.5]))) for op in ["round", "ceil"]},
+}
 # fmt: on
 
-CASES = LINEAR | POOLING | NORMS | SHAPES | ACTIVATIONS | ARITHMETIC | TYPES | REDUCTIONS | LOSSES
+CASES = INDEXING | LINEAR | POOLING | NORMS | SHAPES | ACTIVATIONS | ARITHMETIC | TYPES | REDUCTIONS | LOSSES

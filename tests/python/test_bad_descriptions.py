@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501 (the tables have one case on a line)
 
+import json
 import re
 
 import pytest
@@ -166,12 +167,73 @@ UNUSED_NODES = [
     ('"mse_loss", "args": ["logits", "logits.bias"]', "must have the same shape"),
     ('"constant", "value": [[1, 2], [3]]', "must be equally long"),
     ('"constant", "value": 256, "dtype": "u8"', "256 is not a value of type u8"),
+    ('"embedding", "args": ["label"], "num_embeddings": 9, "embedding_dim": 2, "padding_idx": 0', "needs the weight in 'args'"),
+    ('"embedding", "args": ["label", "logits.weight"], "padding_idx": 10', "there are 10 rows"),
+    ('"einsum", "args": ["flat", "logits"], "equation": "bi,bo,c->io"', "does not fit 2 operand(s)"),
+    ('"einsum", "args": ["flat"], "equation": "bi->j"', "each letter of the result"),
     ('"grad", "args": ["logits", "flat"]', "needs a scalar to differentiate"),
     ('"grad", "args": ["loss", "image"]', "u8[4,6,6], which is not a float"),
     ('"grad", "args": ["gain", "flat"]', "does not depend on"),
 ]
 # fmt: on
 EDITS += [('"neg"', node, 16, "extra", cause) for node, cause in UNUSED_NODES]
+
+BLOCKS = """{
+  "format": 1,
+  "inputs": {"rows": "f32[5,4,3]", "start": "f32[4,3]"},
+  "blocks": {
+    "snap": {"inputs": ["x"], "graph": [{"op": "round"}],
+             "backward": {"inputs": ["dy"], "graph": [{"name": "dx", "op": "mul", "args": ["dy", "x"]}],
+                          "outputs": ["dx"]}},
+    "cell": {"inputs": ["h", "row"], "sizes": {"width": null},
+             "graph": [{"name": "mix", "op": "linear", "args": ["h"], "out_features": "width"},
+                       {"op": "snap"},
+                       {"name": "next", "op": "add", "args": ["mix", "row"]}]},
+    "idle": {"inputs": ["z"], "graph": [{"op": "tanh"}]}
+  },
+  "graph": [
+    {"name": "once", "op": "cell", "args": ["start", "start"], "width": 3},
+    {"name": "rnn", "op": "scan", "block": "cell", "args": ["once", "rows"],
+     "carry": "h", "over": ["row"], "width": 3},
+    {"name": "loss", "op": "sum"}
+  ],
+  "entries": {"train": {"minimize": "loss", "optimizer": {"type": "sgd",
+              "schedule": {"type": "cosine", "T_max": 9}}}}
+}
+"""
+# fmt: off
+BLOCK_EDITS = [
+    ('"op": "cell"', '"op": "cells"', 15, "once", "unknown operator 'cells'; did you mean 'cell'?"),
+    ('"block": "cell"', '"block": "sell"', 16, "rnn", "unknown block 'sell'; did you mean 'cell'?"),
+    ('"block": "cell", "args": ["once", "rows"],\n     "carry": "h", "over": ["row"], "width": 3', '"steps": 2', 16, "rnn", "'block' is missing"),
+    ('{"op": "snap"}', '{"op": "cell"}', 10, "blocks.cell.graph[1] (cell)", "unknown operator 'cell'"),
+    ('"tanh"', '"tahn"', 12, "blocks.idle.graph[0] (tahn)", "did you mean 'tanh'?"),
+    ('"idle"', '"relu"', 12, "blocks.relu", "already that of an operator"),
+    ('"backward"', '"backwards"', 6, "blocks.snap", "did you mean 'backward'?"),
+    ('{"width": null}', '{"steps": 1}', 8, "blocks.cell", "cannot name a block's size"),
+    ('"start"], "width": 3', '"start"]', 15, "once", "'width' is missing"),
+    ('"start"], "width": 3', '"start"], "widht": 3', 15, "once", "did you mean 'width'?"),
+    ('["start", "start"]', '["start"]', 15, "once", "cell takes 2 arguments, but has 1"),
+    ('["mix", "row"]', '["mix", "rows"]', 11, "once.next", "'rows' is outside the block; pass it as an argument"),
+    ('["mix", "row"]', '["mixx", "row"]', 11, "once.next", "did you mean 'mix'?"),
+    ('"start"], "width": 3', '"start"], "width": 2', 11, "once.next", "do not broadcast"),
+    ('{"name": "loss"', '{"name": "once.mix", "op": "linear", "out_features": 3}, {"name": "loss"', 9, "once.mix", "also used outside it"),
+    ('["dy"], "graph"', '["dy", "dz"], "graph"', 6, "once.graph[1] (snap)", "for the gradient of each of the block's 1 output(s)"),
+    ('"outputs": ["dx"]', '"outputs": []', 7, "once.graph[1] (snap)", "needs a gradient or null for each"),
+    ('"op": "mul", "args": ["dy", "x"]', '"op": "sum"', 7, "once.graph[1] (snap)", "'dx' is f32[], so it cannot be the gradient of input 1"),
+    ('{"op": "round"}', '{"op": "layer_norm"}', 6, "once.graph[1] (snap)", "cannot own state, such as 'once.1.0.weight'"),
+    ('"carry": "h"', '"carry": "hh"', 17, "rnn", "unknown input 'hh'; did you mean 'h'?"),
+    ('"carry": "h"', '"carry": "row"', 17, "rnn", "the input 'row' is listed twice"),
+    ('"carry": "h"', '"carry": "h", "steps": 4', 17, "rnn", "needs a row for each of 4 steps, but is f32[5,4,3]"),
+    ('"over": ["row"], ', "", 16, "rnn", "scan needs 'over' or 'steps'"),
+    ('"over": ["row"]', '"steps": 2', 17, "rnn", "the input 'h' is f32[4,3], but output 1, its next value, is f32[5,4,3]"),
+    ('{"op": "snap"}', '{"op": "batch_norm"}', 16, "rnn", "a block in a scan cannot update state"),
+    ('"cosine"', '"cosin"', 21, OPTIMIZER, "unknown schedule 'cosin'; did you mean 'cosine'?"),
+    ('"T_max"', '"t_max"', 21, OPTIMIZER, "did you mean 'T_max'?"),
+    ('"T_max": 9', '"T_max": 9, "eta_min": -1', 21, OPTIMIZER, "'eta_min' must be finite and not negative"),
+    ('"cosine", "T_max": 9', '"sequential", "schedules": [{"type": "linear"}], "milestones": [3]', 21, OPTIMIZER, "the first step of each schedule"),
+]
+# fmt: on
 
 
 def complaint(directory, text, *options):
@@ -183,10 +245,15 @@ def complaint(directory, text, *options):
     return message
 
 
-@pytest.mark.parametrize(("old", "new", "line", "node", "cause"), EDITS, ids=[edit[-1] for edit in EDITS])
-def test_fault_is_located_and_explained(old, new, line, node, cause, tmp_path):
-    assert GOOD.count(old) == 1
-    message = complaint(tmp_path, GOOD.replace(old, new))
+FAULTS = [(GOOD, *edit) for edit in EDITS] + [(BLOCKS, *edit) for edit in BLOCK_EDITS]
+
+
+@pytest.mark.parametrize(
+    ("good", "old", "new", "line", "node", "cause"), FAULTS, ids=[fault[-1] for fault in FAULTS]
+)
+def test_fault_is_located_and_explained(good, old, new, line, node, cause, tmp_path):
+    assert good.count(old) == 1
+    message = complaint(tmp_path, good.replace(old, new))
     assert f"error: model.json:{line}: " + (f"node '{node}': " if node else "") in message
     assert cause in message
 
@@ -196,6 +263,13 @@ def test_other_documents_are_refused(text, cause, tmp_path):
     message = complaint(tmp_path, text)
     assert "model.json:1: " in message
     assert cause in message
+
+
+def test_blocks_that_expand_without_end_are_refused(tmp_path):
+    blocks = {"b0": {"inputs": ["x"], "graph": [{"op": "detach"}]}}
+    blocks |= {f"b{n + 1}": {"inputs": ["x"], "graph": [{"op": f"b{n}"}] * 8} for n in range(12)}
+    model = {"format": 1, "inputs": {"x": "u8"}, "blocks": blocks, "graph": [{"op": "b12"}]}
+    assert "the blocks expand to more than" in complaint(tmp_path, json.dumps(model))
 
 
 def test_lines_are_counted_through_a_byte_order_mark_comments_and_crlf(tmp_path):

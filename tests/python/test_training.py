@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim import lr_scheduler
 
-from backends import BACKENDS, Model, describe
+from backends import BACKENDS, Model, describe, split, take_step
 from programs import ROOT
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
@@ -32,20 +33,6 @@ def seed():
 
 def make_optimizer(settings, parameters):
     return OPTIMIZER_TYPES[settings["type"]](parameters, **{k: v for k, v in settings.items() if k != "type"})
-
-
-def take_step(optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    return loss
-
-
-def split(module):
-    """The module's float32 state, after which it is turned to float64."""
-    state = {name: tensor.clone() for name, tensor in module.state_dict().items()}
-    module.double()
-    return state
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -77,6 +64,70 @@ def test_optimizer_matches_pytorch_from_the_first_step_and_after_a_restart(name,
         }
         model.assert_matches(outputs, {"loss": loss})
         model.assert_matches(state, layers.state_dict() | kept)
+
+
+SCHEDULER_TYPES = {
+    "step": lr_scheduler.StepLR,
+    "multi_step": lr_scheduler.MultiStepLR,
+    "exponential": lr_scheduler.ExponentialLR,
+    "constant": lr_scheduler.ConstantLR,
+    "linear": lr_scheduler.LinearLR,
+    "polynomial": lr_scheduler.PolynomialLR,
+    "cosine": lr_scheduler.CosineAnnealingLR,
+}
+SCHEDULES = [
+    {"type": "step", "step_size": 3},
+    {"type": "multi_step", "milestones": [2, 5, 5], "gamma": 0.5},
+    {"type": "exponential", "gamma": 0.8},
+    {"type": "constant"},
+    {"type": "linear", "end_factor": 0.5},
+    {"type": "polynomial", "power": 2},
+    {"type": "cosine", "T_max": 5, "eta_min": 0.1},
+    {
+        "type": "sequential",
+        "schedules": [
+            {"type": "linear", "start_factor": 0.1, "total_iters": 3},
+            {"type": "cosine", "T_max": 4},
+        ],
+        "milestones": [3],
+    },
+]
+
+
+def make_scheduler(settings, optimizer):
+    if settings["type"] == "sequential":
+        parts = [make_scheduler(part, optimizer) for part in settings["schedules"]]
+        return lr_scheduler.SequentialLR(optimizer, parts, settings["milestones"])
+    return SCHEDULER_TYPES[settings["type"]](optimizer, **{k: v for k, v in settings.items() if k != "type"})
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule["type"])
+def test_schedule_scales_the_set_rate_and_goes_on_after_a_restart(schedule, backend, tmp_path):
+    # Each step moves the next element of `w` by its learning rate.
+    graph = [
+        {"name": "is_fresh", "op": "eq", "args": ["turn", "places"]},
+        {"op": "mul", "args": ["w", "is_fresh"]},
+        {"name": "loss", "op": "sum"},
+        {"name": "next_turn", "op": "add", "args": ["turn", 1]},
+    ]
+    inputs = {"places": torch.arange(8)}
+    train = {
+        "minimize": "loss",
+        "optimizer": {"type": "sgd", "schedule": schedule},
+        "updates": {"turn": "next_turn"},
+    }
+    sections = {"parameters": {"w": "f32[8]"}, "buffers": {"turn": "i64"}}
+    model = Model(backend, tmp_path, describe(inputs, graph, {"train": train}, **sections))
+    state = model(inputs, steps=2, settings={"lr": 0.5}).state
+    state = model(inputs, state, steps=6, settings={"lr": 0.5}).state
+
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    scheduler, rates = make_scheduler(schedule, optimizer), []
+    for _ in range(8):
+        rates += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    model.assert_matches(state, {"w": -torch.tensor(rates, dtype=torch.float64)})
 
 
 def test_parameters_without_a_gradient_escape_weight_decay(backend, tmp_path):
