@@ -21,6 +21,7 @@ gradplan_library(gp_ops
   rearranging.cpp
   reductions.cpp
   resampling.cpp
+  schedules.cpp
   shapes.cpp
   sorting.cpp
   step_state.cpp
