@@ -79,7 +79,7 @@ class Eager:
 
 def compile_plans(arch: str, threads: int, folder: Path) -> dict[str, Plan]:
     generator = np.random.default_rng(0)
-    arrays = {
+    arrays: dict[str, np.typing.NDArray[np.generic]] = {
         "image": generator.integers(256, size=(BATCH, 28, 28), dtype=np.uint8),
         "label": generator.integers(10, size=BATCH, dtype=np.uint8),
         "a": generator.standard_normal((SIDE, SIDE), dtype=np.float32),

@@ -11,3 +11,11 @@ def pytest_runtest_setup(item):
         if os.environ.get("CI"):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plan_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache, and lets them share their plans."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADPLAN_CACHE_DIR", str(tmp_path_factory.mktemp("plans")))
+        yield

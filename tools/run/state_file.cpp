@@ -84,13 +84,20 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
   const Names names = file.names();
   std::set<std::string> unused(names.begin(), names.end());
   Names missing;
+  Names kept;
   Names fresh_optimizer_state;
   bool has_optimizer_state = false;
   for (const auto& [variable, strides, initial] : instance.plan().state) {
     if (!is_saved(variable)) continue;
     const auto found = file.tensors.find(name_in_file(file, variable.name));
     if (found == file.tensors.end()) {
-      if (!may_start_fresh(variable)) missing.push_back(variable.name);
+      // PyTorch's state_dict leaves out some tensors that a model reads, such as buffers that are not
+      // persistent.
+      if (variable.role == StateRole::buffer && !initial.view.empty()) {
+        kept.push_back(variable.name);
+      } else if (!may_start_fresh(variable)) {
+        missing.push_back(variable.name);
+      }
       if (variable.role != StateRole::optimizer) continue;
       fresh_optimizer_state.push_back(variable.name);
       // What a plan was saved with belongs to other weights.
@@ -111,6 +118,7 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
                first_few(missing), did_you_mean(missing[0], extra));
     note(fmt::format("initialised {}, which '{}' lacks", first_few(missing), file.path));
   }
+  if (!kept.empty()) note(fmt::format("kept the plan's {}, which '{}' lacks", first_few(kept), file.path));
   if (has_optimizer_state && !fresh_optimizer_state.empty()) {
     note(fmt::format("'{}' has only part of the optimizer's state; starting fresh: {}", file.path,
                      first_few(fresh_optimizer_state)));

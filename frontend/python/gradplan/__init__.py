@@ -1,3 +1,8 @@
 """gradplan: an ahead-of-time compiler for whole training steps."""
 
+from ._compile import compile, compile_function
+from ._errors import BudgetError, CaptureError, DataError, Error
+from ._step import Step, save
+
+__all__ = ["BudgetError", "CaptureError", "DataError", "Error", "Step", "compile", "compile_function", "save"]
 __version__ = "0.1.0"

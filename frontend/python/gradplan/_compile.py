@@ -1,0 +1,82 @@
+"""The two ways to make a step."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
+
+from torch import Tensor, nn
+
+from ._options import Keywords, resolve
+from ._program import Modules, Optimizers, Program, listed_optimizers, named_modules, signature_of
+from ._step import Step
+from ._training import training_program
+
+
+def _are_keywords(example: Mapping[Any, Any], signature: inspect.Signature | None) -> bool:
+    try:
+        return signature is not None and signature.bind(**example) is not None
+    except TypeError:
+        return False
+
+
+def _make_step(
+    program: Program, example: Any, example_kwargs: Mapping[str, Any] | None, keywords: Keywords
+) -> Step:
+    kwargs = dict(example_kwargs or {})
+    if isinstance(example, list) or type(example) is tuple:
+        args = tuple(example)
+    elif isinstance(example, Mapping) and _are_keywords(example, program.signature(0, example)):
+        args, kwargs = (), {**example, **kwargs}
+    else:
+        args = (example,)
+    tensors = [*program.tensors()] or [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    return Step(program, args, kwargs, resolve(keywords, any(tensor.is_cuda for tensor in tensors)))
+
+
+def compile(
+    module: nn.Module,
+    example_inputs: Any = (),
+    *,
+    optimizer: Optimizers | None = None,
+    loss: Callable[..., Any] | None = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[Keywords],
+) -> Step:
+    """Compiles the training step of a module: forward, backward and, with an optimizer, the update.
+
+    `module(*example_inputs)` returns a scalar loss, or a tuple or dict led by one. Otherwise `loss` derives
+    it from the module's outputs and the last inputs. Without an optimizer, a call adds to each `.grad`.
+
+    Compiling runs no step and changes no value. docs/python.md describes the options.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"compile takes an nn.Module, not {type(module).__name__}; see compile_function")
+    if loss is not None and (not callable(loss) or isinstance(loss, type)):
+        raise TypeError(f"loss must be a function or a criterion, such as nn.MSELoss(), not {loss!r}")
+    program = training_program(module, listed_optimizers(optimizer, "optimizer"), loss)
+    return _make_step(program, example_inputs, example_kwargs, options)
+
+
+def compile_function(
+    fn: Callable[..., Any],
+    example_inputs: Any = (),
+    *,
+    modules: Modules | None = None,
+    optimizers: Optimizers | None = None,
+    example_kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[Keywords],
+) -> Step:
+    """Compiles any function of tensors, such as an evaluation or a whole hand-written training step.
+
+    `modules` and `optimizers` are those that `fn` uses. The keys of a dict of modules prefix the state names.
+    A call returns what `fn` returns.
+    """
+    if not callable(fn):
+        raise TypeError(f"compile_function takes a function, not {type(fn).__name__}")
+    if modules is None and isinstance(owner := getattr(fn, "__self__", fn), nn.Module):
+        modules = owner
+    signature = signature_of(fn)
+    program = Program(
+        fn, named_modules(modules), listed_optimizers(optimizers, "optimizers"), lambda *_: signature
+    )
+    return _make_step(program, example_inputs, example_kwargs, options)

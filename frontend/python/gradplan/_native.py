@@ -1,0 +1,200 @@
+"""The compiler and the runtime, through the C interface in frontend/python/native/api.h.
+
+ctypes releases the GIL for every call.
+"""
+
+import ctypes
+import json
+import os
+import weakref
+from array import array
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ._caller import find_caller
+from ._errors import BudgetError, CaptureError, DataError, Error
+
+StrPath = str | os.PathLike[str]
+
+_FILE_NAME = "libgradplan_python.so"
+_OUT = POINTER(c_void_p)
+_FALLIBLE: dict[str, list[Any]] = {
+    "describe_host": [],
+    "operators": [],
+    "resolve_arch": [c_bool, c_char_p],
+    "parse_bytes": [c_char_p, POINTER(c_int64)],
+    "compile": [c_char_p, c_bool, c_char_p, c_int64, c_int64, c_void_p, _OUT, POINTER(c_int64)],
+    "plan_load": [c_char_p, _OUT],
+    "plan_save": [c_void_p, c_char_p, c_void_p],
+    "plan_report": [c_void_p],
+    "runner_create": [c_void_p, _OUT],
+    "runner_run": [c_void_p, c_void_p, c_int32],
+    "arena_allocate": [c_int64, _OUT, _OUT],
+}
+_USER_ERROR, _DATA_ERROR, _BUDGET_ERROR, _OUT_OF_MEMORY = 1, 2, 3, 4
+
+
+def _library_path() -> Path:
+    """A wheel holds the library. A checkout has it in its build folder."""
+    package = Path(__file__).resolve().parent
+    if (package / _FILE_NAME).exists():
+        return package / _FILE_NAME
+    build = os.environ.get("GRADPLAN_BUILD_DIR") or package.parents[2] / "build"
+    return Path(build).resolve() / "lib" / _FILE_NAME
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(_library_path()))
+    except OSError as error:
+        raise Error(f"cannot load gradplan's compiler: {error}. In a checkout, run tools/setup") from None
+    library.gradplan_text.restype = c_char_p
+    for name, arguments in _FALLIBLE.items():
+        getattr(library, f"gradplan_{name}").argtypes = arguments
+    for kind in ("plan", "runner", "arena"):
+        free = getattr(library, f"gradplan_{kind}_free")
+        free.argtypes, free.restype = [c_void_p], None
+    return library
+
+
+def _text() -> str:
+    return str(_library().gradplan_text().decode(errors="replace"))
+
+
+def _check(outcome: int, user_error: type[Exception] = Error) -> None:
+    if outcome == _USER_ERROR:
+        raise user_error(_text())
+    if outcome == _DATA_ERROR:
+        raise DataError(_text())
+    if outcome == _OUT_OF_MEMORY:
+        raise MemoryError("gradplan ran out of memory")
+    if outcome:
+        raise Error(f"internal error: {_text()}\nThis is a bug in gradplan; please report it.")
+
+
+def _c_string(text: StrPath) -> bytes:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise ValueError(f"{text!r} holds a null character")
+    return encoded
+
+
+class _Owner:
+    """Frees a native object with itself, but not at exit, when another thread may still be using it."""
+
+    def __init__(self, handle: c_void_p, free: Any) -> None:
+        self._handle = handle
+        weakref.finalize(self, free, handle).atexit = False
+
+
+class Host(NamedTuple):
+    identity: str  # differs between any two builds of the compiler
+    cores: int
+
+
+def describe_host() -> Host:
+    _check(_library().gradplan_describe_host())
+    identity, cores = _text().split()
+    return Host(identity, int(cores))
+
+
+@cache
+def operators() -> frozenset[str]:
+    """The ATen operators that the compiler reads, such as "aten.relu.default"."""
+    _check(_library().gradplan_operators())
+    return frozenset(_text().split())
+
+
+def resolve_arch(target: str, arch: str) -> str:
+    """Checks an arch. An empty one stands for the default."""
+    _check(_library().gradplan_resolve_arch(target == "cuda", _c_string(arch)))
+    return _text()
+
+
+def parse_bytes(text: str) -> int:
+    count = c_int64()
+    _check(_library().gradplan_parse_bytes(_c_string(text), byref(count)), ValueError)
+    return count.value
+
+
+class Settings(NamedTuple):
+    """All that the compiler is told besides the trace."""
+
+    target: Literal["cpu", "cuda"]
+    arch: str
+    max_threads: int
+    memory_budget: int | None
+    layouts: tuple[int, ...] = ()  # each state slot's axes from the outermost in; none if all are row-major
+
+
+class Plan(_Owner):
+    def __init__(self, handle: c_void_p) -> None:
+        super().__init__(handle, _library().gradplan_plan_free)
+
+    @staticmethod
+    def compile(trace: bytes, settings: Settings) -> "Plan":
+        target, arch, max_threads, budget, layouts = settings
+        handle, minimum = c_void_p(), c_int64()
+        outcome = _library().gradplan_compile(
+            trace,
+            target == "cuda",
+            _c_string(arch),
+            max_threads,
+            -1 if budget is None else budget,
+            (c_int64 * len(layouts))(*layouts) if layouts else None,
+            byref(handle),
+            byref(minimum),
+        )
+        if outcome == _BUDGET_ERROR:
+            raise BudgetError(f"{find_caller()}: {_text()}", minimum.value)
+        _check(outcome, CaptureError)
+        return Plan(handle)
+
+    @staticmethod
+    def load(path: StrPath) -> "Plan":
+        handle = c_void_p()
+        _check(_library().gradplan_plan_load(_c_string(path), byref(handle)))
+        return Plan(handle)
+
+    def save(self, path: StrPath, values: Sequence[int] = ()) -> None:
+        """Writes atomically. `values` has the address of each state slot's row-major first value, or 0."""
+        table = (c_void_p * len(values))(*values) if values else None
+        _check(_library().gradplan_plan_save(self._handle, _c_string(path), table))
+
+    def report(self) -> dict[str, Any]:
+        _check(_library().gradplan_plan_report(self._handle))
+        return dict(json.loads(_text()))
+
+
+class Runner(_Owner):
+    """Runs a CPU plan's one entry. One thread at a time may use it."""
+
+    def __init__(self, plan: Plan) -> None:
+        handle = c_void_p()
+        _check(_library().gradplan_runner_create(plan._handle, byref(handle)))
+        super().__init__(handle, _library().gradplan_runner_free)
+        self._run = _library().gradplan_runner_run
+        self.arena_bytes: int = plan.report()["arena_bytes"]
+
+    def run(self, addresses: "array[int]", threads: int) -> None:
+        """Takes the address of the arena, then of each state slot, input and output.
+
+        The first becomes 0 once the step is done. That tells the truth even after a KeyboardInterrupt.
+        """
+        if outcome := self._run(self._handle, addresses.buffer_info()[0], threads):
+            _check(outcome)
+
+
+class Block(_Owner):
+    """Memory that is aligned for an arena."""
+
+    def __init__(self, size: int) -> None:
+        handle, address = c_void_p(), c_void_p()
+        _check(_library().gradplan_arena_allocate(size, byref(handle), byref(address)))
+        super().__init__(handle, _library().gradplan_arena_free)
+        self.address = address.value or 0
+        self.size = size

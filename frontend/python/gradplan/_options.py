@@ -1,0 +1,90 @@
+"""The keywords that `compile` and `compile_function` share."""
+
+import difflib
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import torch
+
+from . import _native
+from ._caller import find_caller
+from ._errors import Error
+
+_MAX_THREADS = 4096
+_DEFAULT_MAX_PLANS = 32
+
+
+class Keywords(TypedDict, total=False):
+    """docs/python.md describes each. None means the default."""
+
+    target: str | torch.device | None
+    arch: str | None
+    memory_budget: int | str | None
+    precision: str | None
+    streams: int | None
+    replicas: int | None
+    max_threads: int | None
+    max_plans: int | None
+    replace: Mapping[Callable[..., Any], Callable[..., Any]] | None
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: _native.Settings
+    max_plans: int
+    replace: Mapping[Callable[..., Any], Callable[..., Any]] | None
+
+
+def _count(keywords: Mapping[str, Any], name: str, default: int, highest: int | None = None) -> int:
+    value = keywords.get(name)
+    if value is None:
+        return default
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < 1 or (highest is not None and int(value) > highest):
+        raise ValueError(f"{name} must be {f'from 1 to {highest}' if highest else 'positive'}, not {value}")
+    return int(value)
+
+
+def _budget(value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return _native.parse_bytes(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"memory_budget must be bytes or text such as '2GiB', not {value!r}")
+    if not 0 <= float(value) < 2**63:
+        raise ValueError(f"memory_budget must be from 0 to 2^63 bytes, not {value}")
+    return int(value) if isinstance(value, numbers.Integral) else int(float(value))
+
+
+def _settings(keywords: Keywords, lives_on_cuda: bool) -> _native.Settings:
+    target, arch = keywords.get("target"), keywords.get("arch") or ""
+    if target is None:
+        target = "cuda" if (arch.startswith("sm_") if arch else lives_on_cuda) else "cpu"
+    max_threads = _count(keywords, "max_threads", _native.describe_host().cores, _MAX_THREADS)
+    budget = _budget(keywords.get("memory_budget"))
+    match str(target).partition(":")[0]:
+        case "cpu":
+            return _native.Settings("cpu", _native.resolve_arch("cpu", arch), max_threads, budget)
+        case "cuda":
+            return _native.Settings("cuda", _native.resolve_arch("cuda", arch), 1, budget)
+    raise ValueError(f"target must be 'cpu' or 'cuda', not {target!r}")
+
+
+def resolve(keywords: Keywords, lives_on_cuda: bool) -> Options:
+    for name in keywords.keys() - Keywords.__annotations__.keys():
+        similar = difflib.get_close_matches(name, Keywords.__annotations__, n=1)
+        raise TypeError(f"unknown keyword '{name}'" + (f"; did you mean '{similar[0]}'?" if similar else ""))
+    if (precision := keywords.get("precision")) not in (None, "f32"):
+        raise Error(f"{find_caller()}: precision={precision!r} is not supported; the only precision is 'f32'")
+    if (replicas := _count(keywords, "replicas", 1)) > 1:
+        raise Error(f"{find_caller()}: replicas={replicas} is not supported; a plan runs on one device")
+    _count(keywords, "streams", 1)  # an upper bound, which a plan's one stream always meets
+    return Options(
+        _settings(keywords, lives_on_cuda),
+        _count(keywords, "max_plans", _DEFAULT_MAX_PLANS),
+        keywords.get("replace"),
+    )

@@ -1,0 +1,76 @@
+"""What a step is compiled from: a function, with the modules and optimizers that it uses."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+Modules = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
+
+
+@dataclass(frozen=True)
+class Program:
+    function: Callable[..., Any]
+    modules: Mapping[str, nn.Module]
+    optimizers: Sequence[Optimizer] | Mapping[str, Optimizer]
+    signature: Callable[[int, Mapping[str, Any]], inspect.Signature | None]
+    """Names the inputs of a call with so many positional arguments and these keywords."""
+    first_output: str | None = None
+
+    def each_optimizer(self) -> Sequence[Optimizer]:
+        return list(self.optimizers.values()) if isinstance(self.optimizers, Mapping) else self.optimizers
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self.parameters()
+        for module in self.modules.values():
+            yield from module.buffers()
+
+    def parameters(self) -> Iterator[Tensor]:
+        for module in self.modules.values():
+            yield from module.parameters()
+        for optimizer in self.each_optimizer():
+            for group in optimizer.param_groups:
+                yield from group["params"]
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
+    """That of a module is its `forward`'s. Compiled functions may have none."""
+    while isinstance(function, nn.DataParallel):
+        function = function.module
+    try:
+        return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    except ValueError:
+        return None
+
+
+def _check_each(items: Any, kind: type, keyword: str) -> None:
+    named = items.items() if isinstance(items, Mapping) else (("", item) for item in items)
+    for name, item in named:
+        if not isinstance(name, str):
+            raise TypeError(f"the keys of {keyword} must be text, not {name!r}")
+        if not isinstance(item, kind):
+            raise TypeError(f"{keyword} takes {kind.__name__} objects, not {type(item).__name__}")
+
+
+def named_modules(modules: Modules | None) -> dict[str, nn.Module]:
+    """One module keeps its own state names. Those of a list get their position in front."""
+    if modules is None:
+        return {}
+    if not isinstance(modules, Mapping):
+        listed = list(modules) if isinstance(modules, Sequence) else [modules]
+        modules = {"": listed[0]} if len(listed) == 1 else {str(i): each for i, each in enumerate(listed)}
+    _check_each(modules, nn.Module, "modules")
+    return dict(modules)
+
+
+def listed_optimizers(optimizers: Optimizers | None, keyword: str) -> list[Optimizer] | dict[str, Optimizer]:
+    if optimizers is None:
+        return []
+    if not isinstance(optimizers, Mapping | Sequence):
+        optimizers = [optimizers]
+    _check_each(optimizers, Optimizer, keyword)
+    return dict(optimizers) if isinstance(optimizers, Mapping) else list(optimizers)

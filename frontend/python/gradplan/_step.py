@@ -1,0 +1,126 @@
+"""A compiled step: its retained plans, and the choice among them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+
+from . import _saving
+from ._arena import Arena
+from ._caller import find_caller
+from ._capture import Call, capture
+from ._errors import CaptureError
+from ._executable import ENTRY, Executable
+from ._native import StrPath
+from ._options import Options
+from ._program import Program
+
+
+class _Unclaimed(NamedTuple):
+    """A plan's first call has found state, such as a closure's, that another step's arena may serve."""
+
+    executable: Executable
+    state: list[Tensor]
+
+
+class Step:
+    """What `compile` and `compile_function` return. Call it as the module or function would be called."""
+
+    def __init__(
+        self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
+    ) -> None:
+        self._program = program
+        self._options = options
+        self._example = (args, kwargs)
+        self._arena = Arena()
+        self._executables: list[Executable] = []  # the latest to run comes first
+        self._arena.claim(program.tensors())
+        self._arena.exclusively(self._executable_for, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        while isinstance(result := self._arena.exclusively(self._run, args, kwargs), _Unclaimed):
+            self._arena.claim(result.state)
+            result.executable.is_claimed = True
+        return result
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `gradplan inspect --json` would print about the saved step."""
+        return self._arena.exclusively(self._report)
+
+    def save(self, path: StrPath) -> None:
+        """Writes the plan for the example inputs as the entry `train`. It starts from the current state."""
+        save(path, {ENTRY: self})
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a compiled step cannot be pickled or copied. Compile the copied module, or use save()"
+        )
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        executable, call = self._executable_for(args, kwargs)
+        if not executable.is_claimed:
+            return _Unclaimed(executable, executable.captured.bind(call).state)
+        return executable(call, self._arena)
+
+    def _executable_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Executable, Call]:
+        call = Call(args, kwargs)
+        executables = self._executables
+        for index, executable in enumerate(executables):
+            if executable.captured.mismatch(call) is None:
+                if index:
+                    executables.insert(0, executables.pop(index))
+                return executable, call
+        self._check_limit(call)
+        program = self._program
+        captured = capture(
+            program.function,
+            call,
+            modules=program.modules,
+            optimizers=program.optimizers,
+            signature=program.signature(len(args), kwargs),
+            replace=self._options.replace,
+            first_output=program.first_output,
+        )
+        executables.insert(0, Executable(captured, self._options.settings))
+        return executables[0], call
+
+    def _check_limit(self, call: Call) -> None:
+        count = len(self._executables)
+        if count < self._options.max_plans:
+            return
+        ((change, _),) = Counter(each.captured.mismatch(call) for each in self._executables).most_common(1)
+        raise CaptureError(
+            f"{find_caller()}: the step has {count} plan{'s' * (count > 1)} already, and this would need "
+            f"another: {change}. Pass a number that keeps changing as a float argument or a tensor, pad "
+            "inputs to a few shapes, or raise max_plans"
+        )
+
+    def _report(self) -> dict[str, Any]:
+        executable, call = self._executable_for(*self._example)
+        report = executable.plan.report()
+        report["hyperparameters"] |= executable.captured.hyperparameters(call)
+        return report
+
+    def _entry(self) -> _saving.Entry:
+        """For the example inputs, as the modules are now."""
+        executable, call = self._executable_for(*self._example)
+        captured = executable.captured
+        return _saving.Entry(captured, captured.bind(call).state, self._options.settings)
+
+
+def save(path: StrPath, steps: Mapping[str, Step]) -> None:
+    """Writes the steps as the entries of one plan, which starts from the current state."""
+    if not isinstance(steps, Mapping) or not steps:
+        raise TypeError("save takes a path and a dict of steps by entry name, such as {'train': step}")
+    for name, step in steps.items():
+        if not isinstance(name, str) or not name or not isinstance(step, Step):
+            raise TypeError(f"save takes steps by entry name, not {name!r}: {type(step).__name__}")
+    entries = {name: step._arena.exclusively(step._entry) for name, step in steps.items()}
+    joined = _saving.join(entries)
+    # No call may change the state while it is written.
+    arena = Arena()
+    arena.claim(joined.tensors.values())
+    arena.exclusively(joined.write, path)
+    _saving.warn_of_schedulers(each for step in steps.values() for each in step._program.each_optimizer())

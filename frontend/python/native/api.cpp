@@ -1,0 +1,174 @@
+#include "frontend/python/native/api.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <new>
+
+#include "codegen/compile.h"
+#include "frontend/aten/trace.h"
+#include "frontend/python/native/identity.h"
+#include "frontend/python/native/runner.h"
+#include "passes/pipeline.h"
+#include "runtime/base/pages.h"
+#include "runtime/base/units.h"
+#include "runtime/cpu/cores.h"
+#include "runtime/plan/plan_file.h"
+#include "runtime/plan/report.h"
+#include "runtime/plan/validate.h"
+#include "support/budget_error.h"
+
+namespace gradplan::python {
+
+struct SharedPlan {
+  std::shared_ptr<const plan::Plan> plan;
+};
+
+namespace {
+
+thread_local std::string text;
+
+Outcome fail(Outcome outcome, const char* message) noexcept {
+  try {
+    text = message;
+  } catch (const std::bad_alloc&) {
+    text.clear();
+  }
+  return outcome;
+}
+
+template <class Body>
+Outcome guarded(Body body) noexcept {
+  try {
+    body();
+    return Outcome::done;
+  } catch (const runtime::DataError& error) {
+    return fail(Outcome::data_error, error.what());
+  } catch (const BudgetError& error) {
+    return fail(Outcome::budget_error, error.what());
+  } catch (const UserError& error) {
+    return fail(Outcome::user_error, error.what());
+  } catch (const std::bad_alloc&) {
+    return fail(Outcome::out_of_memory, "out of memory");
+  } catch (const std::exception& error) {
+    return fail(Outcome::internal_error, error.what());
+  } catch (...) {
+    return fail(Outcome::internal_error, "an unknown exception");
+  }
+}
+
+plan::Target target_for(bool cuda) { return cuda ? plan::Target::cuda : plan::Target::cpu; }
+
+plan::Plan compile_trace(std::string_view trace, codegen::Options options, const int64_t* layouts) {
+  ir::Module module = aten::read_trace(trace);
+  passes::run_pipeline(module, codegen::traits_of(options.target));
+  for (const StateVariable& variable : module.state) {
+    if (layouts == nullptr) break;
+    options.state_layouts[variable.name].assign(layouts, layouts + variable.type.rank());
+    layouts += variable.type.rank();
+  }
+  plan::Plan plan = codegen::compile(module, options);
+  if (const auto fault = plan::find_fault(plan)) internal_error("malformed plan: {}", *fault);
+  return plan;
+}
+
+SharedPlan* share(plan::Plan plan) {
+  return new SharedPlan{std::make_shared<const plan::Plan>(std::move(plan))};
+}
+
+/// Hyperparameters are listed with their values, and optimizer state that is still zero need not fill the
+/// file.
+void start_from(plan::StateSlot& slot, const std::byte* value) {
+  StateVariable& variable = slot.variable;
+  const std::span bytes(value, variable.type.bytes());
+  if (variable.role == StateRole::hyperparameter) {
+    variable.initializer = {.a = io::HostTensor{variable.type, {bytes.begin(), bytes.end()}}.value(0)};
+  } else if (variable.role != StateRole::optimizer ||
+             std::ranges::any_of(bytes, [](std::byte byte) { return byte != std::byte{0}; })) {
+    slot.initial = {bytes};
+  }
+}
+
+}  // namespace
+
+const char* gradplan_text() { return text.c_str(); }
+
+Outcome gradplan_operators() {
+  return guarded([] { text = fmt::format("{}", fmt::join(aten::operator_names(), "\n")); });
+}
+
+Outcome gradplan_describe_host() {
+  return guarded([] { text = fmt::format("{} {}", build_identity(), available_cores()); });
+}
+
+Outcome gradplan_resolve_arch(bool for_cuda, const char* arch) {
+  return guarded([&] { text = codegen::arch_of({target_for(for_cuda), arch}); });
+}
+
+Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes) {
+  return guarded([&] {
+    const std::optional<int64_t> bytes = parse_bytes(size);
+    if (!bytes) user_error("'{}' is not a size such as 512MiB or 2GB", size);
+    *out_bytes = *bytes;
+  });
+}
+
+Outcome gradplan_compile(const char* trace, bool for_cuda, const char* arch, int64_t max_threads,
+                         int64_t memory_budget, const int64_t* layouts, SharedPlan** out_plan,
+                         int64_t* out_minimum_bytes) {
+  return guarded([&] {
+    codegen::Options options{target_for(for_cuda), arch, max_threads};
+    if (memory_budget >= 0) options.memory_budget = memory_budget;
+    try {
+      *out_plan = share(compile_trace(trace, options, layouts));
+    } catch (const BudgetError& error) {
+      *out_minimum_bytes = error.minimum_bytes();
+      throw;
+    }
+  });
+}
+
+Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan) {
+  return guarded([&] { *out_plan = share(plan::load(path)); });
+}
+
+Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values) {
+  return guarded([&] {
+    plan::Plan saved = *plan->plan;
+    for (size_t slot = 0; values != nullptr && slot < saved.state.size(); ++slot) {
+      if (values[slot] != nullptr) start_from(saved.state[slot], values[slot]);
+    }
+    plan::save(saved, path);
+  });
+}
+
+Outcome gradplan_plan_report(const SharedPlan* plan) {
+  return guarded([&] { text = plan::report_json(*plan->plan); });
+}
+
+void gradplan_plan_free(SharedPlan* plan) { delete plan; }
+
+Outcome gradplan_runner_create(const SharedPlan* plan, Runner** out_runner) {
+  return guarded([&] { *out_runner = new Runner(plan->plan); });
+}
+
+Outcome gradplan_runner_run(Runner* runner, void** addresses, int32_t threads) {
+  return guarded([&] {
+    runner->run(addresses, threads);
+    addresses[0] = nullptr;
+  });
+}
+
+void gradplan_runner_free(Runner* runner) { delete runner; }
+
+Outcome gradplan_arena_allocate(int64_t bytes, void** out_block, void** out_address) {
+  return guarded([&] {
+    auto* pages = new Pages(bytes);
+    *out_block = pages;
+    *out_address = pages->data();
+  });
+}
+
+void gradplan_arena_free(void* block) { delete static_cast<Pages*>(block); }
+
+}  // namespace gradplan::python

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+/// The private C interface that gradplan/_native.py loads with ctypes. The two ship together, so it may
+/// change freely. No exception crosses it.
+namespace gradplan::python {
+
+struct SharedPlan;
+class Runner;
+
+enum class Outcome : int32_t { done, user_error, data_error, budget_error, out_of_memory, internal_error };
+
+extern "C" {
+
+/// The calling thread's latest text: the result of a function that gives one, or why a function failed.
+const char* gradplan_text();
+
+/// Gives the text of the operators that a trace may hold, one on each line.
+Outcome gradplan_operators();
+/// Gives the text "IDENTITY CORES". The identity differs between any two builds of this library or its LLVM.
+Outcome gradplan_describe_host();
+/// Gives the text of the arch that a plan would have. An empty one means the default.
+Outcome gradplan_resolve_arch(bool for_cuda, const char* arch);
+Outcome gradplan_parse_bytes(const char* text, int64_t* out_bytes);
+
+/// A negative budget is none. `layouts` is null, or lists each state slot's axes in memory from the outermost
+/// to the innermost, one slot after another. Outcome::budget_error sets `out_minimum_bytes`.
+Outcome gradplan_compile(const char* trace, bool for_cuda, const char* arch, int64_t max_threads,
+                         int64_t memory_budget, const int64_t* layouts, SharedPlan** out_plan,
+                         int64_t* out_minimum_bytes);
+Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan);
+/// `values` is null, or has a pointer for each state slot: to its row-major first value, or null.
+Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values);
+/// Gives the text of `gradplan inspect --json`.
+Outcome gradplan_plan_report(const SharedPlan* plan);
+void gradplan_plan_free(SharedPlan* plan);
+
+/// A runner keeps its plan alive, and takes no memory or threads before its first run.
+Outcome gradplan_runner_create(const SharedPlan* plan, Runner** out_runner);
+/// See Runner::run. Success clears the first address: Python raises a pending KeyboardInterrupt before the
+/// caller can look at the outcome.
+Outcome gradplan_runner_run(Runner* runner, void** addresses, int32_t threads);
+void gradplan_runner_free(Runner* runner);
+
+/// `out_block` is what gradplan_arena_free takes.
+Outcome gradplan_arena_allocate(int64_t bytes, void** out_block, void** out_address);
+void gradplan_arena_free(void* block);
+}
+
+}  // namespace gradplan::python
