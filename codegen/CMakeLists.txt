@@ -8,6 +8,7 @@ gradplan_library(gp_kernel
   cpu/schedule.cpp
   cuda/library_product.cpp
   cuda/schedule.cpp
+  declare_arguments.cpp
   kernel/dependencies.cpp
   kernel/expr.cpp
   kernel/form_kernels.cpp

@@ -100,6 +100,7 @@ class Compilation {
       for (plan::Kernel& kernel : plan_.kernels) kernel.code_offset = blob.offsets.at(kernel.name);
       plan_.code = std::move(blob.bytes);
     }
+    if (const auto fault = plan::find_fault(plan_)) internal_error("the plan is unsound: {}", *fault);
     return std::move(plan_);
   }
 

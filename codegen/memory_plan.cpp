@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "codegen/declare_arguments.h"
 #include "passes/memory/packing.h"
 
 namespace gradplan::codegen {
@@ -16,7 +17,9 @@ plan::Buffer describe(const Buffer& buffer, int64_t first_launch) {
           .offset = is_constant ? buffer.slot : 0,
           .bytes = buffer.bytes(),
           .first = first_launch,
-          .origin = buffer.origin};
+          .origin = buffer.origin,
+          .type = buffer.type,
+          .is_carried = buffer.is_carried};
 }
 
 /// Ends the loop at the latest launch. What it reads from before must last through every trip.
@@ -41,6 +44,7 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
   plan::Variant& variant = program.variant;
   std::map<BufferId, int64_t> numbers;
   std::vector<size_t> open_loops;
+  ir::Ints writes(program.buffers.size());
   for (size_t i = 0; i < program.kernels.size(); ++i) {
     const Kernel& kernel = program.kernels[i];
     const int64_t time = std::ssize(variant.launches);
@@ -55,7 +59,7 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
       continue;
     }
     plan::Launch launch{.kernel = kernel_numbers[i],
-                        .arguments = arguments(program, kernel),
+                        .arguments = declare_arguments(program, kernel, writes),
                         .product = kernel.product,
                         .origin = main_stage(kernel).origin};
     for (const Stage& stage : kernel.stages) {

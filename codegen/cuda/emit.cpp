@@ -160,9 +160,10 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
 
 std::string arguments_comment(const Program& program, const Kernel& kernel, const std::string& name) {
   std::string comment = "// gradplan.arguments " + name;
-  for (const auto& [buffer, access] : arguments(program, kernel)) {
-    comment += fmt::format(" {}{}:{}", access != plan::Access::write ? "r" : "",
-                           access != plan::Access::read ? "w" : "", program.buffers[buffer].bytes());
+  for (const plan::Argument& argument : arguments(program, kernel)) {
+    comment += fmt::format(" {}{}:{}", argument.access != plan::Access::write ? "r" : "",
+                           argument.access != plan::Access::read ? "w" : "",
+                           program.buffers[argument.buffer].bytes());
   }
   return comment + "\n";
 }

@@ -21,7 +21,8 @@ struct Buffer {
   bool is_scratch = false;  ///< It lives within one tile, and `space` does not apply.
   int64_t slot = 0;         ///< Which state, input or output; or where in the constants.
   Location origin;
-  bool is_carried = false;  ///< It passes a value from one trip of a loop to the next.
+  bool is_carried = false;       ///< It passes a value from one trip of a loop to the next.
+  bool is_read_updated = false;  ///< A stage reads its value from after an update in place.
 
   int64_t bytes() const;
   /// Its axes from the largest stride to the smallest.

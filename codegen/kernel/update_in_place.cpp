@@ -57,6 +57,7 @@ void update_in_place(Program& program, std::vector<Stage>& stages, const std::ve
     if (reads_only_own_point(stages[writer], update.state) &&
         !graph.reaches_any(writer, readers[update.state])) {
       in_place[update.next] = update.state;
+      program.buffers[update.state].is_read_updated = !readers[update.next].empty();
       stages[writer].stores[0].buffer = update.state;
     } else {
       stages.push_back(copy_stage(program, update.next, update.state));

@@ -3,7 +3,17 @@ add_custom_command(
   COMMAND flatbuffers::flatc --cpp -o ${CMAKE_CURRENT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/plan.fbs
   DEPENDS plan.fbs)
 
-gradplan_library(gp_plan plan_file.cpp report.cpp tables.cpp validate.cpp plan_generated.h)
+gradplan_library(gp_plan
+  peak.cpp
+  plan_file.cpp
+  report.cpp
+  tables.cpp
+  validate.cpp
+  verify.cpp
+  verify_memory.cpp
+  verify_streams.cpp
+  verify_values.cpp
+  plan_generated.h)
 # The parts of FlatBuffers that we use are all in its headers.
 target_include_directories(gp_plan SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}
                            $<TARGET_PROPERTY:flatbuffers::flatbuffers,INTERFACE_INCLUDE_DIRECTORIES>)

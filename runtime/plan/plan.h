@@ -50,15 +50,21 @@ struct Buffer {
   int64_t first = 0;  ///< The first and last launch that touch it. Outside them, its arena bytes are free.
   int64_t last = 0;
   Location origin;
+  TensorType type;          ///< For messages.
+  bool is_carried = false;  ///< A loop passes a value in it from one trip to the next.
 
   bool operator==(const Buffer&) const = default;
 };
 
+/// What a launch does to a buffer. One that reads back only what it has written itself just writes.
 enum class Access : uint8_t { read, write, read_write };
 
 struct Argument {
   int64_t buffer = 0;
   Access access = Access::read;
+  int64_t begin = 0;  ///< The launch touches none of the buffer's bytes before `begin`, or from `end` on.
+  int64_t end = 0;
+  int64_t version = 0;  ///< The value meant: the one left by this many of the launches that write the buffer.
 
   bool operator==(const Argument&) const = default;
 };
@@ -117,7 +123,8 @@ struct Launch {
   bool operator==(const Launch&) const = default;
 };
 
-/// The launches from `first` up to `end` run `trips` times. Two loops are nested or apart.
+/// The launches from `first` up to `end` run `trips` times. A trip starts when the one before has ended on
+/// every stream. Two loops are nested or apart.
 struct Loop {
   int64_t first = 0;
   int64_t end = 0;

@@ -52,8 +52,10 @@ class Encoder {
 
   Offset<fb::Buffer> encode(const Buffer& buffer) {
     const auto name = encode(buffer.name);
+    const auto shape = out_.CreateVector(buffer.type.shape);
     return fb::CreateBuffer(out_, name, code(buffer.space), buffer.slot, buffer.offset, buffer.bytes,
-                            buffer.first, buffer.last, encode(buffer.origin));
+                            buffer.first, buffer.last, encode(buffer.origin), code(buffer.type.dtype), shape,
+                            buffer.is_carried);
   }
 
   Offset<fb::Kernel> encode(const Kernel& kernel) {
@@ -72,7 +74,8 @@ class Encoder {
     std::vector<fb::Argument> list;
     list.reserve(launch.arguments.size());
     for (const Argument& argument : launch.arguments)
-      list.emplace_back(argument.buffer, code(argument.access));
+      list.emplace_back(argument.buffer, code(argument.access), argument.begin, argument.end,
+                        argument.version);
     const auto arguments = out_.CreateVectorOfStructs(list);
     const auto product = launch.product ? encode(*launch.product) : Offset<fb::LibraryProduct>();
     const auto waits = out_.CreateVector(launch.waits);
@@ -151,11 +154,15 @@ struct Decoder {
   }
 
   static Buffer decode(const fb::Buffer* in) {
-    return {decode(in->name()), Space{in->space()}, in->slot(), in->offset(),
-            in->bytes(),        in->first(),        in->last(), decode(in->origin())};
+    return {decode(in->name()), Space{in->space()},   in->slot(),
+            in->offset(),       in->bytes(),          in->first(),
+            in->last(),         decode(in->origin()), {DType{in->dtype()}, decode(in->shape())},
+            in->is_carried()};
   }
 
-  static Argument decode(const fb::Argument* in) { return {in->buffer(), Access{in->access()}}; }
+  static Argument decode(const fb::Argument* in) {
+    return {in->buffer(), Access{in->access()}, in->begin(), in->end(), in->version()};
+  }
 
   static Kernel decode(const fb::Kernel* in) {
     return {decode(in->name()), in->tiles(), in->scratch_bytes(), in->code_offset(), in->block_threads()};

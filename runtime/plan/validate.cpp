@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "runtime/base/strides.h"
+#include "runtime/plan/verify.h"
 
 namespace gradplan::plan {
 namespace {
@@ -56,8 +57,13 @@ void check_view(const Shape& shape, Strides strides, int64_t offset, int64_t lim
   }
 }
 
+void check_dtype(DType dtype) {
+  static const int64_t count = std::ssize(dtype_names());
+  check_range("the dtype", static_cast<int64_t>(dtype), 0, count - 1);
+}
+
 void check_layout(const TensorType& type, Strides strides) {
-  check_range("the dtype", static_cast<int64_t>(type.dtype), 0, std::ssize(dtype_names()) - 1);
+  check_dtype(type.dtype);
   check_view(type.shape, strides, 0, kMaxElements);
 }
 
@@ -118,10 +124,14 @@ int64_t room_for(const Plan& plan, const Variant& variant, const Buffer& buffer)
   user_error("unknown space");
 }
 
+bool is_placed(const Buffer& buffer) {
+  return buffer.space == Space::arena || buffer.space == Space::constant;
+}
+
 void check_buffer(const Plan& plan, const Variant& variant, const Buffer& buffer) {
+  check_dtype(buffer.type.dtype);
   const int64_t room = room_for(plan, variant, buffer);
-  const bool placed = buffer.space == Space::arena || buffer.space == Space::constant;
-  check_range("the offset", buffer.offset, 0, placed ? room : 0);
+  check_range("the offset", buffer.offset, 0, is_placed(buffer) ? room : 0);
   check_range("the size", buffer.bytes, 0, room - buffer.offset);
   if (buffer.space != Space::arena) return;
   user_check(buffer.offset % alignment(plan.target) == 0, "offset {} is misaligned", buffer.offset);
@@ -150,7 +160,7 @@ void check_product(const Variant& variant, const Launch& launch, const LibraryPr
 void check_launch(const Plan& plan, const Variant& variant, int64_t index) {
   const Launch& launch = variant.launches[index];
   checked_item("the kernel", plan.kernels, launch.kernel);
-  check_range("the stream", launch.stream, 0, kMaxThreads);
+  check_range("the stream", launch.stream, 0, kMaxStreams - 1);
   check_range("the operation count", launch.flops, 0, kMaxNumber / std::ssize(variant.launches));
   check_range("the recomputed operation count", launch.recomputed_flops, 0, launch.flops);
   for (const int64_t awaited : launch.waits) check_range("an awaited launch", awaited, 0, index - 1);
@@ -164,6 +174,8 @@ void check_launch(const Plan& plan, const Variant& variant, int64_t index) {
                buffer.name);
     user_check(buffer.space != Space::state || index >= variant.commit_point,
                "it writes the state {} before the commit point", buffer.name);
+    user_check(buffer.space != Space::status || index < variant.commit_point,
+               "it writes the status after the commit point");
   }
   if (launch.product) check_product(variant, launch, *launch.product);
 }
@@ -193,8 +205,14 @@ void check_variant(const Plan& plan, const Variant& variant, const Variant& main
   check_loops(variant);
   check_range("the live size", variant.live_bytes, 0, kMaxBytes);
 
+  std::set<std::pair<Space, int64_t>> slots;
   for (const Buffer& buffer : variant.buffers) {
-    within("buffer", buffer.name, [&] { check_buffer(plan, variant, buffer); });
+    within("buffer", buffer.name, [&] {
+      check_buffer(plan, variant, buffer);
+      user_check(is_placed(buffer) ||
+                     slots.emplace(buffer.space, buffer.space == Space::status ? 0 : buffer.slot).second,
+                 "another buffer has its slot");
+    });
   }
   for (int64_t index = 0; index < std::ssize(variant.launches); ++index) {
     within("launch", index, [&] { check_launch(plan, variant, index); });
@@ -204,6 +222,7 @@ void check_variant(const Plan& plan, const Variant& variant, const Variant& main
   }
   user_check(variant.checks.empty() || std::ranges::count(variant.buffers, Space::status, &Buffer::space) > 0,
              "it has checks but no status buffer");
+  verify(variant);
 }
 
 void check_plan(const Plan& plan) {

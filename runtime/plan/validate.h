@@ -11,10 +11,11 @@ namespace gradplan::plan {
 constexpr int64_t kMaxBytes = kMaxElements * 8;
 constexpr int64_t kMaxScratchBytes = int64_t{1} << 40;
 constexpr int64_t kMaxTiles = INT32_MAX;
+constexpr int64_t kMaxStreams = 64;
 
-/// Describes the plan's first structural fault, if it has one. Without one, every enumerator, index, offset
-/// and size is in range, names are unique, nothing writes an input or a constant, and nothing writes state
-/// before a commit point. The code itself is not examined.
+/// Describes the plan's first fault, if it has one. Without one, every enumerator, index, offset and size is
+/// in range, names are unique, nothing writes an input or a constant, nothing writes state before a commit
+/// point, and all that verify() proves holds. The code itself is not examined.
 std::optional<std::string> find_fault(const Plan& plan);
 
 }  // namespace gradplan::plan

@@ -35,6 +35,7 @@ plan::Plan product_plan(const plan::LibraryProduct& product) {
     variant.buffers.push_back({name, plan::Space::state, std::ssize(plan.state), 0, kProductElements * 4});
     plan.state.push_back({{name, {DType::f32, {kProductElements}}}, {1}});
   }
+  complete_arguments(variant);
   plan.entries = {{"multiply", {variant}}};
   EXPECT_EQ(plan::find_fault(plan), std::nullopt);
   return plan;

@@ -79,11 +79,24 @@ std::vector<std::string> TemporaryFolder::list() const {
   return names;
 }
 
+void complete_arguments(Variant& variant) {
+  std::vector<int64_t> writes(variant.buffers.size());
+  for (Launch& launch : variant.launches) {
+    for (Argument& argument : launch.arguments) {
+      argument.end = variant.buffers[argument.buffer].bytes;
+      argument.version = writes[argument.buffer];
+    }
+    for (const Argument& argument : launch.arguments) {
+      if (argument.access != Access::read) writes[argument.buffer] = argument.version + 1;
+    }
+  }
+}
+
 Plan counting_plan_without_code(Target target) {
   using enum Access;
   enum BufferIndex : uint8_t { label, status, counts, total, half, lr, step };
   const Location origin{"model.json", 7, "loss"};
-  const Variant count{
+  Variant count{
       .inputs = {{"label", {DType::i32, {2, 3}}, {3, 1}}},
       .outputs = {{"total", {DType::f32, {}}, {}}},
       .buffers = {{.name = "label", .space = Space::input, .bytes = kLabels * 4},
@@ -104,6 +117,7 @@ Plan counting_plan_without_code(Target target) {
       .commit_point = 1,
       .live_bytes = 4,
       .sizes = {{"batch", 2}}};
+  complete_arguments(count);
   Plan plan{
       .target = target,
       .arch = target == Target::cpu ? "x86-64" : "sm_80",

@@ -54,6 +54,9 @@ using Values = std::vector<double>;
 ///   check(label, status), total(counts, total), scale(half, lr, step), tally(label, step, status, counts)
 plan::Plan counting_plan_without_code(plan::Target target);
 
+/// Says of each argument that the launch touches all of it, and means its latest value.
+void complete_arguments(plan::Variant& variant);
+
 /// That plan for the CPU. Its code only jumps to functions of this program.
 plan::Plan counting_plan();
 

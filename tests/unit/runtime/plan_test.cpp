@@ -28,11 +28,22 @@ Plan full_plan() {
   Variant& variant = first_variant(plan);
   variant.launches[1].recomputed_flops = 1;
   variant.launches[1].waits = {0};
-  variant.buffers.push_back({.name = "matrices", .bytes = 512, .first = 4, .last = 4});
+  variant.buffers.push_back({.name = "matrices",
+                             .bytes = 512,
+                             .first = 2,
+                             .last = 4,
+                             .type = {DType::i32, {128}},
+                             .is_carried = true});
+  variant.buffers.back().offset = 320;
+  plan.arena_bytes = 832;
+  variant.launches[2].arguments.push_back({7, Access::write});
   variant.launches.push_back(
       {.arguments = {{7}, {7}, {7, Access::write}},
        .product = LibraryProduct{2, 3, 4, 5, {1, 15, 5, 1}, {2, 21, 1, 5}, {64, 12, 4, 1}},
-       .stream = 1});
+       .stream = 1,
+       .waits = {2}});
+  complete_arguments(variant);
+  variant.launches[4].arguments[0].begin = 4;
   return plan;
 }
 
@@ -122,6 +133,8 @@ TEST(Validation, NamesEachFault) {
       {"launch 0: the kernel", [](Plan& p) { first_variant(p).launches[0].kernel = 4; }},
       {"launch 0: a buffer", [](Plan& p) { first_variant(p).launches[0].arguments[0].buffer = -1; }},
       {"read-only label", [](Plan& p) { first_variant(p).launches[0].arguments[0].access = Access::write; }},
+      {"the status after the commit point", [](Plan& p) { first_variant(p).commit_point = 0; }},
+      {"another buffer has its slot", [](Plan& p) { first_variant(p).buffers[5].slot = 0; }},
       {"counts before the commit point", [](Plan& p) { first_variant(p).commit_point = 4; }},
       {"product operand 2: a stride", [](Plan& p) { first_variant(p).launches[4].product->c.offset = 105; }},
       {"variant 1: its inputs differ", [](Plan& p) { p.entries[0].variants.emplace_back(); }},
