@@ -193,7 +193,7 @@ class _Run:
         recorder, watcher = self._recorder, self._watcher
         recorder.scalars.require_none_pending()
         for draw in watcher.draws():
-            what = draw.name if draw.name.endswith("generator") else f"the random generator '{draw.name}'"
+            what = draw.name if draw.name.endswith(" generator") else f"the random generator '{draw.name}'"
             raise _SideEffect(draw.name, partial(environment.refuse_host_random, what))
         changes = [(change, side_effects.judge(change)) for change in watcher.changes()]
         for change, verdict in changes:

@@ -15,11 +15,12 @@ from .trees import items_of, map_items
 if TYPE_CHECKING:
     from .recorder import Recorder
 
-_LINEAR = frozenset(
-    """addbmm addmm addmv addr baddbmm block_diag dot index_add index_copy index_fill mv rot90 take trace
-    vdot""".split()
+_LINEAR = (
+    "addbmm addmm addmv addr baddbmm block_diag dot index_add index_copy index_fill mv rot90 take trace vdot"
 )
-"""These are linear in each operand, so their formulas have their derivatives."""
+_SMOOTH = "_weight_norm_interface"
+_SAME_DERIVATIVE = frozenset(f"{_LINEAR} {_SMOOTH}".split())
+"""Operators whose formulas are known to have their derivatives."""
 
 
 def _convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -70,7 +71,7 @@ def decompose(recorder: "Recorder", operator: Operator, arguments: Arguments) ->
     tracked = torch.is_grad_enabled() and any(
         recorder.record_of(each).shadow.requires_grad for each in tensors
     )
-    if composite or not tracked or operator.family in _LINEAR or operator.namespace == "prims":
+    if composite or not tracked or operator.family in _SAME_DERIVATIVE or operator.namespace == "prims":
         return run(arguments)
     if operator.written or operator.is_random:
         _refuse_unknown(recorder, operator)

@@ -96,7 +96,8 @@ class Gradients:
         source = self._recorder.sources.add(
             f"grad.{outside.source.name}", INPUT, type_of(outside.example), gradient
         )
-        return self._recorder.new_tensor(source.value)
+        shadow = torch.empty_like(outside.record.shadow)
+        return self._recorder.wrap(self._recorder.memory.new_outside(shadow, source.value))
 
     def set(self, tensor: Tensor, grad: Tensor | None) -> None:
         if grad is not None and type_of(grad) != type_of(tensor):

@@ -84,8 +84,11 @@ class Memory:
 
     def new(self, shadow: Tensor, value: Value) -> Record:
         identity = value if shadow.requires_grad else None
-        serial = value.serial and self._graph.next_serial()
-        return Record(shadow, value, identity, self._graph.region if serial else None, serial)
+        return Record(shadow, value, identity, self._graph.region, self._graph.next_serial())
+
+    def new_outside(self, shadow: Tensor, value: Value) -> Record:
+        """For a tensor that was there before the step, whenever it is first seen."""
+        return Record(shadow, value, value if shadow.requires_grad else None, region=None, serial=0)
 
     def new_view(self, shadow: Tensor, value: Value, parent: Record, view: View | None) -> Record:
         record = self.new(shadow, value)

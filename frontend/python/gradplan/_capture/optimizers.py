@@ -349,12 +349,15 @@ class OptimizerCapture:
                 )
             return loss
 
+        # Muon iterates in bfloat16 only for speed, and plans do not compute in it.
+        replacements = recorder.replacements
+        recorder.replacements = {Tensor.bfloat16: Tensor.float, **replacements}
         self.is_running = True
         try:
             with recorder.suspended():
                 self._apply(self._update(closure and closure_again))
         finally:
-            self.is_running = False
+            self.is_running, recorder.replacements = False, replacements
         self.has_stepped = True
         return loss
 

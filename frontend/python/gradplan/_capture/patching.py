@@ -56,31 +56,30 @@ class Patches:
 
     def everywhere(self, old: Any, new: Any, spare: object) -> None:
         """In every module, class, object, list and closure that refers to it, but the `spare` dict."""
+        # Nothing here may close over `old`, or it would be replaced too.
         holders = gc.get_referrers(old)
-        for wrapper in [each for each in holders if isinstance(each, staticmethod)]:
-            self.everywhere(wrapper, staticmethod(new), spare)
         for holder in holders:
-            if isinstance(holder, CellType):
+            if isinstance(holder, staticmethod):
+                self.everywhere(holder, staticmethod(new), spare=holders)
+            elif isinstance(holder, CellType):
                 self._change(partial(setattr, holder, "cell_contents"), old, new)
-            elif isinstance(holder, list) and holder is not holders:
-                for index in [i for i, each in enumerate(holder) if each is old]:
-                    self._change(partial(holder.__setitem__, index), old, new)
-            elif isinstance(holder, dict) and holder is not spare:
-                self._in_dict(holder, old, new)
-            elif not callable(holder) and type(getattr(holder, "__dict__", None)) is dict:
+            elif isinstance(holder, dict):
+                self._in_dict({} if holder is spare else holder, old, new)
+            elif isinstance(holder, list):
+                for index, item in enumerate(holder):
+                    if item is old and holder is not spare:
+                        self._change(partial(holder.__setitem__, index), old, new)
+            elif type(getattr(holder, "__dict__", None)) is dict:
                 self._in_dict(vars(holder), old, new)
 
     def _in_dict(self, holder: dict[Any, Any], old: Any, new: Any) -> None:
         # Python caches what classes hold, so their dicts must not be written directly.
-        classes = (
-            [each for each in gc.get_referrers(holder) if isinstance(each, type)]
-            if "__module__" in holder
-            else []
-        )
-        for key in [key for key, each in holder.items() if each is old]:
-            if classes:
-                self.attribute(classes[0], key, new if isinstance(new, staticmethod) else staticmethod(new))
-            else:
+        owners = gc.get_referrers(holder) if "__module__" in holder else []
+        cls = next((each for each in owners if isinstance(each, type)), None)
+        for key, item in list(holder.items()):
+            if item is old and cls is not None:
+                self.attribute(cls, key, new if isinstance(new, staticmethod) else staticmethod(new))
+            elif item is old:
                 self._change(partial(put_item, holder, key), old, new)
 
     def undo(self) -> None:

@@ -68,6 +68,7 @@ class Recorder:
         self.outside: dict[int, Outside] = {}  # by the id of the tensor that the code sees
         self.decomposing: list[Operator] = []
         self.native_autograd = False  # whether PyTorch's autograd is running above the recorder
+        self.in_transform = False  # whether one of torch.func's is
         self.interception = internals.Interception(self._on_operator, self._on_function)
         self._native_operators = native_operators
         self._identify = identify
@@ -107,7 +108,7 @@ class Recorder:
 
     def admit(self, example: Tensor, source: Source) -> Outside:
         shadow = _Layout(example).make().requires_grad_(example.requires_grad)
-        outside = Outside(source, example, self.memory.new(shadow, source.value))
+        outside = Outside(source, example, self.memory.new_outside(shadow, source.value))
         self.gradients.admit(outside)
         return outside
 

@@ -58,6 +58,24 @@ def _detach(recorder: "Recorder", operator: Operator, arguments: Arguments) -> A
     return recorder.detach(arguments["self"])
 
 
+@_handles("_make_dual _fw_primal")
+def _primal(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
+    if not recorder.in_transform:
+        refuse("torch.autograd.forward_ad is not supported", "Use torch.func.jvp")
+    return recorder.call(aten.alias.default, arguments[operator.parameters[0].name])
+
+
+@_handles("copy")
+def _copy(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
+    """PyTorch has a derivative only for `copy_`."""
+    target, source = arguments["self"], arguments["src"]
+    if not isinstance(source, Tensor):
+        return recorder.call(aten.full_like.default, target, source)
+    if source.shape != target.shape:
+        source = recorder.call(aten.expand.default, source, target.shape)
+    return recorder.call(aten.to.dtype, source, target.dtype, copy=True)
+
+
 @_handles("is_nonzero")
 def _truth(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
     return recorder.assumptions.truth(only_element(recorder, arguments["self"]))

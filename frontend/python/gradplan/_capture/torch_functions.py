@@ -39,9 +39,11 @@ def handle(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any
     if recorder.replacements and (equivalent := _replacement(recorder, function)):
         with recorder.interception.resume():
             return equivalent(*args, **kwargs)
-    if internals.in_transform() or (args and internals.is_transformed(args[0])):
-        refuse_transform()
     handler = _HANDLERS.get(function)
+    if internals.in_transform() or function is torch.autograd.grad:
+        is_transformed = any(map(internals.is_transformed, items_of(Tensor, [args, kwargs])))
+        if is_transformed or handler is None:
+            return _in_transform(recorder, function, args, kwargs)
     if handler is not None:
         with recorder.suspended():
             result = handler(recorder, *args, **kwargs)
@@ -67,8 +69,16 @@ def handle(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any
     return function(*(_fixed(recorder, each) for each in args), **_fixed(recorder, kwargs))
 
 
-def refuse_transform() -> NoReturn:
-    refuse("torch.func's transforms are not supported", "Use torch.autograd.grad and batched operators")
+def _in_transform(recorder: "Recorder", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch.func works above the recorder, which sees the operators that its derivatives are made of."""
+    if kwargs.get("device") is not None:
+        kwargs = kwargs | {"device": recorder.device}
+    outer, recorder.in_transform = recorder.in_transform, True
+    try:
+        with internals.native_autograd():
+            return function(*args, **kwargs)
+    finally:
+        recorder.in_transform = outer
 
 
 def _replacement(recorder: "Recorder", function: Any) -> Callable[..., Any] | None:

@@ -25,7 +25,8 @@ from . import internals
 from .locations import Author, author_of, refuse
 from .patching import MISSING, Patches, put_attribute, put_item
 from .sources import Held
-from .trees import PLAIN, is_same_plain
+from .tensors import StandIn
+from .trees import PLAIN, is_same_plain, items_of
 
 _IMPLICIT_METHODS = ("__call__", "__getitem__", "__iter__", "__len__", "__enter__")
 _CONSTRUCTION = ("__init__", "__call__", "forward", "backward", "setup_context")
@@ -152,7 +153,8 @@ class Watcher:
     def watch(self, value: Any, name: str, mentioned: Collection[str] = ()) -> None:
         """Of a class or a Python module it follows only the `mentioned` names."""
         if isinstance(value, Tensor):
-            self.held(value, name)
+            if not isinstance(value, StandIn):
+                self.held(value, name)
         elif isinstance(value, (type, ModuleType)):
             self._watch_namespace(value, name, mentioned)
         elif not isinstance(value, PLAIN) and value is not MISSING and id(value) not in self._seen:
@@ -314,7 +316,7 @@ class Watcher:
             )
         else:
             place = Place(name, partial(self._attributes(instance).get, key, MISSING), None)
-        if key != "__class__":
+        if key != "__class__" and not items_of(StandIn, place.before):  # which the step has just put there
             self._add_place(instance, key, place)
         if place.before is MISSING:
             self._watch_class_attribute(type(instance), key)
