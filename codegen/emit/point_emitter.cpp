@@ -26,6 +26,15 @@ Value* number_like(Value* like, int64_t number) {
   return llvm::ConstantInt::get(like->getType(), llvm::APInt(64, number, true).trunc(bits));
 }
 
+/// Whether a guarded load may point more than a page outside its buffer. A masked load of memory that is not
+/// mapped takes hundreds of cycles, even with every lane off.
+bool strays_far(Program& program, const Expr* load) {
+  const int64_t page = 4096 / byte_size(load->dtype);
+  const Range range = program.address(load).range();
+  return range.low < -page ||
+         range.high > program.buffers[load->number].bytes() / byte_size(load->dtype) + page;
+}
+
 llvm::Align alignment_of(DType dtype) { return llvm::Align(byte_size(dtype)); }
 
 }  // namespace
@@ -81,15 +90,17 @@ Value* PointEmitter::load(const Expr* load) {
   llvm::IRBuilderBase& builder = context_.builder;
   Value* guard = load->guard() != nullptr ? narrow_value(load->guard()) : nullptr;
   Value* loaded = nullptr;
-  if (guard == nullptr || lanes_of(guard) > 1) {
-    loaded = load_at(load, guard);
+  Value* mask = guard != nullptr && lanes_of(guard) > 1 ? guard : nullptr;
+  if (guard == nullptr || (mask != nullptr && !strays_far(context_.program, load))) {
+    loaded = load_at(load, mask);
   } else {
-    const int64_t lanes = stride(context_.program.address(load)) == 0 ? 1 : lanes_.lanes;
+    const int64_t lanes = mask == nullptr && stride(context_.program.address(load)) == 0 ? 1 : lanes_.lanes;
     const Variable result(
         builder, llvm::Constant::getNullValue(memory_type(builder.getContext(), load->dtype, lanes)));
     // Values made inside the branch are not available after it.
     const auto known = values_;
-    emit_if(builder, guard, [&] { result.set(load_at(load, nullptr)); });
+    emit_if(builder, mask != nullptr ? builder.CreateOrReduce(mask) : guard,
+            [&] { result.set(load_at(load, mask)); });
     values_ = known;
     loaded = result.get();
   }

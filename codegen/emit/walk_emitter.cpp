@@ -32,38 +32,43 @@ Value* sort_key(llvm::IRBuilderBase& builder, Value* x, DType dtype) {
   return builder.CreateSelect(builder.CreateFCmpUNO(x, x), largest, key);
 }
 
-/// A heap sort of positions. The line of results is the heap, and its root is the last of those kept so far.
+/// The line of results is the heap, and its root is the last of the terms kept so far. A term is one integer,
+/// its key above its position, so terms never tie. If that fits in a result, the heap holds whole terms and
+/// no key is looked up again.
 class HeapSort {
  public:
   HeapSort(TileContext& context, const Stage& stage, const Walk& walk, Point point)
-      : context_(context), builder_(context.builder), stage_(stage), walk_(walk), point_(std::move(point)) {}
+      : context_(context),
+        builder_(context.builder),
+        stage_(stage),
+        walk_(walk),
+        point_(std::move(point)),
+        is_packed_(byte_size(stage.stores[0].value->dtype) <= 4 &&
+                   stage.axes[walk.term_axis].extent <= INT32_MAX),
+        half_(builder_.getIntNTy(is_packed_ ? 32 : 64)) {}
 
   void emit(Team& team) {
     const int64_t kept = stage_.axes[walk_.line_axis].extent;
     team.lead([&] {
-      count(0, kept, [&](Value* slot) { set(slot, slot); });
+      count(0, kept, [&](Value* slot) { set(slot, term(slot)); });
       count(0, kept / 2, [&](Value* done) {
         Value* slot = builder_.CreateSub(number(kept / 2 - 1), done);
-        sift_down(term(slot), slot, number(kept));
+        sift_down(get(slot), slot, number(kept));
       });
     });
     if (kept < stage_.axes[walk_.term_axis].extent) offer_the_rest(team, kept);
     team.lead([&] {
       count(1, kept, [&](Value* done) {
         Value* size = builder_.CreateSub(number(kept), done);
-        const Term displaced = term(get(size));
-        set(size, get(number(0)));
+        Value* displaced = get(size);
+        write(size, position_of(get(number(0))));
         sift_down(displaced, number(0), size);
       });
+      write(number(0), position_of(get(number(0))));
     });
   }
 
  private:
-  struct Term {
-    Value* position;
-    Value* key;
-  };
-
   Value* number(int64_t value) { return builder_.getInt64(value); }
 
   void count(int64_t begin, int64_t end, const std::function<void(Value*)>& body) {
@@ -79,19 +84,38 @@ class HeapSort {
   Value* key_at(PointEmitter& emitter) {
     const Expr* value = stage_.stores[0].value;
     Value* key = sort_key(builder_, emitter.value(value), value->dtype);
+    key = builder_.CreateSExt(key, key->getType()->getWithNewType(half_));
     return walk_.kind == Walk::Kind::descending ? builder_.CreateNot(key) : key;
   }
 
-  Term term(Value* position) {
+  Value* term(Value* position) {
     PointEmitter emitter = at(walk_.term_axis, position);
-    return {position, key_at(emitter)};
+    llvm::Type* whole = half_->getExtendedType();
+    Value* high = builder_.CreateShl(builder_.CreateZExt(key_at(emitter), whole), half_->getBitWidth());
+    return builder_.CreateOr(high, builder_.CreateZExt(position, whole));
+  }
+
+  Value* key_of(Value* term) {
+    return builder_.CreateTrunc(builder_.CreateLShr(term, half_->getBitWidth()), half_);
+  }
+  Value* position_of(Value* term) {
+    return builder_.CreateZExt(builder_.CreateTrunc(term, half_), builder_.getInt64Ty());
+  }
+
+  void write(Value* slot, Value* result) { at(walk_.line_axis, slot).store(stage_.stores[0], result); }
+  void set(Value* slot, Value* term) { write(slot, is_packed_ ? term : position_of(term)); }
+
+  Value* get(Value* slot) {
+    PointEmitter emitter = at(walk_.line_axis, slot);
+    Value* held = stored_value(context_, emitter, stage_.stores[0]);
+    return is_packed_ ? held : term(held);
   }
 
   /// A term enters the heap only if it beats the root, which gets rarer as the walk goes on. At a tie the
   /// earlier term stays.
   void offer_the_rest(Team& team, int64_t kept) {
-    const Variable threshold(builder_, term(number(0)).key);
-    const auto read_root = [&] { threshold.set(term(get(number(0))).key); };
+    const Variable threshold(builder_, llvm::Constant::getNullValue(half_));
+    const auto read_root = [&] { threshold.set(key_of(get(number(0)))); };
     const auto beats_root = [&](Value* key) {
       return builder_.CreateICmpSLT(key, in_lanes_of(builder_, key, threshold.get()));
     };
@@ -100,9 +124,9 @@ class HeapSort {
       threshold.set(team.agree(threshold.get()));
     };
     const auto offer = [&](Value* position) {
-      const Term next = term(position);
+      Value* next = term(position);
       Value* is_new = builder_.CreateICmpSGE(position, number(kept));
-      emit_if(builder_, builder_.CreateAnd(is_new, beats_root(next.key)), [&] {
+      emit_if(builder_, builder_.CreateAnd(is_new, beats_root(key_of(next))), [&] {
         sift_down(next, number(0), number(kept));
         read_root();
       });
@@ -113,41 +137,29 @@ class HeapSort {
         [&](Value* position) { lead([&] { offer(position); }); });
   }
 
-  Value* get(Value* slot) {
-    PointEmitter emitter = at(walk_.line_axis, slot);
-    return stored_value(context_, emitter, stage_.stores[0]);
-  }
-
-  void set(Value* slot, Value* position) { at(walk_.line_axis, slot).store(stage_.stores[0], position); }
-
-  Value* precedes(const Term& a, const Term& b) {
-    Value* earlier = builder_.CreateICmpSLT(a.position, b.position);
-    Value* less = builder_.CreateICmpSLT(a.key, b.key);
-    return builder_.CreateSelect(builder_.CreateICmpEQ(a.key, b.key), earlier, less);
-  }
-
   /// Puts `moving` at or below the empty `slot` of a heap of `size`, raising the children that follow it.
-  void sift_down(const Term& moving, Value* slot, Value* size) {
+  void sift_down(Value* moving, Value* slot, Value* size) {
     const Variable hole(builder_, slot);
     emit_repeat(builder_, [&] {
       Value* parent = hole.get();
       Value* left = builder_.CreateAdd(builder_.CreateShl(parent, 1), number(1));
+      const Variable moved(builder_, builder_.getFalse());
       emit_if(builder_, builder_.CreateICmpSLT(left, size), [&] {
         Value* next = builder_.CreateAdd(left, number(1));
-        Value* right = builder_.CreateSelect(builder_.CreateICmpSLT(next, size), next, left);
-        const Term first = term(get(left));
-        const Term second = term(get(right));
-        Value* take_right = precedes(first, second);
-        const Term child{builder_.CreateSelect(take_right, second.position, first.position),
-                         builder_.CreateSelect(take_right, second.key, first.key)};
-        emit_if(builder_, precedes(moving, child), [&] {
-          set(parent, child.position);
-          hole.set(builder_.CreateSelect(take_right, right, left));
+        Value* first = get(left);
+        Value* second = get(builder_.CreateSelect(builder_.CreateICmpSLT(next, size), next, left));
+        // Which child it is cannot be predicted, so that is arithmetic and not a branch.
+        Value* is_second = builder_.CreateZExt(builder_.CreateICmpSLT(first, second), left->getType());
+        Value* child = builder_.CreateBinaryIntrinsic(llvm::Intrinsic::smax, first, second);
+        emit_if(builder_, builder_.CreateICmpSLT(moving, child), [&] {
+          set(parent, child);
+          hole.set(builder_.CreateAdd(left, is_second));
+          moved.set(builder_.getTrue());
         });
       });
-      return builder_.CreateICmpNE(hole.get(), parent);
+      return moved.get();
     });
-    set(hole.get(), moving.position);
+    set(hole.get(), moving);
   }
 
   TileContext& context_;
@@ -155,6 +167,8 @@ class HeapSort {
   const Stage& stage_;
   const Walk& walk_;
   Point point_;
+  bool is_packed_;
+  llvm::IntegerType* half_;  ///< Of a term.
 };
 
 }  // namespace

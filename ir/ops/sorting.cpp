@@ -10,6 +10,9 @@ namespace {
 
 // How many shifted copies each step of accumulate() combines.
 constexpr int64_t kRadix = 4;
+// A longer line is accumulated in blocks, so that the number of passes over it stops growing.
+constexpr int64_t kMaxWholeLine = 256;
+constexpr int64_t kBlock = 16;
 
 Types infer_argsort(const Op& op) {
   TensorType type{DType::i64, op.operands[0].shape()};
@@ -56,6 +59,27 @@ Value shifted(Value x, int64_t axis, int64_t distance, bool backwards, double fi
                    : pad(slice_axis(x, axis, 0, size - distance), gap, none, none, fill);
 }
 
+/// Accumulates within each block, and then brings in what the blocks before it come to.
+Value accumulate_blocks(Value x, int64_t axis, const std::function<Value(Value, Value)>& combine,
+                        double identity, bool reverse) {
+  const int64_t size = x.shape()[axis];
+  const Ints none(x.rank(), 0);
+  Ints high = none;
+  high[axis] = round_up(size, kBlock) - size;
+  const Value padded = pad(x, none, high, none, identity);
+  Shape by_block = x.shape();
+  by_block[axis] = ceil_div(size, kBlock);
+  Shape shape = by_block;
+  shape.insert(shape.begin() + axis + 1, kBlock);
+  const Value within = accumulate(reshape(padded, shape), axis + 1, combine, identity, reverse);
+  const int64_t last = reverse ? 0 : kBlock - 1;
+  const Value totals = reshape(slice_axis(within, axis + 1, last, last + 1), by_block);
+  const Value before =
+      shifted(accumulate(totals, axis, combine, identity, reverse), axis, 1, reverse, identity);
+  return slice_axis(reshape(combine(within, spread(before, shape, {axis + 1})), padded.shape()), axis, 0,
+                    size);
+}
+
 Values cumsum_body(const Op& op, const Values& operands) {
   return {accumulate(operands[0], op.attributes.integer("axis"), std::plus<>(), 0,
                      op.attributes.integer("reverse") != 0)};
@@ -99,6 +123,7 @@ Value argsort(Value x, int64_t axis, int64_t count, bool descending) {
 Value accumulate(Value x, int64_t axis, const std::function<Value(Value, Value)>& combine, double identity,
                  bool reverse) {
   const int64_t size = x.shape()[axis];
+  if (size > kMaxWholeLine) return accumulate_blocks(x, axis, combine, identity, reverse);
   for (int64_t span = 1; span < size; span *= kRadix) {
     const Value before = x;
     for (int64_t distance = span; distance < std::min(size, span * kRadix); distance += span)

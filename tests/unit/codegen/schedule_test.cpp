@@ -110,6 +110,10 @@ const std::vector<Case> kCases{
     {"LongCumsum", [](Program& p) {
        const Value x = p.in({3, 20011});
        p.with_gradients(cumsum(x, 1), {x});
+       p.out({cumsum(p.in({301, 5}, DType::i32), 0, true)});
+     }},
+    {"ConcatOfLongRows", [](Program& p) {
+       p.out({concat({p.in({2, 5003}), tanh(p.in({2, 3})), broadcast(p.in({2}), {2, 3001}, {0}), p.in({2, 4001})}, 1)});
      }},
     {"IntegerDivision", [](Program& p) {
        for (const DType dtype : {DType::i64, DType::i32, DType::u8}) {

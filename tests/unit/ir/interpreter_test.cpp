@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "ir/axes.h"
 #include "passes/pipeline.h"
 #include "tests/unit/ir/tensors.h"
 
@@ -92,6 +93,17 @@ TEST(Interpreter, CumulativeSumsRunEitherWay) {
   const Tensor a = i32({1, 2, 3, 4, 5, 6});
   EXPECT_EQ(evaluate("%r = cumsum %a {axis = 0, reverse = 0}", a), "[1,3,6,10,15,21]");
   EXPECT_EQ(evaluate("%r = cumsum %a {axis = 0, reverse = 1}", a), "[21,20,18,15,11,6]");
+}
+
+TEST(Interpreter, LongCumulativeSumsAreCounts) {
+  for (const int64_t size : {257, 4096, 5003}) {
+    Ints counts = axis_range(1, size + 1);
+    EXPECT_EQ(evaluate("%r = cumsum %a {axis = 0, reverse = 0}", i64(Ints(size, 1))),
+              to_string(Attribute(counts)));
+    std::ranges::reverse(counts);
+    EXPECT_EQ(evaluate("%r = cumsum %a {axis = 0, reverse = 1}", i64(Ints(size, 1))),
+              to_string(Attribute(counts)));
+  }
 }
 
 TEST(Interpreter, AQueryThatSeesNoKeyGivesZero) {
