@@ -37,6 +37,12 @@ class ProgramGenerator {
     if (draw_.chance(0.5)) emit(any_value());
   }
 
+  void build_convolutions() {
+    Value root = draw_.make_convolutions();
+    emit(root);
+    for (int64_t order = draw_.between(1, 2); order > 0; --order) root = add_gradients(root);
+  }
+
   /// What follows a contraction shares its tiles.
   void build_around_contraction() {
     const Value product = draw_.make_large_contraction();
@@ -73,7 +79,8 @@ class ProgramGenerator {
         emit(draw_.keep(gradients[i]));
       }
     }
-    return sin(draw_.one_of(gradients));
+    // Scaled, as the sine of a large gradient is ill-conditioned.
+    return sin(draw_.one_of(gradients) * 0.03125);
   }
 
   /// Sharing brings in other state, new values, and views of the state itself.
@@ -111,10 +118,18 @@ class ProgramGenerator {
   int64_t outputs_ = 0;
 };
 
-std::string random_program(uint64_t seed, Scale scale) {
+struct Family {
+  Scale scale;
+  void (ProgramGenerator::*build)();
+  uint64_t cost;  ///< Roughly, in ordinary programs. A costly family gets fewer.
+};
+
+constexpr Family kOrdinary{Scale::small, &ProgramGenerator::build, 1};
+
+std::string random_program(uint64_t seed, const Family& family) {
   return program_text([&](Module& module, Builder& builder) {
-    ProgramGenerator generator(module, builder, seed, scale);
-    scale == Scale::large ? generator.build_around_contraction() : generator.build();
+    ProgramGenerator generator(module, builder, seed, family.scale);
+    (generator.*family.build)();
   });
 }
 
@@ -148,13 +163,11 @@ class CrashNote {
 };
 
 /// Calls `test` with each seed and its program.
-void for_each_program(Scale scale, const std::function<void(uint64_t, const std::string&)>& test) {
+void for_each_program(const Family& family, const std::function<void(uint64_t, const std::string&)>& test) {
   const uint64_t first = setting("GRADPLAN_TEST_SEED", 0);
   const uint64_t programs = setting("GRADPLAN_TEST_PROGRAMS", kDefaultPrograms);
-  // The larger scales take longer, and so get fewer.
-  const uint64_t share = scale == Scale::small ? 1 : scale == Scale::large ? 25 : 5;
-  for (uint64_t seed = first; (seed - first) * share < programs; ++seed) {
-    const std::string text = random_program(seed, scale);
+  for (uint64_t seed = first; (seed - first) * family.cost < programs; ++seed) {
+    const std::string text = random_program(seed, family);
     const std::string note = fmt::format("GRADPLAN_TEST_SEED={}\n{}", seed, text);
     const CrashNote crash_note(note);
     SCOPED_TRACE(note);
@@ -162,10 +175,10 @@ void for_each_program(Scale scale, const std::function<void(uint64_t, const std:
   }
 }
 
-void compare_programs(Scale scale) {
+void compare_programs(const Family& family) {
   size_t tensors = 0;
   size_t ill_conditioned = 0;
-  for_each_program(scale, [&](uint64_t seed, const std::string& text) {
+  for_each_program(family, [&](uint64_t seed, const std::string& text) {
     Reference reference = run_reference(text, seed);
     reference.ill_conditioned = find_ill_conditioned(text, reference);
     for (const codegen::Options& target : runnable_targets()) expect_matches(text, reference, target);
@@ -176,19 +189,26 @@ void compare_programs(Scale scale) {
   EXPECT_LE(ill_conditioned, 5 + tensors / 20) << "too many are ill-conditioned";
 }
 
-TEST(RandomPrograms, MatchTheInterpreter) { compare_programs(Scale::small); }
+TEST(RandomPrograms, MatchTheInterpreter) { compare_programs(kOrdinary); }
 
-TEST(RandomPrograms, MatchAroundLargeContractions) { compare_programs(Scale::large); }
-
-TEST(RandomPrograms, CompileOrAreRefusedWhenHuge) {
-  for_each_program(Scale::huge, [](uint64_t, const std::string& text) { expect_plan_or_refusal(text); });
+TEST(RandomPrograms, MatchAroundLargeContractions) {
+  compare_programs({Scale::large, &ProgramGenerator::build_around_contraction, 25});
 }
 
-TEST(RandomPrograms, UseEveryOp) {
+TEST(RandomPrograms, MatchThroughConvolutions) {
+  compare_programs({Scale::small, &ProgramGenerator::build_convolutions, 10});
+}
+
+TEST(RandomPrograms, CompileOrAreRefusedWhenHuge) {
+  for_each_program({Scale::huge, &ProgramGenerator::build, 5},
+                   [](uint64_t, const std::string& text) { expect_plan_or_refusal(text); });
+}
+
+TEST(RandomPrograms, CanUseEveryOp) {
   // Only passes make these.
   std::set<const OpDef*> used{&kFused, &kReport, &kWindowSum};
-  for (uint64_t seed = 0; seed < kDefaultPrograms; ++seed) {
-    const Module module = parse(random_program(seed, Scale::small), "test.gpir");
+  for (uint64_t seed = 0; seed < 5 * kDefaultPrograms; ++seed) {
+    const Module module = parse(random_program(seed, kOrdinary), "test.gpir");
     for (const Op* op : all_ops(module.functions.front()->body)) used.insert(op->def);
   }
   for (const OpDef* def : all_op_defs()) EXPECT_TRUE(used.contains(def)) << def->name;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "ir/axes.h"
+#include "ir/special.h"
 
 namespace gradplan::test {
 
@@ -31,26 +32,54 @@ ValueGenerator::ValueGenerator(Module& module, Builder& builder, uint64_t seed, 
 
 Value ValueGenerator::make(const TensorType& type, int64_t depth) {
   using G = ValueGenerator;
-  static constexpr std::array<Rule, 40> kRules{&G::shared,        &G::shared,        &G::shared,
-                                               &G::real_function, &G::real_function, &G::arithmetic,
-                                               &G::arithmetic,    &G::arithmetic,    &G::logic,
-                                               &G::choice,        &G::conversion,    &G::reduction,
-                                               &G::reduction,     &G::normalization, &G::classification,
-                                               &G::broadcast,     &G::reshape,       &G::transpose,
-                                               &G::slice,         &G::pad,           &G::concat,
-                                               &G::window,        &G::pool,          &G::resample,
-                                               &G::dot,           &G::dot,           &G::convolution,
-                                               &G::convolution,   &G::gather,        &G::gather,
-                                               &G::scatter,       &G::scatter,       &G::sort,
-                                               &G::cumsum,        &G::attention,     &G::division,
-                                               &G::scan,          &G::cond,          &G::steered_gradient,
-                                               &G::real_function};
+  static constexpr std::array<Rule, 41> kRules{&G::shared,
+                                               &G::shared,
+                                               &G::shared,
+                                               &G::real_function,
+                                               &G::real_function,
+                                               &G::arithmetic,
+                                               &G::arithmetic,
+                                               &G::arithmetic,
+                                               &G::logic,
+                                               &G::choice,
+                                               &G::conversion,
+                                               &G::reduction,
+                                               &G::reduction,
+                                               &G::normalization,
+                                               &G::classification,
+                                               &G::broadcast,
+                                               &G::reshape,
+                                               &G::transpose,
+                                               &G::slice,
+                                               &G::pad,
+                                               &G::concat,
+                                               &G::window,
+                                               &G::pool,
+                                               &G::resample,
+                                               &G::dot,
+                                               &G::dot,
+                                               &G::convolution,
+                                               &G::convolution,
+                                               &G::gather,
+                                               &G::gather,
+                                               &G::scatter,
+                                               &G::scatter,
+                                               &G::sort,
+                                               &G::cumsum,
+                                               &G::attention,
+                                               &G::division,
+                                               &G::scan,
+                                               &G::cond,
+                                               &G::steered_gradient,
+                                               &G::real_function,
+                                               &G::special_function};
   if (depth <= 0) {
     const Value known = chance(0.5) ? shared(type, 0) : Value();
     return known ? known : keep(source(type));
   }
   while (true) {
-    const Rule rule = !is_float(type.dtype) && chance(0.25) ? &G::logic : one_of(kRules);
+    Rule rule = !is_float(type.dtype) && chance(0.25) ? &G::logic : one_of(kRules);
+    if (favours_convolutions_ && chance(0.7)) rule = &G::convolution;
     if (const Value value = (this->*rule)(type, depth - (chance(0.75) ? 1 : 2))) {
       internal_check(value.type() == type, "made a {} of the wrong type", value.op().def->name);
       return keep(value);
@@ -73,6 +102,16 @@ Value ValueGenerator::make_large_contraction() {
     const TensorType type = any_type();
     min_products_ = kLargeProducts;
     if (const Value value = (this->*rule)(type, one_of({0, 0, 1}))) return keep(value);
+  }
+}
+
+Value ValueGenerator::make_convolutions() {
+  favours_convolutions_ = true;
+  max_elements_ = one_of({3000, 10000, 30000});
+  while (true) {
+    const TensorType type = any_type();
+    if (type.rank() < 3 || type.shape[1] == 1) continue;
+    if (const Value value = convolution(type, between(0, 2))) return keep(value);
   }
 }
 
@@ -170,6 +209,18 @@ Value ValueGenerator::real_function(const TensorType& type, int64_t depth) {
     default:
       return apply(*one_of({&kTanh, &kLogistic, &kErf, &kFloor, &kRelu, &kRelu, &kSoftplus, &kStopGradient}),
                    {x});
+  }
+}
+
+Value ValueGenerator::special_function(const TensorType& type, int64_t depth) {
+  if (!is_float(type.dtype)) return {};
+  const Value x = tanh(make(type, depth));
+  switch (between(0, 4)) {
+    case 0: return atan2(make(type, depth - 1), x - 1.5);
+    case 1: return erfc(x);
+    case 2: return apply(kErfinv, {x * 0.75});
+    case 3: return lgamma(x + 4.0);
+    default: return polygamma(x + 3.0, between(0, 1));
   }
 }
 

@@ -26,6 +26,8 @@ class ValueGenerator {
   ir::Value make_exact(const TensorType& type, int64_t depth);
   /// A product or convolution that is worth cutting into tiles, of operands at most one step from sources.
   ir::Value make_large_contraction();
+  /// A convolution of any kind. From then on, most values that could be one are.
+  ir::Value make_convolutions();
   ir::Value new_state(const TensorType& type);
   TensorType any_type();
   /// Offers a value for sharing.
@@ -52,6 +54,7 @@ class ValueGenerator {
   ir::Value source(const TensorType& type);
   ir::Value shared(const TensorType& type, int64_t depth);
   ir::Value real_function(const TensorType& type, int64_t depth);
+  ir::Value special_function(const TensorType& type, int64_t depth);
   ir::Value arithmetic(const TensorType& type, int64_t depth);
   ir::Value logic(const TensorType& type, int64_t depth);
   ir::Value choice(const TensorType& type, int64_t depth);
@@ -102,6 +105,7 @@ class ValueGenerator {
   int64_t min_products_ = 0;
   std::vector<DType> floats_;
   bool exact_ = false;
+  bool favours_convolutions_ = false;
   ir::Values values_;
   int64_t inputs_ = 0;
 };

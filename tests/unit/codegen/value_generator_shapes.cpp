@@ -157,7 +157,7 @@ Value ValueGenerator::convolution(const TensorType& type, int64_t depth) {
   const bool gives_weight = def == &kConvWeightGrad;
   ConvGeometry geometry;
   const int64_t channels = type.shape[gives_weight ? 0 : 1];
-  geometry.groups = std::gcd(channels, one_of<int64_t>({1, 1, 2, 3, channels}));
+  geometry.groups = std::gcd(channels, one_of<int64_t>({1, 1, 2, 3, 4, channels, channels}));
   const int64_t others = geometry.groups * one_of({1, 1, 2, 3, 8, 17, 70});
   Shape x{gives_weight ? one_of({1, 2, 5, 19}) : type.shape[0], def == &kConv ? others
                                                                 : gives_weight
@@ -166,9 +166,10 @@ Value ValueGenerator::convolution(const TensorType& type, int64_t depth) {
   Shape y{x[0], def == &kConvInputGrad ? others : channels};
   Shape weight{y[1], x[1] / geometry.groups};
   for (int64_t axis = 2; axis < type.rank(); ++axis) {
-    const int64_t stride = geometry.stride.emplace_back(one_of({1, 1, 1, 2, 2, 3}));
-    const int64_t dilation = geometry.dilation.emplace_back(one_of({1, 1, 1, 2, 3}));
-    const int64_t padding = geometry.padding.emplace_back(one_of({0, 0, 1, 1, 2, 4, -1, -2}));
+    const int64_t stride = geometry.stride.emplace_back(one_of({1, 1, 1, 1, 2, 2, 3, 7}));
+    const int64_t dilation = geometry.dilation.emplace_back(one_of({1, 1, 1, 1, 2, 3, 12}));
+    const int64_t padding =
+        geometry.padding.emplace_back(one_of<int64_t>({0, 0, 1, 1, 2, 4, -1, -2, dilation}));
     weight.push_back(gives_weight ? type.shape[axis] : one_of({1, 2, 3, 3, 4, 9}));
     const int64_t overhang = (weight.back() - 1) * dilation - 2 * padding + between(1, stride);
     if (def == &kConvInputGrad) {
