@@ -17,6 +17,7 @@ gradplan_library(gp_kernel
   kernel/loops.cpp
   kernel/lower.cpp
   kernel/merge_stages.cpp
+  kernel/overwrite_operands.cpp
   kernel/print.cpp
   kernel/stage_builder.cpp
   kernel/tiling.cpp
@@ -26,6 +27,7 @@ gradplan_library(gp_kernel
 target_link_libraries(gp_kernel PUBLIC gp_passes PRIVATE gp_packing)
 
 gradplan_library(gp_codegen
+  budget.cpp
   compile.cpp
   cpu/emit.cpp
   cpu/emit_contraction.cpp

@@ -13,12 +13,12 @@
 #include "codegen/cuda/emit.h"
 #include "codegen/cuda/schedule.h"
 #include "codegen/kernel/lower.h"
+#include "codegen/kernel/overwrite_operands.h"
 #include "codegen/kernel/print.h"
 #include "codegen/memory_plan.h"
-#include "runtime/base/units.h"
+
 #include "runtime/plan/report.h"
 #include "runtime/plan/validate.h"
-#include "support/budget_error.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -51,13 +51,7 @@ class Compilation {
     for (const auto& function : module.functions) add_variant(*function);
   }
 
-  void check_budget(int64_t budget) const {
-    const int64_t peak = plan::peak_bytes(plan_);
-    if (peak <= budget) return;
-    throw BudgetError(fmt::format("the plan needs {} ({} bytes), but the memory budget is {}",
-                                  format_bytes(peak), peak, format_bytes(budget)),
-                      peak);
-  }
+  plan::Plan without_code() && { return std::move(plan_); }
 
   std::string kernels_text() const {
     std::string text;
@@ -127,6 +121,7 @@ class Compilation {
     } else {
       cpu::schedule(program, std::move(stages), machine_);
     }
+    overwrite_operands(program);
     for (const Kernel& kernel : program.kernels)
       unit.kernel_numbers.push_back(kernel.mark() ? kNone : number_of(program, kernel));
     plan_.arena_bytes =
@@ -190,9 +185,14 @@ const passes::TargetTraits& traits_of(plan::Target target) {
 }
 
 plan::Plan compile(const ir::Module& module, const Options& options) {
-  Compilation compilation(module, options);
-  if (options.memory_budget) compilation.check_budget(*options.memory_budget);
-  return std::move(compilation).finish();
+  plan::Plan plan = Compilation(module, options).finish();
+  internal_check(plan::peak_bytes(plan) <= options.memory_budget.value_or(INT64_MAX),
+                 "the plan exceeds its budget");
+  return plan;
+}
+
+plan::Plan plan_without_code(const ir::Module& module, const Options& options) {
+  return Compilation(module, options).without_code();
 }
 
 std::string listing(const ir::Module& module, const Options& options, Listing kind) {

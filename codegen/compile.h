@@ -24,9 +24,12 @@ std::string arch_of(const Options& options);
 
 const passes::TargetTraits& traits_of(plan::Target target);
 
-/// The plan for a module that has been through the whole pipeline with traits_of(options.target). Equal
-/// modules and options give equal plans. Throws BudgetError and other UserErrors.
+/// The plan for a module that optimize() gave for the same options. Equal modules and options give equal
+/// plans. Throws UserError.
 plan::Plan compile(const ir::Module& module, const Options& options);
+
+/// The same with no code, which is enough to tell its memory, and far quicker.
+plan::Plan plan_without_code(const ir::Module& module, const Options& options);
 
 /// What compile() passes through on its way.
 enum class Listing : uint8_t {

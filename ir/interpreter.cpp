@@ -63,32 +63,42 @@ class Interpreter {
 
   std::vector<Tensor> run_regions(const Op& op, Tensors operands) {
     if (op.is(kCond)) return run_region(op.regions[operands[0]->elements[0].integer != 0 ? 0 : 1]);
-    if (!op.is(kCustomVjp) && !op.is(kScan)) return run_region(op.regions[0]);
-    const int64_t passed = op.attributes.integer(op.is(kScan) ? "carried" : "outputs");
+    if (!op.is(kCustomVjp) && !is_loop(op)) return run_region(op.regions[0]);
+    const int64_t passed = op.attributes.integer(is_loop(op) ? "carried" : "outputs");
     std::vector<Tensor> results;
+    results.reserve(op.results.size());
     for (int64_t i = 0; i < std::ssize(op.results); ++i)
       results.push_back(i < passed ? *operands[i] : Tensor(op.results[i].type));
-    for (int64_t trip = 0; op.is(kScan) && trip < op.attributes.integer("trips"); ++trip) {
-      run_trip(op, operands,
-               op.attributes.integer("reverse") != 0 ? op.attributes.integer("trips") - 1 - trip : trip,
-               results);
-    }
+    const int64_t trips = is_loop(op) ? op.attributes.integer("trips") : 0;
+    const bool reverse = op.is(kScan) && op.attributes.integer("reverse") != 0;
+    for (int64_t trip = 0; trip < trips; ++trip)
+      run_trip(op, operands, reverse ? trips - 1 - trip : trip, results);
     return results;
   }
 
-  void run_trip(const Op& scan, Tensors operands, int64_t row, std::vector<Tensor>& results) {
-    const int64_t carried = scan.attributes.integer("carried");
+  /// Where element `i` of one trip's part lies in the whole.
+  static int64_t place_in(const Tensor& whole, int64_t axis, const Op& loop, int64_t trip, int64_t i) {
+    const Shape& shape = whole.type.shape;
+    const int64_t line = element_count({shape.begin() + axis, shape.end()});
+    const int64_t run = line / loop.attributes.integer("trips");
+    return i / run * line + trip * run + i % run;
+  }
+
+  void run_trip(const Op& loop, Tensors operands, int64_t trip, std::vector<Tensor>& results) {
+    const int64_t carried = loop.attributes.integer("carried");
     std::vector<Tensor> arguments(results.begin(), results.begin() + carried);
-    for (int64_t i = carried; i < std::ssize(operands); ++i) {
-      std::vector<Scalar>& elements = arguments.emplace_back(scan.regions[0][i]->type()).elements;
-      std::copy_n(operands[i]->elements.begin() + row * std::ssize(elements), elements.size(),
-                  elements.begin());
+    for (int64_t index = carried; index < std::ssize(operands); ++index) {
+      std::vector<Scalar>& part = arguments.emplace_back(loop.regions[0][index]->type()).elements;
+      for (int64_t i = 0; i < std::ssize(part); ++i)
+        part[i] =
+            operands[index]->elements[place_in(*operands[index], operand_axis(loop, index), loop, trip, i)];
     }
-    const std::vector<Tensor> yielded = run_region(scan.regions[0], std::move(arguments));
-    for (int64_t i = 0; i < std::ssize(yielded); ++i) {
-      const std::vector<Scalar>& elements = yielded[i].elements;
-      std::ranges::copy(elements,
-                        results[i].elements.begin() + (i < carried ? 0 : row * std::ssize(elements)));
+    std::vector<Tensor> yielded = run_region(loop.regions[0], std::move(arguments));
+    std::move(yielded.begin(), yielded.begin() + carried, results.begin());
+    for (int64_t index = carried; index < std::ssize(yielded); ++index) {
+      const std::vector<Scalar>& part = yielded[index].elements;
+      for (int64_t i = 0; i < std::ssize(part); ++i)
+        results[index].elements[place_in(results[index], result_axis(loop, index), loop, trip, i)] = part[i];
     }
   }
 

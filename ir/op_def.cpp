@@ -125,6 +125,8 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kScatterMax,
                                               &kScatterMin,
                                               &kScatterSet,
+                                              &kChunked,
+                                              &kForget,
                                               &kSelect,
                                               &kShiftLeft,
                                               &kShiftRight,

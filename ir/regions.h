@@ -6,7 +6,8 @@
 /// `argument` ops come first in it, and it may hold a `check` but no other effect.
 namespace gradplan::ir {
 
-extern const OpDef kArgument, kVariable, kWithGradientOf, kCustomVjp, kCheckpoint, kScan, kCond;
+extern const OpDef kArgument, kVariable, kWithGradientOf, kCustomVjp, kCheckpoint, kForget, kScan, kChunked,
+    kCond;
 
 /// Builds a region's ops on its arguments, and returns the values to yield.
 using RegionFunction = std::function<Values(const Values& arguments)>;
@@ -33,6 +34,17 @@ Values checkpoint(Builder& builder, const std::function<Values()>& body);
 Values scan(Builder& builder, int64_t trips, const Values& carried, const Values& rows,
             const RegionFunction& body, bool reverse = false);
 
+/// A `scan` over equal chunks of whole tensors, which has no derivative. The body takes a chunk of each of
+/// `wholes` in place of a row, and the chunks that it returns are joined. `axes` has the axis that is cut for
+/// each of `wholes`, and then for each joined result.
+Values chunked(Builder& builder, int64_t trips, const Values& carried, const Values& wholes, const Ints& axes,
+               const RegionFunction& body);
+
+inline bool is_loop(const Op& op) { return op.is(kScan) || op.is(kChunked); }
+/// The axis along which a loop walks its operand or its result at `index`, which is not carried.
+int64_t operand_axis(const Op& loop, int64_t index);
+int64_t result_axis(const Op& loop, int64_t index);
+
 /// The values of one branch, chosen by a scalar boolean. Nothing of the other reaches the results, their
 /// gradients or the call's status.
 Values cond(Value condition, const std::function<Values()>& if_true, const std::function<Values()>& if_false);
@@ -41,6 +53,10 @@ Values arguments_of(const Block& region);
 inline const Values& yielded_by(const Block& region) { return region.back()->operands; }
 /// The values from outside `op` that its regions use, each once, in the order of their first use.
 Values captured_by(const Op& op);
+/// Its operands, then what it captures.
+Values uses_of(const Op& op);
+/// Marks the results of `op`, and of the ops in its regions, as work that is repeated.
+void mark_recomputed(const Op& op);
 /// The ops of a block and of all regions within it, in program order. An op comes after those in its regions.
 std::vector<Op*> all_ops(const Block& block);
 

@@ -28,6 +28,12 @@ bool holds_check(const Op& op) {
          });
 }
 
+void carry_hints(Value from, Value to) {
+  if (to->name.empty()) to->name = from->name;
+  if (to->layout.empty()) to->layout = from->layout;
+  to->is_recomputed |= from->is_recomputed;
+}
+
 }  // namespace
 
 Rewriter::Rewriter(Function& function)
@@ -57,9 +63,7 @@ void Rewriter::rewrite(const Op& old, const Rule& rule) {
     replace(old.result(i), replacement);
     if (!replacement) continue;
     internal_check(replacement.type() == old.results[i].type, "rewriting {} changed its type", old.def->name);
-    if (replacement->name.empty()) replacement->name = old.results[i].name;
-    if (replacement->layout.empty()) replacement->layout = old.results[i].layout;
-    replacement->is_recomputed |= old.results[i].is_recomputed;
+    carry_hints(old.result(i), replacement);
   }
 }
 
@@ -76,7 +80,7 @@ Values Rewriter::rewrite_region(const Block& region, const Values& arguments, co
   const Location location = builder_.location;
   for (size_t i = 0; i < arguments.size(); ++i) {
     replace(region[i]->result(), arguments[i]);
-    if (arguments[i] && arguments[i]->name.empty()) arguments[i]->name = region[i]->result()->name;
+    if (arguments[i] && arguments[i].is(kArgument)) carry_hints(region[i]->result(), arguments[i]);
   }
   for (size_t i = arguments.size(); i + 1 < region.size(); ++i) rewrite(*region[i], rule);
   builder_.location = location;
@@ -87,6 +91,14 @@ void rewrite(Function& function, const Rewriter::Rule& rule) {
   Rewriter rewriter(function);
   for (const auto& old : rewriter.old_body()) rewriter.rewrite(*old, rule);
   remove_dead_ops(function);
+}
+
+std::unique_ptr<Function> clone(const Function& function) {
+  auto copy = std::make_unique<Function>(Function{.name = function.name, .sizes = function.sizes});
+  Builder builder(*copy);
+  Rewriter rewriter(builder);
+  for (const auto& op : function.body) rewriter.rewrite(*op);
+  return copy;
 }
 
 void remove_dead_ops(Function& function) {

@@ -45,6 +45,8 @@ class Rewriter {
 /// Rewrites every op of `function` by `rule`, then removes what is dead.
 void rewrite(Function& function, const Rewriter::Rule& rule);
 
+std::unique_ptr<Function> clone(const Function& function);
+
 /// Removes the ops, inputs included, that no effect depends on.
 void remove_dead_ops(Function& function);
 

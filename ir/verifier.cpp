@@ -32,7 +32,7 @@ class FunctionVerifier {
       } else if (op->is(kArgument)) {
         expect(i < arguments && !owner->is(kFused), *op,
                "must be at the start of a region that takes arguments");
-      } else if (op->is(kCheck) || op->is(kGrad) || !op->regions.empty()) {
+      } else if (op->is(kCheck) || op->is(kGrad) || op->is(kForget) || !op->regions.empty()) {
         expect(owner == nullptr || !owner->is(kFused), *op, "cannot be in a fused region");
         verify_boundary(*op);
       } else if (op->def->kind == OpKind::effect || op->is(kInput) || op->is(kRead)) {

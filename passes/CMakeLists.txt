@@ -1,6 +1,7 @@
 add_subdirectory(memory)
 
 gradplan_library(gp_passes
+  cost.cpp
   pipeline.cpp
   autodiff/differentiate.cpp
   autodiff/region_rules.cpp
@@ -9,13 +10,26 @@ gradplan_library(gp_passes
   fusion/split_sorts.cpp
   fusion/storage.cpp
   layout/choose_layouts.cpp
+  loops/nest_scans.cpp
+  loops/repeats.cpp
+  loops/roll_loops.cpp
+  loops/slices.cpp
   lower/commit.cpp
   lower/control_flow.cpp
   lower/lower.cpp
   lower/strided_convolution.cpp
+  memory/checkpoints.cpp
+  memory/chunk.cpp
+  memory/chunk_plan.cpp
+  memory/dimensions.cpp
+  memory/rematerialize.cpp
+  memory/schedule.cpp
+  memory/task_graph.cpp
+  memory/timeline.cpp
   simplify/elementwise_rules.cpp
   simplify/indexing_rules.cpp
   simplify/linear_rules.cpp
   simplify/prune_scans.cpp
+  simplify/reassociate.cpp
   simplify/simplify.cpp)
 target_link_libraries(gp_passes PUBLIC gp_ir)

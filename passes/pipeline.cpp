@@ -7,37 +7,59 @@
 #include "passes/fusion/fuse.h"
 #include "passes/fusion/split_reductions.h"
 #include "passes/layout/choose_layouts.h"
+#include "passes/loops/nest_scans.h"
+#include "passes/loops/roll_loops.h"
 #include "passes/lower/commit.h"
 #include "passes/lower/lower.h"
+#include "passes/memory/checkpoints.h"
+#include "passes/memory/chunk.h"
+#include "passes/memory/schedule.h"
+#include "passes/simplify/reassociate.h"
 #include "passes/simplify/simplify.h"
 
 namespace gradplan::passes {
 namespace {
 
 template <void (*Run)(ir::Function&)>
-void for_any_target(ir::Function& function, const TargetTraits& /*traits*/) {
+void for_any_target(ir::Function& function, const Settings& /*settings*/) {
   Run(function);
 }
 
 constexpr std::array kPipeline{
+    Pass{"roll-loops", "Turn long runs of repeated ops into scans", for_any_target<roll_loops>},
+    Pass{"nest-scans", "Make a long scan two short ones, if memory is tight",
+         [](ir::Function& function, const Settings& settings) {
+           if (settings.memory.nests_scans) nest_scans(function);
+         }},
+    Pass{"open-checkpoints", "Replace each checkpoint with its ops and a marker",
+         for_any_target<open_checkpoints>},
+    // Before differentiation, each gradient gains from it too.
+    Pass{"reassociate", "Reorder linear maps where that saves work", for_any_target<reassociate>},
     Pass{"differentiate", "Expand each grad into ordinary ops", for_any_target<differentiate>},
     Pass{"simplify", "Fold constants, merge equal ops and apply algebraic rules", for_any_target<simplify>},
     Pass{"lower", "Replace composites and strided input gradients with primitives", for_any_target<lower>},
     // The bodies of related composites, such as softmax and cross entropy, have much in common.
     Pass{"resimplify", "Simplify again", for_any_target<simplify>},
-    // No simplification after this: it could read the status past its store, or merge away a guard.
+    // No simplification after this: it would merge recomputed values again, or merge away a guard.
+    Pass{"recompute-checkpoints", "Compute a checkpoint's values again for their later uses",
+         for_any_target<recompute_checkpoints>},
     Pass{"commit", "Make every update depend on every check", for_any_target<commit>},
+    Pass{"chunk", "Work on the largest values chunk by chunk", chunk},
     Pass{"choose-layouts", "Choose the order of each value's axes in memory", for_any_target<choose_layouts>},
-    Pass{"split-reductions", "Cut long reductions into parallel parts", split_reductions},
+    Pass{"split-reductions", "Cut long reductions into parallel parts",
+         [](ir::Function& function, const Settings& settings) {
+           split_reductions(function, settings.traits);
+         }},
     Pass{"fuse", "Choose the values to store, and fuse the rest into their users", for_any_target<fuse>},
+    Pass{"schedule", "Order the stored values, and recompute some, to save memory", schedule},
 };
 
 }  // namespace
 
 std::span<const Pass> pipeline() { return kPipeline; }
 
-void run_pass(const Pass& pass, ir::Module& module, const TargetTraits& traits) {
-  for (const auto& function : module.functions) pass.run(*function, traits);
+void run_pass(const Pass& pass, ir::Module& module, const Settings& settings) {
+  for (const auto& function : module.functions) pass.run(*function, settings);
   try {
     ir::verify(module);
   } catch (const UserError& error) {
@@ -45,9 +67,12 @@ void run_pass(const Pass& pass, ir::Module& module, const TargetTraits& traits) 
   }
 }
 
-void run_pipeline(ir::Module& module, const TargetTraits& traits, std::string_view last) {
+void run_pipeline(ir::Module& module, const Settings& settings, std::string_view last,
+                  std::string_view after) {
+  bool has_started = after.empty();
   for (const Pass& pass : kPipeline) {
-    run_pass(pass, module, traits);
+    if (has_started) run_pass(pass, module, settings);
+    has_started |= pass.name == after;
     if (pass.name == last) return;
   }
 }

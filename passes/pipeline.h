@@ -4,23 +4,25 @@
 #include <string_view>
 
 #include "ir/ir.h"
-#include "passes/target_traits.h"
+#include "passes/settings.h"
 
 namespace gradplan::passes {
 
 struct Pass {
   std::string_view name;
   std::string_view summary;
-  void (*run)(ir::Function&, const TargetTraits&);
+  void (*run)(ir::Function&, const Settings&);
 };
 
 /// The passes from a frontend's IR to the fused IR that code generation takes, in order.
 std::span<const Pass> pipeline();
 
 /// Runs one pass on every function, and verifies the result.
-void run_pass(const Pass& pass, ir::Module& module, const TargetTraits& traits);
+void run_pass(const Pass& pass, ir::Module& module, const Settings& settings);
 
-/// Runs the pipeline up to and including the pass named `last`, or all of it.
-void run_pipeline(ir::Module& module, const TargetTraits& traits, std::string_view last = {});
+/// Runs the pipeline up to and including the pass named `last`, or to its end. It starts after the
+/// pass named `after`, if there is one.
+void run_pipeline(ir::Module& module, const Settings& settings, std::string_view last = {},
+                  std::string_view after = {});
 
 }  // namespace gradplan::passes

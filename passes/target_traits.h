@@ -14,6 +14,8 @@ struct TargetTraits {
   int64_t max_tile_bytes = 0;       ///< The most memory that the stages of a tile pass to each other.
   int64_t contiguous_elements = 0;  ///< How much of a tensor's innermost axis a tile should hold.
   double elements_per_test = 0;  ///< The work of a scatter that pays for one more tile testing a destination.
+  double byte_time = 0;    ///< How many flops a large product does while one byte moves to or from memory.
+  double launch_time = 0;  ///< And how many while a kernel starts and ends.
 };
 
 inline constexpr TargetTraits kCpuTraits{.min_tiles = 16,
@@ -22,7 +24,9 @@ inline constexpr TargetTraits kCpuTraits{.min_tiles = 16,
                                          .max_serial_sort = INT64_MAX,
                                          .max_tile_bytes = 384 << 10,
                                          .contiguous_elements = 32,
-                                         .elements_per_test = 8};
+                                         .elements_per_test = 8,
+                                         .byte_time = 6,
+                                         .launch_time = 3e5};
 
 inline constexpr TargetTraits kCudaTraits{.min_tiles = 64,
                                           .small_work = 1 << 13,
@@ -30,6 +34,8 @@ inline constexpr TargetTraits kCudaTraits{.min_tiles = 64,
                                           .max_serial_sort = 256,
                                           .max_tile_bytes = 32 << 10,
                                           .contiguous_elements = 32,
-                                          .elements_per_test = 1.0 / 64};
+                                          .elements_per_test = 1.0 / 64,
+                                          .byte_time = 15,
+                                          .launch_time = 1.5e8};
 
 }  // namespace gradplan::passes

@@ -16,10 +16,21 @@ namespace {
 constexpr size_t kMaxStages = 12;
 // How many of a buffer's latest readers are tried as siblings.
 constexpr size_t kMaxSiblings = 3;
+// A buffer is large if it has this share of the largest, and this many bytes.
+constexpr int64_t kLargeShare = 16;
+constexpr int64_t kMinLargeBytes = 256 << 10;
 
 class KernelFormer {
  public:
-  KernelFormer(Program& program, const passes::TargetTraits& traits) : program_(program), traits_(traits) {}
+  KernelFormer(Program& program, const std::vector<Stage>& stages, const passes::TargetTraits& traits)
+      : program_(program), traits_(traits), accesses_left_(program.buffers.size()) {
+    for (const Stage& stage : stages) {
+      for (const BufferId buffer : arena_buffers(stage)) {
+        ++accesses_left_[buffer];
+        large_bytes_ = std::max(large_bytes_, program.buffers[buffer].bytes() / kLargeShare);
+      }
+    }
+  }
 
   void add(Stage stage, bool alone) {
     if (stage.mark) {
@@ -42,6 +53,10 @@ class KernelFormer {
       if (alone) closed_.insert(node);
     }
     for (const int64_t earlier : before) graph_.add_edge(earlier, node);
+    for (const BufferId buffer : arena_buffers(stage)) {
+      --accesses_left_[buffer];
+      if (program_.buffers[buffer].bytes() >= large_bytes_) large_nodes_.insert(node);
+    }
     for (const Access& access : touched) {
       if (access.writes) {
         writers_[access.buffer] = node;
@@ -86,6 +101,7 @@ class KernelFormer {
       Kernel& kernel = kernels_[candidate.node];
       if (candidate.node < graph_.barrier()) continue;
       if (!tried.insert(candidate.node).second || closed_.contains(candidate.node)) continue;
+      if (!keeps_memory(stage, candidate.node, before)) continue;
       if (writes(own, plan::Space::state) && writes(kernel, plan::Space::status)) continue;
       std::optional<Kernel> merged = share_loops(program_, kernel, stage);
       if (!merged && before.contains(candidate.node) && kernel.stages.size() < kMaxStages)
@@ -95,6 +111,32 @@ class KernelFormer {
       return candidate.node;
     }
     return kNone;
+  }
+
+  std::set<BufferId> arena_buffers(const Stage& stage) const {
+    std::set<BufferId> buffers;
+    for (const Access& access : accesses(stage)) {
+      if (program_.buffers[access.buffer].space == plan::Space::arena) buffers.insert(access.buffer);
+    }
+    return buffers;
+  }
+
+  /// The stages' order was chosen for its memory. To join a kernel, a stage moves ahead of the later ones,
+  /// and the kernel moves behind those that the stage needs. Neither may keep more alive while others run.
+  bool keeps_memory(const Stage& stage, int64_t node, const std::set<int64_t>& before) {
+    const bool is_recomputed = stage.recomputed_flops > 0;
+    const auto passed = large_nodes_.upper_bound(node);
+    if (is_recomputed ? node + 1 == std::ssize(kernels_) : passed == large_nodes_.end()) return true;
+    if (passed != large_nodes_.end() && large_nodes_.contains(node) &&
+        before.lower_bound(*passed) != before.end())
+      return false;
+    int64_t growth = 0;
+    for (const BufferId buffer : arena_buffers(stage)) {
+      const bool dies = accesses_left_[buffer] == 1 &&
+                        std::ranges::all_of(readers_[buffer], [&](int64_t reader) { return reader <= node; });
+      growth += (!writers_.contains(buffer) ? 1 : dies ? -1 : 0) * program_.buffers[buffer].bytes();
+    }
+    return growth < (is_recomputed ? 1 : large_bytes_);
   }
 
   bool writes(const Kernel& kernel, plan::Space space) const {
@@ -123,6 +165,9 @@ class KernelFormer {
 
   Program& program_;
   const passes::TargetTraits& traits_;
+  ir::Ints accesses_left_;  ///< For each buffer, how many stages have yet to touch it.
+  int64_t large_bytes_ = kMinLargeBytes;
+  std::set<int64_t> large_nodes_;  ///< Those that touch a large buffer.
   std::vector<Kernel> kernels_;
   Dependencies graph_;
   std::set<int64_t> closed_;
@@ -149,7 +194,7 @@ void remove_unread_stores(Program& program) {
 
 void form_kernels(Program& program, std::vector<Stage> stages, const passes::TargetTraits& traits,
                   const std::function<bool(const Stage&)>& stands_alone) {
-  KernelFormer former(program, traits);
+  KernelFormer former(program, stages, traits);
   for (Stage& stage : stages) {
     const bool alone = stands_alone && !stage.mark && stands_alone(stage);
     former.add(std::move(stage), alone);

@@ -6,6 +6,7 @@
 
 #include "codegen/kernel/stage_builder.h"
 #include "codegen/kernel/update_in_place.h"
+#include "ir/axes.h"
 #include "ir/indexing.h"
 #include "ir/regions.h"
 
@@ -46,8 +47,10 @@ class FunctionLowering {
       const Value root = op.regions[0].back()->operands[0];
       const BufferId buffer = compute(root, add_temporary(op.result(), root.op().def->name));
       context_.buffers[op.result()] = buffer;
-    } else if (op.is(ir::kScan)) {
-      lower_scan(op);
+      if (op.result()->is_recomputed)
+        stages_.back().recomputed_flops = std::max<int64_t>(flops(stages_.back()), 1);
+    } else if (ir::is_loop(op)) {
+      lower_loop(op);
     } else if (op.is(ir::kRead)) {
       context_.buffers[op.result()] = state_buffer(op);
     } else if (op.is(ir::kTensor)) {
@@ -60,6 +63,7 @@ class FunctionLowering {
     } else if (op.is(ir::kOutput)) {
       bind_slot(op, op.operands[0], Space::output, variant.outputs);
     } else {
+      if (op.is(ir::kForget)) return;
       internal_check(op.is(ir::kReport), "{} was not lowered", op.def->name);
       program_.buffers[context_.buffers.at(op.operands[0])].space = Space::status;
       const ir::Attributes& given = op.attributes;
@@ -70,11 +74,13 @@ class FunctionLowering {
 
   /// The carried values are to the body what state is to a function. Rows and stacks are copied, which fuses
   /// away wherever a map reads or makes them.
-  void lower_scan(const Op& scan) {
+  void lower_loop(const Op& scan) {
     const ir::Block& body = scan.regions[0];
+    const ir::Values arguments = ir::arguments_of(body);
+    const ir::Values& yielded = ir::yielded_by(body);
     const int64_t carried = scan.attributes.integer("carried");
     const int64_t trips = scan.attributes.integer("trips");
-    const bool reverse = scan.attributes.integer("reverse") != 0;
+    const bool reverse = scan.is(ir::kScan) && scan.attributes.integer("reverse") != 0;
     for (int64_t i = 0; i < std::ssize(scan.results); ++i) {
       const BufferId buffer = context_.buffers[scan.result(i)] =
           add_temporary(scan.result(i), i < carried ? "carried" : "stack");
@@ -90,19 +96,32 @@ class FunctionLowering {
 
     std::vector<Stage> outer_stages = std::exchange(stages_, {});
     for (int64_t i = carried; i < std::ssize(scan.operands); ++i) {
-      const BufferId buffer = context_.buffers[body[i]->result()] = add_temporary(body[i]->result(), "row");
-      stages_.push_back(copy_stage(program_, context_.buffers.at(scan.operands[i]), buffer, row));
+      context_.buffers[body[i]->result()] = add_temporary(body[i]->result(), "row");
     }
-    for (size_t i = scan.operands.size(); i + 1 < body.size(); ++i) lower(*body[i]);
-    std::vector<Update> updates;
-    for (int64_t i = 0; i < std::ssize(scan.results); ++i) {
-      const Update update{context_.buffers.at(ir::yielded_by(body)[i]), context_.buffers.at(scan.result(i))};
-      if (i < carried) {
-        updates.push_back(update);
-      } else {
-        stages_.push_back(copy_stage(program_, update.next, update.state, row));
+    // Each row is fetched when it is first needed, and each result leaves as soon as it is made.
+    std::vector<bool> is_fetched(scan.operands.size());
+    std::vector<bool> has_left(scan.results.size());
+    const auto fetch = [&](Value value) {
+      const int64_t i = ir::position_of(arguments, value);
+      if (i < carried || i == std::ssize(arguments) || is_fetched[i]) return;
+      is_fetched[i] = true;
+      stages_.push_back(copy_stage(program_, context_.buffers.at(scan.operands[i]),
+                                   context_.buffers.at(value), row, ir::operand_axis(scan, i)));
+    };
+    for (const auto& op : std::span(body).subspan(arguments.size())) {
+      ir::for_each_use(*op, fetch);
+      if (!op->is(ir::kYield)) lower(*op);
+      for (int64_t i = carried; i < std::ssize(yielded); ++i) {
+        if (has_left[i] || (&yielded[i].op() != op.get() && !op->is(ir::kYield))) continue;
+        has_left[i] = true;
+        stages_.push_back(copy_stage(program_, context_.buffers.at(yielded[i]),
+                                     context_.buffers.at(scan.result(i)), row, ir::result_axis(scan, i)));
       }
     }
+    std::vector<Update> updates;
+    updates.reserve(carried + 1);
+    for (int64_t i = 0; i < carried; ++i)
+      updates.push_back({context_.buffers.at(yielded[i]), context_.buffers.at(scan.result(i))});
     updates.push_back(
         {set_counter(scan, program_.pool.apply(ir::kAdd, DType::i32, {trip, number(reverse ? -1 : 1)})),
          counter});

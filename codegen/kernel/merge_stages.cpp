@@ -127,6 +127,7 @@ std::optional<Stage> combine(Program& program, const Stage& host, Stage guest) {
     return store->value;
   };
   guest.substitute(forward);
+  guest.recomputed_flops += host.recomputed_flops;
   guest.stores.insert(guest.stores.begin(), host.stores.begin(), host.stores.end());
   if (guest.stores.size() > kMaxStores || guest.exprs().size() > kMaxExprs) return std::nullopt;
   return guest;

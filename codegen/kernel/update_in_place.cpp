@@ -20,15 +20,23 @@ bool reads_only_own_point(const Stage& stage, BufferId state) {
 
 }  // namespace
 
-Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& row) {
-  const Shape& source = program.buffers[from].type.shape;
-  const Shape& target = program.buffers[to].type.shape;
+Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& trip, int64_t axis) {
+  const TensorType& source = program.buffers[from].type;
+  const TensorType& target = program.buffers[to].type;
+  const bool fetches =
+      std::pair(target.rank(), target.elements()) < std::pair(source.rank(), source.elements());
+  const Shape& shape = (fetches ? target : source).shape;
   Stage stage{.label = "copy", .origin = program.buffers[from].origin};
-  Indices at{row};
-  for (const int64_t size : source.size() < target.size() ? source : target)
-    at.push_back(program.add_axis(stage, {size}));
-  const auto last = [&](size_t count) { return Indices(at.end() - static_cast<int64_t>(count), at.end()); };
-  stage.stores.push_back({to, last(target.size()), program.load(from, last(source.size()))});
+  Indices in_part;
+  for (const int64_t size : shape) in_part.push_back(program.add_axis(stage, {size}));
+  Indices in_whole = in_part;
+  if (source.rank() != target.rank()) {
+    in_whole.insert(in_whole.begin(), trip);
+  } else if (source != target) {
+    in_whole[axis] = trip * shape[axis] + in_part[axis];
+  }
+  stage.stores.push_back(
+      {to, fetches ? in_part : in_whole, program.load(from, fetches ? in_whole : in_part)});
   return stage;
 }
 

@@ -16,7 +16,8 @@ struct Update {
 /// it. Before this, no stage writes the state, and each update has one writer, which is in no loop.
 void update_in_place(Program& program, std::vector<Stage>& stages, const std::vector<Update>& updates);
 
-/// A stage that copies a whole buffer. If one of the two has an axis more, it is that one's `row`.
-Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& row = {});
+/// A stage that copies a whole buffer. If one of the two is larger, it copies that one's row or chunk for
+/// `trip`, along `axis`.
+Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& trip = {}, int64_t axis = 0);
 
 }  // namespace gradplan::codegen

@@ -41,6 +41,15 @@ Types infer_custom_vjp(const Op& op) {
   return outputs;
 }
 
+Types check_loop_body(const Op& op, const Types& arguments) {
+  const int64_t carried = op.attributes.integer("carried");
+  Types results = check_region(op, op.regions[0], arguments);
+  expect(carried <= std::ssize(results), op, "its region must yield at least the {} carried value(s)",
+         carried);
+  for (int64_t i = 0; i < carried; ++i) expect_same_type(op, arguments[i], results[i]);
+  return results;
+}
+
 Types infer_scan(const Op& op) {
   const int64_t trips = expect_size(op, "trips", 1);
   const int64_t carried = expect_size(op, "carried", 0);
@@ -52,12 +61,37 @@ Types infer_scan(const Op& op) {
            to_string(rows), trips);
     rows.shape.erase(rows.shape.begin());
   }
-  Types results = check_region(op, op.regions[0], arguments);
-  expect(carried <= std::ssize(results), op, "its region must yield at least the {} carried value(s)",
-         carried);
-  for (int64_t i = 0; i < carried; ++i) expect_same_type(op, arguments[i], results[i]);
+  Types results = check_loop_body(op, arguments);
   for (TensorType& stack : std::span(results).subspan(carried))
     stack.shape.insert(stack.shape.begin(), trips);
+  return results;
+}
+
+Types infer_chunked(const Op& op) {
+  const int64_t trips = expect_size(op, "trips", 1);
+  const int64_t carried = expect_size(op, "carried", 0);
+  expect(trips <= INT32_MAX, op, "{} trips are too many", trips);
+  expect(carried <= std::ssize(op.operands), op, "has fewer than {} operands", carried);
+  const Ints& axes = op.attributes.ints("axes");
+  auto axis = axes.begin();
+  const auto walked_size = [&](TensorType& type) -> int64_t& {
+    expect(axis != axes.end() && *axis >= 0 && *axis < type.rank(), op, "needs an axis of {}",
+           to_string(type));
+    return type.shape[*axis++];
+  };
+  Types arguments = types_of(op.operands);
+  for (TensorType& whole : std::span(arguments).subspan(carried)) {
+    int64_t& size = walked_size(whole);
+    expect(size % trips == 0, op, "{} trips do not divide {}", trips, size);
+    size /= trips;
+  }
+  Types results = check_loop_body(op, arguments);
+  for (TensorType& chunk : std::span(results).subspan(carried)) {
+    int64_t& size = walked_size(chunk);
+    expect(size <= kMaxElements / trips, op, "a result is too large");
+    size *= trips;
+  }
+  expect(axis == axes.end(), op, "has too many axes");
   return results;
 }
 
@@ -136,6 +170,26 @@ const OpDef kScan{.name = "scan",
                   .regions = 1,
                   .infer = infer_scan};
 
+const OpDef kChunked{.name = "chunked",
+                     .kind = OpKind::structure,
+                     .operands = kVariadic,
+                     .attributes = {{"trips", AttributeKind::integer},
+                                    {"carried", AttributeKind::integer},
+                                    {"axes", AttributeKind::ints}},
+                     .regions = 1,
+                     .infer = infer_chunked};
+
+// What is left of a `checkpoint` once it is opened: its results, and then the values that it captured.
+const OpDef kForget{.name = "forget",
+                    .kind = OpKind::effect,
+                    .operands = kVariadic,
+                    .attributes = {{"results", AttributeKind::integer}},
+                    .infer = [](const Op& op) {
+                      expect(expect_size(op, "results", 0) <= std::ssize(op.operands), op,
+                             "has too few operands");
+                      return Types{};
+                    }};
+
 const OpDef kCond{.name = "cond", .kind = OpKind::structure, .regions = 2, .infer = infer_cond};
 
 Value variable(Value x) { return apply(kVariable, {x}); }
@@ -174,6 +228,24 @@ Values scan(Builder& builder, int64_t trips, const Values& carried, const Values
       {{"trips", trips}, {"carried", std::ssize(carried)}, {"reverse", int64_t{reverse}}});
 }
 
+Values chunked(Builder& builder, int64_t trips, const Values& carried, const Values& wholes, const Ints& axes,
+               const RegionFunction& body) {
+  const Values operands = joined(carried, wholes);
+  Types arguments = types_of(operands);
+  for (size_t i = 0; i < wholes.size(); ++i) arguments[carried.size() + i].shape[axes[i]] /= trips;
+  return builder.add_with_regions(kChunked, {[&] { return body(add_arguments(builder, arguments)); }},
+                                  operands,
+                                  {{"trips", trips}, {"carried", std::ssize(carried)}, {"axes", axes}});
+}
+
+int64_t operand_axis(const Op& loop, int64_t index) {
+  return loop.is(kScan) ? 0 : loop.attributes.ints("axes")[index - loop.attributes.integer("carried")];
+}
+
+int64_t result_axis(const Op& loop, int64_t index) {
+  return operand_axis(loop, std::ssize(loop.operands) + index - loop.attributes.integer("carried"));
+}
+
 Values cond(Value condition, const std::function<Values()>& if_true,
             const std::function<Values()>& if_false) {
   return condition.builder().add_with_regions(kCond, {if_true, if_false}, {condition});
@@ -199,6 +271,17 @@ Values captured_by(const Op& op) {
     }
   }
   return captured;
+}
+
+Values uses_of(const Op& op) {
+  return op.regions.empty() ? op.operands : joined(op.operands, captured_by(op));
+}
+
+void mark_recomputed(const Op& op) {
+  for (Result& result : op.results) result.is_recomputed = true;
+  for (const Block& region : op.regions) {
+    for (const auto& inner : region) mark_recomputed(*inner);
+  }
 }
 
 std::vector<Op*> all_ops(const Block& block) {

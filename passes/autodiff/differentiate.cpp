@@ -7,6 +7,7 @@
 #include "ir/ops.h"
 #include "ir/regions.h"
 #include "passes/autodiff/reverse_mode.h"
+#include "passes/memory/checkpoints.h"
 
 namespace gradplan::passes {
 namespace {
@@ -145,11 +146,14 @@ std::optional<Values> expand(Rewriter& rewriter, const Op& old, const Values& op
   if (old.is(kCustomVjp)) return rewriter.copy(old, operands);
   if (old.is(kScan)) return copy_scan_with_history(rewriter, old, operands);
   // Text IR may already be fused. Opening the regions here spares every later pass from them.
-  if (old.is(kFused) || old.is(kCheckpoint)) return rewriter.rewrite_region(old.regions[0], {}, expand);
+  if (old.is(kFused)) return rewriter.rewrite_region(old.regions[0], {}, expand);
   return std::nullopt;
 }
 
-void differentiate(Function& function) { rewrite(function, expand); }
+void differentiate(Function& function) {
+  open_checkpoints(function);
+  rewrite(function, expand);
+}
 
 void differentiate(Module& module) {
   for (const auto& function : module.functions) differentiate(*function);

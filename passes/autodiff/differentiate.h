@@ -8,8 +8,8 @@ namespace gradplan::passes {
 /// sees the expansion of an earlier one, so any order needs nothing more. The gradient of %x is named %d.x,
 /// and each new op has the location of the op that it differentiates.
 ///
-/// A `grad` within a region also follows the ops before that region, but takes its arguments as given. Each
-/// `checkpoint` is replaced by its body.
+/// A `grad` within a region also follows the ops before that region, but takes its arguments as given. It
+/// opens each `checkpoint` first.
 ///
 /// It must come before any simplification: a `grad` means its inputs by identity, not by value.
 void differentiate(ir::Function& function);

@@ -187,18 +187,17 @@ class ScanPullBack {
 
 }  // namespace
 
-bool has_region_derivative(const Op& op) { return op.is(kCustomVjp) || op.is(kScan) || op.is(kCond); }
+bool has_region_derivative(const Op& op) { return op.is(kCustomVjp) || is_loop(op) || op.is(kCond); }
 
 Values differentiable_uses(const Op& op) {
   if (op.is(kCustomVjp)) return {op.operands.begin() + op.attributes.integer("outputs"), op.operands.end()};
   if (!has_region_derivative(op)) return op.def->jvp ? op.operands : Values();
-  Values uses = op.operands;
-  append(uses, captured_by(op));
-  return uses;
+  return uses_of(op);
 }
 
 Values pull_back_regions(Builder& builder, const Op& op, const Values& cotangents,
                          const std::vector<bool>& wanted) {
+  user_check(!op.is(kChunked), op.location, "chunked: has no derivative; use scan");
   if (op.is(kCustomVjp)) return pull_back_custom(builder, op, cotangents);
   if (op.is(kCond)) return pull_back_cond(builder, op, cotangents, wanted);
   return ScanPullBack(builder, op, cotangents, wanted).build();

@@ -22,11 +22,12 @@ class Fuser {
       builder_.add_like(op, {status_});
     } else if (op.is(kOutput) || op.is(kWrite)) {
       builder_.add_like(op, {claim(op.operands[0])});
-    } else if (op.is(kScan)) {
+    } else if (is_loop(op)) {
       rewriter_.rewrite(op, [&](Rewriter&, const Op&, const Values& operands) {
-        return builder_.add_with_regions(kScan, {[&] { return fuse_body(op); }}, operands, op.attributes);
+        return builder_.add_with_regions(*op.def, {[&] { return fuse_body(op); }}, operands, op.attributes);
       });
-    } else if (op.is(kInput) || op.is(kRead) || op.is(kTensor) || op.is(kCheck) || op.is(kArgument)) {
+    } else if (op.is(kInput) || op.is(kRead) || op.is(kTensor) || op.is(kCheck) || op.is(kForget) ||
+               op.is(kArgument)) {
       rewriter_.rewrite(op);
     } else if (!op.is(kYield) && stored_.contains(op.result())) {
       rewriter_.replace(op.result(), build_region(op.result()));
@@ -66,11 +67,13 @@ class Fuser {
       builder_.location = value.op().location;
       const Value result = builder_.add_like(value.op(), std::move(operands))[0];
       if (value != root) result->name = value->name;
+      result->is_recomputed = value->is_recomputed;
       return copies[value] = result;
     };
     const Value fused = builder_.add_with_regions(kFused, {[&] { return Values{copy(root)}; }})[0];
     fused->name = root->name;
     fused->layout = root->layout;
+    fused->is_recomputed = root->is_recomputed;
     if (fused->layout.empty()) unclaimed_[fused] = &builder_.block();
     return fused;
   }
@@ -87,7 +90,7 @@ class Fuser {
 void fuse(Function& function) {
   for (const Op* op : all_ops(function.body)) {
     const bool lowered =
-        op->def->kind != OpKind::composite && (op->def->kind != OpKind::structure || op->is(kScan));
+        op->def->kind != OpKind::composite && (op->def->kind != OpKind::structure || is_loop(*op));
     user_check(lowered, op->location, "{}: run the differentiate, simplify and lower passes first",
                op->def->name);
   }

@@ -5,6 +5,7 @@
 #include "ir/axes.h"
 #include "ir/indexing.h"
 #include "ir/regions.h"
+#include "passes/cost.h"
 
 namespace gradplan::passes {
 namespace {
@@ -22,16 +23,7 @@ constexpr int kMaxDepth = 200;
 constexpr int kMaxNestedMerges = 4;
 // A value that is read many times over, as through a broadcast, is stored if it takes more than this.
 constexpr double kMaxRepeatedOperations = 1;
-
-double operations_of(const Op& op) {
-  if (op.is(kPow) || op.is(kFmod) || op.is(kFloorDiv)) return 60;
-  for (const OpDef* def : {&kExp, &kExpm1, &kLog, &kLog1p, &kTanh, &kLogistic, &kErf, &kSin, &kCos}) {
-    if (op.is(*def)) return 25;
-  }
-  if (op.is(kDiv) || op.is(kSqrt) || op.is(kRsqrt) || op.is(kGather)) return 8;
-  if (op.is(kPad) || op.is(kConcat)) return static_cast<double>(op.operands.size());
-  return op.def->kind == OpKind::elementwise || op.def->kind == OpKind::reduction ? 1 : 0;
-}
+constexpr int64_t kMinMaskBytes = 64 << 10;
 
 /// A movement whose elements lie in its operand with fixed steps, which a contraction can read in place.
 bool is_view(const Op& op) {
@@ -82,7 +74,7 @@ class StorageChooser {
     const std::vector<Op*> ops = all_ops(function.body);
     for (const Op* op : std::views::reverse(ops)) record_uses(*op);
     for (const Op* op : ops) {
-      if (op->is(kScan) || op->is(kArgument)) {
+      if (is_loop(*op) || op->is(kArgument)) {
         for (const Value result : op->all_results()) stored_.insert(result);
       }
       if (op->results.empty() || stored_.contains(op->result())) continue;
@@ -97,6 +89,7 @@ class StorageChooser {
         depths_[op->result()] = depth;
       }
     }
+    store_masks(ops);
     return std::move(stored_);
   }
 
@@ -121,7 +114,7 @@ class StorageChooser {
           op.def->kind == OpKind::contraction || (moves && is_view(op) && own.feeds_contraction);
       // A convolution's padding is whatever lies outside its image's buffer.
       const bool is_image = op.is(kConvWeightGrad) || (i == 0 && (op.is(kConv) || op.is(kConvInputGrad)));
-      uses.needs_memory |= is_image || op.def->kind == OpKind::effect || op.is(kScan);
+      uses.needs_memory |= is_image || op.def->kind == OpKind::effect || is_loop(op);
     }
   }
 
@@ -142,6 +135,47 @@ class StorageChooser {
     const auto extra_uses = static_cast<double>(uses.groups.size()) - 1;
     return extra_uses * (cost.operations * kBytesPerOperation + cost.bytes_read) >
            size * (kWriteCost + extra_uses);
+  }
+
+  /// Stores each boolean that would otherwise keep a wider value alive, as a ReLU's does for its gradient.
+  /// Time is counted in contractions, which are what lies between a forward use and a backward one.
+  void store_masks(const std::vector<Op*>& ops) {
+    ValueMap<int64_t> last_wide_use;
+    ValueMap<int64_t> last_mask_use;
+    int64_t time = 0;
+    for (const Op* op : ops) {
+      time += op->def->kind == OpKind::contraction ? 1 : 0;
+      if (!op->results.empty() && !stored_.contains(op->result())) continue;
+      for (const Value leaf : leaves_of(*op, true))
+        (stored_.contains(leaf) ? last_wide_use : last_mask_use)[leaf] = time;
+    }
+    Values masks;
+    for (const auto& [mask, last_use] : last_mask_use) {
+      int64_t freed = 0;
+      for (const Value source : leaves_of(mask.op(), false)) {
+        if (source.op().def->kind != OpKind::source && last_wide_use[source] + 2 < last_use)
+          freed += source.type().bytes();
+      }
+      if (freed > 2 * mask.type().bytes() && mask.type().bytes() >= kMinMaskBytes) masks.push_back(mask);
+    }
+    stored_.insert(masks.begin(), masks.end());
+  }
+
+  /// The stored values that an op is computed from.
+  ValueSet leaves_of(const Op& op, bool stops_at_masks) const {
+    ValueSet seen;
+    ValueSet leaves;
+    for (Values pending = op.operands; !pending.empty();) {
+      const Value value = pending.back();
+      pending.pop_back();
+      const bool is_mask = value.dtype() == DType::boolean && value.op().def->kind == OpKind::elementwise;
+      if (stored_.contains(value) || (stops_at_masks && is_mask)) {
+        leaves.insert(value);
+      } else if (seen.insert(value).second) {
+        pending.insert(pending.end(), value.op().operands.begin(), value.op().operands.end());
+      }
+    }
+    return leaves;
   }
 
   Cost cost_of(Value root) const {

@@ -42,6 +42,30 @@ Values images_of(const Op& op) {
   return op.is(kConvWeightGrad) ? op.operands : Values();
 }
 
+/// Two values that would like their matching axes innermost.
+struct Link {
+  Value from;
+  Value to;
+  Ints axes;  ///< For each axis of `from`, the one of `to`, or kNoAxis.
+};
+
+/// In program order.
+void collect_links(const Block& block, std::vector<Link>& links) {
+  const auto link_alike = [&](Value from, Value to) {
+    links.push_back({from, to, axis_range(0, from.rank())});
+  };
+  for (const auto& op : block) {
+    const int64_t first_chunk = op->is(kChunked) ? op->attributes.integer("carried") : INT64_MAX;
+    for (int64_t i = first_chunk; i < std::ssize(op->operands); ++i)
+      link_alike(op->operands[i], op->regions[0][i]->result());
+    for (const Block& region : op->regions) collect_links(region, links);
+    for (int64_t i = first_chunk; i < std::ssize(op->results); ++i)
+      link_alike(yielded_by(op->regions[0])[i], op->result(i));
+    if (op->results.empty() || !op->regions.empty()) continue;
+    for (const Value operand : op->operands) links.push_back({operand, op->result(), axis_map(*op, operand)});
+  }
+}
+
 }  // namespace
 
 void choose_layouts(Function& function) {
@@ -53,25 +77,25 @@ void choose_layouts(Function& function) {
   for (const Op* op : ops) {
     for (const Value image : images_of(*op)) wish(image, kChannels);
   }
-  for (const Op* op : ops) {
-    for (const Value operand : op->operands) {
-      if (op->results.empty() || !innermost.contains(operand)) continue;
-      wish(op->result(), axis_map(*op, operand)[innermost[operand]]);
-    }
+  std::vector<Link> links;
+  collect_links(function.body, links);
+  for (const Link& link : links) {
+    if (innermost.contains(link.from)) wish(link.to, link.axes[innermost[link.from]]);
   }
-  for (const Op* op : std::views::reverse(ops)) {
-    if (op->results.empty() || !innermost.contains(op->result())) continue;
-    for (const Value operand : op->operands)
-      wish(operand, position_of(axis_map(*op, operand), innermost[op->result()]));
+  for (const Link& link : std::views::reverse(links)) {
+    if (innermost.contains(link.to)) wish(link.from, position_of(link.axes, innermost[link.to]));
   }
 
   for (const Op* op : ops) {
     for (const Value result : op->all_results()) {
-      const bool chosen = innermost.contains(result) && op->def->kind != OpKind::source &&
-                          !op->is(kArgument) && !op->is(kScan);
+      const bool chosen = innermost.contains(result) && op->def->kind != OpKind::source && !op->is(kScan);
       result->layout = chosen ? layout_with_innermost(result.rank(), innermost[result]) : Ints();
     }
     if (op->is(kOutput) || op->is(kWrite)) op->operands[0]->layout.clear();
+    for (int64_t i = 0; is_loop(*op) && i < op->attributes.integer("carried"); ++i) {
+      for (const Value value : {op->result(i), op->regions[0][i]->result(), yielded_by(op->regions[0])[i]})
+        value->layout.clear();
+    }
   }
 }
 

@@ -17,7 +17,7 @@ void lower(Function& function) {
     user_check(!op.is(kGrad), op.location, "grad: run the differentiate pass first");
     if (op.def->body) return op.def->body(op, op.operands);
     if (op.is(kCond)) return flatten_cond(builder, op);
-    if (op.is(kScan)) return hoist_checks(builder, op);
+    if (is_loop(op)) return hoist_checks(builder, op);
     if (op.is(kConvInputGrad)) {
       if (const Value dense = remove_stride(op)) return Values{dense};
     }

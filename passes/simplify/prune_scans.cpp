@@ -39,7 +39,7 @@ class Liveness {
   void visit(const Block& block, size_t skipped = 0) {
     for (const auto& op : std::views::reverse(block) | std::views::drop(skipped)) {
       if (!is_live(*op)) continue;
-      if (op->is(kScan)) {
+      if (is_loop(*op)) {
         visit_scan(*op);
         continue;
       }
@@ -75,12 +75,12 @@ Values scattered(const Values& values, const Ints& positions, size_t size) {
 }  // namespace
 
 void prune_scans(Function& function) {
-  if (std::ranges::none_of(all_ops(function.body), [](const Op* op) { return op->is(kScan); })) return;
+  if (std::ranges::none_of(all_ops(function.body), [](const Op* op) { return is_loop(*op); })) return;
   const Liveness liveness(function);
   const Rewriter::Rule prune = [&](Rewriter& rewriter, const Op& old,
                                    const Values& operands) -> std::optional<Values> {
     if (!liveness.is_live(old)) return Values(old.results.size());
-    if (!old.is(kScan)) return std::nullopt;
+    if (!is_loop(old)) return std::nullopt;
     Ints taken = axis_range(0, std::ssize(operands));
     std::erase_if(taken, [&](int64_t i) { return !liveness.takes(old, i); });
     Ints yielded = axis_range(0, std::ssize(old.results));
@@ -91,9 +91,15 @@ void prune_scans(Function& function) {
           rewriter.rewrite_region(old.regions[0], scattered(arguments, taken, operands.size()), prune),
           yielded);
     };
-    const Values results =
-        scan(rewriter.builder(), old.attributes.integer("trips"), pick(operands, Ints(taken.begin(), rows)),
-             pick(operands, Ints(rows, taken.end())), body, old.attributes.integer("reverse") != 0);
+    const int64_t trips = old.attributes.integer("trips");
+    const Values carried = pick(operands, Ints(taken.begin(), rows));
+    const Values walked = pick(operands, Ints(rows, taken.end()));
+    Ints axes;
+    for (const int64_t i : std::span(taken).subspan(carried.size())) axes.push_back(operand_axis(old, i));
+    for (const int64_t i : std::span(yielded).subspan(carried.size())) axes.push_back(result_axis(old, i));
+    const Values results = old.is(kScan) ? scan(rewriter.builder(), trips, carried, walked, body,
+                                                old.attributes.integer("reverse") != 0)
+                                         : chunked(rewriter.builder(), trips, carried, walked, axes, body);
     return scattered(results, yielded, old.results.size());
   };
   rewrite(function, prune);

@@ -1,5 +1,6 @@
 #include "tools/gradplan/commands.h"
 
+#include "codegen/budget.h"
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
 #include "runtime/base/file.h"
@@ -18,6 +19,8 @@ ir::Module load(const Model& model, std::string_view last_pass = {}) {
   const SharedBytes file = map_file(model.path);
   ir::Module module = is_ir ? ir::parse(file.text(), model.path)
                             : frontend::read_description(file.text(), model.path, model.sizes);
+  if (last_pass.empty() || last_pass == passes::pipeline().back().name)
+    return codegen::optimize(std::move(module), model.options);
   if (last_pass != kFrontend)
     passes::run_pipeline(module, codegen::traits_of(model.options.target), last_pass);
   return module;

@@ -17,6 +17,13 @@ int parse_and_run(int argc, char** argv) {
   app.add_option("FILE", path, "A .gpir file, or - for standard input")->required();
   app.add_option("--target", target, "The target to decide for")->check(CLI::IsMember({"cpu", "cuda"}));
   app.add_flag("--locations", locations, "Print source locations");
+  passes::MemoryEffort effort;
+  app.add_option("--chunk-overhead", effort.chunk_overhead, "The share of time that chunk may add");
+  app.add_option("--recompute-price", effort.recompute_price,
+                 "The flops that chunk may repeat to save a byte");
+  app.add_option("--recompute-share", effort.recompute_share, "The share of time that schedule may add");
+  app.add_option("--min-bytes", effort.min_bytes, "The least memory that is worth any time");
+  effort.nests_scans = true;
   std::map<const CLI::Option*, const passes::Pass*> flags;
   for (const passes::Pass& pass : passes::pipeline()) {
     flags[app.add_flag("--" + std::string(pass.name))
@@ -32,7 +39,8 @@ int parse_and_run(int argc, char** argv) {
   ir::Module module = ir::parse(map_file(path == "-" ? "/dev/stdin" : path).text(), path);
   for (const CLI::Option* option : app.parse_order()) {
     if (flags.contains(option))
-      passes::run_pass(*flags[option], module, target == "cuda" ? passes::kCudaTraits : passes::kCpuTraits);
+      passes::run_pass(*flags[option], module,
+                       {target == "cuda" ? passes::kCudaTraits : passes::kCpuTraits, effort});
   }
   write_standard_output(ir::print(module, {.locations = locations}));
   return 0;

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <new>
 
-#include "codegen/compile.h"
+#include "codegen/budget.h"
 #include "frontend/aten/trace.h"
 #include "frontend/python/native/identity.h"
 #include "frontend/python/native/runner.h"
-#include "passes/pipeline.h"
+
 #include "runtime/base/pages.h"
 #include "runtime/base/units.h"
 #include "runtime/cpu/cores.h"
@@ -61,13 +61,13 @@ plan::Target target_for(bool cuda) { return cuda ? plan::Target::cuda : plan::Ta
 
 plan::Plan compile_trace(std::string_view trace, codegen::Options options, const int64_t* layouts) {
   ir::Module module = aten::read_trace(trace);
-  passes::run_pipeline(module, codegen::traits_of(options.target));
+
   for (const StateVariable& variable : module.state) {
     if (layouts == nullptr) break;
     options.state_layouts[variable.name].assign(layouts, layouts + variable.type.rank());
     layouts += variable.type.rank();
   }
-  plan::Plan plan = codegen::compile(module, options);
+  plan::Plan plan = codegen::compile(codegen::optimize(std::move(module), options), options);
   if (const auto fault = plan::find_fault(plan)) internal_error("malformed plan: {}", *fault);
   return plan;
 }

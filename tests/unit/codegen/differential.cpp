@@ -9,11 +9,13 @@
 #include <cstring>
 #include <deque>
 
+#include "codegen/budget.h"
 #include "ir/text/text.h"
-#include "passes/pipeline.h"
 #include "runtime/cpu/features.h"
 #include "runtime/instance.h"
+#include "runtime/plan/report.h"
 #include "runtime/plan/validate.h"
+#include "support/budget_error.h"
 
 namespace gradplan::test {
 namespace {
@@ -154,9 +156,20 @@ std::string program_text(const std::function<void(ir::Module&, ir::Builder&)>& b
 }
 
 ir::Module fused_module(const std::string& text, const codegen::Options& target) {
-  ir::Module module = ir::parse(text, "test.gpir");
-  passes::run_pipeline(module, codegen::traits_of(target.target));
-  return module;
+  return codegen::optimize(ir::parse(text, "test.gpir"), target);
+}
+
+BudgetRange budget_range(const std::string& text, codegen::Options target) {
+  target.memory_budget.reset();
+  BudgetRange range{.ample =
+                        plan::peak_bytes(codegen::plan_without_code(fused_module(text, target), target))};
+  try {
+    target.memory_budget = 0;
+    fused_module(text, target);
+  } catch (const BudgetError& refusal) {
+    range.smallest = refusal.minimum_bytes();
+  }
+  return range;
 }
 
 const std::vector<codegen::Options>& runnable_targets() {

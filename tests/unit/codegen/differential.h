@@ -16,6 +16,13 @@ std::string program_text(const std::function<void(ir::Module&, ir::Builder&)>& b
 /// The module after the whole pipeline.
 ir::Module fused_module(const std::string& text, const codegen::Options& target);
 
+/// The smallest memory budget that compiles, and what the plan takes without one.
+struct BudgetRange {
+  int64_t smallest = 0;
+  int64_t ample = 0;
+};
+BudgetRange budget_range(const std::string& text, codegen::Options target);
+
 /// Each CPU architecture that this machine can run, and CUDA if the simulator is built.
 const std::vector<codegen::Options>& runnable_targets();
 

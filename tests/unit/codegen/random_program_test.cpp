@@ -176,16 +176,26 @@ void for_each_program(const Family& family, const std::function<void(uint64_t, c
 }
 
 void compare_programs(const Family& family) {
+  size_t budgets = 0;
   size_t tensors = 0;
   size_t ill_conditioned = 0;
   for_each_program(family, [&](uint64_t seed, const std::string& text) {
     Reference reference = run_reference(text, seed);
     reference.ill_conditioned = find_ill_conditioned(text, reference);
     for (const codegen::Options& target : runnable_targets()) expect_matches(text, reference, target);
+    codegen::Options tight = runnable_targets()[seed % runnable_targets().size()];
+    if (const BudgetRange range = budget_range(text, tight); range.smallest < range.ample) {
+      tight.memory_budget =
+          range.smallest + (range.ample - range.smallest) * static_cast<int64_t>(seed % 3) / 3;
+      SCOPED_TRACE(fmt::format("with a budget of {}", *tight.memory_budget));
+      expect_matches(text, reference, tight);
+      ++budgets;
+    }
     tensors += reference.outcome.tensors.size();
     ill_conditioned += reference.ill_conditioned.size();
   });
-  fmt::print("Compared {} of {} tensors\n", tensors - ill_conditioned, tensors);
+  fmt::print("Compared {} of {} tensors, and {} programs under a budget too\n", tensors - ill_conditioned,
+             tensors, budgets);
   EXPECT_LE(ill_conditioned, 5 + tensors / 20) << "too many are ill-conditioned";
 }
 
@@ -206,7 +216,7 @@ TEST(RandomPrograms, CompileOrAreRefusedWhenHuge) {
 
 TEST(RandomPrograms, CanUseEveryOp) {
   // Only passes make these.
-  std::set<const OpDef*> used{&kFused, &kReport, &kWindowSum};
+  std::set<const OpDef*> used{&kFused, &kChunked, &kForget, &kReport, &kWindowSum};
   for (uint64_t seed = 0; seed < 5 * kDefaultPrograms; ++seed) {
     const Module module = parse(random_program(seed, kOrdinary), "test.gpir");
     for (const Op* op : all_ops(module.functions.front()->body)) used.insert(op->def);

@@ -1,1 +1,2 @@
 gradplan_unit_test(packing_test SOURCES packing_test.cpp LIBRARIES gp_packing gp_support)
+gradplan_unit_test(roll_loops_test SOURCES roll_loops_test.cpp LIBRARIES gp_passes)

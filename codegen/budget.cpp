@@ -1,0 +1,195 @@
+#include "codegen/budget.h"
+
+#include <algorithm>
+#include <array>
+#include <deque>
+#include <set>
+
+#include "ir/regions.h"
+#include "ir/rewriter.h"
+#include "passes/memory/schedule.h"
+#include "passes/pipeline.h"
+#include "runtime/base/units.h"
+
+#include "runtime/plan/peak.h"
+#include "runtime/plan/report.h"
+#include "support/budget_error.h"
+
+namespace gradplan::codegen {
+namespace {
+
+using passes::MemoryEffort;
+using plan::MemoryUse;
+
+constexpr double kMaxRecomputeShare = 3;
+constexpr int kListedTensors = 5;
+
+constexpr MemoryEffort effort(double chunk_overhead, double recompute_price, bool nests_scans) {
+  return {chunk_overhead, recompute_price, kMaxRecomputeShare, 0, nests_scans};
+}
+
+// Each gives a function in chunks, and then a ladder of schedules that recompute more and more of it.
+constexpr std::array kEfforts{effort(0, 0, false),   effort(0.03, 12, false), effort(0.1, 64, false),
+                              effort(0.3, 64, true), effort(1, 256, true),    effort(1e9, 256, true)};
+
+/// Tells apart the results of different efforts.
+ir::Ints fingerprint(const ir::Function& function) {
+  const std::vector<ir::Op*> ops = ir::all_ops(function.body);
+  ir::Ints numbers{std::ssize(ops)};
+  for (const ir::Op* op : ops) {
+    if (ir::is_loop(*op))
+      numbers.insert(numbers.end(), {op->attributes.integer("trips"), std::ssize(op->regions[0])});
+  }
+  return numbers;
+}
+
+/// A function that is ready to compile.
+struct Form {
+  std::unique_ptr<ir::Function> function;
+  MemoryUse use;
+  double time = 0;
+};
+
+/// The forms of one function.
+class Search {
+ public:
+  Search(const ir::Module& module, const ir::Function& source, const Options& options)
+      : options_(options), traits_(traits_of(options.target)), alone_{.state = module.state} {
+    std::set<ir::Ints> seen;
+    std::array<std::unique_ptr<ir::Function>, 2> committed;
+    for (const MemoryEffort& each : kEfforts) {
+      std::unique_ptr<ir::Function>& start = committed.at(each.nests_scans ? 1 : 0);
+      if (!start) start = run(source, each, {}, "commit");
+      std::unique_ptr<ir::Function> fused = run(*start, each, "commit", "fuse");
+      if (!seen.insert(fingerprint(*fused)).second) continue;
+      Ladder& ladder = ladders_.emplace_back(std::move(fused), passes::Settings(traits_, each));
+      Form form = measure(ladder, ladder.schedules.count() - 1);
+      ladder.smallest = form.use;
+      offer_as_smallest(std::move(form));
+    }
+  }
+
+  void offer_as_smallest(Form form) {
+    if (!best.function || form.use.total() < best.use.total()) best = std::move(form);
+  }
+
+  /// Moves to the fastest form that `fits`.
+  void speed_up(const std::function<bool(const MemoryUse&)>& fits) {
+    for (const Ladder& ladder : ladders_) {
+      if (!fits(ladder.smallest)) continue;
+      size_t low = 0;
+      size_t high = ladder.schedules.count();
+      while (high > 0 && ladder.schedules.time(high - 1) >= best.time) --high;
+      while (low < high) {
+        const size_t middle = (low + high) / 2;
+        Form form = measure(ladder, middle);
+        if (fits(form.use)) {
+          high = middle;
+          if (form.time < best.time) best = std::move(form);
+        } else {
+          low = middle + 1;
+        }
+      }
+    }
+  }
+
+  Form measure(std::unique_ptr<ir::Function> function, double time) {
+    alone_.functions.clear();
+    alone_.functions.push_back(std::move(function));
+    const MemoryUse use = plan::memory_use(plan_without_code(alone_, options_));
+    return {std::move(alone_.functions[0]), use, time};
+  }
+
+  Form best;
+
+ private:
+  struct Ladder {
+    Ladder(std::unique_ptr<ir::Function> function, const passes::Settings& settings)
+        : fused(std::move(function)), schedules(*fused, settings) {}
+
+    std::unique_ptr<ir::Function> fused;
+    passes::Schedules schedules;
+    MemoryUse smallest;
+  };
+
+  Form measure(const Ladder& ladder, size_t rung) {
+    return measure(ladder.schedules.build(rung), ladder.schedules.time(rung));
+  }
+
+  std::unique_ptr<ir::Function> run(const ir::Function& function, const MemoryEffort& each,
+                                    std::string_view after, std::string_view last) {
+    alone_.functions.clear();
+    alone_.functions.push_back(ir::clone(function));
+    passes::run_pipeline(alone_, {traits_, each}, last, after);
+    return std::move(alone_.functions[0]);
+  }
+
+  const Options& options_;
+  const passes::TargetTraits& traits_;
+  ir::Module alone_;
+  std::deque<Ladder> ladders_;
+};
+
+/// At least the peak of a plan whose functions each need one of `uses`.
+int64_t combined_peak(const std::vector<MemoryUse>& uses) {
+  MemoryUse all{.state = uses[0].state};
+  for (const MemoryUse& use : uses) {
+    all.inputs_and_outputs = std::max(all.inputs_and_outputs, use.inputs_and_outputs);
+    all.arena = std::max(all.arena, use.arena);
+    all.workspaces = std::max(all.workspaces, use.workspaces);
+    all.constants =
+        (use.constants > 0 ? round_up(all.constants, plan::alignment(plan::Target::cuda)) : all.constants) +
+        use.constants;
+  }
+  return all.total();
+}
+
+[[noreturn]] void refuse(const ir::Module& smallest, const Options& options) {
+  const plan::Plan plan = plan_without_code(smallest, options);
+  const MemoryUse use = plan::memory_use(plan);
+  throw BudgetError(fmt::format("the memory budget of {} is too small: the smallest that compiles is {} ({} "
+                                "bytes), of which {} is state. Its largest tensors at the peak are:{}",
+                                format_bytes(*options.memory_budget), format_bytes(use.total()), use.total(),
+                                format_bytes(use.state), plan::largest_at_peak(plan, kListedTensors)),
+                    use.total());
+}
+
+}  // namespace
+
+ir::Module optimize(ir::Module module, const Options& options) {
+  ir::Module result{.state = module.state};
+  for (auto& function : module.functions)
+    result.functions.push_back(options.memory_budget ? ir::clone(*function) : std::move(function));
+  passes::run_pipeline(result, traits_of(options.target));
+  if (!options.memory_budget ||
+      plan::peak_bytes(plan_without_code(result, options)) <= *options.memory_budget)
+    return result;
+
+  std::deque<Search> searches;
+  std::vector<MemoryUse> uses;
+  std::vector<Form> free_forms;
+  for (size_t i = 0; i < module.functions.size(); ++i) {
+    Search& search = searches.emplace_back(module, *module.functions[i], options);
+    free_forms.push_back(search.measure(std::move(result.functions[i]), 0));
+    search.offer_as_smallest({ir::clone(*free_forms[i].function), free_forms[i].use, 0});
+    uses.push_back(search.best.use);
+  }
+  const bool is_possible = combined_peak(uses) <= *options.memory_budget;
+  for (size_t i = 0; i < searches.size(); ++i) {
+    const auto fits = [&](const MemoryUse& use) {
+      uses[i] = use;
+      return combined_peak(uses) <= *options.memory_budget;
+    };
+    if (is_possible && fits(free_forms[i].use)) {
+      searches[i].best = std::move(free_forms[i]);
+    } else if (is_possible) {
+      searches[i].speed_up(fits);
+    }
+    uses[i] = searches[i].best.use;
+    result.functions[i] = std::move(searches[i].best.function);
+  }
+  if (!is_possible) refuse(result, options);
+  return result;
+}
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "codegen/compile.h"
+
+namespace gradplan::codegen {
+
+/// Runs the pipeline, for compile(). With a memory budget, each function gets the fastest form found with
+/// which the whole plan fits: that is judged on scheduled kernels and a packed arena, and not on an estimate.
+///
+/// Throws BudgetError if the smallest form of every function is too much. That does not depend on the budget,
+/// so the error's minimum compiles, and nothing smaller does.
+ir::Module optimize(ir::Module module, const Options& options);
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "codegen/kernel/kernel.h"
+
+namespace gradplan::codegen {
+
+/// Lets a map write its result over an operand that nothing reads afterwards, by giving the two one buffer.
+/// Needs the final kernels.
+void overwrite_operands(Program& program);
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,266 @@
+#include "passes/memory/chunk.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <set>
+
+#include "ir/axes.h"
+#include "ir/regions.h"
+#include "ir/rewriter.h"
+#include "passes/cost.h"
+#include "passes/memory/chunk_plan.h"
+#include "passes/simplify/prune_scans.h"
+
+namespace gradplan::passes {
+namespace {
+
+using namespace ir;
+
+constexpr int kMaxRounds = 200;
+constexpr int kMaxChunkedDepth = 2;
+// How many of a block's largest values are tried as seeds in one round.
+constexpr size_t kMaxSeeds = 8;
+
+/// Rebuilds a block by a plan. An op that is cut also stays as it was, and dies unless something needs it
+/// whole.
+class Chunker {
+ public:
+  Chunker(Rewriter& rewriter, const ChunkPlan& plan)
+      : rewriter_(rewriter), builder_(rewriter.builder()), plan_(plan) {
+    for (size_t i = 0; i < plan.phases.size(); ++i) {
+      for (const Value result : plan.phases[i].results) phase_of_[result] = i;
+    }
+  }
+
+  /// Keeps to program order as far as it can. A phase goes where its last op was.
+  void build(const Block& block) {
+    std::unordered_map<const Op*, size_t> positions;
+    for (const auto& op : block) positions.emplace(op.get(), positions.size());
+    const auto place_of = [&](const Op& op) {
+      const auto phase = op.results.empty() ? phase_of_.end() : phase_of_.find(op.result());
+      return positions.at(phase != phase_of_.end() ? plan_.phases[phase->second].ops.back() : &op);
+    };
+    std::vector<std::set<size_t>> followers(block.size());
+    std::vector<size_t> waiting(block.size());
+    const auto wait_for = [&](const Op& earlier, size_t place) {
+      if (positions.contains(&earlier) && followers[place_of(earlier)].insert(place).second) ++waiting[place];
+    };
+    const Op* last_effect = nullptr;
+    std::set<size_t> ready;
+    for (const auto& op : block) {
+      const size_t place = positions[op.get()];
+      if (op->is(kYield) || place_of(*op) != place) continue;
+      for (const Value use : needs(*op)) wait_for(use.op(), place);
+      if (has_effect(*op) && last_effect != nullptr) wait_for(*last_effect, place);
+      if (has_effect(*op)) last_effect = op.get();
+      if (waiting[place] == 0) ready.insert(place);
+    }
+    while (!ready.empty()) {
+      const size_t place = ready.extract(ready.begin()).value();
+      emit(*block[place]);
+      for (const size_t follower : followers[place]) {
+        if (--waiting[follower] == 0) ready.insert(follower);
+      }
+    }
+  }
+
+ private:
+  using Phase = ChunkPlan::Phase;
+
+  const Phase* phase_at(const Op& op) const {
+    const auto found = op.results.empty() ? phase_of_.end() : phase_of_.find(op.result());
+    return found != phase_of_.end() ? &plan_.phases[found->second] : nullptr;
+  }
+
+  /// Calls `visit` with each value that a phase takes from outside, and the axis that it cuts that along.
+  void for_each_input(const Phase& phase, const std::function<void(Value, int64_t)>& visit) const {
+    const std::unordered_set<const Op*> own(phase.ops.begin(), phase.ops.end());
+    for (const Op* op : phase.ops) {
+      for (size_t i = 0; i < op->operands.size(); ++i) {
+        if (!plan_.flows(*op, i) || !own.contains(&op->operands[i].op()))
+          visit(op->operands[i], plan_.cuts.at(op).operand_axes[i]);
+      }
+    }
+  }
+
+  Values needs(const Op& op) const {
+    const Phase* phase = phase_at(op);
+    if (phase == nullptr) return uses_of(op);
+    Values inputs;
+    for_each_input(*phase, [&](Value input, int64_t) { inputs.push_back(input); });
+    return inputs;
+  }
+
+  void emit(const Op& op) {
+    const Phase* phase = phase_at(op);
+    if (phase == nullptr) return rewriter_.rewrite(op);
+    builder_.location = (*std::ranges::max_element(phase->ops, {}, [](const Op* each) {
+                          return arithmetic_time(*each);
+                        }))->location;
+    const Values results =
+        phase->trips > 1 ? build_loop(*phase)
+                         : build_ops(*phase, [&](Value input, int64_t) { return rewriter_[input]; }, {});
+    for (size_t i = 0; i < results.size(); ++i) {
+      results[i]->name = phase->results[i]->name;
+      rewriter_.replace(phase->results[i], results[i]);
+    }
+  }
+
+  /// One chunk of each of the phase's results.
+  Values build_ops(const Phase& phase, const std::function<Value(Value, int64_t)>& input,
+                   const std::function<Value()>& trip) {
+    ValueMap<Value> chunks;
+    for (const Op* op : phase.ops) {
+      const Dimension& cut = plan_.cuts.at(op);
+      Values operands;
+      for (size_t i = 0; i < op->operands.size(); ++i) {
+        const bool is_own = plan_.flows(*op, i) && chunks.contains(op->operands[i]);
+        operands.push_back(is_own ? chunks[op->operands[i]] : input(op->operands[i], cut.operand_axes[i]));
+      }
+      builder_.location = op->location;
+      const Value chunk = phase.trips > 1 ? build_chunk(builder_, *op, cut, operands, phase.trips, trip)
+                                          : builder_.add_like(*op, operands)[0];
+      chunk->name = op->result()->name;
+      chunk->is_recomputed =
+          op->result()->is_recomputed || (!built_.insert(op).second && arithmetic_time(*op) > 0);
+      chunks[op->result()] = chunk;
+    }
+    Values results;
+    for (const Value result : phase.results) results.push_back(chunks[result]);
+    return results;
+  }
+
+  Values build_loop(const Phase& phase) {
+    std::vector<std::pair<Value, int64_t>> cut_inputs;
+    for_each_input(phase, [&](Value input, int64_t axis) {
+      if (axis != kWhole && !contains(cut_inputs, std::pair(input, axis)))
+        cut_inputs.emplace_back(input, axis);
+    });
+    Values wholes{iota(builder_, {DType::i32, {phase.trips}}, 0)};
+    Ints axes{0};
+    for (const auto& [input, axis] : cut_inputs) {
+      wholes.push_back(rewriter_[input]);
+      axes.push_back(axis);
+    }
+    Ints order = axis_range(0, std::ssize(phase.results));
+    const auto axis_of = [&](int64_t i) { return plan_.cuts.at(&phase.results[i].op()).result_axis; };
+    const auto combiner = [&](int64_t i) -> const OpDef& { return combiner_of(*phase.results[i].op().def); };
+    std::ranges::stable_partition(order, [&](int64_t i) { return axis_of(i) == kWhole; });
+    Values sums;
+    for (const int64_t i : order) {
+      const TensorType& type = phase.results[i].type();
+      if (axis_of(i) == kWhole)
+        sums.push_back(constant(builder_, type, identity_of(combiner(i), type.dtype)));
+      if (axis_of(i) != kWhole) axes.push_back(axis_of(i));
+    }
+    const auto body = [&](const Values& arguments) {
+      const auto parts = std::span(arguments).subspan(sums.size());
+      const auto input = [&](Value whole, int64_t axis) {
+        return axis == kWhole ? rewriter_[whole] : parts[1 + position_of(cut_inputs, std::pair(whole, axis))];
+      };
+      Values yielded = pick(build_ops(phase, input, [&] { return reshape(parts[0], {}); }), order);
+      for (size_t i = 0; i < sums.size(); ++i) {
+        builder_.location = yielded[i].op().location;
+        yielded[i] = binary(combiner(order[i]), arguments[i], yielded[i]);
+      }
+      return yielded;
+    };
+    return pick(chunked(builder_, phase.trips, sums, wholes, axes, body), inverse_permutation(order));
+  }
+
+  Rewriter& rewriter_;
+  Builder& builder_;
+  const ChunkPlan& plan_;
+  ValueMap<size_t> phase_of_;
+  std::unordered_set<const Op*> built_;
+};
+
+/// The most bytes that are stored at once, if the block runs in program order.
+double peak_of(const Block& block, const ValueSet& stored) {
+  ValueSet alive;
+  double bytes = 0;
+  double peak = 0;
+  for (const auto& op : std::views::reverse(block)) {
+    double own = 0;
+    for (const Value use : uses_of(*op)) {
+      if (alive.insert(use).second && stored.contains(use) && !use.is(kRead)) bytes += bytes_of(use);
+    }
+    for (const Block& region : op->regions) own = std::max(own, peak_of(region, stored));
+    peak = std::max(peak, bytes + own);
+    for (const Value result : op->all_results()) {
+      if (alive.contains(result) && stored.contains(result) && !result.is(kRead)) bytes -= bytes_of(result);
+    }
+  }
+  // What is left is from outside the block.
+  return peak - bytes;
+}
+
+struct Choice {
+  const Block* block = nullptr;
+  ChunkPlan plan;
+};
+
+void choose(const ChunkContext& context, int depth, Choice& best) {
+  std::vector<const Op*> seeds;
+  for (const auto& op : context.block) {
+    const int inner_depth = depth + (op->is(kChunked) ? 1 : 0);
+    if (is_loop(*op) && inner_depth < kMaxChunkedDepth)
+      choose({op->regions[0], context.stored, context.settings, context.peak_bytes}, inner_depth, best);
+    if (op->regions.empty() && !op->operands.empty() && !op->results.empty() &&
+        context.stored.contains(op->result()))
+      seeds.push_back(op.get());
+  }
+  std::ranges::stable_sort(seeds, std::greater<>(), [](const Op* op) { return op->type().bytes(); });
+  std::set<std::pair<const Op*, int64_t>> covered;
+  size_t tried = 0;
+  for (const Op* seed : seeds) {
+    bool is_new = false;
+    for (const Dimension& dimension : dimensions_of(*seed)) {
+      if (dimension.result_axis == kWhole || covered.contains({seed, dimension.result_axis})) continue;
+      is_new = true;
+      ChunkPlan plan = plan_chunks(context, *seed, dimension);
+      for (const auto& [op, cut] : plan.cuts) covered.emplace(op, cut.result_axis);
+      if (plan.saved_bytes > best.plan.saved_bytes) best = {&context.block, std::move(plan)};
+    }
+    if (is_new && ++tried == kMaxSeeds) break;
+  }
+}
+
+void apply(Function& function, const Choice& choice) {
+  const bool is_outermost = choice.block == &function.body;
+  Rewriter rewriter(function);
+  const Rewriter::Rule in_loop = [&](Rewriter&, const Op& old,
+                                     const Values& operands) -> std::optional<Values> {
+    if (old.regions.empty() || old.regions.data() != choice.block) return std::nullopt;
+    const auto body = [&] {
+      Chunker(rewriter, choice.plan).build(*choice.block);
+      return rewriter.operands_of(*choice.block->back());
+    };
+    return rewriter.builder().add_with_regions(*old.def, {body}, operands, old.attributes);
+  };
+  if (is_outermost) {
+    Chunker(rewriter, choice.plan).build(rewriter.old_body());
+  } else {
+    for (const auto& op : rewriter.old_body()) rewriter.rewrite(*op, in_loop);
+  }
+  remove_dead_ops(function);
+}
+
+}  // namespace
+
+void chunk(Function& function, const Settings& settings) {
+  for (int round = 0; round < kMaxRounds && settings.memory.chunk_overhead > 0; ++round) {
+    const ValueSet stored = choose_stored_values(function);
+    double peak = peak_of(function.body, stored);
+    if (peak < static_cast<double>(settings.memory.min_bytes)) return;
+    for (const auto& op : function.body) peak += op->is(kRead) ? bytes_of(op->result()) : 0;
+    Choice choice;
+    choose({function.body, stored, settings, peak}, 0, choice);
+    if (choice.block == nullptr) return;
+    apply(function, choice);
+    prune_scans(function);
+  }
+}
+
+}  // namespace gradplan::passes

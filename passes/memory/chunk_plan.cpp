@@ -1,0 +1,222 @@
+#include "passes/memory/chunk_plan.h"
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <ranges>
+#include <set>
+
+#include "ir/regions.h"
+#include "passes/cost.h"
+
+namespace gradplan::passes {
+namespace {
+
+using namespace ir;
+
+// Values this much smaller than the seed are computed before the loops, if they can be. A count of the labels
+// then does not end a phase.
+constexpr double kSmallShare = 1.0 / 64;
+// A loop must hold this share of the peak, and is cut no finer than the second share.
+constexpr double kWorthwhileShare = 1.0 / 8;
+constexpr double kFinestShare = 1.0 / 32;
+constexpr int64_t kMaxTrips = 256;
+// Each trip reads a whole operand and prepares it; and reads, adds to and writes a partial result.
+constexpr double kPassesOverWhole = 2;
+constexpr double kPassesOverPartial = 3;
+
+bool is_free(const Op& op) {
+  return op.def->kind == OpKind::source || op.is(kBroadcast) || op.is(kReshape) || op.is(kTranspose) ||
+         op.is(kSlice);
+}
+
+class Planner {
+ public:
+  explicit Planner(const ChunkContext& context) : context_(context), effort_(context.settings.memory) {
+    for (const auto& op : context.block) {
+      positions_.emplace(op.get(), positions_.size());
+      for (const Value use : uses_of(*op)) users_[use].push_back(op.get());
+    }
+  }
+
+  ChunkPlan plan(const Op& seed, const Dimension& dimension) {
+    spread_cut(seed, dimension);
+    drop_small_sources(bytes_of(seed.result()) * kSmallShare);
+    assign_phases();
+    find_results();
+    for (ChunkPlan::Phase& phase : plan_.phases) choose_trips(phase);
+    return std::move(plan_);
+  }
+
+ private:
+  bool is_cut(const Op& op) const { return plan_.cuts.contains(&op); }
+  bool is_partial(const Op& op) const { return plan_.cuts.at(&op).result_axis == kWhole; }
+
+  void spread_cut(const Op& seed, const Dimension& dimension) {
+    std::deque<const Op*> pending;
+    const auto try_to_cut = [&](const Op& op, const std::function<bool(const Dimension&)>& matches) {
+      if (is_cut(op) || !positions_.contains(&op) || op.results.size() != 1) return;
+      for (const Dimension& each : dimensions_of(op)) {
+        if (!matches(each) || std::gcd(parts_, each.parts) < 2) continue;
+        parts_ = std::gcd(parts_, each.parts);
+        plan_.cuts[&op] = each;
+        pending.push_back(&op);
+        return;
+      }
+    };
+    try_to_cut(seed, [&](const Dimension& each) { return each.result_axis == dimension.result_axis; });
+    for (; !pending.empty(); pending.pop_front()) {
+      const Op& op = *pending.front();
+      const Dimension own = plan_.cuts[&op];
+      for (size_t i = 0; i < op.operands.size(); ++i) {
+        if (own.operand_axes[i] != kWhole)
+          try_to_cut(op.operands[i].op(),
+                     [&](const Dimension& each) { return each.result_axis == own.operand_axes[i]; });
+      }
+      if (own.result_axis == kWhole || op.def->kind == OpKind::source) continue;
+      for (const Op* user : users_[op.result()]) {
+        const size_t i = std::ranges::find(user->operands, op.result()) - user->operands.begin();
+        try_to_cut(*user, [&](const Dimension& each) { return each.operand_axes[i] == own.result_axis; });
+      }
+    }
+  }
+
+  void drop_small_sources(double small_bytes) {
+    std::unordered_set<const Op*> in_loops;
+    for (const auto& op : context_.block) {
+      if (!is_cut(*op)) continue;
+      bool stays = !is_free(*op) && !is_partial(*op) && bytes_of(op->result()) > small_bytes;
+      for (size_t i = 0; i < op->operands.size(); ++i)
+        stays |= plan_.flows(*op, i) && in_loops.contains(&op->operands[i].op());
+      if (stays) in_loops.insert(op.get());
+      if (!stays && !is_free(*op)) plan_.cuts.erase(op.get());
+      // These cost nothing to copy into the loops, and are there already for the ops outside.
+      if (!stays && is_free(*op)) copied_.insert(op.get());
+    }
+  }
+
+  /// Also finds the anchors: the values that a later phase reads, since they take too long to compute again.
+  void assign_phases() {
+    std::unordered_map<const Op*, double> repeat_times;
+    for (const auto& op : context_.block) {
+      int64_t& phase = plan_.first_phases[op.get()];
+      const bool in_loop = is_cut(*op) && !copied_.contains(op.get());
+      double time = arithmetic_time(*op);
+      double read = 0;
+      const Values uses = uses_of(*op);
+      for (size_t i = 0; i < uses.size(); ++i) {
+        const Op* source = &uses[i].op();
+        if (!positions_.contains(source)) continue;
+        const bool flows = in_loop && plan_.flows(*op, i);
+        const bool waits = !flows && is_cut(*source) && !copied_.contains(source);
+        phase = std::max(phase, plan_.first_phases[source] + (waits ? 1 : 0));
+        if (flows && !anchors_.contains(source)) time += repeat_times[source];
+        if (flows && anchors_.contains(source)) read += bytes_of(uses[i]);
+      }
+      if (!in_loop) continue;
+      const double bytes = bytes_of(op->result());
+      repeat_times[op.get()] = time + std::max(read - bytes, 0.0) * context_.settings.traits.byte_time;
+      if (is_partial(*op) ||
+          repeat_times[op.get()] >
+              effort_.recompute_price * std::max(bytes, 4.0 * static_cast<double>(op->type().elements())))
+        anchors_.insert(op.get());
+      plan_.phases.resize(std::max(std::ssize(plan_.phases), phase + 1));
+    }
+  }
+
+  /// Works back from the last phase, since what a phase hands on is what later ones and the other ops need.
+  void find_results() {
+    std::vector<std::set<size_t>> results(plan_.phases.size());
+    const auto hand_on = [&](Value value) {
+      const Op* op = &value.op();
+      if (is_cut(*op) && !copied_.contains(op)) results[plan_.first_phases[op]].insert(positions_[op]);
+    };
+    for (const auto& op : context_.block) {
+      if (is_cut(*op) && !copied_.contains(op.get())) continue;
+      for (const Value use : uses_of(*op)) hand_on(use);
+    }
+    for (int64_t index = std::ssize(plan_.phases) - 1; index >= 0; --index) {
+      ChunkPlan::Phase& phase = plan_.phases[index];
+      for (const size_t position : results[index])
+        phase.results.push_back(context_.block[position]->result());
+      for (std::set<size_t> pending = results[index]; !pending.empty();
+           pending.erase(std::prev(pending.end()))) {
+        const Op& op = *phase.ops.emplace_back(context_.block[*pending.rbegin()].get());
+        for (size_t i = 0; i < op.operands.size(); ++i) {
+          const Op* source = &op.operands[i].op();
+          if (plan_.flows(op, i) && (plan_.first_phases[source] == index || !anchors_.contains(source))) {
+            pending.insert(positions_[source]);
+          } else {
+            hand_on(op.operands[i]);
+          }
+        }
+      }
+      std::ranges::reverse(phase.ops);
+    }
+  }
+
+  void choose_trips(ChunkPlan::Phase& phase) {
+    const TargetTraits& traits = context_.settings.traits;
+    const ValueSet results(phase.results.begin(), phase.results.end());
+    double time = 0;
+    double trip_time = 0;
+    double inside = 0;
+    double handed_on = 0;
+    for (const Op* op : phase.ops) {
+      const double bytes = bytes_of(op->result());
+      const bool stored = context_.stored.contains(op->result());
+      time += arithmetic_time(*op) + (stored ? 2 * bytes * traits.byte_time : 0);
+      trip_time += stored ? traits.launch_time : 0;
+      if (is_partial(*op)) {
+        trip_time += kPassesOverPartial * bytes * traits.byte_time;
+      } else if (results.contains(op->result())) {
+        handed_on += stored ? bytes : 2 * bytes;
+      } else if (stored) {
+        inside += bytes;
+      }
+      for (size_t i = 0; op->def->kind == OpKind::contraction && i < op->operands.size(); ++i) {
+        if (plan_.cuts[op].operand_axes[i] == kWhole)
+          trip_time += kPassesOverWhole * bytes_of(op->operands[i]) * traits.byte_time;
+      }
+    }
+    // One stored value on the way to each result is usually an epilogue's, which takes no memory anyway.
+    const double gain = inside - handed_on;
+    const double finest =
+        std::max(context_.peak_bytes * kFinestShare, static_cast<double>(effort_.min_bytes));
+    if (gain < context_.peak_bytes * kWorthwhileShare) return;
+    // Maps and reductions alone mostly share one kernel's tiles, which is chunking enough unless every byte
+    // counts.
+    const auto contracts = [](const Op* op) { return op->def->kind == OpKind::contraction; };
+    if (effort_.min_bytes > 0 && std::ranges::none_of(phase.ops, contracts)) return;
+    for (int64_t trips = 2;
+         trips <= std::min(parts_, kMaxTrips) && inside > finest * static_cast<double>(phase.trips);
+         ++trips) {
+      if (static_cast<double>(trips - 1) * trip_time > effort_.chunk_overhead * time) break;
+      if (parts_ % trips == 0) phase.trips = trips;
+    }
+    plan_.saved_bytes += gain * (1 - 1 / static_cast<double>(phase.trips));
+  }
+
+  const ChunkContext& context_;
+  const MemoryEffort& effort_;
+  std::unordered_map<const Op*, size_t> positions_;
+  ValueMap<std::vector<const Op*>> users_;
+  ChunkPlan plan_;
+  int64_t parts_ = 0;
+  std::unordered_set<const Op*> copied_;
+  std::unordered_set<const Op*> anchors_;
+};
+
+}  // namespace
+
+bool ChunkPlan::flows(const Op& user, size_t index) const {
+  const int64_t axis = cuts.at(&user).operand_axes[index];
+  const auto source = cuts.find(&user.operands[index].op());
+  return axis != kWhole && source != cuts.end() && source->second.result_axis == axis;
+}
+
+ChunkPlan plan_chunks(const ChunkContext& context, const Op& seed, const Dimension& dimension) {
+  return Planner(context).plan(seed, dimension);
+}
+
+}  // namespace gradplan::passes

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "passes/fusion/storage.h"
+#include "passes/memory/dimensions.h"
+#include "passes/settings.h"
+
+namespace gradplan::passes {
+
+/// Loops over chunks that stand for some of a block's ops.
+///
+/// Cutting one value along an axis cuts its neighbours along theirs, and so on through the block. Whatever
+/// needs all chunks of a value, such as batch statistics, ends a *phase*. Each phase can be one loop.
+struct ChunkPlan {
+  struct Phase {
+    int64_t trips = 1;               ///< With 1 it is not a loop.
+    std::vector<const ir::Op*> ops;  ///< In program order. The cheap ones may be in several phases.
+    ir::Values results;              ///< What it hands on, whole.
+  };
+
+  std::unordered_map<const ir::Op*, Dimension> cuts;
+  std::unordered_map<const ir::Op*, int64_t> first_phases;
+  std::vector<Phase> phases;
+  double saved_bytes = 0;
+
+  /// Whether `user` takes its operand `index` in the very chunks that the operand's op makes.
+  bool flows(const ir::Op& user, size_t index) const;
+};
+
+/// What plans for one block share.
+struct ChunkContext {
+  const ir::Block& block;
+  const ValueSet& stored;
+  const Settings& settings;
+  double peak_bytes = 0;  ///< Of the whole function. Saving a sliver of it is not worth a loop.
+};
+
+/// The plan that follows from cutting `seed` along `dimension`.
+ChunkPlan plan_chunks(const ChunkContext& context, const ir::Op& seed, const Dimension& dimension);
+
+}  // namespace gradplan::passes

@@ -1,0 +1,79 @@
+#include "passes/memory/task_graph.h"
+
+#include <algorithm>
+#include <set>
+
+namespace gradplan::passes {
+namespace {
+
+// Scalars, such as an optimizer's bias correction, must not hold up what needs them.
+constexpr int64_t kNegligibleBytes = 64;
+
+class Orderer {
+ public:
+  explicit Orderer(const TaskGraph& graph)
+      : graph_(graph),
+        readers_(graph.bytes.size()),
+        followers_(graph.tasks.size()),
+        waiting_(graph.tasks.size()),
+        done_(graph.tasks.size()) {
+    Ids makers(graph.bytes.size());
+    for (int32_t id = 0; id < std::ssize(graph.tasks); ++id) {
+      const Task& task = graph.tasks[id];
+      for (const int32_t output : task.outputs) makers[output] = id;
+      for (const int32_t input : task.inputs) {
+        readers_[input].insert(id);
+        followers_[makers[input]].push_back(id);
+      }
+      for (const int32_t earlier : task.follows) followers_[earlier].push_back(id);
+      waiting_[id] = std::ssize(task.inputs) + std::ssize(task.follows);
+      if (waiting_[id] == 0) candidates_.insert(id);
+    }
+  }
+
+  Ids order() {
+    for (int32_t id = 0; id < std::ssize(graph_.tasks); ++id) {
+      if (!done_[id]) run(id);
+      while (!candidates_.empty()) {
+        const int32_t candidate = candidates_.extract(candidates_.begin()).value();
+        if (!done_[candidate] && waiting_[candidate] == 0 && is_worth_hurrying(graph_.tasks[candidate]))
+          run(candidate);
+      }
+    }
+    return std::move(order_);
+  }
+
+ private:
+  bool is_worth_hurrying(const Task& task) const {
+    int64_t growth = task.modes[0].workspace_bytes;
+    for (const int32_t output : task.outputs) growth += graph_.bytes[output];
+    for (const int32_t input : task.inputs) growth -= readers_[input].size() == 1 ? graph_.bytes[input] : 0;
+    return !task.keeps_place && growth <= kNegligibleBytes;
+  }
+
+  void run(int32_t id) {
+    done_[id] = true;
+    order_.push_back(id);
+    for (const int32_t follower : followers_[id]) {
+      if (--waiting_[follower] == 0) candidates_.insert(follower);
+    }
+    for (const int32_t input : graph_.tasks[id].inputs) {
+      readers_[input].erase(id);
+      if (readers_[input].size() == 1) candidates_.insert(*readers_[input].begin());
+    }
+  }
+
+  const TaskGraph& graph_;
+  std::vector<std::set<int32_t>> readers_;  ///< That have yet to run.
+  std::vector<Ids> followers_;
+  std::vector<int64_t> waiting_;
+  std::vector<bool> done_;
+  std::set<int32_t> candidates_;
+  Ids order_;
+};
+
+}  // namespace
+
+Ids order_tasks(const TaskGraph& graph) { return Orderer(graph).order(); }
+
+}  // namespace gradplan::passes

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <span>
+
+#include "passes/memory/task_graph.h"
+
+namespace gradplan::passes {
+
+/// What is recomputed, and how each task runs.
+struct Choices {
+  /// For each tensor, the turns after which it is not kept. A *turn* is a position in the order of the tasks.
+  std::vector<Ids> drops;
+  Ids modes;  ///< For each task.
+};
+
+/// What follows from some choices. In its turn a task first makes again each input that has been dropped, by
+/// repeating the task that made it, and so on back. A tensor lives until its last use, by a repeat too. A
+/// task whose results are all dropped before their first use does not run in its own turn.
+class Timeline {
+ public:
+  struct Run {
+    int32_t task = 0;
+    int32_t turn = 0;
+    int32_t first_input = 0;   ///< In `uses`.
+    int32_t first_output = 0;  ///< In `copies`.
+    bool is_needed = false;
+  };
+
+  /// A tensor as one run makes it.
+  struct Copy {
+    int32_t tensor = 0;
+    int32_t made = 0;
+    int32_t last_use = -1;  ///< A run.
+  };
+
+  Timeline(const TaskGraph& graph, const Ids& order);
+
+  /// Fills in everything below. Gives up, with an infinite time, if recomputation gets out of hand.
+  void play(const Choices& choices);
+
+  std::span<const int32_t> inputs_of(const Run& run) const {
+    return std::span(uses).subspan(run.first_input, graph_.tasks[run.task].inputs.size());
+  }
+  int32_t maker_of(int32_t tensor) const { return makers_[tensor]; }
+
+  std::vector<Run> runs;
+  std::vector<Copy> copies;
+  Ids uses;                         ///< Copies.
+  std::vector<int64_t> turn_bytes;  ///< The most that is alive in each turn.
+  int64_t peak_bytes = 0;
+  int32_t peak_run = 0;
+  double time = 0;
+
+ private:
+  bool is_at_hand(int32_t tensor, int32_t turn, const Choices& choices) const;
+  void run_in_turn(int32_t task, int32_t turn, const Choices& choices);
+  void find_needed_runs();
+  void measure(const Choices& choices);
+
+  const TaskGraph& graph_;
+  const Ids& order_;
+  Ids makers_;
+  Ids latest_;  ///< Each tensor's latest copy.
+  Ids pending_;
+};
+
+}  // namespace gradplan::passes
