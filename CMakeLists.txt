@@ -16,6 +16,10 @@ add_subdirectory(runtime)
 add_subdirectory(codegen)
 add_subdirectory(tools)
 
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+endif()
+
 if(GRADPLAN_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -7,6 +7,13 @@ find_package(FlatBuffers 2 REQUIRED CONFIG)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_package(LLVM 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22)
 
+# The shared library links much faster, but a wheel must run where there is no LLVM.
+if(SKBUILD)
+  llvm_map_components_to_libnames(GRADPLAN_LLVM_LIBRARIES core object passes nvptxcodegen x86asmparser x86codegen)
+else()
+  set(GRADPLAN_LLVM_LIBRARIES LLVM)
+endif()
+
 # Only the toolkit's headers are needed: the driver and cuBLASLt are loaded at run time.
 find_package(CUDAToolkit 12 QUIET)
 if(CUDAToolkit_FOUND)

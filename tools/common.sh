@@ -17,6 +17,9 @@ die() {
   exit 1
 }
 
+# site_packages PYTHON: where that Python installs packages.
+site_packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
+
 # usage STATUS: prints the comment at the top of the running script, and exits.
 usage() {
   sed -n '2,/^$/s/^# \?//p' "tools/${0##*/}" >&$(($1 == 0 ? 1 : 2))
