@@ -59,7 +59,11 @@ void rebuild(Function& function) {
     if (op.def->kind == OpKind::effect || !op.regions.empty()) return std::nullopt;
     const std::string identity = identity_of(op);
     const auto found = built.find(identity);
-    if (found != built.end() && contains(builder.open_blocks(), found->second.block))
+    // A region makes its own constants and broadcasts: to capture one could get it stored.
+    const bool is_free = op.is(kConstant) || op.is(kIota) || op.is(kBroadcast);
+    if (found != built.end() &&
+        contains(std::span(builder.open_blocks()).last(is_free ? 1 : builder.open_blocks().size()),
+                 found->second.block))
       return found->second.values;
     const Value simpler = apply_rules(op);
     built[identity] = {simpler ? Values{simpler} : op.all_results(), &builder.block()};
