@@ -1,4 +1,4 @@
-"""Runs a piece of PyTorch code both compiled and eagerly, on equal models, and compares all that it leaves."""
+"""Runs PyTorch code both compiled and eagerly, on equal models, and compares all that it leaves."""
 
 import copy
 from dataclasses import dataclass, field

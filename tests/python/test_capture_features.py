@@ -1,8 +1,11 @@
 """PyTorch code, as people write it, does the same compiled as it does eagerly."""
 
 import copy
+import functools
+import gc
 import math
 import warnings
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -401,6 +404,40 @@ def decomposed_operators(net, x):
 
 
 @case
+def operators_that_pytorch_does_not_decompose(net, x):
+    h = net.a(x)
+    distances = torch.cdist(h, torch.cat([h, x])).sum() + F.pdist(h, 1).sum()
+    ranks = torch.searchsorted(x.sort().values, x.flip(0), right=True) + torch.searchsorted(x[0].sort()[0], x)
+    filled = h.masked_scatter(x > 0, net.b.weight) + x.new().resize_(3, 4).fill_(2)
+    return distances + (filled * ranks).sin().sum() + F.gaussian_nll_loss(h, x, net.b(x).exp())
+
+
+@case
+def per_sample_gradients_of_a_convolution(net, x):
+    def loss(weight, row):
+        return F.conv1d(row.view(1, 1, 4), weight, net.b.bias, padding=2).sin().sum()
+
+    slopes = torch.func.vmap(torch.func.grad(loss), (None, 0))(net.a.weight.view(4, 1, 4), x)
+    return slopes.square().sum()
+
+
+@functools.cache
+def cached_mask(rows):
+    return torch.ones(rows, 4).tril()
+
+
+@case
+def constant_in_a_functools_cache(net, x):
+    return (net.a(x) * cached_mask(len(x))).sum()
+
+
+@case
+def anomaly_detection_and_offloading_change_nothing(net, x):
+    with torch.autograd.set_detect_anomaly(True), torch.autograd.graph.save_on_cpu():
+        return grad(net.a(x).sin().sum(), net.a.bias, create_graph=True)[0].square().sum()
+
+
+@case
 def decomposition_keeps_the_derivative_at_a_kink(net, x):
     at_kink = net.a.bias - net.a.bias.detach()
     return (
@@ -443,6 +480,8 @@ MODULES = {
     "instance_norm": lambda: nn.Sequential(
         nn.Linear(4, 4), nn.InstanceNorm1d(3, affine=True, track_running_stats=True)
     ),
+    "cumulative_batch_norm": lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=None)),
+    "compiled": lambda: torch.compile(nn.Linear(4, 2), backend="eager"),
     "data_parallel": lambda: nn.DataParallel(nn.Linear(4, 2)),
 }
 
@@ -599,3 +638,18 @@ def test_a_cache_that_fills_once_is_allowed():
 
     (x,) = batch()
     assert_close(gradplan.compile_function(function, (x,), max_plans=1)(x), 12 * x)
+
+
+def test_a_step_does_not_outlive_its_users():
+    program, inputs = training(Net(), custom_backward_is_differentiated), batch()
+    program.compile(inputs)(*inputs)
+    alive = [weakref.ref(each) for each in (program.module.a.weight, *inputs)]
+    del program, inputs
+    gc.collect()
+    assert [each() for each in alive] == [None, None]
+
+
+def test_saving_warns_of_what_only_python_checks(tmp_path):
+    step = gradplan.compile_function(lambda x, blend: x if blend > 0.5 else -x, (torch.ones(2), 0.1))
+    with pytest.warns(UserWarning, match="saved plan keeps what .* made of the example's blend"):
+        step.save(tmp_path / "step.gplan")

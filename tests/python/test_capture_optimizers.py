@@ -90,6 +90,7 @@ def test_muon_iterates_in_float32(monkeypatch):
     ours, eager, x = seeded(build), seeded(build), batch()
     step = ours.compile(x, max_plans=1)
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.float)
+    monkeypatch.setattr(torch, "bfloat16", torch.float32)
     for _ in range(3):
         assert_close(step(*x), eager.function(*x), 1e-4)
     assert_close(ours.state(), eager.state(), 1e-4)

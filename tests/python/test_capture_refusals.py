@@ -50,6 +50,7 @@ class Net(nn.Module):
 def branch(net, x):
     if net(x).sum() > 0:  # here
         return x
+    return -x
 
 
 @refused("depends on a tensor's data")

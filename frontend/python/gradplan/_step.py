@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _saving
 from ._arena import Arena
-from ._caller import find_caller
+from ._caller import find_caller, warn
 from ._capture import Call, capture
 from ._errors import CaptureError
 from ._executable import ENTRY, Executable
@@ -123,4 +123,7 @@ def save(path: StrPath, steps: Mapping[str, Step]) -> None:
     arena = Arena()
     arena.claim(joined.tensors.values())
     arena.exclusively(joined.write, path)
+    for entry in entries.values():
+        for caveat in entry.captured.caveats:
+            warn(f"the saved plan {caveat}")
     _saving.warn_of_schedulers(each for step in steps.values() for each in step._program.each_optimizer())

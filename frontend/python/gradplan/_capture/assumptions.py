@@ -11,7 +11,7 @@ from .call import Call
 from .evaluating import Fingerprints, evaluate, nodes_behind
 from .graph import DATA, SETTINGS, Value
 from .locations import describe_here, refuse
-from .sources import Sources
+from .sources import INPUT, Sources
 
 
 class Assumption:
@@ -23,8 +23,10 @@ class Assumption:
         self._readers = {each.value: each.setting.read for each in behind if each.setting}
         self._verified = [each.setting.example for each in behind if each.setting]
         self.result = self._evaluate(self._verified)
-        self.names = [each.name for each in behind]
-        self.where = describe_here()
+        names, where = " or ".join(each.name for each in behind), describe_here()
+        self._change = f"the value of {names}, which {where} needs while compiling"
+        is_argument = any(each.role == INPUT for each in behind)
+        self.caveat = f"keeps what {where} made of the example's {names}" if is_argument else None
 
     def _evaluate(self, numbers: list[float]) -> Tensor:
         return evaluate(self._value, dict(zip(self._readers, numbers, strict=True)))
@@ -33,7 +35,7 @@ class Assumption:
         numbers = [read(call) for read in self._readers.values()]
         if numbers != self._verified:
             if not torch.equal(self._evaluate(numbers), self.result):
-                return f"the value of {' or '.join(self.names)}, which {self.where} needs while compiling"
+                return self._change
             self._verified = numbers
         return None
 

@@ -15,10 +15,9 @@ class Call:
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.leaves: list[Any] = []
-        keywords = tuple(sorted(kwargs))
-        arguments = (*args, *[kwargs[name] for name in keywords]) if keywords else args
+        arguments = (*args, *kwargs.values())
         children = tuple([trees.flatten(argument, self.leaves) for argument in arguments])
-        self.structure = trees.Branch(dict, (*range(len(args)), *keywords), children)
+        self.structure = trees.Branch(dict, (*range(len(args)), *kwargs), children)
 
     def with_leaves(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         arguments = trees.unflatten(self.structure, iter(leaves)).items()

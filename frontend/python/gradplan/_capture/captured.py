@@ -10,7 +10,7 @@ from torch import Tensor
 from .call import Call
 from .graph import DTYPE_NAMES
 from .guards import Guard
-from .sources import Source
+from .sources import Fetch, Source
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Binding:
     inputs: list[Tensor]
     state: list[Tensor]
     call: Call
-    originals: dict[Source, Tensor] = field(default_factory=dict)  # copies of state that the code replaces
+    originals: dict[Fetch, Tensor] = field(default_factory=dict)  # copies of state that the code replaces
 
 
 Effect = Callable[[Binding, Sequence[Tensor]], Any]
@@ -62,14 +62,16 @@ Effect = Callable[[Binding, Sequence[Tensor]], Any]
 class Captured:
     def __init__(
         self,
+        *,
         entry: dict[str, Any],
         inputs: list[Source],
         state: list[Source],
         outputs: list[Slot],
         guards: list[Guard],
-        replaced: list[Source],
+        replaced: list[Fetch],
         effects: list[Effect],
         result: Effect,
+        caveats: list[str],
     ) -> None:
         self.inputs = [Slot(each.name, *each.value.type) for each in inputs]
         """Every tensor and float argument in call order, then any `grad.NAME` left by an earlier call."""
@@ -77,6 +79,8 @@ class Captured:
         """The results, then `grad.NAME`, then written arguments and assigned attributes."""
         self.state = [StateSlot(s.name, *s.value.type, s.role, s.final is not None) for s in state]
         """What the entry touches, and the modules' other parameters and persistent buffers."""
+        self.caveats = caveats
+        """What the plan does otherwise than the step, when it runs without Python: "assumes that..."."""
         self._entry, self._guards, self._replaced = entry, guards, replaced
         self._effects, self._result = effects, result
         self._fetch_inputs = [each.fetch for each in inputs]
@@ -101,8 +105,8 @@ class Captured:
     def bind(self, call: Call) -> Binding:
         """The capture must serve the call."""
         binding = Binding([f(call) for f in self._fetch_inputs], [f(call) for f in self._fetch_state], call)
-        for source in self._replaced:
-            binding.originals[source] = source.fetch(call).detach().clone()
+        for fetch in self._replaced:
+            binding.originals[fetch] = fetch(call).detach().clone()
         return binding
 
     def finish(self, binding: Binding, outputs: Sequence[Tensor]) -> Any:

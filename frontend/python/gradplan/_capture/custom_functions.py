@@ -4,6 +4,7 @@ The backward is recorded when a backward pass over the shadows reaches it, just 
 Function whose backward applies itself is followed only as deep as it is differentiated.
 """
 
+import inspect
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,7 +37,7 @@ class ShadowFunction(torch.autograd.Function):
     """Stands for an application in the shadows' autograd graph."""
 
     @staticmethod
-    def forward(ctx: Any, application: "_Application", likes: list[Tensor], *inputs: Tensor) -> Any:
+    def forward(ctx: Any, application: "Application", likes: list[Tensor], *inputs: Tensor) -> Any:
         ctx.application = application
         ctx.set_materialize_grads(False)
         return tuple(torch.empty_like(each) for each in likes)
@@ -47,10 +48,12 @@ class ShadowFunction(torch.autograd.Function):
         return None, None, *ctx.application.backward(cotangents, needed)
 
 
-class _Application:
+class Application:
+    """One call of `Function.apply`."""
+
     def __init__(self, recorder: "Recorder", function: Any, args: tuple[Any, ...]) -> None:
         self._recorder, self._function, self._args = recorder, function, args
-        self._where = describe_here()
+        self._where, self._start = describe_here(), recorder.graph.next_serial()
         self.context = _Context(tuple(_requires_grad(recorder, each) for each in args))
         needs = self.context.needs_input_grad if torch.is_grad_enabled() else ()
         self.positions = [position for position, needed in enumerate(needs) if needed]
@@ -83,7 +86,7 @@ class _Application:
             if any(tensor is each for each in context.dirty_tensors):
                 recorder.assign(tensor, result)
             elif type(tensor) is Traced and not any(tensor is each for each in self._args):
-                if old.root.serial > self.start:
+                if old.root.serial > self._start:
                     recorder.rebind(tensor, result.record)
                 else:
                     outputs[slot] = result
@@ -94,8 +97,6 @@ class _Application:
                 if saved is tensor:
                     self._saved[index] = self._snapshot(result)
         return outputs
-
-    start = 0
 
     def _snapshot(self, tensor: Tensor) -> Record:
         record = self._recorder.record_of(tensor)
@@ -134,7 +135,8 @@ class _Application:
             self.context.saved_tensors = tuple(map(self._restore, self._saved))
             cotangents = self._cotangents(shadows)
             with recorder.interception.resume():
-                gradients = self._fit(backward(self.context, *cotangents))
+                given = [cotangents] if getattr(function, "boxed_grads_call", False) else cotangents
+                gradients = self._fit(backward(self.context, *given))
             records = [None if each is None else recorder.record_of(each) for each in gradients]
             for index, record in enumerate(records):
                 value = record and recorder.graph.localize(recorder.memory.read_tracked(record))
@@ -147,8 +149,8 @@ class _Application:
         count = len(self._args)
         if len(gradients) < count or any(each is not None for each in gradients[count:]):
             refuse(
-                f"{self._function.__name__}.backward returned {len(gradients)} gradients for {count} arguments",
-                "Return a gradient or None for each",
+                f"{self._function.__name__}.backward returned {len(gradients)} gradients, not {count}",
+                "Return a gradient or None for each argument",
                 self._where,
             )
         return [
@@ -186,19 +188,36 @@ def _requires_grad(recorder: "Recorder", value: Any) -> bool:
     return _is_tensor(value) and recorder.record_of(value).shadow.requires_grad
 
 
+def runs_natively(function: type) -> bool:
+    return function is ShadowFunction or internals.in_transform()
+
+
+def _positional(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    context = () if internals.has_setup_context(function) else (None,)
+    if context and not kwargs:
+        return args
+    bound = inspect.signature(function.forward).bind(*context, *args, **kwargs)
+    if not context:
+        bound.apply_defaults()
+    if bound.kwargs:
+        refuse(
+            f"{function.__name__}.apply gets arguments that only keywords can give", "Pass them by position"
+        )
+    return bound.args[len(context) :]
+
+
 def apply(recorder: "Recorder", function: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands for `function.apply`."""
-    if function is ShadowFunction or any(map(internals.is_transformed, args)):
+    if runs_natively(function) or any(map(internals.is_transformed, args)):
         return internals.apply_natively(function, *args, **kwargs)
     if internals.is_backward_hook(function):
         refuse_hook("a module's backward hook")
     if internals.is_reentrant_checkpoint(function):
         return _reentrant_checkpoint(recorder, *args)
-    if kwargs:
-        raise TypeError("apply() takes no keyword arguments")
+    args = _positional(function, args, kwargs)
     with recorder.suspended():
-        application = _Application(recorder, function, args)
-        application.start = recorder.graph.next_serial()
+        application = Application(recorder, function, args)
+        recorder.applications.append(application)
     with torch.no_grad():
         if internals.has_setup_context(function):
             results = function.forward(*args)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import custom_functions, internals
+from .formulas import FORMULAS
 from .locations import refuse
 from .operators import Arguments, Operator
 from .trees import items_of, map_items
@@ -23,13 +24,6 @@ _SAME_DERIVATIVE = frozenset(f"{_LINEAR} {_SMOOTH}".split())
 """Operators whose formulas are known to have their derivatives."""
 
 
-def _convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype, copy=True)
-
-
-_KERNELS: dict[str, Callable[..., Any]] = {"prims.convert_element_type.default": _convert}
-
-
 def _refuse_unknown(recorder: "Recorder", operator: Operator) -> NoReturn:
     outermost = recorder.decomposing[0] if recorder.decomposing else operator
     needs = "" if outermost is operator else f" (it needs {operator.name})"
@@ -40,7 +34,7 @@ def _refuse_unknown(recorder: "Recorder", operator: Operator) -> NoReturn:
 
 
 @contextmanager
-def under_native_autograd(recorder: "Recorder", enabled: bool = True) -> Iterator[None]:
+def _under_native_autograd(recorder: "Recorder", enabled: bool = True) -> Iterator[None]:
     outer, recorder.native_autograd = recorder.native_autograd, enabled
     try:
         yield
@@ -49,8 +43,8 @@ def under_native_autograd(recorder: "Recorder", enabled: bool = True) -> Iterato
 
 
 def decompose(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
-    composite = internals.composite_kernel(operator.overload)
-    kernel = composite or _KERNELS.get(operator.name) or internals.reference_kernel(operator.overload)
+    exact = FORMULAS.get(operator.name) or internals.composite_kernel(operator.overload)
+    kernel = exact or internals.reference_kernel(operator.overload)
     if kernel is None or recorder.decomposing.count(operator) > 2:
         _refuse_unknown(recorder, operator)
 
@@ -58,9 +52,12 @@ def decompose(recorder: "Recorder", operator: Operator, arguments: Arguments) ->
         args, kwargs = operator.unbind(arguments)
         recorder.decomposing.append(operator)
         try:
-            with recorder.interception.resume(), internals.portable_kernels():
-                with under_native_autograd(recorder, False):
-                    results = kernel(*args, **kwargs)
+            with (
+                recorder.interception.resume(),
+                internals.portable_kernels(),
+                _under_native_autograd(recorder, False),
+            ):
+                results = kernel(*args, **kwargs)
             if results is NotImplemented:
                 _refuse_unknown(recorder, operator)
             return results
@@ -71,7 +68,7 @@ def decompose(recorder: "Recorder", operator: Operator, arguments: Arguments) ->
     tracked = torch.is_grad_enabled() and any(
         recorder.record_of(each).shadow.requires_grad for each in tensors
     )
-    if composite or not tracked or operator.family in _SAME_DERIVATIVE or operator.namespace == "prims":
+    if exact or not tracked or operator.family in _SAME_DERIVATIVE or operator.namespace == "prims":
         return run(arguments)
     if operator.written or operator.is_random:
         _refuse_unknown(recorder, operator)
@@ -119,7 +116,7 @@ def _native_backward(
     create_graph = torch.is_grad_enabled()
     with recorder.suspended():
         operands = [recorder.wrap(recorder.record_of(each)) for each in ctx.saved_tensors]
-    with internals.no_torch_function(), internals.native_autograd(), under_native_autograd(recorder):
+    with internals.no_torch_function(), internals.native_autograd(), _under_native_autograd(recorder):
         wanted = [
             each.requires_grad_()
             for each, needed in zip(operands, ctx.needs_input_grad, strict=True)

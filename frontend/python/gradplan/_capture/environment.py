@@ -2,19 +2,19 @@
 
 import importlib
 import math
-import random
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import custom_functions, internals
+from . import custom_functions, host_random, internals
 from .internals import aten
 from .locations import here, refuse
 from .patching import Patches
@@ -29,12 +29,14 @@ def patch_environment(patches: Patches, recorder: Recorder) -> None:
     _patch_autograd(patches, recorder)
     _patch_devices(patches)
     _patch_training_loop(patches, recorder)
-    _patch_random(patches)
+    host_random.patch(patches)
     for name in _MATH:
         patches.function(math, name, partial(_math, getattr(aten, name).default))
     patches.function(
         math, "pow", lambda pow, x, y: (1.0 * x) ** y if Number in (type(x), type(y)) else pow(x, y)
     )
+    # With momentum=None, batch norms call float() on their counter.
+    patches.attribute(nn.modules.batchnorm, "float", lambda counter: 1.0 * counter.item())
     # Validation branches on data.
     patches.attribute(*internals.VALIDATE_DISTRIBUTIONS, False)
 
@@ -48,6 +50,21 @@ def patch_environment(patches: Patches, recorder: Recorder) -> None:
             patches.redo()
 
     patches.function(vars(importlib)["_bootstrap"], "_find_and_load", import_plainly)
+
+
+@contextmanager
+def plain_execution() -> Iterator[None]:
+    """Turns off PyTorch's own caches and compilers, and restores the grad mode whatever happens."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        # This cache would keep stand-ins, or offer casts from before the capture.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        stack.callback(torch.clear_autocast_cache)
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(False)
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def patch_replacements(patches: Patches, replacements: Mapping[Any, Callable[..., Any]]) -> None:
@@ -64,12 +81,41 @@ def _math(overload: internals.Overload, original: Callable[..., Any], x: Any, *m
     return x.apply(overload, torch.float64) if type(x) is Number and not more else original(x, *more)
 
 
+def _enter_saved_tensors_hooks(_: Any, hooks: Any) -> None:
+    if not isinstance(hooks, torch.autograd.graph.save_on_cpu):
+        refuse(
+            "hooks on saved tensors cannot run inside a plan", "Remove them; memory_budget bounds the memory"
+        )
+
+
+def _patch_bound_apply(patches: Patches, apply: Callable[..., Any]) -> None:
+    """A native `apply` that was bound earlier cannot be replaced, so the `forward` that it calls is."""
+    entered: list[bool] = []  # the grad mode, once `apply` has begun
+
+    def forward(function: Any, grad_enabled: bool, *args: Any, **kwargs: Any) -> Any:
+        if any(map(internals.is_transformed, args)):
+            return function.forward(*args, **kwargs)
+        with torch.set_grad_enabled(grad_enabled):
+            return apply(function, *args[0 if internals.has_setup_context(function) else 1 :], **kwargs)
+
+    def get_attribute(original: Callable[..., Any], function: Any, name: str) -> Any:
+        if name == "forward" and entered:
+            return partial(forward, function, entered.pop())
+        if name == internals.CONTEXT_CLASS and not custom_functions.runs_natively(function):
+            entered[:] = [torch.is_grad_enabled()]
+        return original(function, name)
+
+    patches.function(type(torch.autograd.Function), "__getattribute__", get_attribute)
+
+
 def _patch_autograd(patches: Patches, recorder: Recorder) -> None:
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         if not patches.applies():
             return internals.apply_natively(function, *args, **kwargs)
-        if equivalent := recorder.replacements.get(function) or recorder.replacements.get(function.apply):
-            return equivalent(*args, **kwargs)
+        recorder.functions.add(function)
+        for key, equivalent in recorder.replacements.items():
+            if getattr(key, "__self__", key) is function:
+                return equivalent(*args, **kwargs)
         return custom_functions.apply(recorder, function, *args, **kwargs)
 
     def checkpoint(*_: Any, **__: Any) -> Iterator[None]:
@@ -82,11 +128,17 @@ def _patch_autograd(patches: Patches, recorder: Recorder) -> None:
         return torch.empty(0) if data is None else data.detach().requires_grad_(requires_grad)
 
     patches.attribute(*internals.FUNCTION_APPLY, classmethod(apply))
-    patches.function(*internals.CHECKPOINT_GENERATOR, checkpoint)
+    if internals.IS_APPLY_NATIVE:
+        _patch_bound_apply(patches, apply)
+    for place in internals.CHECKPOINT_GENERATORS:
+        patches.function(*place, checkpoint)
     patches.function(
         *internals.ONCE_DIFFERENTIABLE_ERROR,
         lambda *_: partial(custom_functions.not_differentiable, recorder),
     )
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    patches.function(hooks, "__enter__", _enter_saved_tensors_hooks)
+    patches.function(hooks, "__exit__", lambda *_: None)
     legacy = type(torch.autograd.Variable)
     patches.attribute(legacy, "__call__", type.__call__)
     patches.function(legacy, "__call__", variable)
@@ -144,33 +196,3 @@ def _patch_training_loop(patches: Patches, recorder: Recorder) -> None:
     for scheduler in _subclasses(LRScheduler):
         if "step" in vars(scheduler):
             patches.function(scheduler, "step", _refuse_scheduler)
-
-
-def refuse_host_random(what: str, where: str | None = None) -> NoReturn:
-    refuse(
-        f"this uses {what}, so a plan would repeat one draw for ever",
-        "Draw with torch.rand and its like, or draw outside the step and pass the result in",
-        where,
-    )
-
-
-def _refuse_seeding(*_: Any, **__: Any) -> NoReturn:
-    refuse("a plan cannot reseed PyTorch's random generator", "Seed it before calling the step")
-
-
-def _patch_random(patches: Patches) -> None:
-    def drawing(what: str) -> Callable[..., NoReturn]:
-        return lambda *_, **__: refuse_host_random(what)
-
-    for module, kind, what in (
-        (random, random.Random, "Python's"),
-        (np.random, np.random.RandomState, "NumPy's"),
-    ):
-        for name, function in list(vars(module).items()):
-            if isinstance(getattr(function, "__self__", None), kind) and "state" not in name:
-                patches.function(module, name, drawing(f"{what} random generator"))
-    # Unseeded generators of both start from here.
-    patches.function(random, "_urandom", drawing("the system's random generator"))
-    for owner in (torch, torch.random):
-        for name in ("manual_seed", "seed"):
-            patches.function(owner, name, _refuse_seeding)

@@ -17,6 +17,7 @@ from .internals import aten
 from .locations import refuse
 from .memory import Record
 from .sources import INPUT, Outside
+from .tensors import StandIn
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -63,6 +64,8 @@ class Gradients:
         if requires_grad and record.shadow.requires_grad and not record.shadow.is_leaf:
             return
         record.shadow.requires_grad_(requires_grad)
+        if isinstance(tensor, StandIn) and tensor.is_leaf:
+            tensor.requires_grad_(requires_grad)
         if requires_grad and record.identity is None:
             value = recorder.memory.read_untracked(record)
             record.value = record.identity = recorder.graph.add(
@@ -127,14 +130,15 @@ class Gradients:
         graph, memory = recorder.graph, recorder.memory
         ends = [recorder.record_of(each) for each in outputs]
         weights = [None if each is None else recorder.record_of(each) for each in cotangents]
-        shadows = torch.autograd.grad(
-            [each.shadow for each in ends],
-            [each.shadow for each in inputs],
-            [each and each.shadow for each in weights],  # type: ignore[misc]
-            retain_graph=True,
-            create_graph=create_graph,
-            allow_unused=allow_unused,
-        )
+        with torch.autograd.set_detect_anomaly(False):
+            shadows = torch.autograd.grad(
+                [each.shadow for each in ends],
+                [each.shadow for each in inputs],
+                [each and each.shadow for each in weights],  # type: ignore[misc]
+                retain_graph=True,
+                create_graph=create_graph,
+                allow_unused=allow_unused,
+            )
         identities = [None if s is None else self._identity(r) for r, s in zip(inputs, shadows, strict=True)]
         distinct = list(dict.fromkeys(filter(None, identities)))
         if not distinct:
@@ -163,6 +167,8 @@ class Gradients:
         return list(map(tensor_for, identities, shadows))
 
     def _identity(self, record: Record) -> Value | None:
+        if not self._recorder.graph.is_within(record.region):
+            return None  # a leaf that an earlier custom backward made for itself
         accumulator = self.accumulators.get(id(record.shadow))
         if accumulator is not None and accumulator.outside is not None:
             accumulator.was_reached = True
@@ -200,7 +206,7 @@ class Gradients:
                 )
             if target.outside is not None and not target.outside.example.is_leaf:
                 refuse(
-                    f"the gradient of '{target.outside.source.name}' would go on into eager code before the step",
+                    f"the gradient of '{target.outside.source.name}' would go on into eager code",
                     "Detach that tensor, or compute it inside the step",
                 )
             self._accumulate(target, grad)

@@ -170,6 +170,12 @@ class Graph:
     def stop_gradient(self, value: Value) -> Value:
         return self.add("stop_gradient", {"value": value}, [value.type]).value if value.active else value
 
+    def is_within(self, region: Region | None) -> bool:
+        current = self.region
+        while current is not None and current is not region:
+            current = current.outer
+        return current is region
+
     def sees(self, value: Value) -> bool:
         """Whether the next node may use the value."""
         region = self.region

@@ -1,7 +1,7 @@
 """Checks, before each call, that what a capture relied on still holds. A guard names what changed."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from operator import attrgetter, call, is_
 from typing import Any
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from . import internals, trees
 from .call import ArgumentNames, Call
-from .sources import Held
+from .gradients import Accumulator
+from .sources import Fetch, Held
 from .watcher import Watcher
 
 Guard = Callable[[Call], str | None]
@@ -67,6 +68,30 @@ class ModeGuard:
         return next(name for name, a, b in zip(self._NAMES, self._modes, now, strict=True) if a != b)
 
 
+class GradientGuard:
+    """Tensors that get a gradient have no hooks. Those whose `.grad` is read have one, or none, as before."""
+
+    def __init__(self, accumulators: Iterable[Accumulator]) -> None:
+        self._reached: list[tuple[Fetch, str, bool]] = []
+        self._read: list[tuple[Fetch, str, bool]] = []
+        for each in accumulators:
+            if each.outside is not None:
+                source = each.outside.source
+                if each.was_reached:
+                    self._reached.append((source.fetch, source.name, each.outside.example.is_leaf))
+                if each.found is not None:
+                    self._read.append((source.fetch, source.name, each.found))
+
+    def __call__(self, call: Call) -> str | None:
+        for fetch, name, is_leaf in self._reached:
+            if internals.has_hooks(tensor := fetch(call)) or tensor.is_leaf != is_leaf:
+                return f"the hooks or history of {name}"
+        for fetch, name, found in self._read:
+            if (fetch(call).grad is not None) != found:
+                return f"whether {name} has a gradient"
+        return None
+
+
 def _is_equal(old: Any, new: Any) -> bool:
     if old is new or trees.is_same_plain(old, new):
         return True
@@ -96,7 +121,7 @@ class StateGuard:
             self._view_names += [snapshot.name or "the module"] * len(views)
         self._lengths = list(map(len, self._views))
         self._expected = self._values()
-        self._arrays = [(name, array, array.tobytes()) for name, array, _ in watcher.arrays]
+        self._arrays = watcher.arrays
 
         self._held = [held for held, _ in watcher.tensors.values()]
         self._tensor_names = [name for _, name in watcher.tensors.values()]
@@ -131,9 +156,9 @@ class StateGuard:
             tensor, traits = held.tensor, self._traits[index]
             if (_traits_of(tensor) if held.is_used else self._traits_of(held)) != traits:
                 return _changed_trait(traits, self._traits_of(held), self._tensor_names[index])
-        for name, array, content in self._arrays:
-            if array.tobytes() != content:
-                return f"the contents of {name}"
+        for array in self._arrays:
+            if array.has_changed():
+                return f"the contents of {array.name}"
         return None
 
     def _compare(self, values: list[Any]) -> str | None:

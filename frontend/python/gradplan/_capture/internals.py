@@ -1,6 +1,6 @@
 """Every private API of PyTorch that the capture uses. A new release should need changes only here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -98,10 +98,15 @@ NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 NO_DATA = "the tensor is being captured by gradplan and holds no data"
 
 
-def tensor_without_data(cls: Any, like: Tensor, device: torch.device) -> Any:
+def tensor_without_data(cls: Any, like: Tensor, device: torch.device, requires_grad: bool = False) -> Any:
     """Native code that asks for its address gets an exception with the text NO_DATA."""
     tensor = _torch.Tensor._make_wrapper_subclass(
-        cls, like.shape, strides=like.stride(), dtype=like.dtype, device=device
+        cls,
+        like.shape,
+        strides=like.stride(),
+        dtype=like.dtype,
+        device=device,
+        requires_grad=requires_grad,
     )
     _C._set_storage_access_error_msg(tensor, NO_DATA)
     return tensor
@@ -115,6 +120,14 @@ def take_layout(tensor: Tensor, source: Tensor) -> None:
 def computes_its_own_way(tensor: Tensor) -> bool:
     """Whether it is of a subclass that overrides operators, or quantized."""
     return bool(tensor.is_quantized or _C._dispatch_keys(tensor).has(_Key.Python))
+
+
+def has_foreign_gradient(tensor: Tensor, recorded: Container[type]) -> bool:
+    """Custom functions attach their nodes even with autograd off, be they C++, TorchScript or Python."""
+    node: Any = tensor.grad_fn
+    if isinstance(node, _C._FunctionBase):
+        return node._forward_cls not in recorded
+    return node is not None and ("CppNode" in node.name() or "DifferentiableGraph" in node.name())
 
 
 def is_alias(a: Tensor, b: Tensor) -> bool:
@@ -142,6 +155,10 @@ def backward_needs(node: Any) -> bool:
 # Modules and optimizers
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+GLOBAL_MODULE_HOOKS = {
+    f"the global {kind.replace('_', ' ')} hooks": getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+}
 STEP_WAS_CALLED = "_opt_called"  # a scheduler warns if it steps before this is set
 
 
@@ -172,10 +189,20 @@ def apply_natively(function: type, *args: Any, **kwargs: Any) -> Any:
 
 # Places to patch, as (owner, name)
 
-# `Function.apply` is often bound at import, but it always reaches this one through super().
-FUNCTION_APPLY = (_torch.autograd.function._SingleLevelFunction, "apply")
-# Likewise, `checkpoint` under any name calls this.
-CHECKPOINT_GENERATOR = (torch.utils.checkpoint, "_checkpoint_without_reentrant_generator")
+# `Function.apply` is often bound at import. If it is Python code, it still reaches its base through super().
+IS_APPLY_NATIVE = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+FUNCTION_APPLY = (
+    torch.autograd.Function if IS_APPLY_NATIVE else _torch.autograd.function._SingleLevelFunction,
+    "apply",
+)
+# The native `apply` looks this up on the class, then turns gradients off, then looks up `forward`.
+CONTEXT_CLASS = "_backward_cls"
+# `checkpoint`, under any name, calls one of these.
+CHECKPOINT_GENERATORS = [
+    (torch.utils.checkpoint, name)
+    for name in ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl")
+    if hasattr(torch.utils.checkpoint, name)
+]
 ONCE_DIFFERENTIABLE_ERROR = (_C._functions, "DelayedError")
 VALIDATE_DISTRIBUTIONS = (torch.distributions.Distribution, "_validate_args")
 

@@ -13,7 +13,7 @@ Arguments = dict[str, Any]
 """Every argument of an operator, under its name in the schema."""
 
 _PLACEMENT_TYPES = ("Device", "Layout", "MemoryFormat", "Generator")
-_FUNCTIONAL_NAMES = {"normal_": "normal_functional", "resize_": "resize"}
+_FUNCTIONAL_NAMES = {"normal_": "normal_functional"}
 
 
 class Operator:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import trees
+from . import internals, trees
 from .call import Call
 from .graph import Type, type_of
 from .sources import NumberCell
@@ -63,7 +63,7 @@ class GroupsGuard:
     """The optimizer has the same parameters, and differs only in its hyperparameters."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+        self._optimizer, self._has_hooks = optimizer, internals.has_step_hooks(optimizer)
         self._groups = [(list(group["params"]), self._options(group)) for group in optimizer.param_groups]
 
     @staticmethod
@@ -80,6 +80,8 @@ class GroupsGuard:
         return old is new or trees.is_same_plain(old, new)
 
     def __call__(self, call: Call) -> str | None:
+        if internals.has_step_hooks(self._optimizer) != self._has_hooks:
+            return "the optimizer's hooks"
         groups = self._optimizer.param_groups
         if len(groups) != len(self._groups):
             return "the optimizer's parameter groups"

@@ -36,7 +36,6 @@ from .optimizer_state import (
 from .patching import Patches
 from .recorder import Recorder
 from .sources import Setting, Source
-from .tensors import Number
 
 _STARTED = "started"
 
@@ -126,7 +125,7 @@ class OptimizerCapture:
         for key, value in entries_of(state).items():
             if (kind := kind_of(value)) is None:
                 refuse(
-                    f"{type(self.optimizer).__name__} keeps a {type(value).__name__} as '{key}', which a plan cannot",
+                    f"{type(self.optimizer).__name__} keeps a {type(value).__name__} as its '{key}'",
                     "Use an optimizer whose state is tensors and numbers",
                 )
             layout[key] = kind
@@ -337,7 +336,7 @@ class OptimizerCapture:
             refuse(
                 "an optimizer's step hook cannot run inside a plan", "Remove it, and call it around step()"
             )
-        self.require_unchanged()
+        self._require_untouched()
         with torch.enable_grad():
             loss = closure() if closure else None
 
@@ -350,14 +349,12 @@ class OptimizerCapture:
             return loss
 
         # Muon iterates in bfloat16 only for speed, and plans do not compute in it.
-        replacements = recorder.replacements
-        recorder.replacements = {Tensor.bfloat16: Tensor.float, **replacements}
-        self.is_running = True
+        self.is_running = recorder.widens_bfloat16 = True
         try:
             with recorder.suspended():
                 self._apply(self._update(closure and closure_again))
         finally:
-            self.is_running, recorder.replacements = False, replacements
+            self.is_running = recorder.widens_bfloat16 = False
         self.has_stepped = True
         return loss
 
@@ -375,7 +372,7 @@ class OptimizerCapture:
                 parameter.is_updated = True
         self._shown_state.update({p.tensor: dict(p.entries) for p in self._parameters if p.entries})
 
-    def require_unchanged(self) -> None:
+    def _require_untouched(self) -> None:
         """By anything but `step`."""
         optimizer = self.optimizer
         shown = {"param_groups": self._shown_groups, "state": self._shown_state}
@@ -388,11 +385,14 @@ class OptimizerCapture:
             entries = self._shown_state.get(parameter.tensor, {})
             self._require_unchanged(parameter.entries, dict.fromkeys(parameter.entries) | entries)
 
-    def conclude(self) -> list[tuple[ParameterState, bool, list[Source]]]:
-        """Gives the sources their final values. Lists each parameter's state, and whether it was updated."""
+    def conclude(self) -> list[ParameterState]:
+        """Gives the sources their final values. Returns the state that the step updates."""
+        self._require_untouched()
         for parameter in self._parameters:
             for key, entry in parameter.entries.items():
-                value = entry.value if type(entry) is Number else self._recorder.data_of(entry)
-                if value is not parameter.sources[key].value:
+                if (value := self._recorder.data_of(entry)) is not parameter.sources[key].value:
                     parameter.sources[key].final = value
-        return [(each.state, each.is_updated, list(each.sources.values())) for each in self._parameters]
+        return [each.state for each in self._parameters if each.is_updated and each.state.layout]
+
+    def state_in_use(self, used: set[Source]) -> list[ParameterState]:
+        return [p.state for p in self._parameters if p.is_updated or not used.isdisjoint(p.sources.values())]

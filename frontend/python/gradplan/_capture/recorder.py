@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from . import decomposing, internals, special_operators, torch_functions
 from .assumptions import Assumptions
+from .custom_functions import Application
 from .evaluating import Fingerprints
 from .gradients import Gradients
 from .graph import Graph, Value, frozen, type_of
@@ -17,7 +18,7 @@ from .locations import refuse
 from .memory import Memory, Record, View
 from .operators import Arguments, Operator, operator_for
 from .scalars import Scalars
-from .sources import Held, Outside, Source, Sources
+from .sources import INPUT, Held, Outside, Source, Sources
 from .tensors import Number, StandIn, Traced, refuse_escaped
 from .trees import items_of, map_items
 
@@ -69,6 +70,9 @@ class Recorder:
         self.decomposing: list[Operator] = []
         self.native_autograd = False  # whether PyTorch's autograd is running above the recorder
         self.in_transform = False  # whether one of torch.func's is
+        self.widens_bfloat16 = False
+        self.functions: set[type] = set()  # the autograd.Functions that were recorded
+        self.applications: list[Application] = []
         self.interception = internals.Interception(self._on_operator, self._on_function)
         self._native_operators = native_operators
         self._identify = identify
@@ -82,12 +86,17 @@ class Recorder:
         return self.interception.suspend()
 
     def close(self) -> None:
+        """Autograd's nodes hide their references from the garbage collector, so those cycles are cut."""
         self._is_open = False
+        for application in self.applications:
+            vars(application).clear()
 
     # Tensors
 
     def wrap(self, record: Record) -> Traced:
-        tensor: Traced = internals.tensor_without_data(Traced, record.shadow, self.device)
+        # The flag makes a custom function that we did not see leave its node. Autograd sets its own.
+        flag = record.shadow.requires_grad and not (self.native_autograd or self.in_transform)
+        tensor: Traced = internals.tensor_without_data(Traced, record.shadow, self.device, flag)
         tensor.recorder, tensor.record = self, record
         return tensor
 
@@ -107,8 +116,11 @@ class Recorder:
         return number
 
     def admit(self, example: Tensor, source: Source) -> Outside:
+        """Each argument gets a stand-in of its own, since the next call's may be different tensors."""
         shadow = _Layout(example).make().requires_grad_(example.requires_grad)
-        outside = Outside(source, example, self.memory.new_outside(shadow, source.value))
+        record = self.memory.new_outside(shadow, source.value)
+        tensor = self.wrap(record) if source.role == INPUT else example
+        outside = self.outside[id(tensor)] = Outside(source, example, tensor, record)
         self.gradients.admit(outside)
         return outside
 
@@ -116,8 +128,13 @@ class Recorder:
         """A tensor of the user's becomes state when it is first seen."""
         if isinstance(tensor, StandIn):
             if tensor.recorder is not self:
-                refuse_escaped()
+                return self.record_of(special_operators.constant(self, tensor.materialize()))
             if type(tensor) is Traced:
+                if internals.has_foreign_gradient(tensor, self.functions):
+                    refuse(
+                        "this tensor comes from compiled code that has its own backward",
+                        "Name a PyTorch equivalent with replace={function: equivalent}",
+                    )
                 return tensor.record
             assert type(tensor) is Number
             return self.new_tensor(tensor.value).record
@@ -126,8 +143,7 @@ class Recorder:
             require_ordinary(tensor, name)
             held.is_used = True
             source = self.sources.add(name, role, type_of(tensor), held.fetch, active=tensor.requires_grad)
-            outside = self.outside[id(tensor)] = self.admit(tensor, source)
-            self._records[id(tensor)] = tensor, outside.record
+            self._records[id(tensor)] = tensor, self.admit(tensor, source).record
         return self._records[id(tensor)][1]
 
     def rebind(self, tensor: Tensor, record: Record) -> None:
@@ -146,7 +162,9 @@ class Recorder:
             self._records[id(tensor)] = tensor, record
 
     def data_of(self, tensor: Tensor) -> Value:
-        return tensor.value if type(tensor) is Number else self.memory.read(self.record_of(tensor))
+        if type(tensor) is Number and tensor.recorder is self:
+            return tensor.value
+        return self.memory.read(self.record_of(tensor))
 
     def detach(self, tensor: Tensor) -> Traced:
         record = self.record_of(tensor)
@@ -169,6 +187,8 @@ class Recorder:
         self.memory.write(to, self.graph.convert(value, to.shadow.dtype), tracked)
         if tracked:
             to.shadow.copy_(new.shadow)
+            if type(target) is Traced and target.is_leaf:
+                target.requires_grad_()
         else:
             torch.autograd.graph.increment_version(to.shadow)
 
@@ -196,6 +216,8 @@ class Recorder:
     def apply(self, operator: Operator, arguments: Arguments) -> Any:
         if arguments.get("generator") not in (None, torch.default_generator):
             refuse("a plan cannot draw from a torch.Generator", "Leave `generator` out, or pass the noise in")
+        if self.widens_bfloat16 and arguments.get("dtype") is torch.bfloat16:
+            arguments["dtype"] = torch.float32
         if operator.written and operator.functional is not None:
             return self._apply_in_place(operator, operator.functional, arguments)
         is_native = operator.name in self._native_operators

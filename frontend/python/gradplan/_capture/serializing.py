@@ -118,7 +118,7 @@ class _Writer:
             return {name: self._argument(item, node) for name, item in argument.items()}
         if isinstance(argument, torch.dtype) and argument in DTYPE_NAMES:
             return DTYPE_NAMES[argument]
-        refuse(
+        return refuse(
             f"{node.op} cannot be compiled with the argument {argument!r}",
             "Use real numbers and the supported dtypes",
             "{}:{}".format(*node.location),

@@ -9,40 +9,48 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from . import trees
+from . import host_random, trees
 from .locations import describe_here, is_model_code, refuse
+from .snapshots import Change
 from .tensors import StandIn
-from .watcher import Change
 
 
 class Verdict(enum.Enum):
-    TENSORS = enum.auto()  # each call assigns its own
-    FLAG = enum.auto()  # train() or eval(), which each call repeats
-    CACHE = enum.auto()  # harmless, if a second run adds nothing and records the same
+    REPEATED = enum.auto()  # by each call: an assignment of tensors, or train() or eval()
+    CACHE = enum.auto()  # harmless, if a second run bears that out
     REFUSED = enum.auto()
 
 
 def judge(change: Change) -> Verdict:
-    tensors: list[Tensor] = []
-    structure = trees.flatten(change.new, tensors, floats=False)
     if change.put is None:
         return Verdict.REFUSED
     if change.name.rpartition(".")[2] == "training" and type(change.new) is bool:
-        return Verdict.FLAG
+        return Verdict.REPEATED
+    tensors: list[Tensor] = []
+    structure = trees.flatten(change.new, tensors, floats=False)
     constants = [end.value for _, end in trees.walk(structure) if isinstance(end, trees.Constant)]
     is_parameter = any(isinstance(each, nn.Parameter) for each in (change.old, *tensors))
     if tensors and not is_parameter and all(each is None for each in constants):
-        return Verdict.TENSORS
+        return Verdict.REPEATED
     holds_stand_in = any(isinstance(each, StandIn) for each in tensors)
-    return Verdict.CACHE if change.is_cache_entry and not holds_stand_in else Verdict.REFUSED
+    return Verdict.CACHE if change.is_new_key and not holds_stand_in else Verdict.REFUSED
 
 
-def refuse_change(name: str, where: str | None = None) -> NoReturn:
-    refuse(
-        f"this changes '{name}' in Python, which a plan cannot do at each call",
-        "Make the change outside the step, return the value, or keep it in a registered buffer",
-        where,
-    )
+class SideEffect(Exception):
+    """A change that cannot be allowed, made at a line that is not known yet."""
+
+    def __init__(self, change: Change) -> None:
+        self.name, self._is_draw = change.name, change.is_draw
+
+    def refuse(self, where: str | None = None) -> NoReturn:
+        if self._is_draw:
+            is_global = self.name in host_random.GLOBAL_GENERATORS
+            host_random.refuse_draw(self.name if is_global else f"the random generator '{self.name}'", where)
+        refuse(
+            f"this changes '{self.name}' in Python, which a plan cannot do at each call",
+            "Make the change outside the step, return the value, or keep it in a registered buffer",
+            where,
+        )
 
 
 @contextmanager

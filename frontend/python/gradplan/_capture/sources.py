@@ -12,6 +12,7 @@ from .graph import DATA, SETTINGS, Graph, Type, Value, require_supported
 from .memory import Record
 
 INPUT = "input"
+Fetch = Callable[[Call], Tensor]
 
 
 class Setting(NamedTuple):
@@ -26,7 +27,7 @@ class Source:
     name: str
     role: str  # INPUT, or the role of state
     value: Value  # at the start of the call
-    fetch: Callable[[Call], Tensor]
+    fetch: Fetch
     setting: Setting | None = None
     final: Value | None = None  # what is written to it
 
@@ -50,6 +51,7 @@ class Outside:
 
     source: Source
     example: Tensor
+    tensor: Tensor  # what the code sees: the example itself, or an argument's stand-in
     record: Record  # its first; `tensor.data = ...` gives the tensor another
 
 
@@ -88,7 +90,7 @@ class Sources:
         name: str,
         role: str,
         kind: Type,
-        fetch: Callable[[Call], Tensor],
+        fetch: Fetch,
         *,
         active: bool = False,
         setting: Setting | None = None,

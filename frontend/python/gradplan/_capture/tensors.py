@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from . import internals
-from .graph import Value
+from .evaluating import evaluate
+from .graph import CONSTANTS, Value
 from .internals import aten
 from .locations import refuse
 from .memory import Record
+from .trees import map_items
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -25,12 +27,24 @@ def refuse_escaped() -> NoReturn:
 
 class StandIn(Tensor):
     recorder: "Recorder"
+    _data: Tensor | None = None
 
     __torch_function__ = internals.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        refuse_escaped()
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Reached only outside a capture."""
+        args, kwargs = map_items(StandIn, StandIn.materialize, [args, kwargs or {}])
+        return func(*args, **kwargs)
+
+    def materialize(self) -> Tensor:
+        """A constant, such as a mask in a functools.cache, can outlive its capture."""
+        if self._data is None:
+            value = self.recorder.data_of(self)
+            if value.depends_on != CONSTANTS:
+                refuse_escaped()
+            self._data = evaluate(value, {}).to(self.device)
+        return self._data
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<{self.dtype} tensor of shape {tuple(self.shape)}, being captured>"
@@ -96,7 +110,8 @@ class Number(StandIn):
 
 def _combine(name: str, number: Number, left: Any, right: Any) -> Number:
     recorder = number.recorder
-    is_float = name == "truediv" or isinstance(left, float) or isinstance(right, float)
+    may_be_fraction = name == "truediv" or (name == "pow" and (type(right) is Number or right < 0))
+    is_float = may_be_fraction or isinstance(left, float) or isinstance(right, float)
     dtype = torch.float64 if is_float else torch.int64
     result = (torch.bool if name in _COMPARISONS else dtype, ())
     with_tensor, with_scalar = _COMPARISONS.get(name) or _ARITHMETIC[name]

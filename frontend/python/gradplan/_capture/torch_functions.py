@@ -299,8 +299,8 @@ def _text(recorder: "Recorder", tensor: Tensor, format_spec: str = "", **_: Any)
 
 def refuse_pointer(where: str | None = None) -> NoReturn:
     refuse(
-        "this takes the address of a tensor's data, as a compiled extension does, and a plan cannot call that",
-        "Name a PyTorch equivalent with replace={extension_function: equivalent}; the model can stay as it is",
+        "this takes the address of a tensor's data, as a compiled extension does, which a plan cannot call",
+        "Name a PyTorch equivalent with replace={function: equivalent}; the model can stay as it is",
         where,
     )
 
@@ -309,6 +309,17 @@ def refuse_pointer(where: str | None = None) -> NoReturn:
 @_handles(_Tensor.__cuda_array_interface__.__get__)
 def _pointer(recorder: "Recorder", *_: Any, **__: Any) -> NoReturn:
     refuse_pointer()
+
+
+@_handles(torch.nn.functional.gaussian_nll_loss)
+def _gaussian_nll_loss(recorder: "Recorder", *args: Any, **kwargs: Any) -> Any:
+    """It branches on data only to reject a negative variance."""
+    outer, recorder.assumptions.choose = recorder.assumptions.choose, lambda _: False
+    try:
+        with recorder.interception.resume(), internals.no_torch_function():
+            return torch.nn.functional.gaussian_nll_loss(*args, **kwargs)
+    finally:
+        recorder.assumptions.choose = outer
 
 
 # Devices and constructors

@@ -7,7 +7,6 @@ import argparse
 import builtins
 import dis
 import inspect
-import random
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -22,63 +21,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import internals
+from .host_random import state_access
 from .locations import Author, author_of, refuse
 from .patching import MISSING, Patches, put_attribute, put_item
+from .snapshots import ArraySnapshot, Change, GeneratorSnapshot, Place, Snapshot, join
 from .sources import Held
 from .tensors import StandIn
-from .trees import PLAIN, is_same_plain, items_of
+from .trees import PLAIN, items_of
 
 _IMPLICIT_METHODS = ("__call__", "__getitem__", "__iter__", "__len__", "__enter__")
 _CONSTRUCTION = ("__init__", "__call__", "forward", "backward", "setup_context")
-
-
-@dataclass(eq=False)
-class Place:
-    """Where one value is kept."""
-
-    name: str
-    get: Callable[[], Any]
-    put: Callable[[Any], None] | None  # None if a snapshot of its dict tells its changes
-    before: Any = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.before = self.get()
-
-
-@dataclass(eq=False)
-class Snapshot:
-    """A dict, list, set or deque, and what it held at first."""
-
-    name: str
-    container: Any
-    are_attributes: bool
-    before: Any = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.before = dict(self.container) if isinstance(self.container, dict) else list(self.container)
-
-    def name_of(self, key: Any) -> str:
-        return _join(self.name, key) if self.are_attributes else f"{self.name}[{key!r}]"
-
-    def restore(self) -> None:
-        self.container.clear()
-        (self.container.update if isinstance(self.container, (dict, set)) else self.container.extend)(
-            self.before
-        )
-
-
-@dataclass(eq=False)
-class Change:
-    name: str
-    old: Any
-    new: Any
-    put: Callable[[Any], None] | None  # None if a whole container changed
-    undo: Callable[[], None]
-    is_cache_entry: bool = False  # a new key in a dict
-
-    def forget(self) -> None:
-        assert self.put is not None
-        self.put(self.old)
 
 
 @dataclass(eq=False)
@@ -86,10 +38,6 @@ class _Object:
     instance: Any
     name: str
     read: set[str] = field(default_factory=set)
-
-
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
 
 
 def _cell_contents(cell: CellType) -> Any:
@@ -118,34 +66,25 @@ def _author_of_module(name: str) -> Author:
     return author_of(file) if file else Author.PYTHON if name in sys.stdlib_module_names else Author.USER
 
 
-def generator_state(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]] | None:
-    """How to get and set the state of one of Python's or NumPy's random generators."""
-    if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
-        return generator.getstate, generator.setstate
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state, generator.set_state
-    if isinstance(generator, np.random.Generator):
-        return partial(getattr, generator.bit_generator, "state"), partial(
-            setattr, generator.bit_generator, "state"
-        )
-    return None
-
-
 class Watcher:
     def __init__(self, patches: Patches) -> None:
         self.places: dict[tuple[int, str], Place] = {}
         self.containers: list[Snapshot] = []
-        self.arrays: list[tuple[str, np.ndarray[Any, Any], np.ndarray[Any, Any]]] = []  # with their copies
-        self.generators: list[Place] = []
+        self.arrays: list[ArraySnapshot] = []
         self.tensors: dict[int, tuple[Held, str]] = {}
         self._patches = patches
+        self._generators: list[GeneratorSnapshot] = []
         self._attribute_dicts: list[Snapshot] = []
         self._objects: dict[int, _Object] = {}
         self._seen: dict[int, Any] = {}
         self._hooked: set[type] = set()
         self._iterators: set[int] = set()
+
+    def start(self) -> None:
         self._hook(nn.Module)
-        patches.function(builtins, "next", self._next)
+        self._patches.function(builtins, "next", self._next)
+        for name, hooks in internals.GLOBAL_MODULE_HOOKS.items():
+            self.watch(hooks, name)
 
     def held(self, tensor: Tensor, name: str) -> tuple[Held, str]:
         return self.tensors.setdefault(id(tensor), (Held(tensor), name))
@@ -160,11 +99,6 @@ class Watcher:
         elif not isinstance(value, PLAIN) and value is not MISSING and id(value) not in self._seen:
             self._seen[id(value)] = value
             self._watch_new(value, name)
-
-    def watch_generator(self, generator: Any, name: str) -> bool:
-        if (access := generator_state(generator)) is not None:
-            self.generators.append(Place(name, *access))
-        return access is not None
 
     def _watch_new(self, value: Any, name: str) -> None:
         if isinstance(value, (dict, list, set, deque)):
@@ -187,8 +121,12 @@ class Watcher:
             self.watch((value.func, value.args, value.keywords), name)
         elif isinstance(value, np.ndarray):
             if value.dtype != object and not isinstance(value, np.memmap):
-                self.arrays.append((name, value, value.copy()))
-        elif not self.watch_generator(value, name):
+                self.arrays.append(ArraySnapshot(name, value))
+        elif (access := state_access(value)) is not None:
+            self._generators.append(GeneratorSnapshot(name, *access))
+        elif hasattr(type(value), "cache_info"):  # functools.cache
+            self.watch(value.__wrapped__, name)
+        else:
             if isinstance(value, Iterator):
                 self._iterators.add(id(value))
             self._watch_object(value, name)
@@ -223,6 +161,8 @@ class Watcher:
                 self._add_place(scope, name, place, mentioned)
         if author is Author.USER:
             self.watch(function.__defaults__, f"a default of {function.__name__}")
+            if vars(function):
+                self._watch_container(Snapshot(function.__name__, vars(function), are_attributes=True))
 
     def _watch_namespace(self, owner: type | ModuleType, name: str, mentioned: Collection[str]) -> None:
         if isinstance(owner, type):
@@ -233,7 +173,7 @@ class Watcher:
             for key in mentioned:
                 if key in scope and (id(scope), key) not in self.places:
                     place = Place(
-                        _join(name, key), partial(scope.get, key, MISSING), partial(put_item, scope, key)
+                        join(name, key), partial(scope.get, key, MISSING), partial(put_item, scope, key)
                     )
                     self._add_place(scope, key, place, mentioned)
 
@@ -309,7 +249,7 @@ class Watcher:
 
     def _read(self, watched: _Object, key: str) -> None:
         watched.read.add(key)
-        instance, name = watched.instance, _join(watched.name, key)
+        instance, name = watched.instance, join(watched.name, key)
         if isinstance(getattr(type(instance), key, None), MemberDescriptorType):
             place = Place(
                 name, partial(getattr, instance, key, MISSING), partial(put_attribute, instance, key)
@@ -334,49 +274,12 @@ class Watcher:
         return [*(place.before for place in self.places.values()), *chain.from_iterable(contents)]
 
     def changes(self) -> Iterator[Change]:
-        for snapshot in (*self._attribute_dicts, *self.containers):
-            yield from _changes_in(snapshot)
-        for place in list(self.places.values()):
-            if place.put is not None and _differs(place.before, now := place.get()):
-                yield Change(place.name, place.before, now, place.put, partial(place.put, place.before))
-        for name, array, copy in self.arrays:
-            if array.tobytes() != copy.tobytes():
-                yield Change(name, copy, array, None, partial(np.copyto, array, copy))
-
-    def draws(self) -> Iterator[Change]:
-        for place in self.generators:
-            if place.put is not None and not _is_same_state(place.before, now := place.get()):
-                yield Change(place.name, place.before, now, None, partial(place.put, place.before))
-
-
-def _is_same_state(a: Any, b: Any) -> bool:
-    if isinstance(a, dict):
-        return all(_is_same_state(a[key], b[key]) for key in a)
-    if isinstance(a, tuple) and len(a) < 8:
-        return all(map(_is_same_state, a, b))
-    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
-
-
-def _differs(old: Any, new: Any) -> bool:
-    if type(old) is type(new) and isinstance(old, tuple) and len(old) == len(new):
-        return any(map(_differs, old, new))
-    return old is not new and not is_same_plain(old, new)
-
-
-def _changes_in(snapshot: Snapshot) -> Iterator[Change]:
-    container, before = snapshot.container, snapshot.before
-    if isinstance(container, dict):
-        for key in {**before, **container}:
-            old, new = before.get(key, MISSING), dict.get(container, key, MISSING)
-            if _differs(old, new):
-                put = partial(put_item, container, key)
-                is_cache_entry = old is MISSING and not snapshot.are_attributes
-                yield Change(snapshot.name_of(key), old, new, put, snapshot.restore, is_cache_entry)
-    elif isinstance(container, list) and len(container) == len(before):
-        for index, (old, new) in enumerate(zip(before, container, strict=True)):
-            if _differs(old, new):
-                yield Change(
-                    snapshot.name_of(index), old, new, partial(container.__setitem__, index), snapshot.restore
-                )
-    elif len(container) != len(before) or any(map(_differs, before, container)):
-        yield Change(snapshot.name, before, container, None, snapshot.restore)
+        remembered = (
+            self._generators,
+            self._attribute_dicts,
+            self.containers,
+            self.places.values(),
+            self.arrays,
+        )
+        for each in list(chain(*remembered)):
+            yield from each.changes()
