@@ -2,14 +2,44 @@
 
 #include "frontend/aten/operators.h"
 #include "frontend/ops/reductions.h"
+#include "frontend/ops/searching.h"
 
 namespace gradplan::aten {
 namespace {
 
-Value embedding(const Call& call) {
+void expect_plain_gradient(const Call& call) {
   if (call.flag("scale_grad_by_freq")) call.refuse("scale_grad_by_freq is not supported");
   if (call.flag("sparse")) call.refuse("sparse gradients are not supported; set sparse=False");
+}
+
+Value embedding(const Call& call) {
+  expect_plain_gradient(call);
   return ops::embedding(call.tensor("weight"), call.tensor("indices"), call.integer("padding_idx"));
+}
+
+Value embedding_bag(const Call& call) {
+  expect_plain_gradient(call);
+  return ops::embedding_bag(call.tensor("weight"), call.tensor("indices"), call.tensor("offsets"),
+                            {.mode = static_cast<ops::BagMode>(call.integer("mode")),
+                             .per_sample_weights = call.tensor("per_sample_weights"),
+                             .include_last_offset = call.flag("include_last_offset"),
+                             .padding_idx = call.optional<int64_t>("padding_idx")});
+}
+
+Lowering searching(const char* sequence) {
+  return [sequence](const Call& call) {
+    const Value given = call.tensor(sequence);
+    const Value sorted = call.has("sorter") ? ops::gather(given, -1, call.tensor("sorter")) : given;
+    const bool right = call.flag("right") || call.optional<std::string>("side") == "right";
+    return ops::searchsorted(sorted, call.operand("self"), right);
+  };
+}
+
+Value put(const Call& call) {
+  const auto flat = [&](const char* name) { return ops::flatten(call.tensor(name), 0, -1); };
+  const Value x = flat("self");
+  const Value index = flat("index");
+  return ops::reshape(ops::index_put(x, {index}, flat("source"), call.flag("accumulate")), call.result.shape);
 }
 
 ops::ScatterReduction scatter_reduction(const Call& call) {
@@ -33,10 +63,8 @@ Value scatter_reduce(const Call& call) {
 }
 
 Value grid_sample(const Call& call) {
-  const int64_t mode = call.integer("interpolation_mode");
-  if (mode > 1) call.refuse("the mode 'bicubic' is not supported");
   return ops::grid_sample(call.tensor("input"), call.tensor("grid"),
-                          {.nearest = mode == 1,
+                          {.mode = static_cast<ops::GridMode>(call.integer("interpolation_mode")),
                            .padding = static_cast<ops::GridPadding>(call.integer("padding_mode")),
                            .align_corners = call.flag("align_corners")});
 }
@@ -45,6 +73,15 @@ Value grid_sample(const Call& call) {
 
 void add_indexing(OperatorTable& table) {
   table.add("embedding", embedding);
+  table.add("embedding_bag embedding_bag.padding_idx", embedding_bag);
+  table.add("searchsorted.Tensor searchsorted.Scalar", searching("sorted_sequence"));
+  table.add("bucketize.Tensor bucketize.Scalar", searching("boundaries"));
+  table.if_empty(
+      "embedding_bag embedding_bag.padding_idx searchsorted.Tensor searchsorted.Scalar bucketize.Tensor "
+      "bucketize.Scalar",
+      filled_with(0));
+  table.bind("masked_scatter", ops::masked_scatter, "self", "mask", "source");
+  table.add("put", put);
   table.bind("gather", ops::gather, "self", "dim", "index");
   table.bind("index_select", ops::index_select, "self", "dim", "index");
   table.bind("index.Tensor _unsafe_index.Tensor", ops::index, "self", "indices");
@@ -63,7 +100,7 @@ void add_indexing(OperatorTable& table) {
   table.add("grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample);
   table.bind("one_hot", ops::one_hot, "self", "num_classes");
   table.if_empty(
-      "index_put scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add "
+      "put index_put scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add "
       "scatter_reduce.two index_add index_copy index_fill.int_Scalar index_fill.int_Tensor",
       unchanged);
 

@@ -6,6 +6,7 @@
 #include "frontend/ops/losses.h"
 #include "frontend/ops/normalization.h"
 #include "frontend/ops/pooling.h"
+#include "frontend/ops/recurrent.h"
 
 namespace gradplan::aten {
 namespace {
@@ -39,6 +40,19 @@ Value attention(const Call& call) {
                                            options);
 }
 
+Lowering recurrent(ops::Cell cell) {
+  return [cell](const Call& call) {
+    return ops::recurrent(call.generator(), call.tensor("input"), call.get<Values>("hx"),
+                          call.get<Values>("params"),
+                          {.cell = cell,
+                           .layers = call.integer("num_layers"),
+                           .has_biases = call.flag("has_biases"),
+                           .bidirectional = call.flag("bidirectional"),
+                           .batch_first = call.flag("batch_first"),
+                           .dropout = call.flag("train") ? call.real("dropout") : 0});
+  };
+}
+
 void add_products(OperatorTable& table) {
   table.add("linear", linear);
   table.add("conv1d conv2d conv3d convolution _convolution", [](const Call& call) {
@@ -50,6 +64,10 @@ void add_products(OperatorTable& table) {
   table.add("conv_transpose1d conv_transpose2d.input conv_transpose3d.input",
             [](const Call& call) { return convolve(call, true, {.padding = call.ints("padding")}); });
   table.add("scaled_dot_product_attention", attention);
+  table.add("rnn_tanh.input", recurrent(ops::Cell::tanh));
+  table.add("rnn_relu.input", recurrent(ops::Cell::relu));
+  table.add("gru.input", recurrent(ops::Cell::gru));
+  table.add("lstm.input", recurrent(ops::Cell::lstm));
 }
 
 ops::PoolOptions pool_options(const Call& call) {
@@ -79,6 +97,8 @@ void add_pooling(OperatorTable& table) {
     adaptive(spatial == 1 ? "adaptive_avg_pool{}d" : "adaptive_avg_pool{0}d _adaptive_avg_pool{0}d",
              ops::adaptive_avg_pool);
   }
+  table.bind("fractional_max_pool2d fractional_max_pool3d", ops::fractional_max_pool, "self", "kernel_size",
+             "output_size", "random_samples");
   table.bind("max_unpool2d max_unpool3d", ops::max_unpool, "self", "indices", "output_size");
 }
 
@@ -89,11 +109,9 @@ Value upsample(const Call& call, ops::InterpolateOptions options) {
   for (const char* name : {"scales", "scales_d", "scales_h", "scales_w"}) {
     if (call.has(name)) options.scale_factor.push_back(call.real(name));
   }
-  if (options.scale_factor.empty()) {
-    options.size = call.ints("output_size");
-  } else if (options.scale_factor.size() != call.result.shape.size() - 2) {
+  options.size = call.ints("output_size");
+  if (!options.scale_factor.empty() && options.scale_factor.size() != call.result.shape.size() - 2)
     call.refuse("needs a scale for every axis or for none");
-  }
   return ops::interpolate(call.tensor(call.has("input") ? "input" : "self"), options);
 }
 
@@ -164,6 +182,17 @@ ops::ClassLossOptions class_loss_options(const Call& call) {
   return {call.tensor("weight"), call.integer("ignore_index"), call.get<ops::Reduction>("reduction")};
 }
 
+Value ctc_loss(const Call& call, Value input_lengths, Value target_lengths) {
+  return ops::ctc_loss(
+      call.tensor("log_probs"), call.tensor("targets"), input_lengths, target_lengths,
+      {call.integer("blank"), call.get<ops::Reduction>("reduction"), call.flag("zero_infinity")});
+}
+
+Value lengths(const Call& call, const char* name) {
+  const auto list = call.get<ops::Arguments>(name);
+  return ops::tensor(call.builder(), {DType::i64, {std::ssize(list)}}, list);
+}
+
 void add_losses(OperatorTable& table) {
   table.add("cross_entropy_loss", [](const Call& call) {
     return ops::cross_entropy(call.self(), call.tensor("target"), class_loss_options(call),
@@ -181,6 +210,17 @@ void add_losses(OperatorTable& table) {
                        "reduction");
   table.bind_promoting("binary_cross_entropy_with_logits", ops::binary_cross_entropy_with_logits, "self",
                        "target", "weight", "pos_weight", "reduction");
+  table.bind("multi_margin_loss", ops::multi_margin_loss, "self", "target", "p", "margin", "weight",
+             "reduction");
+  table.bind("multilabel_margin_loss multilabel_margin_loss_forward", ops::multilabel_margin_loss, "self",
+             "target", "reduction");
+  table.add("ctc_loss.Tensor", [](const Call& call) {
+    return ctc_loss(call, call.tensor("input_lengths"), call.tensor("target_lengths"));
+  });
+  table.add("ctc_loss.IntList", [](const Call& call) {
+    const Value input_lengths = lengths(call, "input_lengths");
+    return ctc_loss(call, input_lengths, lengths(call, "target_lengths"));
+  });
   table.if_empty(
       "cross_entropy_loss nll_loss nll_loss_nd nll_loss2d mse_loss l1_loss smooth_l1_loss huber_loss "
       "soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits",

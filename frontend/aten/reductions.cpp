@@ -98,7 +98,11 @@ void add_products(OperatorTable& table) {
   table.add("addbmm", adding_product("batch1", "batch2", true));
   table.bind("einsum", ops::einsum, "equation", "tensors");
   table.bind("bilinear", ops::bilinear, "input1", "input2", "weight", "bias");
-  table.if_empty("matmul vdot mm bmm mv dot einsum", filled_with(0));
+  table.bind("_cdist_forward", ops::cdist, "x1", "x2", "p");
+  table.bind("_euclidean_dist", ops::euclidean_dist, "x1", "x2");
+  table.bind("_pdist_forward", ops::pdist, "self", "p");
+  table.if_empty("matmul vdot mm bmm mv dot einsum _cdist_forward _euclidean_dist _pdist_forward",
+                 filled_with(0));
   table.if_empty("addmm addmv baddbmm addbmm", [](const Call& call) {
     const Value product = filled_with(0)(call).values[0];
     return ops::add_scaled(call.self(), call.operand("beta"), product, int64_t{1});

@@ -125,6 +125,7 @@ Value interpolate(const Call& call) {
                           ops::InterpolateMode::nearest),
       .align_corners = call["align_corners"].flag(false)};
   if (call["scale_factor"]) {
+    call["size"].check(!call["size"], "interpolate: give 'size' or 'scale_factor', not both");
     for (const Field& factor : call["scale_factor"].one_or_more())
       options.scale_factor.push_back(factor.real());
   }

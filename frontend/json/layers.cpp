@@ -97,7 +97,11 @@ ops::Affine affine(const Call& call, std::string_view key, const Shape& shape) {
   return {weight, call["bias"].flag(true) ? parameter(call, "bias", shape, {}) : Value()};
 }
 
-double eps(const Call& call) { return call["eps"].real(1e-5); }
+double eps(const Call& call) {
+  const double value = call["eps"].real(1e-5);
+  call["eps"].check(value >= 0, "{}: 'eps' must not be negative, but is {}", call.op_name(), value);
+  return value;
+}
 
 Value batch_norm(const Call& call) {
   const Value x = call.tensor();
@@ -142,7 +146,7 @@ Value rms_norm(const Call& call) {
   const Shape shape = normalized_shape(call);
   const Value weight =
       call["elementwise_affine"].flag(true) ? parameter(call, "weight", shape, {.a = 1}) : Value();
-  return ops::rms_norm(x, shape, weight, call["eps"] ? std::optional(call["eps"].real()) : std::nullopt);
+  return ops::rms_norm(x, shape, weight, call["eps"] ? std::optional(eps(call)) : std::nullopt);
 }
 
 Value embedding(const Call& call) {

@@ -5,6 +5,7 @@ gradplan_library(gp_ops
   autograd.cpp
   convolution.cpp
   creation.cpp
+  ctc_loss.cpp
   cumulative.cpp
   division.cpp
   elementwise.cpp
@@ -19,9 +20,11 @@ gradplan_library(gp_ops
   products.cpp
   random.cpp
   rearranging.cpp
+  recurrent.cpp
   reductions.cpp
   resampling.cpp
   schedules.cpp
+  searching.cpp
   shapes.cpp
   sorting.cpp
   step_state.cpp

@@ -1,5 +1,5 @@
-#include "frontend/ops/arguments.h"
 #include "frontend/ops/indexing.h"
+#include "frontend/ops/resampling.h"
 #include "ir/indexing.h"
 
 namespace gradplan::ops {
@@ -21,8 +21,13 @@ Value reflect(Value x, double low, double span) {
 
 /// A coordinate from -1 to 1, in pixels.
 Value in_pixels(Value coordinate, double size, const GridOptions& options) {
+  return options.align_corners ? (coordinate + 1.0) * ((size - 1) / 2)
+                               : (coordinate + 1.0) * (size / 2) - 0.5;
+}
+
+/// Moves a place in the padding to the one that it shows.
+Value unpad(Value x, double size, const GridOptions& options) {
   const double last = size - 1;
-  Value x = options.align_corners ? (coordinate + 1.0) * (last / 2) : (coordinate + 1.0) * (size / 2) - 0.5;
   if (options.padding == GridPadding::zeros) return x;
   if (options.padding == GridPadding::reflection)
     x = options.align_corners ? reflect(x, 0, last) : reflect(x, -0.5, size);
@@ -32,13 +37,25 @@ Value in_pixels(Value coordinate, double size, const GridOptions& options) {
 }
 
 std::vector<Tap> taps_along(Value coordinate, int64_t size, DType position_type, const GridOptions& options) {
-  const Value x = in_pixels(coordinate, static_cast<double>(size), options);
+  Value x = in_pixels(coordinate, static_cast<double>(size), options);
   const auto tap = [&](Value pixel, Value weight) {
     const Value not_negative = ir::ge(pixel, 0.0);
     const Value inside = not_negative & ir::lt(pixel, static_cast<double>(size));
     return Tap{ir::convert(pixel, position_type), inside, ir::select(inside, weight, 0.0)};
   };
-  if (options.nearest) return {tap(ops::round(x), ir::full_like(x, 1))};
+  if (options.mode == GridMode::cubic) {
+    const Value below = ir::floor(x);
+    std::vector<Tap> taps;
+    for (const double offset : {-1, 0, 1, 2}) {
+      const Value pixel = below + offset;
+      const Value weight =
+          cubic_weight(offset > 0 ? pixel - x : x - pixel, offset == 0 || offset == 1, kCubicSlope);
+      taps.push_back(tap(unpad(pixel, static_cast<double>(size), options), weight));
+    }
+    return taps;
+  }
+  x = unpad(x, static_cast<double>(size), options);
+  if (options.mode == GridMode::nearest) return {tap(ops::round(x), ir::full_like(x, 1))};
   const Value below = ir::floor(x);
   const Value fraction = x - below;
   const Tap first = tap(below, 1.0 - fraction);

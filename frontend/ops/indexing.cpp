@@ -2,6 +2,7 @@
 
 #include "frontend/ops/arguments.h"
 #include "ir/indexing.h"
+#include "ir/regions.h"
 
 namespace gradplan::ops {
 namespace {
@@ -65,6 +66,14 @@ struct Writes {
     const Value wide = ir::convert(start, DType::u8);
     const ir::OpDef& logic = &kind == &ir::kScatterAdd ? ir::kScatterMax : kind;
     return ir::convert(apply(logic, wide, ir::convert(values, DType::u8)), DType::boolean);
+  }
+
+  /// As in PyTorch, an update that a later one overwrites gets that element's gradient too.
+  Value replace() const {
+    const Value written = apply(ir::kScatterSet);
+    if (!is_float(x.dtype())) return written;
+    const Value cleared = apply(ir::kScatterSet, x, ir::full_like(updates, 0));
+    return ir::with_gradient_of(written, apply(ir::kScatterAdd, cleared, updates));
   }
 };
 
@@ -216,14 +225,13 @@ Value index_put(Value x, const Values& indices, Value values, bool accumulate) {
   const Value index = for_slices(table, axis, positions);
   values =
       ir::reshape(assigned(check, values, splice(table.shape(), axis, 1, positions.shape())), index.shape());
-  const Value written =
-      Writes{table, axis, index, values}.apply(accumulate ? ir::kScatterAdd : ir::kScatterSet);
+  const Writes writes{table, axis, index, values};
+  const Value written = accumulate ? writes.apply(ir::kScatterAdd) : writes.replace();
   return ir::transpose(ir::reshape(written, ir::pick(x.shape(), order)), ir::inverse_permutation(order));
 }
 
 Value scatter(Value x, int64_t dim, Value index, const Argument& source) {
-  return ir::reshape(element_writes(Checker("scatter", x), x, dim, index, source).apply(ir::kScatterSet),
-                     x.shape());
+  return ir::reshape(element_writes(Checker("scatter", x), x, dim, index, source).replace(), x.shape());
 }
 
 Value scatter_add(Value x, int64_t dim, Value index, const Argument& source) {
@@ -265,8 +273,7 @@ Value index_add(Value x, int64_t dim, Value index, Value source, const Argument&
 }
 
 Value index_copy(Value x, int64_t dim, Value index, Value source) {
-  return ir::reshape(slice_writes(Checker("index_copy", x), x, dim, index, source).apply(ir::kScatterSet),
-                     x.shape());
+  return ir::reshape(slice_writes(Checker("index_copy", x), x, dim, index, source).replace(), x.shape());
 }
 
 Value index_fill(Value x, int64_t dim, Value index, const Argument& value) {

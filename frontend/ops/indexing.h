@@ -56,8 +56,10 @@ Selection cummin(Value x, int64_t dim);
 // grid_sample.cpp
 enum class GridPadding : uint8_t { zeros, border, reflection };
 
+enum class GridMode : uint8_t { linear, nearest, cubic };
+
 struct GridOptions {
-  bool nearest = false;  ///< Otherwise linear along each axis.
+  GridMode mode = GridMode::linear;
   GridPadding padding = GridPadding::zeros;
   bool align_corners = false;
 };

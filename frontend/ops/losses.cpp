@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "frontend/ops/arguments.h"
+#include "frontend/ops/indexing.h"
 
 namespace gradplan::ops {
 namespace {
@@ -176,6 +177,36 @@ Value binary_cross_entropy(Value probabilities, Value target, Value weight, Redu
   const Value slope = ir::select(certain, (fixed - target) / kLeastDivisor, 0.0);
   const Value losses = value + (probabilities - fixed) * slope;
   return reduce(weight ? ops::mul(losses, weight) : losses, reduction);
+}
+
+Value multi_margin_loss(Value x, Value labels, double p, double margin, Value weight, Reduction reduction) {
+  Checker("multi_margin_loss", x).floating(x);
+  const Value scores = ops::reshape(x, {labels.type().elements(), -1});
+  const Value truth = ops::reshape(labels, {-1, 1});
+  const Value excess = ops::relu(ops::sub(scores, ops::gather(scores, 1, truth)) + margin);
+  const Value is_truth = ops::eq(ir::iota(x.builder(), {DType::i64, scores.shape()}, 1), truth);
+  Value losses = ir::mean(ir::select(is_truth, 0.0, ops::pow(excess, p)), {1});
+  if (weight) losses = losses * ops::gather(weight, 0, ops::flatten(labels, 0, -1));
+  return reduce(ir::reshape(losses, labels.shape()), reduction);
+}
+
+Value multilabel_margin_loss(Value x, Value labels, Reduction reduction) {
+  Checker("multilabel_margin_loss", x).floating(x);
+  const Value scores = ops::reshape(x, {x.rank() == 2 ? x.shape()[0] : 1, -1});
+  labels = ops::reshape(labels, scores.shape());
+  ir::check(labels, scores.shape()[1], {-1}, "label");
+  const Value is_listed = ir::eq(ops::cumsum(ir::lt(labels, 0.0), 1), 0.0);
+  const Value classes = ir::select(is_listed, labels, 0.0);
+  const Value mentions =
+      ops::scatter_add(ir::full_like(labels, 0), 1, classes, ir::convert(is_listed, labels.dtype()));
+  // Each listed class, along axis 1, against each that is not, along axis 2.
+  const Value listed = ops::unsqueeze(ops::gather(scores, 1, classes), 2);
+  const Value excess = ops::relu(ops::sub(ops::unsqueeze(scores, 1), listed) + 1.0);
+  const Value is_rival = ops::unsqueeze(ir::eq(mentions, 0.0), 1);
+  const Value counts = ops::logical_and(ops::unsqueeze(is_listed, 2), is_rival);
+  const Value losses =
+      ir::reduce_sum(ir::select(counts, excess, 0.0), {1, 2}) / static_cast<double>(scores.shape()[1]);
+  return reduce(x.rank() == 2 ? losses : ir::reshape(losses, {}), reduction);
 }
 
 }  // namespace gradplan::ops

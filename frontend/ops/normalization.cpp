@@ -7,11 +7,10 @@
 namespace gradplan::ops {
 namespace {
 
-void check_affine(const Checker& check, Value x, const Affine& affine, const Shape& shape, double eps) {
+void check_affine(const Checker& check, Value x, const Affine& affine, const Shape& shape) {
   check.floating(x);
   check.companion("weight", affine.weight, x, shape);
   check.companion("bias", affine.bias, x, shape);
-  check(eps >= 0, "'eps' must not be negative, but is {}", eps);
 }
 
 int64_t channels_of(const Checker& check, Value x) {
@@ -39,7 +38,7 @@ BatchNormResult batch_norm(Value x, const RunningStatistics& running, const Affi
                            const Argument& momentum, double eps) {
   const Checker check("batch_norm", x);
   const Shape channels{channels_of(check, x)};
-  check_affine(check, x, affine, channels, eps);
+  check_affine(check, x, affine, channels);
   check.companion("running_mean", running.mean, x, channels);
   check.companion("running_var", running.var, x, channels);
   if (!training) {
@@ -66,7 +65,7 @@ BatchNormResult batch_norm(Value x, const RunningStatistics& running, const Affi
 Value layer_norm(Value x, const Shape& normalized_shape, const Affine& affine, double eps) {
   const Checker check("layer_norm", x);
   const Ints axes = last_axes(check, x, normalized_shape);
-  check_affine(check, x, affine, normalized_shape, eps);
+  check_affine(check, x, affine, normalized_shape);
   return scale_and_shift(ir::normalize(x, axes, eps), affine, axes);
 }
 
@@ -75,7 +74,7 @@ Value group_norm(Value x, int64_t num_groups, const Affine& affine, double eps) 
   const int64_t channels = channels_of(check, x);
   check(num_groups > 0 && channels % num_groups == 0, "{} channels cannot be split into {} groups", channels,
         num_groups);
-  check_affine(check, x, affine, {channels}, eps);
+  check_affine(check, x, affine, {channels});
   Shape grouped = x.shape();
   grouped[1] = channels / num_groups;
   grouped.insert(grouped.begin() + 1, num_groups);
@@ -88,7 +87,7 @@ BatchNormResult instance_norm(Value x, const RunningStatistics& running, const A
   if (!use_input_stats) return batch_norm(x, running, affine, false, momentum, eps);
   const Checker check("instance_norm", x);
   const Shape channels{channels_of(check, x)};
-  check_affine(check, x, affine, channels, eps);
+  check_affine(check, x, affine, channels);
   const Ints axes = ir::axis_range(2, x.rank());
   BatchNormResult result{scale_and_shift(ir::normalize(x, axes, eps), affine, {1}), {}};
   if (!running.mean && !running.var) return result;

@@ -114,7 +114,8 @@ Value stack(const Values& tensors, int64_t dim);
 enum class PadMode : uint8_t { constant, reflect, replicate, circular };
 enum class InterpolateMode : uint8_t { nearest, nearest_exact, linear, bilinear, trilinear, area, bicubic };
 
-/// Exactly one of `size` and `scale_factor` is given, with one entry or one for each spatial axis.
+/// `size` or `scale_factor` is given, with one entry or one for each spatial axis. Beside a size, a factor
+/// only places the samples.
 struct InterpolateOptions {
   Ints size;
   Reals scale_factor;

@@ -4,6 +4,7 @@
 
 #include "frontend/ops/rearranging.h"
 #include "frontend/ops/resampling.h"
+#include "ir/indexing.h"
 
 namespace gradplan::ops {
 namespace {
@@ -83,6 +84,16 @@ Selection with_positions(Value x, Value pooled,
     position = position * static_cast<double>(x.shape()[axis++]) + along;
   }
   return {pooled, position};
+}
+
+/// For each of `samples`, along a new axis, `count` positions from 0 to `last` that are about evenly spaced.
+Value fractional_starts(Value samples, int64_t count, int64_t last) {
+  const double spacing = count > 1 ? static_cast<double>(last) / static_cast<double>(count - 1) : 0;
+  const Value number = ir::iota(samples.builder(), {samples.dtype(), {count}}, 0);
+  const Value offset = ops::unsqueeze(samples, -1);
+  const Value place = ir::floor(ops::add(number, offset) * spacing);
+  const Value start = ir::convert(ops::sub(place, ir::floor(offset * spacing)), DType::i64);
+  return ops::where(ops::eq(number, count - 1), last, start);
 }
 
 }  // namespace
@@ -178,6 +189,38 @@ Value max_unpool(Value x, Value indices, const Ints& output_size) {
   const Value zeros = ops::flatten(ir::constant(x.builder(), {x.dtype(), shape}, 0.0), first, -1);
   const Value positions = ops::flatten(indices, first, -1);
   return ir::reshape(ops::scatter(zeros, first, positions, ops::flatten(x, first, -1)), shape);
+}
+
+Selection fractional_max_pool(Value x, const Ints& kernel_size, const Ints& output_size, Value samples) {
+  const int64_t spatial = std::ssize(output_size);
+  Checker("fractional_max_pool", x).image(x, spatial);
+  const int64_t first = x.rank() - spatial;
+  const auto planes_and = [&](int64_t axis) {
+    Ints axes = ir::axis_range(0, first);
+    axes.push_back(axis);
+    return axes;
+  };
+  samples = ops::detach(first == 2 ? ops::narrow(samples, 0, 0, x.shape()[0]) : ops::select(samples, 0, 0));
+
+  // As in adaptive_max_pool, the windows are laid side by side.
+  Value windows = x;
+  Values starts;
+  for (int64_t i = 0; i < spatial; ++i) {
+    const int64_t last = x.shape()[first + i] - kernel_size[i];
+    // PyTorch lists the width first for two axes, and last for three.
+    const Value start =
+        fractional_starts(ops::select(samples, -1, spatial == 2 ? 1 - i : i), output_size[i], last);
+    const Value taps = ir::iota(x.builder(), {DType::i64, {kernel_size[i]}}, 0);
+    const Value positions = ops::flatten(ops::add(ops::unsqueeze(start, -1), taps), -2, -1);
+    Shape shape = windows.shape();
+    shape[first + i] = positions.shape().back();
+    windows = ir::gather(windows, ir::broadcast(positions, shape, planes_and(first + i)), first + i);
+    starts.push_back(start);
+  }
+  const Value pooled = ir::max_pool(windows, kernel_size, kernel_size, Ints(spatial, 1));
+  return with_positions(x, pooled, [&](int64_t axis, Value /*window*/, Value tap) {
+    return ir::broadcast(starts[axis - first], tap.shape(), planes_and(axis)) + tap;
+  });
 }
 
 }  // namespace gradplan::ops

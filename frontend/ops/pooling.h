@@ -10,4 +10,7 @@ Selection max_pool_with_indices(Value x, int64_t spatial, const PoolOptions& opt
 Selection adaptive_max_pool(Value x, int64_t spatial, const Ints& output_size);
 Value max_unpool(Value x, Value indices, const Ints& output_size);
 
+/// `samples` is [batch, channels, spatial], and places the windows.
+Selection fractional_max_pool(Value x, const Ints& kernel_size, const Ints& output_size, Value samples);
+
 }  // namespace gradplan::ops

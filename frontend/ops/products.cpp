@@ -4,6 +4,7 @@
 #include <map>
 
 #include "frontend/ops/arguments.h"
+#include "frontend/ops/rearranging.h"
 #include "frontend/ops/views.h"
 
 namespace gradplan::ops {
@@ -177,6 +178,29 @@ Value bilinear(Value x1, Value x2, Value weight, Value bias) {
 Value add_scaled(Value x, const Argument& beta, Value product, const Argument& alpha) {
   const Value scaled = is_one(alpha) ? product : ops::mul(product, alpha);
   return !beta.tensor && beta.real == 0 ? scaled : ops::add(scaled, x, beta);
+}
+
+Value cdist(Value x1, Value x2, double p) {
+  const Value rows = ops::unsqueeze(x1, -2);
+  return ops::norm(ops::sub(rows, ops::unsqueeze(x2, -3)), {.dim = {-1}}, p);
+}
+
+Value euclidean_dist(Value x1, Value x2) {
+  const auto lengths = [](Value x) { return ops::sum(x * x, {.dim = {-1}, .keepdim = true}); };
+  const Value products = ops::matmul(x1, ops::transpose(x2, -1, -2));
+  const Value partial = ops::add(lengths(x1), products, -2.0);
+  const Value squared = ops::add(partial, ops::transpose(lengths(x2), -1, -2));
+  const Value same = ir::le(squared, 0.0);
+  return ir::select(same, 0.0, ir::sqrt(ir::select(same, 1.0, squared)));
+}
+
+Value pdist(Value x, double p) {
+  const int64_t count = x.shape().at(0);
+  Ints above;
+  for (int64_t row = 0; row < count; ++row) {
+    for (int64_t column = row + 1; column < count; ++column) above.push_back(row * count + column);
+  }
+  return take_positions(ops::flatten(ops::cdist(x, x, p), 0, -1), 0, above);
 }
 
 }  // namespace gradplan::ops

@@ -31,18 +31,17 @@ Value resample(const Checker& check, Value x, int64_t axis, int64_t size,
   return ir::resample(x, axis, table);
 }
 
-/// Keys's cubic, with the slope `a` at a distance of 1.
-double cubic(double distance, double a) {
-  const double d = std::abs(distance);
-  if (d < 1) return ((a + 2) * d - (a + 3)) * d * d + 1;
-  return d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
+double cubic(double offset, double slope) {
+  const double distance = std::abs(offset);
+  return distance < 2 ? cubic_weight(distance, distance < 1, slope) : 0;
 }
 
 Row cubic_row(double source, int64_t last) {
   const auto below = static_cast<int64_t>(std::floor(source));
   Row row;
   for (int64_t index = below - 1; index <= below + 2; ++index) {
-    row.emplace_back(std::clamp<int64_t>(index, 0, last), cubic(source - static_cast<double>(index), -0.75));
+    row.emplace_back(std::clamp<int64_t>(index, 0, last),
+                     cubic(source - static_cast<double>(index), kCubicSlope));
   }
   return row;
 }
@@ -157,8 +156,10 @@ Value pad(Value x, const Ints& amounts, PadMode mode, double value) {
     const Ints ends = check.per_axis("pad", {amounts[2 * pair], amounts[2 * pair + 1]}, 2, -kMaxElements);
     const int64_t start = std::max<int64_t>(-ends[0], 0);
     const int64_t stop = size + std::min<int64_t>(ends[1], 0);
-    check(start < stop, "padding by {} and {} leaves nothing of an axis of size {}", ends[0], ends[1], size);
-    if (mode == PadMode::reflect || mode == PadMode::replicate) {
+    const bool may_read_cut = mode == PadMode::reflect || mode == PadMode::replicate;
+    check(may_read_cut ? ends[0] + size + ends[1] > 0 : start < stop,
+          "padding by {} and {} leaves nothing of an axis of size {}", ends[0], ends[1], size);
+    if (may_read_cut) {
       x = pad_from_input(check, x, axis, ends[0], ends[1], mode);
       continue;
     }
@@ -185,9 +186,9 @@ Value interpolate(Value x, const InterpolateOptions& options) {
   check(is_linear || options.mode == InterpolateMode::bicubic || !options.align_corners,
         "'align_corners' is only for the linear modes and 'bicubic'");
   const Reals& factors = options.scale_factor;
-  check(options.size.empty() != factors.empty(), "needs either 'size' or 'scale_factor'");
-  const Ints sizes =
-      factors.empty() ? check.per_axis("size", options.size, spatial, 1) : scaled_sizes(check, x, factors);
+  check(!options.size.empty() || !factors.empty(), "needs either 'size' or 'scale_factor'");
+  const Ints sizes = options.size.empty() ? scaled_sizes(check, x, factors)
+                                          : check.per_axis("size", options.size, spatial, 1);
   for (int64_t i = 0; i < spatial; ++i) {
     // Samples follow a given factor, not the ratio of the rounded sizes.
     const double step = factors.empty()

@@ -4,6 +4,16 @@
 
 namespace gradplan::ops {
 
+/// PyTorch's choice of slope for cubic_weight, unless it antialiases.
+constexpr double kCubicSlope = -0.75;
+
+/// Keys's cubic, at a distance from 0 to 1 if `near`, and else from 1 to 2. It has this `slope` at 1.
+template <class Number>
+Number cubic_weight(Number distance, bool near, double slope) {
+  if (near) return (distance * (slope + 2) - (slope + 3)) * distance * distance + 1.0;
+  return (((distance - 5.0) * distance + 8.0) * distance - 4.0) * slope;
+}
+
 /// The positions [begin, end) of an axis of size `extent` that adaptive pooling puts in one of `count`
 /// windows.
 inline std::pair<int64_t, int64_t> adaptive_window(int64_t window, int64_t count, int64_t extent) {
