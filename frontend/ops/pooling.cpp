@@ -91,8 +91,8 @@ Value fractional_starts(Value samples, int64_t count, int64_t last) {
   const double spacing = count > 1 ? static_cast<double>(last) / static_cast<double>(count - 1) : 0;
   const Value number = ir::iota(samples.builder(), {samples.dtype(), {count}}, 0);
   const Value offset = ops::unsqueeze(samples, -1);
-  const Value place = ir::floor(ops::add(number, offset) * spacing);
-  const Value start = ir::convert(ops::sub(place, ir::floor(offset * spacing)), DType::i64);
+  const Value place = ir::convert(ops::add(number, offset) * spacing, DType::i64);
+  const Value start = ops::sub(place, ir::convert(offset * spacing, DType::i64));
   return ops::where(ops::eq(number, count - 1), last, start);
 }
 

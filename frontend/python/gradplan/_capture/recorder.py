@@ -18,6 +18,7 @@ from .locations import refuse
 from .memory import Memory, Record, View
 from .operators import Arguments, Operator, operator_for
 from .scalars import Scalars
+from .shadows import SHADOWS
 from .sources import INPUT, Held, Outside, Source, Sources
 from .tensors import Number, StandIn, Traced, refuse_escaped
 from .trees import items_of, map_items
@@ -274,7 +275,8 @@ class Recorder:
             if key in self._layouts:
                 return map_items(_Layout, _Layout.make, self._layouts[key]), True
         try:
-            results = operator.run_on("meta", arguments)
+            stand_in = SHADOWS.get(operator.name)
+            results = stand_in(arguments) if stand_in else operator.run_on("meta", arguments)
         except (RuntimeError, ValueError):
             if operator.overload is not aten.view.default:
                 raise

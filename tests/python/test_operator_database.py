@@ -1,0 +1,35 @@
+"""A slice of PyTorch's operator database, with an entry or two for each family. The tool runs all of it."""
+
+import runpy
+
+import pytest
+import torch
+
+from programs import ROOT
+
+TOOL = runpy.run_path(str(ROOT / "tools/check_operators.py"))
+LAYERS = """
+    adaptive_max_pool2d avg_pool3d conv_transpose1d cross_entropy embedding_bag glu grid_sample
+    instance_norm interpolate.bicubic max_pool2d max_unpool1d multi_margin_loss multilabel_margin_loss
+    pad.replicate_negative pdist pixel_unshuffle rms_norm unfold
+"""
+OTHERS = """
+    addmm arange cdist diag_embed diagonal_scatter einsum index_fill kthvalue linspace masked_scatter
+    nan_to_num polygamma.polygamma_n_2 repeat roll rot90 searchsorted slice_scatter split std_mean
+"""
+
+
+@pytest.mark.parametrize("name", [f"nn.functional.{name}" for name in LAYERS.split()] + OTHERS.split())
+def test_entry_matches_eager(name):
+    (entry,) = TOOL["find_entries"]([name])
+    outcome = TOOL["check_entry"](entry, [torch.float64], count=3, seed=0)
+    assert outcome.verdicts
+    assert not outcome.notes
+
+
+def test_the_comparison_notices_a_wrong_second_derivative():
+    (sample,) = TOOL["select_samples"](TOOL["find_entries"](["sin"])[0], torch.float64, count=1, seed=0)
+    results = sample(sample.inputs)
+    assert sample.difference(results) is None
+    results[2][0] = results[2][0] * (1 + 1e-5)
+    assert sample.difference(results).startswith("result 0 of order 2")
