@@ -2,213 +2,125 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <limits>
-#include <tuple>
-#include <utility>
+#include <numeric>
 
+#include "passes/memory/greedy_packing.h"
+#include "passes/memory/skyline_search.h"
 #include "support/error.h"
 #include "support/tensor_type.h"
 
 namespace gradplan::passes {
 namespace {
 
-constexpr int64_t kMaxBytes = std::numeric_limits<int64_t>::max();
-/// No new order is tried after this many extents were read. A clock would make the result vary.
-constexpr int64_t kEffortLimit = 20'000'000;
+constexpr int64_t kMaxTotalBytes = int64_t{1} << 61;
+/// The search takes only as many buffers as leave it the work for this many descents.
+constexpr int64_t kMinDescents = 12;
+constexpr int64_t kDescentsPerAttempt = 2;
+/// Its memory grows with the square of this.
+constexpr size_t kMaxSearchedBuffers = 1500;
+/// Attempts aim in turn at these points between what may be possible and what has been reached.
+constexpr std::array kAims{0.0, 0.7, 0.4, 0.7, 0.9};
 
-/// A buffer that takes room. Its size is aligned, and its times are ranks among all the times in use.
-struct Buffer : Lifetime {
-  size_t index = 0;   ///< In the caller's list.
-  int64_t crowd = 0;  ///< The most bytes alive at any moment of its life.
-
-  int64_t duration() const { return end - begin; }
-};
-
-struct Problem {
-  std::vector<Buffer> buffers;
-  std::vector<int64_t> live;  ///< The bytes alive at each time.
-
-  int64_t floor() const { return live.empty() ? 0 : std::ranges::max(live); }
-};
-
-Problem make_problem(std::span<const Lifetime> lifetimes, int64_t alignment) {
+/// The buffers that take room, largest first, and the place of each in the caller's list.
+std::pair<std::vector<Lifetime>, std::vector<size_t>> select_and_align(std::span<const Lifetime> buffers,
+                                                                       int64_t alignment) {
   internal_check(alignment > 0, "cannot align buffers to {} bytes", alignment);
-  Problem problem;
-  std::vector<int64_t> times;
-  int64_t room = kMaxBytes - alignment;
-  for (size_t index = 0; index < lifetimes.size(); ++index) {
-    const auto [begin, end, bytes] = lifetimes[index];
+  std::vector<size_t> places;
+  int64_t room = kMaxTotalBytes - alignment;
+  for (size_t place = 0; place < buffers.size(); ++place) {
+    const auto [begin, end, bytes] = buffers[place];
     internal_check(begin <= end && bytes >= 0, "a buffer of {} bytes lives from {} to {}", bytes, begin, end);
     if (begin == end || bytes == 0) continue;
-    user_check(bytes <= room, "the buffers add up to more than 2^63 bytes");
-    problem.buffers.push_back({{begin, end, round_up(bytes, alignment)}, index});
-    room -= problem.buffers.back().bytes;
-    times.insert(times.end(), {begin, end});
+    user_check(bytes <= room, "the buffers add up to more than 2^61 bytes");
+    room -= round_up(bytes, alignment);
+    places.push_back(place);
   }
-  std::ranges::sort(times);
-  times.erase(std::ranges::unique(times).begin(), times.end());
-
-  problem.live.resize(times.size());
-  for (Buffer& buffer : problem.buffers) {
-    buffer.begin = std::ranges::lower_bound(times, buffer.begin) - times.begin();
-    buffer.end = std::ranges::lower_bound(times, buffer.end) - times.begin();
-    problem.live[buffer.begin] += buffer.bytes;
-    problem.live[buffer.end] -= buffer.bytes;
-  }
-  for (size_t time = 1; time < times.size(); ++time) problem.live[time] += problem.live[time - 1];
-  return problem;
+  std::ranges::stable_sort(places, std::greater<>(), [&](size_t place) { return buffers[place].bytes; });
+  std::vector<Lifetime> selected;
+  selected.reserve(places.size());
+  for (const size_t place : places)
+    selected.push_back({buffers[place].begin, buffers[place].end, round_up(buffers[place].bytes, alignment)});
+  return {selected, places};
 }
 
-void measure_crowds(Problem& problem) {
-  // After each round, peaks[t] is the most bytes alive in the `width` times from t. Two such windows cover a
-  // life.
-  std::vector<int64_t> peaks = problem.live;
-  for (int64_t width = 1; width < std::ssize(peaks); width *= 2) {
-    for (Buffer& buffer : problem.buffers) {
-      if (buffer.duration() / width == 1)
-        buffer.crowd = std::max(peaks[buffer.begin], peaks[buffer.end - width]);
-    }
-    for (int64_t time = 0; time + width < std::ssize(peaks); ++time) {
-      peaks[time] = std::max(peaks[time], peaks[time + width]);
-    }
-  }
-}
-
-/// The offsets from `low` up to, but not including, `high`.
-struct Extent {
-  int64_t low;
-  int64_t high;
-};
-
-/// Extents in order, with those that touch merged. Buffers mostly lie side by side, so the list stays short.
-class ExtentSet {
+class Packer {
  public:
-  void insert(Extent extent) {
-    const auto first = std::ranges::lower_bound(extents_, extent.low, {}, &Extent::high);
-    const auto last = std::ranges::upper_bound(extents_, extent.high, {}, &Extent::low);
-    if (first != last) extent = {std::min(extent.low, first->low), std::max(extent.high, (last - 1)->high)};
-    extents_.insert(extents_.erase(first, last), extent);
+  Packer(const PackingProblem& problem, const PackingEffort& effort)
+      : problem_(problem),
+        orders_(greedy_orders(problem)),
+        work_limit_(effort.work),
+        enough_(std::max(
+            effort.enough_bytes,
+            problem.floor + static_cast<int64_t>(effort.enough_waste * static_cast<double>(problem.floor)))) {
   }
-  void append_to(std::vector<Extent>& list) const {
-    list.insert(list.end(), extents_.begin(), extents_.end());
+
+  Packing run() && {
+    for (const std::vector<size_t>& order : orders_) {
+      keep_if_better(place_in_order(problem_, order, {}, work_));
+      if (is_done()) return std::move(best_);
+    }
+    search(largest_buffers());
+    return std::move(best_);
   }
 
  private:
-  std::vector<Extent> extents_;
-};
+  bool is_done() const { return best_.arena_bytes <= enough_ || work_ >= work_limit_; }
 
-/// Which offsets are taken when: a segment tree over time. A query reads a few merged sets, not each of the
-/// thousands of activations that may be alive.
-class Occupancy {
- public:
-  explicit Occupancy(size_t times) : leaves_(std::bit_ceil(times)), nodes_(2 * leaves_) {}
-
-  void take(const Buffer& buffer, Extent extent) {
-    visit(buffer, [&](Node& node, bool covered) {
-      node.sometime.insert(extent);
-      if (covered) node.throughout.insert(extent);
-    });
+  void keep_if_better(Packing packing) {
+    if (packing.arena_bytes < best_.arena_bytes) best_ = std::move(packing);
   }
 
-  /// What is taken at some time in the buffer's life, by rising `low`. The extents may overlap.
-  std::vector<Extent> taken(const Buffer& buffer) {
-    std::vector<Extent> extents;
-    visit(buffer, [&](Node& node, bool covered) {
-      const auto sorted = std::ssize(extents);
-      (covered ? node.sometime : node.throughout).append_to(extents);
-      std::ranges::inplace_merge(extents, extents.begin() + sorted, {}, &Extent::low);
-    });
-    return extents;
+  /// As many as the search can afford.
+  PackingProblem largest_buffers() const {
+    const std::span<const Lifetime> all = problem_.buffers;
+    for (size_t count = std::min(all.size(), kMaxSearchedBuffers);; count -= 1 + count / 8) {
+      PackingProblem largest({all.begin(), all.begin() + static_cast<int64_t>(count)});
+      if (count == 1 || SkylineSearch::work_of_one_descent(largest) <= work_limit_ / kMinDescents)
+        return largest;
+    }
   }
 
- private:
-  /// Each set leaves out what the node's ancestors hold `throughout`.
-  struct Node {
-    ExtentSet throughout;  ///< Taken by buffers that live through the node's whole span.
-    ExtentSet sometime;    ///< Taken at any time in that span.
-  };
-
-  /// Calls `action` on the largest nodes that the buffer's life covers, and on their ancestors.
-  template <class Action>
-  void visit(const Buffer& buffer, const Action& action) {
-    visit(buffer, action, 1, 0, static_cast<int64_t>(leaves_));
+  /// Packs the largest buffers by search, and then fits the others around them.
+  void search(const PackingProblem& largest) {
+    int64_t unit = 0;  // Every offset is a multiple of this.
+    for (const Lifetime& buffer : largest.buffers) unit = std::gcd(unit, buffer.bytes);
+    const int64_t attempt_work = kDescentsPerAttempt * SkylineSearch::work_of_one_descent(largest);
+    SkylineSearch search(largest);
+    int64_t least = largest.floor;
+    for (size_t round = 0; !is_done() && least < best_.arena_bytes; ++round) {
+      const int64_t from = std::max(least, largest.floor + enough_ - problem_.floor);
+      const auto gap = static_cast<double>(std::max<int64_t>(best_.arena_bytes - from, 0));
+      const int64_t capacity = (from + static_cast<int64_t>(kAims[round % kAims.size()] * gap)) / unit * unit;
+      const auto outcome = search.attempt(capacity, work_, std::min(work_limit_, work_ + attempt_work));
+      if (outcome == SkylineSearch::Outcome::impossible) least = capacity + unit;
+      if (outcome == SkylineSearch::Outcome::packed)
+        keep_if_better(place_in_order(problem_, orders_[0], search.offsets(), work_));
+    }
   }
 
-  template <class Action>
-  void visit(const Buffer& buffer, const Action& action, size_t node, int64_t begin, int64_t end) {
-    if (buffer.end <= begin || end <= buffer.begin) return;
-    const bool covered = buffer.begin <= begin && end <= buffer.end;
-    action(nodes_[node], covered);
-    if (covered) return;
-    const int64_t middle = (begin + end) / 2;
-    visit(buffer, action, 2 * node, begin, middle);
-    visit(buffer, action, 2 * node + 1, middle, end);
-  }
-
-  size_t leaves_;
-  std::vector<Node> nodes_;
-};
-
-/// The start of the smallest gap that holds `bytes`, or else the end of all that is taken.
-int64_t best_fit(const std::vector<Extent>& taken, int64_t bytes) {
-  Extent best{0, kMaxBytes};
-  int64_t top = 0;
-  for (const Extent& extent : taken) {
-    const int64_t gap = extent.low - top;
-    if (gap >= bytes && gap < best.high - best.low) best = {top, extent.low};
-    top = std::max(top, extent.high);
-  }
-  return best.high == kMaxBytes ? top : best.low;
-}
-
-/// Adds the number of extents that it reads to `effort`.
-Packing place_in_order(const Problem& problem, size_t count, int64_t& effort) {
-  Packing packing{.offsets = std::vector<int64_t>(count)};
-  Occupancy occupancy(problem.live.size());
-  for (const Buffer& buffer : problem.buffers) {
-    const std::vector<Extent> taken = occupancy.taken(buffer);
-    effort += std::ssize(taken);
-    const int64_t offset = best_fit(taken, buffer.bytes);
-    occupancy.take(buffer, {offset, offset + buffer.bytes});
-    packing.offsets[buffer.index] = offset;
-    packing.arena_bytes = std::max(packing.arena_bytes, offset + buffer.bytes);
-  }
-  return packing;
-}
-
-/// Buffers are placed by falling priority. The first four orders start with a kind that is hard to fit in
-/// late. The last two follow time, forwards and backwards, which suits a chain of layers.
-using Priority = std::tuple<int64_t, int64_t, int64_t>;
-constexpr std::array<Priority (*)(const Buffer&), 6> kOrders{
-    [](const Buffer& b) { return Priority{b.bytes, b.duration(), b.crowd}; },
-    [](const Buffer& b) { return Priority{b.crowd, b.duration(), b.bytes}; },
-    [](const Buffer& b) { return Priority{b.crowd, b.bytes, b.duration()}; },
-    [](const Buffer& b) { return Priority{b.duration(), b.bytes, b.crowd}; },
-    [](const Buffer& b) { return Priority{-b.begin, b.duration(), b.bytes}; },
-    [](const Buffer& b) { return Priority{b.end, b.duration(), b.bytes}; },
+  const PackingProblem& problem_;
+  std::vector<std::vector<size_t>> orders_;
+  int64_t work_ = 0;
+  int64_t work_limit_;
+  int64_t enough_;
+  Packing best_{.arena_bytes = std::numeric_limits<int64_t>::max()};
 };
 
 }  // namespace
 
-Packing pack(std::span<const Lifetime> buffers, int64_t alignment) {
-  Problem problem = make_problem(buffers, alignment);
-  measure_crowds(problem);
-  Packing best{.arena_bytes = kMaxBytes};
-  int64_t effort = 0;
-  for (const auto priority : kOrders) {
-    std::ranges::sort(problem.buffers, [&](const Buffer& a, const Buffer& b) {
-      return std::pair(priority(b), a.index) < std::pair(priority(a), b.index);
-    });
-    Packing packing = place_in_order(problem, buffers.size(), effort);
-    if (packing.arena_bytes < best.arena_bytes) best = std::move(packing);
-    if (best.arena_bytes == problem.floor() || effort > kEffortLimit) break;
-  }
-  return best;
+Packing pack(std::span<const Lifetime> buffers, int64_t alignment, const PackingEffort& effort) {
+  const auto [selected, places] = select_and_align(buffers, alignment);
+  const PackingProblem problem(selected);
+  const Packing found = Packer(problem, effort).run();
+  Packing packing{std::vector<int64_t>(buffers.size()), found.arena_bytes};
+  for (size_t index = 0; index < places.size(); ++index)
+    packing.offsets[places[index]] = found.offsets[index];
+  return packing;
 }
 
 int64_t live_bytes(std::span<const Lifetime> buffers, int64_t alignment) {
-  return make_problem(buffers, alignment).floor();
+  return PackingProblem(select_and_align(buffers, alignment).first).floor;
 }
 
 }  // namespace gradplan::passes

@@ -8,6 +8,7 @@
 #include <random>
 #include <tuple>
 
+#include "passes/memory/skyline_search.h"
 #include "support/error.h"
 
 namespace gradplan::passes {
@@ -91,6 +92,92 @@ TEST(Packing, RandomBuffersNeverOverlap) {
     expect_valid(buffers, packing, alignment);
     EXPECT_EQ(pack(buffers, alignment).offsets, packing.offsets);
   }
+}
+
+/// Buffers that fill `capacity` exactly at every time. Each covers part of the lowest stretch of a skyline,
+/// so that no straight cut takes the packing apart.
+std::vector<Lifetime> perfect_packing(uint32_t seed, int64_t times, int64_t capacity) {
+  std::mt19937 random(seed);
+  const auto up_to = [&](int64_t most) { return 1 + static_cast<int64_t>(random()) % most; };
+  std::vector<Lifetime> buffers;
+  std::vector<int64_t> skyline(times);
+  for (auto low = skyline.begin(); *low < capacity; low = std::ranges::min_element(skyline)) {
+    const auto wall = std::find_if(low, skyline.end(), [&](int64_t height) { return height != *low; });
+    const int64_t length = std::min(wall - low, up_to(times / 2));
+    // Often it is level with a neighbour, or the stretches would only ever get shorter.
+    int64_t top = std::min(capacity, *low + up_to(capacity / 4));
+    if (wall != skyline.end() && up_to(2) == 1) top = std::min(top, *wall);
+    if (low != skyline.begin() && up_to(2) == 1) top = std::min(top, low[-1]);
+    buffers.push_back({low - skyline.begin(), low - skyline.begin() + length, top - *low});
+    std::fill_n(low, length, top);
+  }
+  return buffers;
+}
+
+TEST(Packing, FindsPerfectPackingsThatGreedyMisses) {
+  constexpr int64_t kCapacity = 1000;
+  constexpr int kProblems = 8;
+  int64_t greedy_total = 0;
+  int perfect = 0;
+  for (uint32_t seed = 0; seed < kProblems; ++seed) {
+    const std::vector<Lifetime> buffers = perfect_packing(seed, 30, kCapacity);
+    greedy_total += pack(buffers, 1, {.work = 0}).arena_bytes;
+    const Packing packing = pack(buffers, 1, {.work = 500'000'000, .enough_waste = 0});
+    expect_valid(buffers, packing, 1);
+    EXPECT_LE(packing.arena_bytes, kCapacity * 103 / 100) << seed;
+    perfect += packing.arena_bytes == kCapacity;
+  }
+  EXPECT_GT(greedy_total, kProblems * kCapacity * 11 / 10);
+  EXPECT_GT(perfect, kProblems / 2);
+}
+
+TEST(Packing, FitsThousandsOfSmallBuffersAroundHardLargeOnes) {
+  std::vector<Lifetime> buffers = perfect_packing(1, 30, 1000);
+  for (Lifetime& buffer : buffers) buffer = {100 * buffer.begin, 100 * buffer.end, buffer.bytes << 20};
+  for (int64_t time = 0; time < 3000; ++time)
+    buffers.push_back({time, time + 1 + time % 40, 1 + time * 997 % 9000});
+  const Packing packing = pack(buffers, 64);
+  expect_valid(buffers, packing, 64);
+  EXPECT_LE(packing.arena_bytes, live_bytes(buffers, 64) * 103 / 100);
+}
+
+/// Every packing can be let fall in the order of its offsets, so one order gives the best.
+int64_t smallest_arena(const std::vector<Lifetime>& buffers, std::vector<int64_t> skyline, uint32_t placed,
+                       int64_t best) {
+  const int64_t height = std::ranges::max(skyline);
+  if (height >= best || placed + 1 == 1U << buffers.size()) return std::min(height, best);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if ((placed >> i & 1) != 0) continue;
+    std::vector<int64_t> next = skyline;
+    const std::span life(next.begin() + buffers[i].begin, next.begin() + buffers[i].end);
+    std::ranges::fill(life, std::ranges::max(life) + buffers[i].bytes);
+    best = smallest_arena(buffers, std::move(next), placed | 1U << i, best);
+  }
+  return best;
+}
+
+TEST(Packing, TheSearchIsExact) {
+  // Buffers that are never more than 4 high at once, yet do not fit in 4.
+  const std::vector<Lifetime> awkward{{0, 1, 2}, {0, 2, 2}, {1, 3, 1}, {1, 4, 1},
+                                      {2, 4, 1}, {3, 5, 2}, {4, 5, 2}, {2, 3, 1}};
+  std::mt19937 random(3);
+  int above_the_floor = 0;
+  for (int trial = 0; trial < 24; ++trial) {
+    std::vector<Lifetime> buffers = awkward;
+    for (Lifetime& buffer : buffers)
+      buffer.bytes = 4 * buffer.bytes - static_cast<int64_t>(random() % (1 + trial % 4));
+    const int64_t best =
+        smallest_arena(buffers, std::vector<int64_t>(5), 0, pack(buffers, 1).arena_bytes + 1);
+    const PackingProblem problem(buffers);
+    SkylineSearch search(problem);
+    int64_t work = 0;
+    EXPECT_EQ(search.attempt(best - 1, work, INT32_MAX), SkylineSearch::Outcome::impossible);
+    ASSERT_EQ(search.attempt(best, work, INT32_MAX), SkylineSearch::Outcome::packed);
+    expect_valid(buffers, {search.offsets(), best}, 1);
+    EXPECT_EQ(pack(buffers, 1).arena_bytes, best);
+    above_the_floor += best > problem.floor;
+  }
+  EXPECT_GT(above_the_floor, 0);
 }
 
 TEST(Packing, PacksALargeTrainingStepTightly) {
