@@ -15,9 +15,11 @@ class Executor {
   Executor& operator=(const Executor&) = delete;
   virtual ~Executor() = default;
 
-  /// The bytes are in the slot's own layout. A read takes all that the slot spans.
-  virtual void read_state(size_t slot, std::span<std::byte> bytes) = 0;
+  /// The bytes are in the slot's own layout.
+  virtual void read_state(size_t slot, size_t offset, std::span<std::byte> bytes) = 0;
   virtual void write_state(size_t slot, size_t offset, std::span<const std::byte> bytes) = 0;
+  /// Where the slot is, if this process can reach it directly. Otherwise null.
+  virtual std::byte* host_address(size_t /*slot*/) { return nullptr; }
 
   /// Returns the status as it stood at the commit point.
   virtual plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,

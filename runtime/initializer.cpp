@@ -20,23 +20,29 @@ double draw(const Initializer& initializer, Random& random) {
 
 io::HostTensor initial_value(const StateVariable& variable, uint64_t seed) {
   io::HostTensor tensor = io::HostTensor::zeros(variable.type);
-  if (variable.role == StateRole::seed) {
-    std::memcpy(tensor.data.data(), &seed, sizeof seed);
-    return tensor;
-  }
-  constexpr int64_t kChunk = 4096;
-  Random random(seed, variable.name);
-  std::vector<double> values;
-  for (int64_t first = 0; first < variable.type.elements(); first += kChunk) {
-    values.resize(std::min(kChunk, variable.type.elements() - first));
-    for (double& value : values) value = draw(variable.initializer, random);
-    try {
-      tensor.set_values(first, values);
-    } catch (const UserError& error) {
-      user_error("cannot initialise '{}': {}", variable.name, error.what());
-    }
-  }
+  initial_elements(variable, seed)(0, tensor.data);
   return tensor;
+}
+
+io::ElementSource initial_elements(const StateVariable& variable, uint64_t seed) {
+  if (variable.role == StateRole::seed)
+    return [seed](int64_t, std::span<std::byte> bytes) { std::memcpy(bytes.data(), &seed, sizeof seed); };
+  return [variable, random = Random(seed, variable.name)](int64_t, std::span<std::byte> bytes) mutable {
+    constexpr int64_t kChunk = 4096;
+    const DType dtype = variable.type.dtype;
+    std::vector<double> values;
+    while (!bytes.empty()) {
+      values.resize(std::min(kChunk, std::ssize(bytes) / byte_size(dtype)));
+      for (double& value : values) value = draw(variable.initializer, random);
+      try {
+        std::ranges::copy(io::HostTensor::from_values({dtype, {std::ssize(values)}}, values).data,
+                          bytes.begin());
+      } catch (const UserError& error) {
+        user_error("cannot initialise '{}': {}", variable.name, error.what());
+      }
+      bytes = bytes.subspan(values.size() * byte_size(dtype));
+    }
+  };
 }
 
 }  // namespace gradplan::runtime

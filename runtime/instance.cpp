@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "runtime/base/strides.h"
 #include "runtime/executor.h"
 #include "runtime/initializer.h"
+#include "runtime/state_transfer.h"
 #include "runtime/trace.h"
 #include "support/suggest.h"
 
@@ -28,20 +28,12 @@ std::unique_ptr<Executor> make_executor(const plan::Plan& plan, const Options& o
                                           : make_cuda_executor(plan, options, trace);
 }
 
-/// The value is row-major.
-void write_slot(Executor& executor, size_t index, const plan::StateSlot& slot, const SharedBytes& value) {
-  const TensorType& type = slot.variable.type;
-  if (is_row_major(type.shape, slot.strides)) {
-    value.stream(
-        [&](size_t offset, std::span<const std::byte> chunk) { executor.write_state(index, offset, chunk); });
-    return;
-  }
-  // Read first: in bound state, the gaps between the elements may be someone else's.
-  std::vector<std::byte> laid_out(spanned_bytes(type, slot.strides));
-  if (std::ssize(laid_out) > type.bytes()) executor.read_state(index, laid_out);
-  copy_strided(type.shape, byte_size(type.dtype), value.view.data(), row_major_strides(type.shape),
-               laid_out.data(), slot.strides);
-  executor.write_state(index, 0, laid_out);
+io::ElementSource elements_of(const SharedBytes& value, DType dtype) {
+  return [value, dtype](int64_t first, std::span<std::byte> bytes) {
+    const SharedBytes part = value.part(first * byte_size(dtype), bytes.size());
+    std::ranges::copy(part.view, bytes.begin());
+    part.evict();
+  };
 }
 
 }  // namespace
@@ -87,8 +79,8 @@ Instance::Instance(std::shared_ptr<const plan::Plan> plan, const Options& option
     const plan::StateSlot& slot = plan_->state[index];
     if (options.bound_state.contains(slot.variable.name)) continue;
     write_slot(*executor_, index, slot,
-               slot.initial.view.empty() ? SharedBytes::from(initial_value(slot.variable, options.seed).data)
-                                         : slot.initial);
+               slot.initial.view.empty() ? initial_elements(slot.variable, options.seed)
+                                         : elements_of(slot.initial, slot.variable.type.dtype));
   }
 }
 
@@ -97,13 +89,22 @@ Instance::~Instance() = default;
 std::string Instance::trace_json() const { return trace_->to_json(*plan_); }
 
 io::HostTensor Instance::read_state(std::string_view name) {
+  io::HostTensor value{plan_->state[find_state(*plan_, name)].variable.type};
+  value.data.reserve(value.type.bytes());
+  read_state(name, [&](std::span<const std::byte> bytes) {
+    value.data.insert(value.data.end(), bytes.begin(), bytes.end());
+  });
+  return value;
+}
+
+void Instance::read_state(std::string_view name, const ByteSink& sink) {
   const size_t index = find_state(*plan_, name);
-  const auto& [variable, strides, initial] = plan_->state[index];
-  const TensorType& type = variable.type;
-  io::HostTensor laid_out{type, std::vector<std::byte>(spanned_bytes(type, strides))};
-  executor_->read_state(index, laid_out.data);
-  if (is_row_major(type.shape, strides)) return laid_out;
-  return io::HostTensor::from_strided(type, laid_out.data.data(), strides);
+  read_slot(*executor_, index, plan_->state[index], sink);
+}
+
+void Instance::write_state(std::string_view name, const io::ElementSource& source) {
+  const size_t index = find_state(*plan_, name);
+  write_slot(*executor_, index, plan_->state[index], source);
 }
 
 void Instance::write_state(std::string_view name, const io::HostTensor& value) {
@@ -112,7 +113,7 @@ void Instance::write_state(std::string_view name, const io::HostTensor& value) {
   user_check(value.type == slot.variable.type, "the state '{}' is {}, not {}", name,
              to_string(slot.variable.type), to_string(value.type));
   internal_check(std::ssize(value.data) == value.type.bytes(), "a tensor's data does not match its type");
-  write_slot(*executor_, index, slot, SharedBytes{value.data});
+  write_slot(*executor_, index, slot, elements_of({value.data}, value.type.dtype));
 }
 
 void Instance::run(size_t entry, size_t variant, std::span<const void* const> inputs,

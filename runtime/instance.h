@@ -57,6 +57,9 @@ class Instance {
   /// State is row-major here, whatever its strides. An unknown name or another type is a UserError.
   io::HostTensor read_state(std::string_view name);
   void write_state(std::string_view name, const io::HostTensor& value);
+  /// The same in small pieces, so that no second copy is held. If the source throws, the state is undefined.
+  void read_state(std::string_view name, const ByteSink& sink);
+  void write_state(std::string_view name, const io::ElementSource& source);
 
   /// Runs one step and waits for it, without allocating. The pointers are host memory, one for each of the
   /// variant's slots and laid out by its strides. Throws DataError.

@@ -50,15 +50,14 @@ std::vector<std::byte> read_to_end(const Descriptor& file, const std::string& pa
   return bytes;
 }
 
-void write_pieces(const Descriptor& file, const std::string& path,
-                  std::span<const std::span<const std::byte>> pieces) {
-  for (std::span<const std::byte> rest : pieces) {
+ByteSink sink_into(const Descriptor& file, const std::string& path) {
+  return [&](std::span<const std::byte> rest) {
     while (!rest.empty()) {
       const ssize_t count = write(file.get(), rest.data(), rest.size());
       if (count > 0) rest = rest.subspan(count);
       if (count < 0 && errno != EINTR) fail("write", path);
     }
-  }
+  };
 }
 
 /// The path with links followed, so that a rename replaces a link's file and not the link.
@@ -127,16 +126,22 @@ SharedBytes map_file(const std::string& path) {
           /*is_mapped=*/true};
 }
 
-void write_file_atomically(const std::string& path, std::span<const std::span<const std::byte>> pieces) {
+void write_file_atomically(const std::string& path, const std::function<void(const ByteSink&)>& produce) {
   if (is_device_or_pipe(path)) {
     const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
     if (file.get() < 0) fail("write", path);
-    write_pieces(file, path, pieces);
+    produce(sink_into(file, path));
     return;
   }
   Replacement replacement(path);
-  write_pieces(replacement.file(), path, pieces);
+  produce(sink_into(replacement.file(), path));
   replacement.commit();
+}
+
+void write_file_atomically(const std::string& path, std::span<const std::span<const std::byte>> pieces) {
+  write_file_atomically(path, [&](const ByteSink& sink) {
+    for (const std::span<const std::byte> piece : pieces) sink(piece);
+  });
 }
 
 void write_file_atomically(const std::string& path, std::span<const std::byte> contents) {

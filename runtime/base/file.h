@@ -17,6 +17,8 @@ SharedBytes map_file(const std::string& path);
 /// moment, through a crash or a full disk too. Devices and pipes are written in place. Throws UserError.
 void write_file_atomically(const std::string& path, std::span<const std::span<const std::byte>> pieces);
 void write_file_atomically(const std::string& path, std::span<const std::byte> contents);
+/// The same, for contents that are never in memory all at once.
+void write_file_atomically(const std::string& path, const std::function<void(const ByteSink&)>& produce);
 
 /// Throws UserError if the text cannot be written. A reader that has gone away is no error.
 void write_standard_output(std::string_view text);

@@ -9,6 +9,9 @@
 
 namespace gradplan {
 
+/// Takes a run of bytes a piece at a time, in order.
+using ByteSink = std::function<void(std::span<const std::byte>)>;
+
 /// Read-only bytes that stay valid for as long as any copy of this lives. With no owner they are borrowed.
 struct SharedBytes {
   std::span<const std::byte> view;
@@ -22,7 +25,9 @@ struct SharedBytes {
     return {view.subspan(offset, size), owner, is_mapped};
   }
 
-  /// Visits the bytes in order, a chunk at a time. Mapped chunks leave this process's memory again.
+  /// Lets mapped bytes leave this process's memory until they are next read.
+  void evict() const;
+  /// Visits the bytes in order, a chunk at a time, and evicts each.
   void stream(const std::function<void(size_t offset, std::span<const std::byte> chunk)>& visit) const;
 
   /// Compares the contents.

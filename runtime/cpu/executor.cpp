@@ -47,7 +47,8 @@ struct Memory {
     addresses.arena = static_cast<std::byte*>(options.bound_arena);
     reserve(addresses.arena, plan.arena_bytes);
     reserve(scratch, plan::scratch_bytes_per_thread(plan) * threads);
-    reserve(addresses.constants, std::ssize(plan.constants));
+    // Kernels only read them, so one copy serves.
+    addresses.constants = const_cast<std::byte*>(plan.constants.data());
     reserve(addresses.status, sizeof(plan::Status));
     addresses.state = bound_state_addresses(plan, options);
     for (size_t slot = 0; slot < plan.state.size(); ++slot) {
@@ -55,7 +56,6 @@ struct Memory {
     }
     pages = Pages(total);
     for (const auto& [address, offset] : offsets) *address = pages.data() + offset;
-    std::ranges::copy(plan.constants, addresses.constants);
   }
 
   Pages pages;
@@ -77,13 +77,15 @@ class CpuExecutor final : public Executor {
     }
   }
 
-  void read_state(size_t slot, std::span<std::byte> bytes) override {
-    std::copy_n(memory_.addresses.state[slot], bytes.size(), bytes.begin());
+  void read_state(size_t slot, size_t offset, std::span<std::byte> bytes) override {
+    std::copy_n(memory_.addresses.state[slot] + offset, bytes.size(), bytes.begin());
   }
 
   void write_state(size_t slot, size_t offset, std::span<const std::byte> bytes) override {
     std::ranges::copy(bytes, memory_.addresses.state[slot] + offset);
   }
+
+  std::byte* host_address(size_t slot) override { return memory_.addresses.state[slot]; }
 
   plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,
                    std::span<void* const> outputs) override {

@@ -69,11 +69,11 @@ class CudaExecutor final : public Executor {
   // cuBLASLt's handle goes before the device does, and needs its context on whichever thread this is.
   ~CudaExecutor() override { device_.drain(); }
 
-  void read_state(size_t slot, std::span<std::byte> bytes) override {
+  void read_state(size_t slot, size_t offset, std::span<std::byte> bytes) override {
     device_.make_current();
     for (int64_t done = 0; done < std::ssize(bytes); done += kStagingBytes) {
       const int64_t count = std::min(kStagingBytes, std::ssize(bytes) - done);
-      device_.copy_to_host(staging_, addresses_.state[slot] + done, count);
+      device_.copy_to_host(staging_, addresses_.state[slot] + offset + done, count);
       device_.synchronize();
       std::memcpy(&bytes[done], staging_, count);
     }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,9 @@
 #include "support/tensor_type.h"
 
 namespace gradplan::io {
+
+/// Fills `bytes` with a tensor's elements from the row-major position `first` on. Calls come in order.
+using ElementSource = std::function<void(int64_t first, std::span<std::byte> bytes)>;
 
 /// A dense, row-major tensor in this process's memory.
 struct HostTensor {

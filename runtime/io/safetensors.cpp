@@ -69,7 +69,7 @@ StoredTensor parse_tensor(const Json& description, const std::string& origin, co
              "{} is truncated: it ends at byte {} of the data, which has {}", origin, range[1],
              data.view.size());
   return make_stored_tensor(origin, known->encoding, integer_list(description, "shape", origin),
-                            {data.view.subspan(range[0], range[1] - range[0]), data.owner});
+                            data.part(range[0], range[1] - range[0]));
 }
 
 }  // namespace
@@ -88,7 +88,7 @@ TensorFile parse_safetensors(const std::string& path, const SharedBytes& content
   const Json header = Json::parse(text.substr(kLengthBytes, length), nullptr, /*allow_exceptions=*/false);
   user_check(header.is_object(), "'{}' is damaged: its safetensors header is not valid JSON", path);
 
-  const SharedBytes data{contents.view.subspan(kLengthBytes + length), contents.owner};
+  const SharedBytes data = contents.part(kLengthBytes + length, text.size() - kLengthBytes - length);
   TensorFile file{path};
   for (const auto& [name, description] : header.items()) {
     if (name != kMetadataKey) {
@@ -103,12 +103,12 @@ TensorFile parse_safetensors(const std::string& path, const SharedBytes& content
   return file;
 }
 
-void write_safetensors(const std::string& path, const std::map<std::string, HostTensor>& tensors,
-                       const Metadata& metadata) {
+void stream_safetensors(const std::string& path, const std::map<std::string, StreamedTensor>& tensors,
+                        const Metadata& metadata) {
   Json header = Json::object();
   if (!metadata.empty()) header[kMetadataKey] = metadata;
-  std::vector<std::span<const std::byte>> pieces(2);  // The length and the header come first.
-  size_t offset = 0;
+  std::vector<const StreamedTensor*> order;
+  int64_t offset = 0;
   // The format allows no padding, so wide elements go first to keep every tensor aligned.
   for (const int64_t width : {8, 4, 2, 1}) {
     for (const auto& [name, tensor] : tensors) {
@@ -117,17 +117,27 @@ void write_safetensors(const std::string& path, const std::map<std::string, Host
       user_check(name != kMetadataKey, "safetensors cannot hold a tensor called '{}'", name);
       header[name] = {{"dtype", std::ranges::find(kEncodings, encoding, &NamedEncoding::encoding)->name},
                       {"shape", tensor.type.shape},
-                      {"data_offsets", {offset, offset + tensor.data.size()}}};
-      pieces.emplace_back(tensor.data);
-      offset += tensor.data.size();
+                      {"data_offsets", {offset, offset + tensor.type.bytes()}}};
+      order.push_back(&tensor);
+      offset += tensor.type.bytes();
     }
   }
   std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
   const uint64_t length = text.size();
-  pieces[0] = std::as_bytes(std::span(&length, 1));
-  pieces[1] = std::as_bytes(std::span(text));
-  write_file_atomically(path, pieces);
+  write_file_atomically(path, [&](const ByteSink& sink) {
+    sink(std::as_bytes(std::span(&length, 1)));
+    sink(std::as_bytes(std::span(text)));
+    for (const StreamedTensor* tensor : order) tensor->produce(sink);
+  });
+}
+
+void write_safetensors(const std::string& path, const std::map<std::string, HostTensor>& tensors,
+                       const Metadata& metadata) {
+  std::map<std::string, StreamedTensor> streamed;
+  for (const auto& [name, tensor] : tensors)
+    streamed[name] = {tensor.type, [&data = tensor.data](const ByteSink& sink) { sink(data); }};
+  stream_safetensors(path, streamed, metadata);
 }
 
 }  // namespace gradplan::io

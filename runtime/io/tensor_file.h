@@ -42,7 +42,15 @@ struct TensorFile {
 /// row-major order is mapped, so it may be larger than memory. Throws UserError.
 TensorFile read_tensor_file(const std::string& path);
 
+/// A tensor that gives its bytes, in row-major order, only when they are wanted.
+struct StreamedTensor {
+  TensorType type;
+  std::function<void(const ByteSink&)> produce;
+};
+
 /// Writes atomically. Equal arguments give equal bytes. Throws UserError.
+void stream_safetensors(const std::string& path, const std::map<std::string, StreamedTensor>& tensors,
+                        const Metadata& metadata);
 void write_safetensors(const std::string& path, const std::map<std::string, HostTensor>& tensors,
                        const Metadata& metadata = {});
 

@@ -74,16 +74,24 @@ bool attach_initial_state(const SharedBytes& section, std::vector<StateSlot>& sl
   return offset == section.view.size();
 }
 
+/// A copy that leaves no second one in memory.
+std::vector<std::byte> fetch(const SharedBytes& section) {
+  std::vector<std::byte> bytes;
+  bytes.reserve(section.view.size());
+  section.stream([&](size_t, std::span<const std::byte> chunk) {
+    bytes.insert(bytes.end(), chunk.begin(), chunk.end());
+  });
+  return bytes;
+}
+
 Plan parse(const SharedBytes& file, const std::string& subject) {
   const Header header = read_header(file, subject);
   size_t end = sizeof header;
   const auto next_section = [&](size_t bytes) { return file.part(std::exchange(end, end + bytes), bytes); };
   std::optional<Plan> plan = decode_tables(next_section(header.table_bytes).view);
   if (!plan) user_error("{} is damaged: its tables cannot be read", subject);
-  const auto constants = next_section(header.constant_bytes).view;
-  const auto code = next_section(header.code_bytes).view;
-  plan->constants.assign(constants.begin(), constants.end());
-  plan->code.assign(code.begin(), code.end());
+  plan->constants = fetch(next_section(header.constant_bytes));
+  plan->code = fetch(next_section(header.code_bytes));
   if (const auto fault = find_fault(*plan)) user_error("{} is malformed: {}", subject, *fault);
   user_check(attach_initial_state(next_section(header.initial_state_bytes), plan->state),
              "{} is malformed: its initial state does not fit its state slots", subject);

@@ -49,6 +49,14 @@ std::string name_in_file(const io::TensorFile& file, const std::string& name) {
   return name;
 }
 
+io::ElementSource elements_of(const io::StoredTensor& stored, DType dtype) {
+  return [&stored, dtype](int64_t first, std::span<std::byte> bytes) {
+    const int64_t count = std::ssize(bytes) / byte_size(dtype);
+    stored.read(first, count, dtype, bytes.data());
+    stored.data.part(first * stored.encoding.bytes, count * stored.encoding.bytes).evict();
+  };
+}
+
 }  // namespace
 
 RunRecord read_record(const io::TensorFile& file) {
@@ -101,13 +109,13 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
       if (variable.role != StateRole::optimizer) continue;
       fresh_optimizer_state.push_back(variable.name);
       // What a plan was saved with belongs to other weights.
-      if (!initial.view.empty()) instance.write_state(variable.name, runtime::initial_value(variable, 0));
+      if (!initial.view.empty()) instance.write_state(variable.name, runtime::initial_elements(variable, 0));
       continue;
     }
     const io::StoredTensor& stored = found->second;
     user_check(stored.shape == variable.type.shape, "{} has the shape {}, but the plan's is {}",
                stored.origin, to_string(stored.shape), to_string(variable.type.shape));
-    instance.write_state(variable.name, stored.read(variable.type.dtype));
+    instance.write_state(variable.name, elements_of(stored, variable.type.dtype));
     unused.erase(found->first);
     has_optimizer_state = has_optimizer_state || variable.role == StateRole::optimizer;
   }
@@ -130,9 +138,11 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
 }
 
 void save_state(const std::string& path, runtime::Instance& instance, const RunRecord& record) {
-  std::map<std::string, io::HostTensor> tensors;
-  for (const auto& [variable, strides, initial] : instance.plan().state) {
-    if (is_saved(variable)) tensors[variable.name] = instance.read_state(variable.name);
+  std::map<std::string, io::StreamedTensor> tensors;
+  for (const plan::StateSlot& slot : instance.plan().state) {
+    if (!is_saved(slot.variable)) continue;
+    tensors[slot.variable.name] = {
+        slot.variable.type, [&](const ByteSink& sink) { instance.read_state(slot.variable.name, sink); }};
   }
   io::Metadata metadata{
       {kVersionKey, std::to_string(kFormatVersion)},     {"step", std::to_string(record.position.step)},
@@ -141,7 +151,7 @@ void save_state(const std::string& path, runtime::Instance& instance, const RunR
       {"data.fingerprint", record.data.fingerprint},     {"data.order", record.data.order}};
   for (const auto& [name, value] : record.hyperparameters)
     metadata[std::string(kHyperparameterPrefix) + name] = value;
-  io::write_safetensors(path, tensors, metadata);
+  io::stream_safetensors(path, tensors, metadata);
 }
 
 }  // namespace gradplan::run
