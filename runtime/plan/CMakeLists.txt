@@ -4,6 +4,7 @@ add_custom_command(
   DEPENDS plan.fbs)
 
 gradplan_library(gp_plan
+  explain.cpp
   peak.cpp
   plan_file.cpp
   report.cpp
@@ -18,3 +19,5 @@ gradplan_library(gp_plan
 target_include_directories(gp_plan SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}
                            $<TARGET_PROPERTY:flatbuffers::flatbuffers,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(gp_plan PUBLIC gp_base PRIVATE nlohmann_json::nlohmann_json)
+
+add_subdirectory(page)

@@ -6,6 +6,8 @@
 
 #include "runtime/base/strides.h"
 #include "runtime/base/units.h"
+#include "runtime/plan/explain.h"
+#include "runtime/plan/peak.h"
 #include "runtime/plan/plan_file.h"
 
 namespace gradplan::plan {
@@ -23,10 +25,7 @@ int64_t total_bytes(const std::vector<Slot>& slots) {
 
 /// Sums `amount` over the launches of a step, each as often as it runs. The sum stops at the largest int64_t.
 int64_t step_total(const Variant& variant, int64_t (*amount)(const Launch&)) {
-  std::vector<long double> repeats(variant.launches.size(), 1);
-  for (const Loop& loop : variant.loops) {
-    for (int64_t index = loop.first; index < loop.end; ++index) repeats[index] *= loop.trips;
-  }
+  const std::vector<long double> repeats = runs_of_launches(variant);
   long double total = 0;
   for (size_t index = 0; index < repeats.size(); ++index)
     total += repeats[index] * amount(variant.launches[index]);
@@ -61,6 +60,13 @@ Json slots_json(const std::vector<Slot>& slots) {
   return list;
 }
 
+Json shares_json(const std::vector<LineShare>& shares, const char* amount, const char* parts) {
+  Json list = Json::array();
+  for (const LineShare& share : shares)
+    list.push_back({{"source", share.source}, {amount, share.amount}, {parts, share.parts}});
+  return list;
+}
+
 Json variant_json(const Variant& variant) {
   Json sizes = Json::object();
   for (const Size& size : variant.sizes) sizes[size.name] = size.value;
@@ -71,7 +77,10 @@ Json variant_json(const Variant& variant) {
           {"flops", total_flops(variant)},
           {"recomputed_flops", recomputed_flops(variant)},
           {"kernels", total_launches(variant)},
-          {"streams", stream_count(variant)}};
+          {"streams", stream_count(variant)},
+          {"peak_launch", peak_of(variant).launch},
+          {"peak_by_line", shares_json(peak_by_line(variant), "bytes", "buffers")},
+          {"recomputed_by_line", shares_json(recomputation_by_line(variant), "flops", "launches")}};
 }
 
 Json entry_json(const Plan& plan, const Entry& entry) {
@@ -84,7 +93,8 @@ Json entry_json(const Plan& plan, const Entry& entry) {
                                  {"offset", buffer.offset},
                                  {"bytes", buffer.bytes},
                                  {"first", buffer.first},
-                                 {"last", buffer.last}});
+                                 {"last", buffer.last},
+                                 {"source", source_line(buffer.origin)}});
   }
   for (const Variant& variant : entry.variants) result["variants"].push_back(variant_json(variant));
   return result;
@@ -96,9 +106,57 @@ std::string slots_text(const std::vector<Slot>& slots) {
   return text.empty() ? "none" : text;
 }
 
-std::string variant_text(const Entry& entry, const Variant& variant) {
-  std::string text = "\nentry " + entry.name;
-  for (const Size& size : variant.sizes) text += fmt::format(" {}={}", size.name, size.value);
+/// A row for each of the largest shares, and one for the rest.
+std::string shares_text(const std::vector<LineShare>& shares, int64_t whole,
+                        std::string (*format_amount)(int64_t),
+                        const std::function<std::string(const LineShare&)>& name_largest) {
+  constexpr size_t kRows = 8;
+  const auto figures = [&](int64_t amount) {
+    return fmt::format(
+        "    {:>9}  {:>5.1f}%  ", format_amount(amount),
+        100 * static_cast<double>(amount) / static_cast<double>(std::max({whole, amount, int64_t{1}})));
+  };
+  const auto shown = std::span(shares).first(shares.size() <= kRows ? shares.size() : kRows - 1);
+  size_t width = 0;
+  for (const LineShare& share : shown) width = std::max(width, share.source.size());
+  std::string text;
+  for (const LineShare& share : shown) {
+    text += fmt::format("{}{:<{}}  {}{}\n", figures(share.amount), share.source, width, name_largest(share),
+                        share.parts > 1 ? fmt::format(" and {} more", share.parts - 1) : "");
+  }
+  if (shown.size() == shares.size()) return text;
+  int64_t rest = 0;
+  for (const LineShare& share : std::span(shares).subspan(shown.size()))
+    rest += std::min(share.amount, INT64_MAX - rest);
+  return text + fmt::format("{}{} more lines\n", figures(rest), shares.size() - shown.size());
+}
+
+std::string peak_text(const Variant& variant) {
+  const std::vector<LineShare> shares = peak_by_line(variant);
+  if (shares.empty()) return "";
+  const int64_t launch = peak_of(variant).launch;
+  return fmt::format("  at the peak, in launch {} ({}), the arena holds\n", launch,
+                     source_line(variant.launches[launch].origin)) +
+         shares_text(shares, variant.live_bytes, format_bytes, [&](const LineShare& share) {
+           const Buffer& largest = variant.buffers[share.largest];
+           return largest.name + ": " + to_string(largest.type);
+         });
+}
+
+std::string recomputation_text(const Plan& plan, const Variant& variant) {
+  const std::vector<LineShare> shares = recomputation_by_line(variant);
+  if (shares.empty()) return "";
+  return "  recomputed operations, and their part of the step\n" +
+         shares_text(
+             shares, total_flops(variant),
+             [](int64_t flops) { return format_quantity(static_cast<double>(flops)); },
+             [&](const LineShare& share) {
+               return plan.kernels[variant.launches[share.largest].kernel].name;
+             });
+}
+
+std::string variant_text(const Plan& plan, const Entry& entry, const Variant& variant) {
+  std::string text = "\nentry " + title_of(entry, variant);
   text += fmt::format("\n  inputs   {}\n  outputs  {}\n", slots_text(variant.inputs),
                       slots_text(variant.outputs));
   text += fmt::format("  step     {} on {}, {} operations", counted(total_launches(variant), "kernel"),
@@ -107,7 +165,8 @@ std::string variant_text(const Entry& entry, const Variant& variant) {
   if (recomputed_flops(variant) > 0) {
     text += fmt::format(" ({} recomputed)", format_quantity(static_cast<double>(recomputed_flops(variant))));
   }
-  return text + fmt::format(", at most {} of the arena live\n", format_bytes(variant.live_bytes));
+  return text + fmt::format(", at most {} of the arena live\n", format_bytes(variant.live_bytes)) +
+         peak_text(variant) + recomputation_text(plan, variant);
 }
 
 std::string state_text(const Plan& plan) {
@@ -147,6 +206,14 @@ int64_t scratch_bytes_per_thread(const Plan& plan) {
   return round_up(bytes, alignment(plan.target));
 }
 
+std::array<std::pair<const char*, int64_t>, 5> MemoryUse::parts() const {
+  return {{{"state", state},
+           {"arena", arena},
+           {"inputs and outputs", inputs_and_outputs},
+           {"constants", constants},
+           {"workspaces", workspaces}}};
+}
+
 MemoryUse memory_use(const Plan& plan) {
   MemoryUse use{.constants = std::ssize(plan.constants),
                 .arena = plan.arena_bytes,
@@ -173,6 +240,12 @@ bool trains(const Plan& plan, const Entry& entry) {
   return std::ranges::any_of(variant.launches, [&](const Launch& launch) {
     return std::ranges::any_of(launch.arguments, writes_parameter);
   });
+}
+
+std::string title_of(const Entry& entry, const Variant& variant) {
+  std::string title = entry.name;
+  for (const Size& size : variant.sizes) title += fmt::format(" {}={}", size.name, size.value);
+  return title;
 }
 
 std::string report_json(const Plan& plan) {
@@ -208,16 +281,12 @@ std::string report_text(const Plan& plan) {
   if (plan.target == Target::cpu) text += ", up to " + counted(plan.max_threads, "thread");
   text += fmt::format(", {} of code\n\npeak memory: {}\n", format_bytes(std::ssize(plan.code)),
                       format_bytes(use.total()));
-  for (const auto& [label, bytes] : {std::pair{"state", use.state},
-                                     {"arena", use.arena},
-                                     {"inputs and outputs", use.inputs_and_outputs},
-                                     {"constants", use.constants},
-                                     {"workspaces", use.workspaces}}) {
+  for (const auto& [label, bytes] : use.parts()) {
     text += fmt::format("  {:<18}  {:>9}\n", label, format_bytes(bytes));
   }
   if (!plan.state.empty()) text += state_text(plan);
   for (const Entry& entry : plan.entries) {
-    for (const Variant& variant : entry.variants) text += variant_text(entry, variant);
+    for (const Variant& variant : entry.variants) text += variant_text(plan, entry, variant);
   }
   return text;
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "runtime/plan/plan.h"
 
@@ -17,6 +19,8 @@ struct MemoryUse {
   int64_t workspaces = 0;  ///< The scratch of all Plan::max_threads threads.
 
   int64_t total() const { return state + inputs_and_outputs + constants + arena + workspaces; }
+  /// Each of the five, with its name for people.
+  std::array<std::pair<const char*, int64_t>, 5> parts() const;
 };
 
 MemoryUse memory_use(const Plan& plan);
@@ -30,7 +34,10 @@ int64_t scratch_bytes_per_thread(const Plan& plan);
 /// Whether a call writes a parameter.
 bool trains(const Plan& plan, const Entry& entry);
 
-/// Both end in a newline. docs/plan-format.md lists the JSON's keys.
+/// "train batch=64"
+std::string title_of(const Entry& entry, const Variant& variant);
+
+/// Both end in a newline. docs/compiling.md lists the JSON's keys.
 std::string report_json(const Plan& plan);
 std::string report_text(const Plan& plan);
 

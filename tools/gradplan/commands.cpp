@@ -4,6 +4,8 @@
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
 #include "runtime/base/file.h"
+#include "runtime/base/units.h"
+#include "runtime/plan/page/page.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/report.h"
 
@@ -47,9 +49,28 @@ void dump(const Model& model, const std::string& after, const std::string& form)
                                                            : assembly));
 }
 
-void inspect(const std::string& plan_path, bool as_json) {
+void inspect(const std::string& plan_path, bool as_json, const std::optional<std::string>& page_path) {
   const plan::Plan plan = plan::load(plan_path);
-  write_standard_output(as_json ? plan::report_json(plan) : plan::report_text(plan));
+  if (page_path) {
+    user_check(!is_same_file(plan_path, *page_path), "the page would overwrite its plan, '{}'", plan_path);
+    const std::string page = plan::report_html(plan, plan_path.substr(plan_path.rfind('/') + 1));
+    write_file_atomically(*page_path, std::as_bytes(std::span(page)));
+  }
+  if (as_json || !page_path)
+    write_standard_output(as_json ? plan::report_json(plan) : plan::report_text(plan));
+}
+
+void verify(const std::string& plan_path) {
+  const plan::Plan plan = plan::load(plan_path);  // Every load verifies.
+  std::string text;
+  for (const plan::Entry& entry : plan.entries) {
+    for (const plan::Variant& variant : entry.variants) {
+      text += fmt::format("entry {}: verified {} on {}\n", plan::title_of(entry, variant),
+                          counted(std::ssize(variant.launches), "kernel"),
+                          counted(std::ssize(variant.buffers), "buffer"));
+    }
+  }
+  write_standard_output(text);
 }
 
 }  // namespace gradplan::commands

@@ -20,6 +20,9 @@ constexpr std::string_view kFrontend = "frontend";
 void compile(const Model& model, const std::string& plan_path);
 /// `after` is a pass, or empty for all of them.
 void dump(const Model& model, const std::string& after, const std::string& form);
-void inspect(const std::string& plan_path, bool as_json);
+/// With a page to write, it prints only JSON, and only if asked.
+void inspect(const std::string& plan_path, bool as_json, const std::optional<std::string>& page_path);
+void verify(const std::string& plan_path);
+void pack(const std::string& path, std::optional<int64_t> capacity);
 
 }  // namespace gradplan::commands

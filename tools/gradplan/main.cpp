@@ -108,6 +108,13 @@ void dump(ModelArguments arguments, const std::string& after, const std::string&
   commands::dump(parse_model(arguments), after, form);
 }
 
+int64_t parse_capacity(const std::string& text) {
+  const std::optional<int64_t> capacity = parse_bytes(text);
+  if (!capacity)
+    throw CLI::ValidationError("--capacity", fmt::format("'{}' is not a size such as 4096 or 1MiB", text));
+  return *capacity;
+}
+
 int parse_and_run(int argc, char** argv) {
   CLI::App app("Compiles whole training steps ahead of time.", "gradplan");
   app.set_version_flag("--version", "gradplan " GRADPLAN_VERSION);
@@ -138,11 +145,34 @@ int parse_and_run(int argc, char** argv) {
   CLI::App& inspect = *app.add_subcommand("inspect", "Describe a plan: its entries, state and memory");
   inspect.add_option("PLAN", plan_path, "A .gplan file")->required()->type_name("");
   inspect.add_flag("--json", as_json, "Print JSON");
-  inspect.callback([&] { commands::inspect(plan_path, as_json); });
+  std::optional<std::string> page_path;
+  inspect
+      .add_option_function<std::string>(
+          "--html", [&](const std::string& path) { page_path = path; },
+          "Write a page that draws the arena over time")
+      ->type_name("FILE");
+  inspect.callback([&] { commands::inspect(plan_path, as_json, page_path); });
+
+  CLI::App& verify = *app.add_subcommand("verify", "Prove that a plan's launches use its memory soundly");
+  verify.add_option("PLAN", plan_path, "A .gplan file")->required()->type_name("");
+  verify.callback([&] { commands::verify(plan_path); });
+
+  std::string table_path;
+  std::optional<int64_t> capacity;
+  CLI::App& pack = *app.add_subcommand("pack", "Give buffers with known lifetimes offsets in a small arena");
+  pack.add_option("BUFFERS", table_path, "A CSV file with the columns id,lower,upper,size")
+      ->required()
+      ->type_name("");
+  pack.add_option_function<std::string>(
+          "--capacity", [&](const std::string& text) { capacity = parse_capacity(text); },
+          "Stop at an arena of this size, and fail if none is found")
+      ->type_name("N");
+  pack.callback([&] { commands::pack(table_path, capacity); });
 
   try {
     if (argc > 1 && argv[1][0] != '-') {
-      const std::string fault = one_of({"compile", "dump", "inspect"})(std::string(argv[1]));
+      const std::string fault =
+          one_of({"compile", "dump", "inspect", "verify", "pack"})(std::string(argv[1]));
       if (!fault.empty()) throw CLI::ValidationError("the command " + fault);
     }
     app.parse(argc, argv);

@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <random>
 
+#include "runtime/base/hash.h"
+#include "runtime/plan/plan_file.h"
+#include "runtime/plan/tables.h"
 #include "runtime/plan/validate.h"
 #include "tests/unit/codegen/differential.h"
 
@@ -123,6 +126,17 @@ TEST_F(Verifier, FindsAnOverlap) {
   buffer("b").offset = buffer("a").offset + 256;
   EXPECT_THAT(fault(), ContainsRegex("launch . \\(test.gpir:6\\) writes 'b' \\(test.gpir:6\\) over 'a' "
                                      "\\(test.gpir:5\\) at arena byte 256, which launch . .* still needs$"));
+}
+
+TEST_F(Verifier, RunsOnEverySaveAndLoad) {
+  std::vector<std::byte> file = serialize(plan_);
+  buffer("b").offset = buffer("a").offset;
+  EXPECT_THROW(serialize(plan_), InternalError);
+  // The places of the tables and the checksum are those in docs/plan-format.md.
+  std::ranges::copy(encode_tables(plan_), file.begin() + 56);
+  const uint64_t checksum = hash_bytes(std::span(file).subspan(16));
+  std::ranges::copy(std::as_bytes(std::span(&checksum, 1)), file.begin() + 8);
+  EXPECT_THAT([&] { deserialize(file); }, testing::ThrowsMessage<UserError>(HasSubstr("over 'a'")));
 }
 
 TEST_F(Verifier, FindsAnOverlapOfEveryTwoBuffersThatLiveTogetherAndNoOther) {

@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/base/hash.h"
+#include "runtime/plan/peak.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/report.h"
 #include "runtime/plan/validate.h"
@@ -171,8 +172,56 @@ TEST(Report, JsonDescribesThePlan) {
     "outputs": [{"name": "total", "dtype": "f32", "shape": []}],
     "sizes": {"batch": 2}, "trains": true,
     "live_bytes": 4, "flops": 15, "recomputed_flops": 0, "kernels": 4, "streams": 1,
-    "buffers": [{"name": "step", "offset": 256, "bytes": 4, "first": 2, "last": 3}]})"));
+    "buffers": [{"name": "step", "offset": 256, "bytes": 4, "first": 2, "last": 3, "source": "model.json:7"}],
+    "peak_launch": 2, "peak_by_line": [{"source": "model.json:7", "bytes": 4, "buffers": 1}],
+    "recomputed_by_line": []})"));
   EXPECT_EQ(report["entries"]["idle"]["trains"], false);
+}
+
+/// Four launches of 100 operations, the middle two in a loop of three trips. The peak is at launch 1.
+Plan plan_to_explain() {
+  Plan plan = counting_plan();
+  Variant& variant = first_variant(plan);
+  const auto buffer = [](const char* name, int64_t floats, int64_t first, int64_t last, int line) {
+    return Buffer{.name = name,
+                  .bytes = 4 * floats,
+                  .first = first,
+                  .last = last,
+                  .origin = {"m.py", line, name},
+                  .type = {DType::f32, {floats}}};
+  };
+  variant.buffers = {buffer("a", 64, 0, 1, 1),
+                     buffer("b", 96, 1, 2, 1),
+                     buffer("c", 128, 1, 1, 2),
+                     buffer("late", 160, 3, 3, 3),
+                     {.name = "w", .space = Space::state, .bytes = 400, .type = {DType::f32, {100}}}};
+  variant.live_bytes = 4 * (64 + 96 + 128);
+  variant.launches.assign(4, {.flops = 100, .origin = {"m.py", 1}});
+  variant.launches[0].recomputed_flops = 10;
+  variant.launches[2].recomputed_flops = 30;
+  variant.launches[3] = {.kernel = 3, .flops = 100, .origin = {"m.py", 2}, .recomputed_flops = 60};
+  variant.loops = {{1, 3, 3}};
+  return plan;
+}
+
+TEST(Report, GroupsThePeakAndTheRecomputationByLine) {
+  EXPECT_TRUE(mentions(report_text(plan_to_explain()),
+                       "  at the peak, in launch 1 (m.py:1), the arena holds\n"
+                       "        640 B   55.6%  m.py:1  b: f32[96] and 1 more\n"
+                       "        512 B   44.4%  m.py:2  c: f32[128]\n"
+                       "  recomputed operations, and their part of the step\n"
+                       "          100   12.5%  m.py:1  check and 1 more\n"
+                       "           60    7.5%  m.py:2  tally\n"));
+  EXPECT_EQ(nlohmann::json::parse(report_json(plan_to_explain()))["entries"]["count"]["recomputed_by_line"],
+            nlohmann::json::parse(R"([{"source": "m.py:1", "flops": 100, "launches": 2},
+                                      {"source": "m.py:2", "flops": 60, "launches": 1}])"));
+}
+
+TEST(Report, ListsTheLargestTensorsAtThePeak) {
+  EXPECT_EQ(largest_at_peak(plan_to_explain(), 3),
+            "\n      512 B  c: f32[128] from m.py:2: node 'c'"
+            "\n      400 B  w: f32[100]"
+            "\n      384 B  b: f32[96] from m.py:1: node 'b'");
 }
 
 TEST(Report, NamesStayTextInJson) {
