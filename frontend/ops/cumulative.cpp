@@ -7,6 +7,8 @@
 namespace gradplan::ops {
 namespace {
 
+constexpr double kLogOfZero = -std::numeric_limits<double>::infinity();
+
 Value widened(Value x) { return is_float(x.dtype()) ? x : ir::convert(x, DType::i64); }
 
 /// Multiplies one half of the axis by the other, until one element is left.
@@ -26,7 +28,10 @@ Value log_add_exp(Value x, Value y) {
   const Value largest = ir::stop_gradient(ir::maximum(x, y));
   const Value shift = ir::select(ops::isfinite(largest), largest, 0.0);
   const Value first = ir::exp(x - shift);
-  return ir::log(first + ir::exp(y - shift)) + shift;
+  const Value sum = first + ir::exp(y - shift);
+  // The logarithm never sees a zero, whose slope would put NaN into higher derivatives.
+  const Value empty = ir::eq(sum, 0.0);
+  return ir::select(empty, kLogOfZero, ir::log(ir::select(empty, 1.0, sum)) + shift);
 }
 
 Value running(const ir::OpDef& combine, Value x, int64_t axis) {
@@ -70,7 +75,7 @@ Value logcumsumexp(Value x, int64_t dim) {
   const Checker check("logcumsumexp", x);
   check.floating(x);
   const int64_t axis = check.axis(dim, x.rank());
-  return x.rank() == 0 ? x : ir::accumulate(x, axis, log_add_exp, -std::numeric_limits<double>::infinity());
+  return x.rank() == 0 ? x : ir::accumulate(x, axis, log_add_exp, kLogOfZero);
 }
 
 Selection cummax(Value x, int64_t dim) { return records("cummax", ir::kMaximum, x, dim); }
