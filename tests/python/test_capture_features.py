@@ -53,6 +53,7 @@ def writes_through_many_kinds_of_view(net, x):
     h.narrow(0, 1, 2).add_(right.sum())
     h.diagonal().copy_(net.b.bias[:3])
     h.view(-1)[::5] = 0.25
+    h[1:].fill_diagonal_(0.5)
     return (h * x).sum() + right.sin().sum()
 
 
@@ -191,6 +192,14 @@ def functional_jacobian(net, x):
     return (
         torch.autograd.functional.jacobian(lambda v: net.a(v).tanh(), x[0], create_graph=True).square().sum()
     )
+
+
+@case
+def vectorized_jacobian(net, x):
+    rows = torch.autograd.functional.jacobian(
+        lambda v: net.a(v).tanh(), x[0], create_graph=True, vectorize=True
+    )
+    return rows.square().sum()
 
 
 @case
@@ -419,6 +428,25 @@ def per_sample_gradients_of_a_convolution(net, x):
 
     slopes = torch.func.vmap(torch.func.grad(loss), (None, 0))(net.a.weight.view(4, 1, 4), x)
     return slopes.square().sum()
+
+
+with warnings.catch_warnings(action="ignore"):
+
+    @torch.jit.script
+    def scripted(x, bias):
+        return torch.tanh(x + bias) * bias
+
+
+@case
+def torchscript_function(net, x):
+    return scripted(net.a(x), net.b.bias).sum() + scripted(net.b.weight, net.b.bias).sum()
+
+
+@case
+def libraries_skip_their_checks_while_compiling(net, x):
+    if not torch.compiler.is_compiling():
+        assert x.isfinite().all()
+    return net.a(x).sin().sum()
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """A call never meets a stale plan, and needs no new one for what the code did not depend on."""
 
 import math
+from collections import OrderedDict
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -191,3 +192,18 @@ def test_strides_decide_whether_a_reshape_is_a_view():
     step(dense)
     step(transposed)
     assert dense.all() and not transposed.any()
+
+
+def test_watching_a_container_runs_none_of_its_code():
+    class Factories(OrderedDict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+        def __iter__(self):
+            raise NotImplementedError
+
+    factories, (x,) = Factories(activation=nn.Tanh), batch()
+    step = gradplan.compile_function(lambda v: factories["activation"](v), (x,))
+    assert_close(step(x), x.tanh())
+    factories["activation"] = nn.Sigmoid
+    assert_close(step(x), x.sigmoid())

@@ -434,3 +434,16 @@ def test_replace_names_an_equivalent_for_an_extension():
     step = gradplan.compile_function(module, (x,), modules=module, replace=replace, max_plans=1)
     assert_close(step(x), 64 * x)
     assert module.own is module.kernel is doubling_extension
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_whose_python_is_gone():
+    net, x = nn.Linear(4, 4), torch.randn(3, 4)
+    with pytest.raises(gradplan.CaptureError, match="is TorchScript"):
+        gradplan.compile_function(torch.jit.script(net), (x,))
+
+    function = torch.jit.CompilationUnit("def f(a, b):\n    return torch.tanh(a + b) * b\n").f
+    for _ in range(3):  # until TorchScript has made a backward of its own
+        function(net(x), net.bias).sum().backward()
+    with pytest.raises(gradplan.CaptureError, match="has its own backward"):
+        compile_step(lambda v: function(net(v), net.bias).sum().backward(), net)

@@ -139,9 +139,9 @@ class Application:
                 gradients = self._fit(backward(self.context, *given))
             records = [None if each is None else recorder.record_of(each) for each in gradients]
             for index, record in enumerate(records):
-                value = record and recorder.graph.localize(recorder.memory.read_tracked(record))
+                value = recorder.graph.localize(recorder.memory.read_tracked(record)) if record else None
                 self._keep(index, value, needed[index])
-            return [record and record.shadow for record in records]
+            return [record.shadow if record else None for record in records]
 
     def _fit(self, returned: Any) -> list[Tensor | None]:
         """Checks what the backward returned, and gives each gradient its input's type, as the engine does."""

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from . import custom_functions, host_random, internals
 from .internals import aten
-from .locations import here, refuse
+from .locations import here, is_model_code, refuse
 from .patching import Patches
 from .recorder import Recorder
 from .tensors import Number
@@ -29,6 +29,7 @@ def patch_environment(patches: Patches, recorder: Recorder) -> None:
     _patch_autograd(patches, recorder)
     _patch_devices(patches)
     _patch_training_loop(patches, recorder)
+    _patch_compilers(patches)
     host_random.patch(patches)
     for name in _MATH:
         patches.function(math, name, partial(_math, getattr(aten, name).default))
@@ -170,6 +171,20 @@ def _patch_devices(patches: Patches) -> None:
         patches.function(torch.cuda, "current_device", lambda _: 0)
         for name in _TENSOR_TYPES:
             patches.attribute(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
+
+
+def _call_script_function(original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+    return (internals.python_source_of(function) or partial(original, function))(*args, **kwargs)
+
+
+def _is_compiling(original: Callable[[], bool]) -> bool:
+    """Libraries ask before they branch on data. PyTorch itself means its own compiler."""
+    return is_model_code(sys._getframe(2).f_code.co_filename) or original()
+
+
+def _patch_compilers(patches: Patches) -> None:
+    patches.function(torch.jit.ScriptFunction, "__call__", _call_script_function)
+    patches.function(torch.compiler, "is_compiling", _is_compiling)
 
 
 def _subclasses(cls: type) -> set[type]:

@@ -43,6 +43,13 @@ def _masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, source.flatten()[positions].view(shape), tensor)
 
 
+def _fill_diagonal(tensor: Tensor, value: float, wrap: bool) -> Any:
+    if wrap or tensor.dim() != 2:
+        return NotImplemented
+    tensor.diagonal().fill_(value)
+    return tensor
+
+
 def _resize(tensor: Tensor, size: list[int], **_: Any) -> Tensor:
     missing = torch.Size(size).numel() - tensor.numel()
     if missing > 0:
@@ -70,6 +77,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "aten.pdist.default": _pdist,
     "aten.searchsorted.Tensor": _searchsorted,
     "aten.masked_scatter.default": _masked_scatter,
+    "aten.fill_diagonal_.default": _fill_diagonal,
     "aten.resize.default": _resize,
     "aten.resize_as.default": lambda tensor, template, **_: _resize(tensor, template.shape),
     "aten.convolution_backward.default": _convolution_backward,

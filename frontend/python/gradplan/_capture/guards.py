@@ -112,12 +112,9 @@ class StateGuard:
         self._views: list[Any] = []
         self._view_names: list[str] = []
         for snapshot in watcher.containers:
-            container = snapshot.container
-            is_dict = isinstance(container, dict)
-            views = [container, container.values()] if is_dict and container else [container]
-            names = [snapshot.name_of(key) for key in (container if is_dict else range(len(container)))]
+            views, names = snapshot.views()
             self._views += views
-            self._names += names * len(views)
+            self._names += names
             self._view_names += [snapshot.name or "the module"] * len(views)
         self._lengths = list(map(len, self._views))
         self._expected = self._values()

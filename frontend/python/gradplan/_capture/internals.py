@@ -162,6 +162,14 @@ GLOBAL_MODULE_HOOKS = {
 STEP_WAS_CALLED = "_opt_called"  # a scheduler warns if it steps before this is set
 
 
+_MACHINERY = {name for name in dir(nn.Module()) if name.startswith("_")}
+
+
+def is_machinery(module: nn.Module, name: str) -> bool:
+    """Whether nobody assigns this to the instance: it is nn.Module's own, or kept in one of its tables."""
+    return name in _MACHINERY or any(name in vars(module)[table] for table in MODULE_TABLES)
+
+
 def persistent_buffers(module: nn.Module) -> list[Tensor]:
     buffers = module.named_buffers(recurse=False)
     return [buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set]
@@ -171,8 +179,12 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def python_source_of(script_function: Any) -> Callable[..., Any] | None:
+    return getattr(script_function, "_torchdynamo_inline", None)
+
+
 def is_backward_hook(function: type) -> bool:
-    return function is nn.modules._functions.BackwardHookFunction  # type: ignore[attr-defined]
+    return function is nn.modules._functions.BackwardHookFunction
 
 
 def is_reentrant_checkpoint(function: type) -> bool:
@@ -212,7 +224,7 @@ VALIDATE_DISTRIBUTIONS = (torch.distributions.Distribution, "_validate_args")
 
 class _OperatorMode(TorchDispatchMode):
     def __init__(self, handler: Callable[..., Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._handler = handler
 
     @classmethod

@@ -3,7 +3,6 @@
 import enum
 import inspect
 import os
-import site
 import sysconfig
 import threading
 import traceback
@@ -36,7 +35,7 @@ def _folders(*paths: str | Path) -> tuple[str, ...]:
 
 
 _FRAMEWORK = _folders(Path(torch.__file__).parent, Path(np.__file__).parent, Path(__file__).parents[1])
-_LIBRARIES = _folders(*site.getsitepackages(), site.getusersitepackages())
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _PYTHON = (*_folders(sysconfig.get_path("stdlib")), "<frozen ")
 _UNNAMED = (Author.PYTHON, Author.FRAMEWORK)
 
@@ -45,7 +44,7 @@ _UNNAMED = (Author.PYTHON, Author.FRAMEWORK)
 def author_of(file: str) -> Author:
     if file.startswith(_FRAMEWORK):
         return Author.FRAMEWORK
-    if file.startswith(_LIBRARIES):
+    if not _LIBRARY_FOLDERS.isdisjoint(Path(file).parts):
         return Author.LIBRARY
     return Author.PYTHON if file.startswith(_PYTHON) else Author.USER
 

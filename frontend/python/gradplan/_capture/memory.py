@@ -33,7 +33,9 @@ class View:
         node = self._node
         assert node.operator is not None
         args = map_items(Value, lambda each: parent if each is self._parent else each, node.args)
-        value = graph.add(node.operator, args, [out and out.type for out in node.out]).out[self._result]
+        value = graph.add(node.operator, args, [out.type if out else None for out in node.out]).out[
+            self._result
+        ]
         assert value is not None
         return value
 

@@ -231,7 +231,7 @@ class OptimizerCapture:
                 vars(optimizer).update(before)
                 for parameter, record in zip(parameters, records, strict=True):
                     recorder.rebind(parameter.tensor, record)
-        return {**written, **outcome}
+        return dict([*written.items(), *outcome.items()])
 
     def _require_unchanged(
         self, old: Mapping[str, Any], new: Mapping[str, Any], but_flags: bool = False

@@ -19,7 +19,7 @@ def put_item(mapping: Any, key: Any, value: Any) -> None:
 
 
 def put_attribute(owner: Any, name: str, value: Any) -> None:
-    plain: Any = type if isinstance(owner, type) else object
+    plain: Any = type(owner) if isinstance(owner, type) else object
     if value is MISSING:
         plain.__delattr__(owner, name)
     else:

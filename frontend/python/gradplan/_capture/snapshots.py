@@ -1,13 +1,14 @@
 """Pieces of Python state as they were before the captured code ran, and how they differ now."""
 
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .patching import MISSING, put_item
+from .patching import MISSING
 from .trees import is_same_plain
 
 
@@ -53,40 +54,59 @@ class Place:
             yield Change(self.name, self.before, now, self.put, partial(self.put, self.before))
 
 
+CONTAINERS = (OrderedDict, dict, list, set, deque)
+
+
 class Snapshot:
-    """Of a dict, list, set or deque."""
+    """Of one of the CONTAINERS. It calls no method of a subclass, which could do anything."""
 
     def __init__(self, name: str, container: Any, are_attributes: bool) -> None:
-        self.name, self.container, self._are_attributes = name, container, are_attributes
-        self.before: Any = dict(container) if isinstance(container, dict) else list(container)
+        self.name, self._container, self._are_attributes = name, container, are_attributes
+        self._base: Any = next(each for each in CONTAINERS if isinstance(container, each))
+        self._is_dict = isinstance(container, dict)
+        self.before = self._items()
+
+    def _items(self) -> dict[Any, Any]:
+        return dict(
+            self._base.items(self._container)
+            if self._is_dict
+            else enumerate(self._base.__iter__(self._container))
+        )
 
     def name_of(self, key: Any) -> str:
         return join(self.name, key) if self._are_attributes else f"{self.name}[{key!r}]"
 
+    def views(self) -> tuple[list[Collection[Any]], list[str]]:
+        """Live collections that show any change, and a name for each of their items."""
+        container, items = self._container, self._items()
+        views = [self._base.keys(container), self._base.values(container)] if self._is_dict else [container]
+        views = views if items else views[:1]
+        return views, list(map(self.name_of, items)) * len(views)
+
+    def _put(self, key: Any, value: Any) -> None:
+        if value is MISSING:
+            self._base.pop(self._container, key, None)
+        else:
+            self._base.__setitem__(self._container, key, value)
+
     def _restore(self) -> None:
-        container = self.container
-        container.clear()
-        (container.update if isinstance(container, (dict, set)) else container.extend)(self.before)
+        self._base.clear(self._container)
+        if self._is_dict:
+            for key, value in self.before.items():
+                self._put(key, value)
+        else:
+            (set.update if self._base is set else self._base.extend)(self._container, self.before.values())
 
     def changes(self) -> Iterator[Change]:
-        container, before = self.container, self.before
-        if isinstance(container, dict):
-            for key in {**before, **container}:
-                old, new = before.get(key, MISSING), dict.get(container, key, MISSING)
-                if _differs(old, new):
-                    put, is_new_key = (
-                        partial(put_item, container, key),
-                        old is MISSING and not self._are_attributes,
-                    )
-                    yield Change(self.name_of(key), old, new, put, self._restore, is_new_key)
-        elif isinstance(container, list) and len(container) == len(before):
-            for index, (old, new) in enumerate(zip(before, container, strict=True)):
-                if _differs(old, new):
-                    yield Change(
-                        self.name_of(index), old, new, partial(container.__setitem__, index), self._restore
-                    )
-        elif len(container) != len(before) or any(map(_differs, before, container)):
-            yield Change(self.name, before, container, None, self._restore)
+        before, now = self.before, self._items()
+        pairs = ((key, before.get(key, MISSING), now.get(key, MISSING)) for key in before | now)
+        changed = [(key, old, new) for key, old, new in pairs if _differs(old, new)]
+        if self._is_dict or (self._base is list and len(before) == len(now)):
+            for key, old, new in changed:
+                is_new_key = old is MISSING and not self._are_attributes
+                yield Change(self.name_of(key), old, new, partial(self._put, key), self._restore, is_new_key)
+        elif changed:
+            yield Change(self.name, before, now, None, self._restore)
 
 
 class ArraySnapshot:

@@ -32,7 +32,7 @@ class StandIn(Tensor):
     __torch_function__ = internals.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only outside a capture."""
         args, kwargs = map_items(StandIn, StandIn.materialize, [args, kwargs or {}])
         return func(*args, **kwargs)
@@ -46,7 +46,7 @@ class StandIn(Tensor):
             self._data = evaluate(value, {}).to(self.device)
         return self._data
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.dtype} tensor of shape {tuple(self.shape)}, being captured>"
 
 
@@ -81,7 +81,7 @@ class Number(StandIn):
     value: Value
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.example)
 
     @property

@@ -139,11 +139,18 @@ def _grad(
     **_: Any,
 ) -> Any:
     outputs, inputs = _listed(outputs), _listed(inputs)
-    if is_grads_batched:
-        refuse("is_grads_batched is not supported", "Take the gradients in a loop, or with vectorize=False")
     records = [recorder.record_of(each) for each in inputs]
     cotangents = _cotangents(grad_outputs, outputs)
-    grads = recorder.gradients.grad(outputs, cotangents, records, create_graph, bool(allow_unused))
+
+    def pull_back(weights: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return recorder.gradients.grad(outputs, weights, records, create_graph, bool(allow_unused))
+
+    if is_grads_batched:
+        rows = zip(*(recorder.call(aten.unbind.int, each) for each in cotangents), strict=True)
+        columns = zip(*map(pull_back, rows), strict=True)
+        grads = [None if each[0] is None else recorder.call(aten.stack.default, each) for each in columns]
+    else:
+        grads = pull_back(cotangents)
     for index, grad in enumerate(grads):
         if grad is None and materialize_grads:
             zeros = recorder.call(aten.zeros_like.default, inputs[index])
@@ -243,8 +250,10 @@ def _detach_(recorder: "Recorder", tensor: Tensor) -> Tensor:
 def _deep_copy(recorder: "Recorder", tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     if type(tensor) is Number:
         return tensor
-    copy = recorder.call(aten.clone.default, recorder.detach(tensor))
-    return memo.setdefault(id(tensor), _requires_grad_(recorder, copy, _requires_grad(recorder, tensor)))  # type: ignore[no-any-return]
+    copy: Tensor = recorder.call(aten.clone.default, recorder.detach(tensor))
+    recorder.gradients.set_requires_grad(copy, _requires_grad(recorder, tensor))
+    memo[id(tensor)] = copy
+    return copy
 
 
 # Data

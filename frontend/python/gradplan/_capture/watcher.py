@@ -8,7 +8,6 @@ import builtins
 import dis
 import inspect
 import sys
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -17,6 +16,7 @@ from types import CellType, CodeType, FunctionType, MemberDescriptorType, Module
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -24,7 +24,7 @@ from . import internals
 from .host_random import state_access
 from .locations import Author, author_of, refuse
 from .patching import MISSING, Patches, put_attribute, put_item
-from .snapshots import ArraySnapshot, Change, GeneratorSnapshot, Place, Snapshot, join
+from .snapshots import CONTAINERS, ArraySnapshot, Change, GeneratorSnapshot, Place, Snapshot, join
 from .sources import Held
 from .tensors import StandIn
 from .trees import PLAIN, items_of
@@ -37,6 +37,7 @@ _CONSTRUCTION = ("__init__", "__call__", "forward", "backward", "setup_context")
 class _Object:
     instance: Any
     name: str
+    snapshot: Snapshot
     read: set[str] = field(default_factory=set)
 
 
@@ -74,7 +75,6 @@ class Watcher:
         self.tensors: dict[int, tuple[Held, str]] = {}
         self._patches = patches
         self._generators: list[GeneratorSnapshot] = []
-        self._attribute_dicts: list[Snapshot] = []
         self._objects: dict[int, _Object] = {}
         self._seen: dict[int, Any] = {}
         self._hooked: set[type] = set()
@@ -101,7 +101,7 @@ class Watcher:
             self._watch_new(value, name)
 
     def _watch_new(self, value: Any, name: str) -> None:
-        if isinstance(value, (dict, list, set, deque)):
+        if issubclass(type(value), CONTAINERS):
             self._watch_container(Snapshot(name, value, are_attributes=False))
             if isinstance(value, dict) and _author_of_module(type(value).__module__) is not Author.PYTHON:
                 self._watch_object(value, name)
@@ -133,8 +133,7 @@ class Watcher:
 
     def _watch_container(self, snapshot: Snapshot) -> None:
         self.containers.append(snapshot)
-        items = snapshot.before.items() if isinstance(snapshot.before, dict) else enumerate(snapshot.before)
-        for key, item in items:
+        for key, item in snapshot.before.items():
             if type(item) not in (int, float, str):
                 self.watch(item, snapshot.name_of(key))
 
@@ -201,9 +200,13 @@ class Watcher:
             or cls.__module__.startswith(("torch._", __package__))
         ):
             return
+        if isinstance(instance, torch.jit.ScriptModule):
+            refuse(
+                f"{name or 'the module'} is TorchScript, whose state cannot be followed", "Use it unscripted"
+            )
         attributes = self._attributes(instance)
-        self._attribute_dicts.append(Snapshot(name, attributes, are_attributes=True))
-        watched = self._objects[id(instance)] = _Object(instance, name)
+        watched = _Object(instance, name, Snapshot(name, attributes, are_attributes=True))
+        self._objects[id(instance)] = watched
         for method in _IMPLICIT_METHODS:
             self._watch_class_attribute(cls, method)
         if isinstance(instance, nn.Module):
@@ -238,7 +241,7 @@ class Watcher:
 
         try:
             self._patches.attribute(cls, "__getattribute__", get_attribute)
-        except TypeError:
+        except (TypeError, AttributeError):
             return False
         self._hooked.add(cls)
         return True
@@ -256,7 +259,10 @@ class Watcher:
             )
         else:
             place = Place(name, partial(self._attributes(instance).get, key, MISSING), None)
-        if key != "__class__" and not items_of(StandIn, place.before):  # which the step has just put there
+        is_assigned = place.before is not watched.snapshot.before.get(key, MISSING)
+        if key == "__class__" or (isinstance(instance, nn.Module) and internals.is_machinery(instance, key)):
+            self.watch(place.before, name)  # Every call pays for each guard.
+        elif not (is_assigned and items_of(StandIn, place.before)):
             self._add_place(instance, key, place)
         if place.before is MISSING:
             self._watch_class_attribute(type(instance), key)
@@ -270,16 +276,11 @@ class Watcher:
 
     def values_before(self) -> list[Any]:
         """What was in each place and container."""
-        contents = (s.before.values() if isinstance(s.before, dict) else s.before for s in self.containers)
+        contents = (each.before.values() for each in self.containers)
         return [*(place.before for place in self.places.values()), *chain.from_iterable(contents)]
 
     def changes(self) -> Iterator[Change]:
-        remembered = (
-            self._generators,
-            self._attribute_dicts,
-            self.containers,
-            self.places.values(),
-            self.arrays,
-        )
-        for each in list(chain(*remembered)):
+        attributes = (each.snapshot for each in self._objects.values())
+        kept: list[Any] = [*self._generators, *attributes, *self.containers, *self.places.values()]
+        for each in kept + self.arrays:
             yield from each.changes()
