@@ -195,10 +195,11 @@ function drawBuffers(at, theme) {
     const text = [`${buffer.name}  ${buffer.type}`, buffer.name].find(fits);
     if (text) label(text, x + 4, y + height / 2 + 0.5, "#10151f");
   }
-  pen.globalAlpha = 1;
   const steps = variant.launches.flatMap((_, index) =>
     [index, index + 1].map((edge) => [at.x(edge), at.y(variant.live[index])]));
+  pen.globalAlpha = 0.5;
   polyline(steps, theme.ink);
+  pen.globalAlpha = 1;
 
   const touched = hovered?.launch && [...hovered.launch.reads, ...hovered.launch.writes];
   pen.lineWidth = 2;
@@ -225,7 +226,7 @@ function drawSchedule(at, theme) {
   const middle = (launch) => [at.x(launch.index + 0.5), at.lane(launch) + at.laneHeight / 2];
   for (const launch of variant.launches.slice(Math.floor(view.left), Math.ceil(view.right))) {
     const height = (at.laneHeight - 3) * (0.2 + 0.8 * Math.sqrt(launch.flops / variant.mostFlops));
-    const width = at.perLaunch > 3 ? at.perLaunch - 1 : at.perLaunch;
+    const width = at.perLaunch > 3 ? at.perLaunch - 1 : Math.max(at.perLaunch, 1);
     pen.fillStyle = launch.recomputed > 0 ? theme.accent : theme.faint;
     pen.fillRect(at.x(launch.index), at.lane(launch) + at.laneHeight - height, width, height);
     if (at.perLaunch < 3 && launch !== hovered?.launch) continue;
