@@ -33,7 +33,7 @@ Peak peak_of(const Variant& variant) {
 }
 
 std::string largest_at_peak(const Plan& plan, int count) {
-  const Variant* fullest = &plan.entries[0].variants[0];
+  const Variant* fullest = &plan.entries.front().variants.front();
   for (const Entry& entry : plan.entries) {
     for (const Variant& variant : entry.variants) {
       if (variant.live_bytes > fullest->live_bytes) fullest = &variant;
