@@ -17,7 +17,7 @@ namespace gradplan::plan {
 
 enum class Target : uint8_t { cpu, cuda };
 
-/// The arena, each buffer in it, the constants and each thread's scratch start at a multiple of this.
+/// The arena, each buffer in it and each thread's scratch start at a multiple of this.
 constexpr int64_t alignment(Target target) { return target == Target::cuda ? 256 : 64; }
 
 /// An input or output, bound to a pointer at call time. It needs only its element's alignment.
