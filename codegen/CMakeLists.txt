@@ -6,6 +6,7 @@ gradplan_library(gp_kernel
   cpu/operand_packing.cpp
   cpu/register_tile.cpp
   cpu/schedule.cpp
+  cpu/skew_planes.cpp
   cuda/library_product.cpp
   cuda/schedule.cpp
   declare_arguments.cpp
@@ -17,6 +18,7 @@ gradplan_library(gp_kernel
   kernel/loops.cpp
   kernel/lower.cpp
   kernel/merge_stages.cpp
+  kernel/mix.cpp
   kernel/overwrite_operands.cpp
   kernel/print.cpp
   kernel/stage_builder.cpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include <map>
 #include <set>
 
 #include "ir/regions.h"
@@ -22,15 +23,18 @@ using passes::MemoryEffort;
 using plan::MemoryUse;
 
 constexpr double kMaxRecomputeShare = 3;
+constexpr double kAnyOverhead = 1e9;
 constexpr int kListedTensors = 5;
 
-constexpr MemoryEffort effort(double chunk_overhead, double recompute_price, bool nests_scans) {
-  return {chunk_overhead, recompute_price, kMaxRecomputeShare, 0, nests_scans};
+constexpr MemoryEffort effort(double chunk_overhead, double recompute_price, bool nests_scans,
+                              bool allows_winograd = true) {
+  return {chunk_overhead, recompute_price, kMaxRecomputeShare, 0, nests_scans, allows_winograd};
 }
 
 // Each gives a function in chunks, and then a ladder of schedules that recompute more and more of it.
-constexpr std::array kEfforts{effort(0, 0, false),   effort(0.03, 12, false), effort(0.1, 64, false),
-                              effort(0.3, 64, true), effort(1, 256, true),    effort(1e9, 256, true)};
+constexpr std::array kEfforts{effort(0, 0, false),    effort(0.03, 12, false),
+                              effort(0.1, 64, false), effort(0.3, 64, true),
+                              effort(1, 256, true),   effort(kAnyOverhead, 256, true, false)};
 
 /// Tells apart the results of different efforts.
 ir::Ints fingerprint(const ir::Function& function) {
@@ -56,9 +60,9 @@ class Search {
   Search(const ir::Module& module, const ir::Function& source, const Options& options)
       : options_(options), traits_(traits_of(options.target)), alone_{.state = module.state} {
     std::set<ir::Ints> seen;
-    std::array<std::unique_ptr<ir::Function>, 2> committed;
+    std::map<std::pair<bool, bool>, std::unique_ptr<ir::Function>> committed;
     for (const MemoryEffort& each : kEfforts) {
-      std::unique_ptr<ir::Function>& start = committed.at(each.nests_scans ? 1 : 0);
+      std::unique_ptr<ir::Function>& start = committed[{each.nests_scans, each.allows_winograd}];
       if (!start) start = run(source, each, {}, "commit");
       std::unique_ptr<ir::Function> fused = run(*start, each, "commit", "fuse");
       if (!seen.insert(fingerprint(*fused)).second) continue;
@@ -160,7 +164,10 @@ ir::Module optimize(ir::Module module, const Options& options) {
   ir::Module result{.state = module.state};
   for (auto& function : module.functions)
     result.functions.push_back(options.memory_budget ? ir::clone(*function) : std::move(function));
-  passes::run_pipeline(result, traits_of(options.target));
+  passes::Settings settings(traits_of(options.target),
+                            options.forces_rewrites ? effort(kAnyOverhead, 256, true) : MemoryEffort());
+  settings.forces_rewrites = options.forces_rewrites;
+  passes::run_pipeline(result, settings);
   if (!options.memory_budget ||
       plan::peak_bytes(plan_without_code(result, options)) <= *options.memory_budget)
     return result;

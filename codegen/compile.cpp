@@ -2,11 +2,14 @@
 
 #include <llvm/IR/LLVMContext.h>
 #include <llvm/IR/Module.h>
+#include <llvm/Support/Threading.h>
 #include <llvm/Support/raw_ostream.h>
 
 #include <algorithm>
 #include <deque>
+#include <future>
 #include <map>
+#include <mutex>
 
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/schedule.h"
@@ -22,6 +25,8 @@
 
 namespace gradplan::codegen {
 namespace {
+
+constexpr int64_t kKernelsPerBatch = 4;
 
 Backend make_backend(const Options& options) {
   if (options.target == plan::Target::cuda)
@@ -90,11 +95,8 @@ class Compilation {
       const auto bytes = std::as_bytes(std::span(ptx));
       plan_.code.assign(bytes.begin(), bytes.end());
     } else {
-      CodeBlob blob = backend_.machine_code(*emit());
-      for (plan::Kernel& kernel : plan_.kernels) kernel.code_offset = blob.offsets.at(kernel.name);
-      plan_.code = std::move(blob.bytes);
+      add_machine_code();
     }
-    if (const auto fault = plan::find_fault(plan_)) internal_error("the plan is unsound: {}", *fault);
     return std::move(plan_);
   }
 
@@ -153,17 +155,62 @@ class Compilation {
     return known->second;
   }
 
+  /// LLVM works on the kernels in batches, side by side. The batches do not depend on the number of threads,
+  /// so
+  /// neither does the plan.
+  void add_machine_code() {
+    std::vector<CodeBlob> blobs(ceil_div(std::ssize(sources_), kKernelsPerBatch));
+    std::mutex emitting;
+    size_t next = 0;
+    const auto work = [&] {
+      const Backend backend = Backend::cpu(plan_.arch);
+      while (true) {
+        llvm::LLVMContext context;
+        // Emitting adds to the programs' pools of expressions, so it goes in order.
+        std::unique_lock lock(emitting);
+        const size_t batch = next++;
+        if (batch >= blobs.size()) return;
+        const auto module = emit_kernels(backend, context, batch * kKernelsPerBatch,
+                                         std::min<size_t>((batch + 1) * kKernelsPerBatch, sources_.size()));
+        lock.unlock();
+        backend.optimize(*module);
+        blobs[batch] = backend.machine_code(*module);
+      }
+    };
+    std::vector<std::future<void>> helpers;
+    while (helpers.size() + 1 <
+           std::min<size_t>(blobs.size(), llvm::hardware_concurrency().compute_thread_count()))
+      helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));
+    work();
+    for (std::future<void>& helper : helpers) helper.get();
+    for (size_t i = 0; i < plan_.kernels.size(); ++i) {
+      const CodeBlob& blob = blobs[i / kKernelsPerBatch];
+      if (i % kKernelsPerBatch == 0) {
+        plan_.code.resize(round_up(std::ssize(plan_.code), plan::alignment(plan_.target)));
+        plan_.code.insert(plan_.code.end(), blob.bytes.begin(), blob.bytes.end());
+      }
+      plan_.kernels[i].code_offset =
+          std::ssize(plan_.code) - std::ssize(blob.bytes) + blob.offsets.at(plan_.kernels[i].name);
+    }
+  }
+
   std::unique_ptr<llvm::Module> emit() {
-    std::unique_ptr<llvm::Module> module = backend_.new_module(context_);
-    for (size_t i = 0; i < sources_.size(); ++i) {
+    std::unique_ptr<llvm::Module> module = emit_kernels(backend_, context_, 0, sources_.size());
+    backend_.optimize(*module);
+    return module;
+  }
+
+  std::unique_ptr<llvm::Module> emit_kernels(const Backend& backend, llvm::LLVMContext& context, size_t begin,
+                                             size_t end) {
+    std::unique_ptr<llvm::Module> module = backend.new_module(context);
+    for (size_t i = begin; i < end; ++i) {
       const auto& [program, kernel] = sources_[i];
       if (backend_.is_cuda()) {
-        cuda::emit_kernel(*program, *kernel, plan_.kernels[i].name, backend_, *module);
+        cuda::emit_kernel(*program, *kernel, plan_.kernels[i].name, backend, *module);
       } else {
-        cpu::emit_kernel(*program, *kernel, plan_.kernels[i].name, machine_, backend_, *module);
+        cpu::emit_kernel(*program, *kernel, plan_.kernels[i].name, machine_, backend, *module);
       }
     }
-    backend_.optimize(*module);
     return module;
   }
 

@@ -17,6 +17,8 @@ struct Options {
   std::optional<int64_t> memory_budget;  ///< Bounds plan::peak_bytes().
   /// For state that is not row-major: its axes in memory, from the outermost to the innermost.
   std::map<std::string, ir::Ints> state_layouts;
+  /// For tests: uses Winograd, chunking and recomputation wherever they are possible, whatever they cost.
+  bool forces_rewrites = false;
 };
 
 /// The arch that the options stand for on this machine. Throws UserError for an unknown one.

@@ -14,6 +14,7 @@ gradplan_library(gp_ir
   ops/dot.cpp
   ops/elementwise.cpp
   ops/indexing.cpp
+  ops/mix.cpp
   ops/movement.cpp
   ops/normalization.cpp
   ops/pooling.cpp

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "ir/indexing.h"
+#include "ir/mix.h"
 #include "ir/ops/rules.h"
 #include "ir/regions.h"
 #include "ir/special.h"
@@ -120,6 +121,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kResample,
                                               &kReshape,
                                               &kRsqrt,
+                                              &kMix,
                                               &kScan,
                                               &kScatterAdd,
                                               &kScatterMax,

@@ -18,6 +18,7 @@ gradplan_library(gp_passes
   lower/control_flow.cpp
   lower/lower.cpp
   lower/strided_convolution.cpp
+  lower/thin_products.cpp
   memory/checkpoints.cpp
   memory/chunk.cpp
   memory/chunk_plan.cpp
@@ -31,5 +32,7 @@ gradplan_library(gp_passes
   simplify/linear_rules.cpp
   simplify/prune_scans.cpp
   simplify/reassociate.cpp
-  simplify/simplify.cpp)
+  simplify/simplify.cpp
+  winograd/transforms.cpp
+  winograd/winograd.cpp)
 target_link_libraries(gp_passes PUBLIC gp_ir)

@@ -4,6 +4,7 @@
 
 #include "ir/axes.h"
 #include "ir/indexing.h"
+#include "ir/mix.h"
 #include "ir/regions.h"
 
 namespace gradplan::passes {
@@ -38,6 +39,7 @@ double operations_of(const Op& op) {
     if (op.is(*def)) return 25;
   }
   if (op.is(kDiv) || op.is(kSqrt) || op.is(kRsqrt) || op.is(kGather)) return 8;
+  if (op.is(kMix)) return 4.0 * static_cast<double>(op.attributes.ints("axes").size());
   if (op.is(kPad) || op.is(kConcat)) return static_cast<double>(op.operands.size());
   return op.def->kind == OpKind::elementwise || op.def->kind == OpKind::reduction ? 1 : 0;
 }

@@ -6,6 +6,9 @@
 /// The model of time that target-neutral choices rest on. Its unit is one flop of a large product.
 namespace gradplan::passes {
 
+/// The time of moving a byte that is in cache, against one that is not.
+constexpr double kCachedShare = 0.4;
+
 /// The vector operations that an op other than a contraction does for each element.
 double operations_of(const ir::Op& op);
 

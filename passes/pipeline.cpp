@@ -16,6 +16,7 @@
 #include "passes/memory/schedule.h"
 #include "passes/simplify/reassociate.h"
 #include "passes/simplify/simplify.h"
+#include "passes/winograd/winograd.h"
 
 namespace gradplan::passes {
 namespace {
@@ -40,6 +41,7 @@ constexpr std::array kPipeline{
     Pass{"lower", "Replace composites and strided input gradients with primitives", for_any_target<lower>},
     // The bodies of related composites, such as softmax and cross entropy, have much in common.
     Pass{"resimplify", "Simplify again", for_any_target<simplify>},
+    Pass{"winograd", "Do convolutions with fewer products, where that is faster", use_winograd},
     // No simplification after this: it would merge recomputed values again, or merge away a guard.
     Pass{"recompute-checkpoints", "Compute a checkpoint's values again for their later uses",
          for_any_target<recompute_checkpoints>},

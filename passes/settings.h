@@ -12,6 +12,7 @@ struct MemoryEffort {
   double recompute_share = 0.02;         ///< The most that other recomputation may add to the time of a step.
   int64_t min_bytes = int64_t{2} << 20;  ///< Nothing smaller is worth any time.
   bool nests_scans = false;
+  bool allows_winograd = true;  ///< Its transformed images are larger than the images.
 };
 
 struct Settings {
@@ -19,6 +20,8 @@ struct Settings {
 
   TargetTraits traits;
   MemoryEffort memory;
+  /// Applies the rewrites that cost decides wherever they are possible, so that small tests reach them.
+  bool forces_rewrites = false;
 };
 
 }  // namespace gradplan::passes

@@ -16,6 +16,8 @@ struct TargetTraits {
   double elements_per_test = 0;  ///< The work of a scatter that pays for one more tile testing a destination.
   double byte_time = 0;    ///< How many flops a large product does while one byte moves to or from memory.
   double launch_time = 0;  ///< And how many while a kernel starts and ends.
+  double cache_bytes = 0;  ///< A value up to this size is still in cache when the next kernel reads it.
+  bool gains_from_winograd = false;
 };
 
 inline constexpr TargetTraits kCpuTraits{.min_tiles = 16,
@@ -26,7 +28,9 @@ inline constexpr TargetTraits kCpuTraits{.min_tiles = 16,
                                          .contiguous_elements = 32,
                                          .elements_per_test = 8,
                                          .byte_time = 6,
-                                         .launch_time = 3e5};
+                                         .launch_time = 3e5,
+                                         .cache_bytes = 8 << 20,
+                                         .gains_from_winograd = true};
 
 inline constexpr TargetTraits kCudaTraits{.min_tiles = 64,
                                           .small_work = 1 << 13,
@@ -36,6 +40,7 @@ inline constexpr TargetTraits kCudaTraits{.min_tiles = 64,
                                           .contiguous_elements = 32,
                                           .elements_per_test = 1.0 / 64,
                                           .byte_time = 15,
-                                          .launch_time = 1.5e8};
+                                          .launch_time = 1.5e8,
+                                          .cache_bytes = 16 << 20};
 
 }  // namespace gradplan::passes

@@ -40,6 +40,15 @@ class Blocker {
       whole_.tile.push_back(axis.extent);
     }
     whole_.step = whole_.tile;
+    const std::vector<const Expr*>& operands = stage_.stores[0].value->operands;
+    const bool packs = std::ranges::any_of(operands, [&](const Expr* load) {
+      return load->guard() != nullptr || pitch_bytes(program, stage_, load) > kMaxPitchBytes;
+    });
+    for (int64_t axis = 0; !packs && axis < std::ssize(stage_.axes); ++axis) {
+      if (!stage_.axes[axis].reduced && depends_on_axis(operands[0], axis) &&
+          depends_on_axis(operands[1], axis))
+        batch_axes_.push_back(axis);
+    }
     // Cutting across a convolution's taps would copy the same part of the image once for each.
     std::erase_if(order_, [&](int64_t axis) { return is_tap(axis); });
     wanted_tiles_ =
@@ -58,8 +67,12 @@ class Blocker {
       if (!too_large && tiles(blocking) >= wanted_tiles_) return blocking;
       std::optional<Blocking> best;
       for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
-        if (stage_.axes[axis].reduced && too_large) continue;
-        std::optional<Blocking> cut = halve(blocking, axis);
+        std::optional<Blocking> cut =
+            stage_.axes[axis].reduced && too_large ? halve_step(blocking, axis) : halve(blocking, axis);
+        // A cut that leaves the footprint as it is only loses reuse.
+        if (cut && too_large && footprint(*cut) > footprint(blocking) / 10 * 9 &&
+            tiles(blocking) >= wanted_tiles_)
+          continue;
         if (cut && (!best || time(*cut) < time(*best))) best = std::move(cut);
       }
       if (!best ||
@@ -100,6 +113,14 @@ class Blocker {
     return blocking;
   }
 
+  std::optional<Blocking> halve_step(Blocking blocking, int64_t axis) const {
+    if (!ir::contains(order_, axis) || blocking.step[axis] == 1 ||
+        blocking.tile[axis] < stage_.axes[axis].extent)
+      return std::nullopt;
+    blocking.step[axis] = even_step(stage_.axes[axis].extent, ceil_div(blocking.step[axis], 2));
+    return terms(blocking.step) >= kMinSplitTerms ? std::optional(blocking) : std::nullopt;
+  }
+
   int64_t product_over(const ir::Ints& extents, const std::function<bool(int64_t)>& counts) const {
     int64_t product = 1;
     for (int64_t axis = 0; axis < std::ssize(extents); ++axis) product *= counts(axis) ? extents[axis] : 1;
@@ -126,8 +147,10 @@ class Blocker {
   }
 
   int64_t footprint(const Blocking& blocking) const {
-    return (operand_elements(blocking.step) + results(blocking.step)) *
-           byte_size(stage_.stores[0].value->dtype);
+    // A tile does the products of a batch one after another, unless it packs them all first.
+    ir::Ints at_once = blocking.step;
+    for (const int64_t axis : batch_axes_) at_once[axis] = 1;
+    return (operand_elements(at_once) + results(blocking.step)) * byte_size(stage_.stores[0].value->dtype);
   }
 
   ir::Ints counts(const ir::Ints& sizes) const {
@@ -145,13 +168,17 @@ class Blocker {
         parts > 1 ? static_cast<double>(parts) * static_cast<double>(results(whole_.tile)) : 0;
     const double loaded = static_cast<double>(element_count(counts(blocking.step))) *
                           static_cast<double>(operand_elements(blocking.step));
-    return static_cast<double>(stage_.points()) + kProductsPerMove * (loaded + kMovesPerPartial * partials);
+    const double reloaded =
+        static_cast<double>(terms(counts(blocking.step))) * static_cast<double>(results(whole_.tile));
+    return static_cast<double>(stage_.points()) +
+           kProductsPerMove * (loaded + reloaded + kMovesPerPartial * partials);
   }
 
   const Stage& stage_;
   const Machine& machine_;
   ir::Ints order_;
   ir::Ints granules_;
+  ir::Ints batch_axes_;
   Blocking whole_;
   int64_t wanted_tiles_ = 1;
 };
@@ -179,6 +206,11 @@ bool has_compact_box(const Expr* load, const ir::Ints& extents) {
     if (depends_on_axis(load, axis)) sparsity /= static_cast<double>(extents[axis]);
   }
   return sparsity <= kMaxBoxSparsity;
+}
+
+int64_t pitch_bytes(Program& program, const Stage& stage, const Expr* load) {
+  return std::abs(stride_along(program.address(load), reduction_order(program, stage).back()).value_or(0)) *
+         byte_size(load->dtype);
 }
 
 Shape box_of(const Expr* load, const ir::Ints& extents) {

@@ -24,4 +24,9 @@ Shape box_of(const Expr* load, const ir::Ints& extents);
 /// Whether the load has such a box, and no large stride or dilation leaves most of it unread.
 bool has_compact_box(const Expr* load, const ir::Ints& extents);
 
+/// How far apart an operand's elements lie from one term to the next.
+int64_t pitch_bytes(Program& program, const Stage& stage, const Expr* load);
+/// Rows that are further apart than this fall into too few cache sets, and defeat the prefetcher.
+constexpr int64_t kMaxPitchBytes = 512;
+
 }  // namespace gradplan::codegen::cpu

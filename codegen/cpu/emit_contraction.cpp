@@ -32,7 +32,10 @@ class ContractionStage {
     for (const Loop& loop : stage_loops(context.program, stage, extents, own)) {
       if (loop.reduced) terms *= loop.extent;
       if (std::ranges::find(own, loop.axis) == own.end())
-        (loop.reduced ? reduced_ : parallel_).push_back(loop);
+        (loop.reduced                                            ? reduced_
+         : depends_on_axis(store_.value->operands[1], loop.axis) ? outermost_
+                                                                 : parallel_)
+            .push_back(loop);
     }
     // The vector operand takes most of the bandwidth, so it is the one that is read in order.
     const Index address = context.program.address(store_.value->operands[1]);
@@ -42,8 +45,13 @@ class ContractionStage {
     panel_stays_in_l1_ = terms * panel_ * byte_size(dtype_) <= machine.l1_bytes * 3 / 4;
   }
 
-  /// Whichever operand's slice fits in L1 stays there while the other streams past.
   void emit() {
+    for_points(context_, outermost_, point_, [&] { emit_product(); });
+  }
+
+ private:
+  /// Whichever operand's slice fits in L1 stays there while the other streams past.
+  void emit_product() {
     if (panel_stays_in_l1_) {
       for_panels(
           [&](int64_t columns) { for_rows([&](const Rows& rows) { emit_registers(rows, columns); }); });
@@ -53,7 +61,6 @@ class ContractionStage {
     }
   }
 
- private:
   struct Rows {
     int64_t outer;
     int64_t inner;
@@ -195,6 +202,7 @@ class ContractionStage {
   int64_t width_;
   int64_t panel_;
   Point point_;
+  std::vector<Loop> outermost_;  ///< Each of their points has a vector operand of its own.
   std::vector<Loop> parallel_;
   std::vector<Loop> reduced_;
   bool panel_stays_in_l1_ = false;

@@ -10,8 +10,6 @@
 namespace gradplan::codegen::cpu {
 namespace {
 
-// Rows that are further apart than this fall into too few cache sets, and defeat the prefetcher.
-constexpr int64_t kMaxPitchBytes = 512;
 constexpr int64_t kCacheLineBytes = 64;
 // A copy pays for itself only if the tile reads it more often than this.
 constexpr int64_t kMinReuse = 2;
@@ -31,7 +29,7 @@ class Packer {
     const bool guarded = load->guard() != nullptr;
     if (guarded && has_compact_box(load, extents_)) return pack_box(load, kNone);
     const bool reused = extents_[vector_axis_] > width_ && !depends_on_axis(load, vector_axis_);
-    if (!guarded && (pitch_bytes(load) <= kMaxPitchBytes || !reused)) return load;
+    if (!guarded && (pitch_bytes(program_, stage_, load) <= kMaxPitchBytes || !reused)) return load;
     ir::Ints axes = reduction_;
     const ir::Ints rows = parallel_axes_of(load);
     axes.insert(axes.end(), rows.begin(), rows.end());
@@ -55,7 +53,7 @@ class Packer {
     const bool contiguous =
         load->guard() == nullptr && stride_along(program_.address(load), vector_axis_) == 1;
     const bool reused = rows > kMinReuse * registers.inner.count * registers.outer.count;
-    if (contiguous && (pitch_bytes(load) <= kMaxPitchBytes || !reused)) return load;
+    if (contiguous && (pitch_bytes(program_, stage_, load) <= kMaxPitchBytes || !reused)) return load;
 
     ir::Ints axes = parallel_axes_of(load);
     std::erase(axes, vector_axis_);
@@ -69,11 +67,6 @@ class Packer {
   std::optional<Stage> shared_copy;
 
  private:
-  int64_t pitch_bytes(const Expr* load) const {
-    return std::abs(stride_along(program_.address(load), reduction_.back()).value_or(0)) *
-           byte_size(load->dtype);
-  }
-
   ir::Ints parallel_axes_of(const Expr* load) const {
     const Index address = program_.address(load);
     ir::Ints axes = ir::axis_range(0, std::ssize(stage_.axes));

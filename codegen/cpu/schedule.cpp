@@ -6,6 +6,7 @@
 #include "codegen/cpu/blocking.h"
 #include "codegen/cpu/operand_packing.h"
 #include "codegen/cpu/register_tile.h"
+#include "codegen/cpu/skew_planes.h"
 #include "codegen/kernel/form_kernels.h"
 #include "codegen/kernel/loops.h"
 #include "codegen/kernel/tiling.h"
@@ -141,6 +142,7 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
   form_kernels(program, std::move(stages), kCpuTraits);
   Scheduler scheduler(program, machine);
   for (Kernel& kernel : std::exchange(program.kernels, {})) scheduler.schedule(std::move(kernel));
+  skew_planes(program);
 }
 
 }  // namespace gradplan::codegen::cpu

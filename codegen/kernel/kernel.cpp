@@ -140,7 +140,8 @@ ScratchLayout scratch_layout(const Program& program, const Kernel& kernel) {
   for (const Stage& stage : kernel.stages) {
     for (const Store& store : stage.stores) {
       const Buffer& buffer = program.buffers[store.buffer];
-      if (!buffer.is_scratch) continue;
+      if (!buffer.is_scratch || (!layout.offsets.empty() && layout.offsets.back().first == store.buffer))
+        continue;
       layout.offsets.emplace_back(store.buffer, layout.bytes);
       layout.bytes += round_up(buffer.bytes(), kScratchAlignment);
     }

@@ -26,6 +26,8 @@ void check_types(const ir::Block& block) {
   }
 }
 
+Value root_of(const Op& fused) { return ir::yielded_by(fused.regions[0])[0]; }
+
 class FunctionLowering {
  public:
   FunctionLowering(const std::vector<plan::StateSlot>& state, Program& program,
@@ -37,6 +39,7 @@ class FunctionLowering {
     for (const auto& [name, value] : function.sizes) program_.variant.sizes.push_back({name, value});
     for (const auto& op : function.body) lower(*op);
     update_in_place(program_, stages_, updates_);
+
     return std::move(stages_);
   }
 
@@ -44,7 +47,7 @@ class FunctionLowering {
   void lower(const Op& op) {
     plan::Variant& variant = program_.variant;
     if (op.is(ir::kFused)) {
-      const Value root = op.regions[0].back()->operands[0];
+      const Value root = root_of(op);
       const BufferId buffer = compute(root, add_temporary(op.result(), root.op().def->name));
       context_.buffers[op.result()] = buffer;
       if (op.result()->is_recomputed)
@@ -72,8 +75,8 @@ class FunctionLowering {
     }
   }
 
-  /// The carried values are to the body what state is to a function. Rows and stacks are copied, which fuses
-  /// away wherever a map reads or makes them.
+  /// The carried values are to the body what state is to a function. The copy into a stack fuses
+  /// away wherever a map makes it.
   void lower_loop(const Op& scan) {
     const ir::Block& body = scan.regions[0];
     const ir::Values arguments = ir::arguments_of(body);
@@ -96,20 +99,24 @@ class FunctionLowering {
 
     std::vector<Stage> outer_stages = std::exchange(stages_, {});
     for (int64_t i = carried; i < std::ssize(scan.operands); ++i) {
-      context_.buffers[body[i]->result()] = add_temporary(body[i]->result(), "row");
+      const BufferId part = context_.buffers[arguments[i]] = add_temporary(arguments[i], "row");
+      context_.rows[part] = {context_.buffers.at(scan.operands[i]),
+                             [&scan, &arguments, row, i](const Indices& at) {
+                               return place_in_whole(scan.operands[i].type(), arguments[i].type(), at, row,
+                                                     ir::operand_axis(scan, i));
+                             }};
     }
-    // Each row is fetched when it is first needed, and each result leaves as soon as it is made.
-    std::vector<bool> is_fetched(scan.operands.size());
+    // A row is copied once something needs it at a fixed address. Each result leaves as soon as it is made.
     std::vector<bool> has_left(scan.results.size());
     const auto fetch = [&](Value value) {
       const int64_t i = ir::position_of(arguments, value);
-      if (i < carried || i == std::ssize(arguments) || is_fetched[i]) return;
-      is_fetched[i] = true;
+      if (i == std::ssize(arguments) || context_.rows.erase(context_.buffers.at(value)) == 0) return;
       stages_.push_back(copy_stage(program_, context_.buffers.at(scan.operands[i]),
                                    context_.buffers.at(value), row, ir::operand_axis(scan, i)));
     };
     for (const auto& op : std::span(body).subspan(arguments.size())) {
-      ir::for_each_use(*op, fetch);
+      if (!op->is(ir::kFused) || root_of(*op).op().def->kind == ir::OpKind::contraction)
+        ir::for_each_use(*op, fetch);
       if (!op->is(ir::kYield)) lower(*op);
       for (int64_t i = carried; i < std::ssize(yielded); ++i) {
         if (has_left[i] || (&yielded[i].op() != op.get() && !op->is(ir::kYield))) continue;

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "codegen/kernel/mix.h"
 #include "ir/axes.h"
 #include "ir/indexing.h"
 #include "passes/fusion/storage.h"
@@ -101,6 +102,8 @@ class ElementBuilder {
     const Shape& shape = program_.buffers[buffer].type.shape;
     const bool safe =
         std::ranges::equal(at, shape, [](const Index& i, int64_t size) { return i.range().within(size); });
+    if (const auto row = context_.rows.find(buffer); row != context_.rows.end())
+      return program_.load(row->second.whole, row->second.place_of(at), safe ? nullptr : guard);
     return program_.load(buffer, at, safe ? nullptr : guard);
   }
 
@@ -412,6 +415,34 @@ Stage build_walk(LoweringContext& context, const Op& op, BufferId target) {
   return stage;
 }
 
+/// Each point makes a whole block of results from a block of operands.
+Stage build_mix(LoweringContext& context, const Op& op, BufferId target) {
+  Program& program = context.program;
+  const Ints& mixed = op.attributes.ints("axes");
+  Stage stage{.label = mixed.empty() ? "copy" : "mix", .origin = program.buffers[target].origin};
+  Indices at;
+  for (int64_t axis = 0; axis < op.type().rank(); ++axis)
+    at.push_back(ir::contains(mixed, axis) ? Index() : program.add_axis(stage, {op.type().shape[axis]}));
+  const auto within_block = [&](const Ints& position) {
+    for (size_t i = 0; i < mixed.size(); ++i) at[mixed[i]] = position[i];
+    return at;
+  };
+  ElementBuilder builder(context);
+  Shape shape = ir::pick(op.operands[0].shape(), mixed);
+  std::vector<const Expr*> block;
+  ir::for_each_index(shape, [&](const Ints& position) {
+    block.push_back(builder.element(op.operands[0], within_block(position), program.pool.truth(true)));
+  });
+  for (int64_t axis = std::ssize(mixed) - 1; axis >= 0; --axis)
+    mix_along(program.pool, ir::matrix_of(op), axis, shape, block);
+  ir::for_each_index(shape, [&](const Ints& position) {
+    stage.stores.push_back({target, within_block(position), block[stage.stores.size()]});
+  });
+  while (const auto split = find_split(program, stage))
+    split_axis(program, stage, split->first, split->second);
+  return stage;
+}
+
 }  // namespace
 
 BufferId add_tensor(LoweringContext& context, const Op& tensor) {
@@ -435,6 +466,7 @@ Stage build_stage(LoweringContext& context, Value value, BufferId target) {
   Program& program = context.program;
   const Op& op = value.op();
   const bool is_copy = context.buffers.contains(value);
+  if (!is_copy && op.is(ir::kMix)) return build_mix(context, op, target);
   if (!is_copy && passes::is_walk(op)) return build_walk(context, op, target);
   const bool contracts = !is_copy && op.def->kind == ir::OpKind::contraction;
   const bool reduces = !is_copy && op.def->kind == ir::OpKind::reduction &&

@@ -1,14 +1,24 @@
 #pragma once
 
+#include <map>
+
 #include "codegen/kernel/kernel.h"
 
 namespace gradplan::codegen {
+
+/// One trip's part of a buffer.
+struct Row {
+  BufferId whole = 0;
+  std::function<Indices(const Indices&)> place_of;
+};
 
 /// Where stored values are, while one function is lowered.
 struct LoweringContext {
   Program& program;
   std::vector<std::byte>& constants;
   ir::ValueMap<BufferId> buffers;
+  /// A loop's rows that have not been copied to their own buffers, and are read where they lie.
+  std::map<BufferId, Row> rows;
 };
 
 /// The buffer among the plan's constants that holds a `tensor` op's elements.

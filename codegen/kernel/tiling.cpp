@@ -32,7 +32,7 @@ void for_each_passed_store(const Kernel& kernel,
   std::set<BufferId> read_later;
   for (auto stage = kernel.stages.rbegin(); stage != kernel.stages.rend(); ++stage) {
     for (const Store& store : stage->stores) {
-      if (read_later.contains(store.buffer)) visit(*stage, store);
+      if (read_later.erase(store.buffer) > 0) visit(*stage, store);
     }
     for (const Access& access : accesses(*stage)) {
       if (!access.writes) read_later.insert(access.buffer);

@@ -14,11 +14,22 @@ bool reads_only_own_point(const Stage& stage, BufferId state) {
   if (stage.walk) return can_walk_in_place(stage, state);
   const Store& store = stage.stores[0];
   return std::ranges::all_of(accesses(stage), [&](const Access& access) {
-    return access.buffer != state || (store.combine == nullptr && *access.indices == store.indices);
+    return access.buffer != state ||
+           (stage.stores.size() == 1 && store.combine == nullptr && *access.indices == store.indices);
   });
 }
 
 }  // namespace
+
+Indices place_in_whole(const TensorType& whole, const TensorType& part, Indices at, const Index& trip,
+                       int64_t axis) {
+  if (whole.rank() != part.rank()) {
+    at.insert(at.begin(), trip);
+  } else if (whole != part) {
+    at[axis] = trip * part.shape[axis] + at[axis];
+  }
+  return at;
+}
 
 Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& trip, int64_t axis) {
   const TensorType& source = program.buffers[from].type;
@@ -29,12 +40,8 @@ Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& trip
   Stage stage{.label = "copy", .origin = program.buffers[from].origin};
   Indices in_part;
   for (const int64_t size : shape) in_part.push_back(program.add_axis(stage, {size}));
-  Indices in_whole = in_part;
-  if (source.rank() != target.rank()) {
-    in_whole.insert(in_whole.begin(), trip);
-  } else if (source != target) {
-    in_whole[axis] = trip * shape[axis] + in_part[axis];
-  }
+  const Indices in_whole =
+      place_in_whole(fetches ? source : target, fetches ? target : source, in_part, trip, axis);
   stage.stores.push_back(
       {to, fetches ? in_part : in_whole, program.load(from, fetches ? in_whole : in_part)});
   return stage;
@@ -66,7 +73,7 @@ void update_in_place(Program& program, std::vector<Stage>& stages, const std::ve
         !graph.reaches_any(writer, readers[update.state])) {
       in_place[update.next] = update.state;
       program.buffers[update.state].is_read_updated = !readers[update.next].empty();
-      stages[writer].stores[0].buffer = update.state;
+      for (Store& store : stages[writer].stores) store.buffer = update.state;
     } else {
       stages.push_back(copy_stage(program, update.next, update.state));
       const int64_t copier = graph.add_node();

@@ -16,6 +16,10 @@ struct Update {
 /// it. Before this, no stage writes the state, and each update has one writer, which is in no loop.
 void update_in_place(Program& program, std::vector<Stage>& stages, const std::vector<Update>& updates);
 
+/// Where the element `at` of a row or a chunk lies in the whole.
+Indices place_in_whole(const TensorType& whole, const TensorType& part, Indices at, const Index& trip,
+                       int64_t axis);
+
 /// A stage that copies a whole buffer. If one of the two is larger, it copies that one's row or chunk for
 /// `trip`, along `axis`.
 Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& trip = {}, int64_t axis = 0);

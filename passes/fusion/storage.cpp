@@ -4,6 +4,7 @@
 
 #include "ir/axes.h"
 #include "ir/indexing.h"
+#include "ir/mix.h"
 #include "ir/regions.h"
 #include "passes/cost.h"
 
@@ -123,7 +124,7 @@ class StorageChooser {
     const Uses& uses = uses_[value];
     if (op.is(kInput) || op.is(kRead) || uses.needs_memory || op.def->kind == OpKind::contraction)
       return true;
-    if (op.is(kTensor) || is_walk(op)) return true;
+    if (op.is(kTensor) || op.is(kMix) || is_walk(op)) return true;
     if (uses.feeds_contraction) return !is_view(op);
     if (op.def->kind == OpKind::reduction && reduction_terms(op) > kMaxUnrolledTerms) return true;
     if (op.def->kind == OpKind::source || operations_of(op) == 0) return false;

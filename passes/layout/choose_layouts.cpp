@@ -3,7 +3,7 @@
 #include <ranges>
 
 #include "ir/axes.h"
-#include "ir/ops.h"
+#include "ir/mix.h"
 #include "ir/regions.h"
 
 namespace gradplan::passes {
@@ -76,6 +76,9 @@ void choose_layouts(Function& function) {
   };
   for (const Op* op : ops) {
     for (const Value image : images_of(*op)) wish(image, kChannels);
+    if (!op->is(kMix)) continue;
+    if (op->type().rank() > 0) innermost.emplace(op->result(), op->type().rank() - 1);
+    if (!op->attributes.ints("axes").empty()) wish(op->operands[0], op->type().rank() - 1);
   }
   std::vector<Link> links;
   collect_links(function.body, links);
@@ -83,7 +86,8 @@ void choose_layouts(Function& function) {
     if (innermost.contains(link.from)) wish(link.to, link.axes[innermost[link.from]]);
   }
   for (const Link& link : std::views::reverse(links)) {
-    if (innermost.contains(link.to)) wish(link.from, position_of(link.axes, innermost[link.to]));
+    if (innermost.contains(link.to) && !link.to.is(kMix))
+      wish(link.from, position_of(link.axes, innermost[link.to]));
   }
 
   for (const Op* op : ops) {

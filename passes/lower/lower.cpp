@@ -5,6 +5,7 @@
 #include "ir/rewriter.h"
 #include "passes/lower/control_flow.h"
 #include "passes/lower/strided_convolution.h"
+#include "passes/lower/thin_products.h"
 
 namespace gradplan::passes {
 
@@ -18,6 +19,7 @@ void lower(Function& function) {
     if (op.def->body) return op.def->body(op, op.operands);
     if (op.is(kCond)) return flatten_cond(builder, op);
     if (is_loop(op)) return hoist_checks(builder, op);
+    if (const Value sums = op.is(kDot) ? as_elementwise(op) : Value()) return Values{sums};
     if (op.is(kConvInputGrad)) {
       if (const Value dense = remove_stride(op)) return Values{dense};
     }

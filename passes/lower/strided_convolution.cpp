@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ir/ops.h"
+#include "ir/axes.h"
+#include "ir/mix.h"
 
 namespace gradplan::passes {
 namespace {
@@ -67,8 +68,7 @@ int64_t count_phases(const Op& op) {
 }
 
 /// The gradient at the input positions phase, phase + stride, ... of one spatial axis.
-Value phase_of(const Op& op, size_t spatial, int64_t phase, const Shape& shape) {
-  const Value weight = op.operands[1];
+Value phase_of(const Op& op, Value weight, size_t spatial, int64_t phase, const Shape& shape) {
   const int64_t axis = 2 + static_cast<int64_t>(spatial);
   ConvGeometry geometry = conv_geometry(op);
   const int64_t stride = geometry.stride[spatial];
@@ -84,6 +84,17 @@ Value phase_of(const Op& op, size_t spatial, int64_t phase, const Shape& shape) 
     return conv_input_grad(op.operands[0], taps, geometry, shape);
   }
   return constant(weight.builder(), {weight.dtype(), shape}, 0.0);
+}
+
+/// Every phase picks its taps from the weight, and wants whole vectors of input channels.
+Value with_channels_innermost(Value weight) {
+  constexpr int64_t kMinChannels = 8;
+  if (is_view_of_copy(weight) || weight.shape()[1] < kMinChannels ||
+      weight.type().elements() == weight.shape()[0] * weight.shape()[1])
+    return weight;
+  Ints order = other_axes(weight.rank(), {1});
+  order.push_back(1);
+  return transpose(mix(transpose(weight, order)), inverse_permutation(order));
 }
 
 }  // namespace
@@ -102,9 +113,10 @@ Value remove_stride(const Op& input_grad) {
   shape[axis] = ceil_div(size, *strided);
   Shape with_phase = shape;
   with_phase.insert(with_phase.begin() + axis + 1, 1);
+  const Value weight = with_channels_innermost(input_grad.operands[1]);
   Values parts;
   for (int64_t phase = 0; phase < phases; ++phase) {
-    parts.push_back(reshape(phase_of(input_grad, spatial, phase, shape), with_phase));
+    parts.push_back(reshape(phase_of(input_grad, weight, spatial, phase, shape), with_phase));
   }
   shape[axis] *= phases;
   return slice_axis(reshape(concat(parts, axis + 1), shape), axis, 0, size);

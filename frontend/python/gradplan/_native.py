@@ -26,7 +26,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "operators": [],
     "resolve_arch": [c_bool, c_char_p],
     "parse_bytes": [c_char_p, POINTER(c_int64)],
-    "compile": [c_char_p, c_bool, c_char_p, c_int64, c_int64, c_void_p, _OUT, POINTER(c_int64)],
+    "compile": [c_char_p, c_bool, c_char_p, c_int64, c_int64, c_bool, c_void_p, _OUT, POINTER(c_int64)],
     "plan_load": [c_char_p, _OUT],
     "plan_save": [c_void_p, c_char_p, c_void_p],
     "plan_report": [c_void_p],
@@ -129,6 +129,7 @@ class Settings(NamedTuple):
     max_threads: int
     memory_budget: int | None
     layouts: tuple[int, ...] = ()  # each state slot's axes from the outermost in; none if all are row-major
+    forces_rewrites: bool = False
 
 
 class Plan(_Owner):
@@ -137,7 +138,7 @@ class Plan(_Owner):
 
     @staticmethod
     def compile(trace: bytes, settings: Settings) -> "Plan":
-        target, arch, max_threads, budget, layouts = settings
+        target, arch, max_threads, budget, layouts, forces_rewrites = settings
         handle, minimum = c_void_p(), c_int64()
         outcome = _library().gradplan_compile(
             trace,
@@ -145,6 +146,7 @@ class Plan(_Owner):
             _c_string(arch),
             max_threads,
             -1 if budget is None else budget,
+            forces_rewrites,
             (c_int64 * len(layouts))(*layouts) if layouts else None,
             byref(handle),
             byref(minimum),

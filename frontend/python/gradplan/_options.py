@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -68,7 +69,9 @@ def _settings(keywords: Keywords, lives_on_cuda: bool) -> _native.Settings:
     budget = _budget(keywords.get("memory_budget"))
     match str(target).partition(":")[0]:
         case "cpu":
-            return _native.Settings("cpu", _native.resolve_arch("cpu", arch), max_threads, budget)
+            forces = bool(os.environ.get("GRADPLAN_FORCE_REWRITES"))
+            arch = _native.resolve_arch("cpu", arch)
+            return _native.Settings("cpu", arch, max_threads, budget, forces_rewrites=forces)
         case "cuda":
             return _native.Settings("cuda", _native.resolve_arch("cuda", arch), 1, budget)
     raise ValueError(f"target must be 'cpu' or 'cuda', not {target!r}")

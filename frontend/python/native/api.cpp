@@ -114,10 +114,11 @@ Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes) {
 }
 
 Outcome gradplan_compile(const char* trace, bool for_cuda, const char* arch, int64_t max_threads,
-                         int64_t memory_budget, const int64_t* layouts, SharedPlan** out_plan,
-                         int64_t* out_minimum_bytes) {
+                         int64_t memory_budget, bool forces_rewrites, const int64_t* layouts,
+                         SharedPlan** out_plan, int64_t* out_minimum_bytes) {
   return guarded([&] {
     codegen::Options options{target_for(for_cuda), arch, max_threads};
+    options.forces_rewrites = forces_rewrites;
     if (memory_budget >= 0) options.memory_budget = memory_budget;
     try {
       *out_plan = share(compile_trace(trace, options, layouts));

@@ -28,8 +28,8 @@ Outcome gradplan_parse_bytes(const char* text, int64_t* out_bytes);
 /// A negative budget is none. `layouts` is null, or lists each state slot's axes in memory from the outermost
 /// to the innermost, one slot after another. Outcome::budget_error sets `out_minimum_bytes`.
 Outcome gradplan_compile(const char* trace, bool for_cuda, const char* arch, int64_t max_threads,
-                         int64_t memory_budget, const int64_t* layouts, SharedPlan** out_plan,
-                         int64_t* out_minimum_bytes);
+                         int64_t memory_budget, bool forces_rewrites, const int64_t* layouts,
+                         SharedPlan** out_plan, int64_t* out_minimum_bytes);
 Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan);
 /// `values` is null, or has a pointer for each state slot: to its row-major first value, or null.
 Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values);

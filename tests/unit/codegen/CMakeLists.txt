@@ -21,4 +21,4 @@ gradplan_unit_test(schedule_test SOURCES schedule_test.cpp LIBRARIES gp_differen
 gradplan_unit_test(index_test SOURCES index_test.cpp LIBRARIES gp_kernel)
 gradplan_unit_test(extremes_test SOURCES extremes_test.cpp LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(verifier_test SOURCES verifier_test.cpp LIBRARIES gp_differential GTest::gmock)
-gradplan_unit_test(budget_test SOURCES budget_test.cpp LIBRARIES gp_differential)
+gradplan_unit_test(rewrites_test SOURCES budget_test.cpp winograd_test.cpp LIBRARIES gp_differential)

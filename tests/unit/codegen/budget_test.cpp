@@ -45,9 +45,9 @@ const std::vector<Case> kNetworks{
     {"batch_norm_and_dropout",
      [](Program& p) {
        Values weights;
-       Value h = p.in({4, 2, 12, 12});
+       Value h = p.in({4, 2, 8, 8});
        const Value seed = p.in({}, DType::i64);
-       for (int64_t depth = 0; depth < 5; ++depth) {
+       for (int64_t depth = 0; depth < 8; ++depth) {
          h = softplus(normalize(convolution(p, h, weights, 4, depth % 2 == 0 ? 1 : 3), {0, 2, 3}, 1e-5));
          if (depth == 2) h = select(lt(random(seed, seed, 0, h.shape()), 0.5), h, 0.0);
        }

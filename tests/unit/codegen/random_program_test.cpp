@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "ir/axes.h"
+#include "ir/mix.h"
 #include "ir/regions.h"
 #include "ir/text/text.h"
 #include "tests/unit/codegen/differential.h"
@@ -216,7 +217,7 @@ TEST(RandomPrograms, CompileOrAreRefusedWhenHuge) {
 
 TEST(RandomPrograms, CanUseEveryOp) {
   // Only passes make these.
-  std::set<const OpDef*> used{&kFused, &kChunked, &kForget, &kReport, &kWindowSum};
+  std::set<const OpDef*> used{&kFused, &kChunked, &kForget, &kMix, &kReport, &kWindowSum};
   for (uint64_t seed = 0; seed < 5 * kDefaultPrograms; ++seed) {
     const Module module = parse(random_program(seed, kOrdinary), "test.gpir");
     for (const Op* op : all_ops(module.functions.front()->body)) used.insert(op->def);

@@ -101,6 +101,7 @@ inline std::vector<DerivativeCase> derivative_cases() {
       {"%a: f64[2,7]", "%r, %tap = max_pool %a {size = [2], stride = [3], dilation = [1]}"},
 
       {matrix, "%r = variable %a"},
+      {"%a: f64[3,2,3]", "%r = mix %a {axes = [0,2], rows = 2, matrix = [1.0,0.0,-2.0,0.5,0.5,1.0]}"},
       {matrix, "%r = with_gradient_of %a, %a"},
       {pair, "%r = checkpoint {\n %s = sin %a\n %t = mul %s, %b\n %u = tanh %t\n yield %u\n}"},
       {pair + ", %c: bool[]", "%r = cond %c {\n %t = mul %a, %b\n yield %t\n} {\n %u = div %b, %a\n yield %u\n}", 0.5, 2},
