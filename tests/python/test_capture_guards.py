@@ -144,6 +144,25 @@ def test_globals_closures_and_class_attributes(monkeypatch):
     assert_close(step(x), function(x))
 
 
+def test_settings_that_classes_hold():
+    class Settings:
+        shift = 0.0
+
+    class Layer(nn.Module):
+        gain = 1.0
+
+        def forward(self, x):
+            return x * type(self).gain + self.settings.shift
+
+    layer, (x,) = Layer(), batch()
+    layer.settings = Settings
+    step = gradplan.compile_function(layer, (x,))
+    Layer.gain = 2.0
+    assert_close(step(x), 2 * x)
+    Settings.shift = 1.0
+    assert_close(step(x), 2 * x + 1)
+
+
 def test_a_float_argument_selects_a_plan_only_where_python_needs_it():
     def function(x, blend):
         return x * math.cos(blend) if blend > 0.5 else x.lerp(x.sin(), 1 - blend)

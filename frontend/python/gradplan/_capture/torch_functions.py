@@ -241,8 +241,9 @@ def _set_data(recorder: "Recorder", tensor: Tensor, data: Tensor) -> None:
 @_handles(Tensor.detach_, torch.detach_)
 def _detach_(recorder: "Recorder", tensor: Tensor) -> Tensor:
     if _is_leaf(recorder, tensor):
-        return _requires_grad_(recorder, tensor, False)
-    recorder.rebind(tensor, recorder.detach(tensor).record)
+        recorder.gradients.set_requires_grad(tensor, False)
+    else:
+        recorder.rebind(tensor, recorder.detach(tensor).record)
     return tensor
 
 

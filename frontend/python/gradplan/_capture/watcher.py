@@ -187,6 +187,10 @@ class Watcher:
                     partial(put_attribute, base, key),
                 )
                 self._add_place(base, key, place)
+                if isinstance(place.before, FunctionType):
+                    mentioned = _names_in(place.before.__code__)[1]
+                    if not mentioned.isdisjoint(("type", "__class__")):  # as in type(self).count
+                        self._watch_namespace(cls, cls.__name__, mentioned)
 
     # Of an object it follows only the attributes that are read, as they are read.
 
@@ -264,6 +268,9 @@ class Watcher:
             self.watch(place.before, name)  # Every call pays for each guard.
         elif not (is_assigned and items_of(StandIn, place.before)):
             self._add_place(instance, key, place)
+        if isinstance(place.before, (type, ModuleType)):  # as a configuration, whose reads cannot be seen
+            settings = [each for each, value in vars(place.before).items() if not callable(value)]
+            self.watch(place.before, name, [each for each in settings if not each.startswith("__")])
         if place.before is MISSING:
             self._watch_class_attribute(type(instance), key)
 
