@@ -430,18 +430,6 @@ def per_sample_gradients_of_a_convolution(net, x):
     return slopes.square().sum()
 
 
-with warnings.catch_warnings(action="ignore"):
-
-    @torch.jit.script
-    def scripted(x, bias):
-        return torch.tanh(x + bias) * bias
-
-
-@case
-def torchscript_function(net, x):
-    return scripted(net.a(x), net.b.bias).sum() + scripted(net.b.weight, net.b.bias).sum()
-
-
 @case
 def libraries_skip_their_checks_while_compiling(net, x):
     if not torch.compiler.is_compiling():
@@ -478,6 +466,19 @@ def decomposition_keeps_the_derivative_at_a_kink(net, x):
 @pytest.mark.parametrize("name", LOSSES)
 def test_loss(name):
     assert_follows_eager(lambda: training(Net(), LOSSES[name]), batch)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no torch.jit.script")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_function():
+    @torch.jit.script
+    def scripted(x, bias):
+        return torch.tanh(x + bias) * bias
+
+    def loss(net, x):
+        return scripted(net.a(x), net.b.bias).sum() + scripted(net.b.weight, net.b.bias).sum()
+
+    assert_follows_eager(lambda: training(Net(), loss), batch)
 
 
 def normalized(normalize):

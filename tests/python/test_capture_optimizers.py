@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
-from torch.optim import lr_scheduler
+from torch.optim import lr_scheduler, swa_utils
 
 from following import Program, assert_close, assert_follows_eager, seeded
 from following import in_float64 as in_float64
@@ -167,6 +167,22 @@ def test_clipping_micro_batches_and_an_average_of_the_weights():
         return Program(function, nn.ModuleList([module, average]), [optimizer])
 
     assert_follows_eager(build, lambda: (*batch(), torch.rand(()).item()), steps=3)
+
+
+@pytest.mark.parametrize("average", [None, swa_utils.get_ema_multi_avg_fn(0.9)], ids=["mean", "exponential"])
+def test_averaged_model(average):
+    def build():
+        module = network()
+        averaged = swa_utils.AveragedModel(module, multi_avg_fn=average)
+        descend = descent(module, optim.SGD(module.parameters(), lr=0.5))
+
+        def function(x):
+            descend.function(x)
+            averaged.update_parameters(module)
+
+        return Program(function, nn.ModuleList([module, averaged]), descend.optimizers)
+
+    assert_follows_eager(build, batch, steps=3)
 
 
 def test_gradients_accumulate_across_calls():

@@ -436,6 +436,7 @@ def test_replace_names_an_equivalent_for_an_extension():
     assert module.own is module.kernel is doubling_extension
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no torch.jit.script")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_whose_python_is_gone():
     net, x = nn.Linear(4, 4), torch.randn(3, 4)

@@ -1,7 +1,8 @@
 """Records code along every way through its branches on data, and joins the outcomes with selects."""
 
+import itertools
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +17,7 @@ Outcome = dict[Hashable, Value]
 """The values that some code left in the places that it changed."""
 
 _MOST_BRANCHES = 4
+_MOST_QUESTIONS = 100_000
 
 
 def run_along(
@@ -23,12 +25,16 @@ def run_along(
 ) -> tuple[Outcome, list[Value]]:
     """Takes these ways at the first branches and the true way after them. Also returns the conditions."""
     conditions: list[Value] = []
+    questions = itertools.count()
+    positions: dict[int, int] = {}
 
     def choose(condition: Value) -> bool:
-        conditions.append(condition)
-        if len(conditions) > 100_000:
+        position = positions.setdefault(recorder.fingerprints[condition], len(positions))
+        if position == len(conditions):
+            conditions.append(condition)
+        if next(questions) > _MOST_QUESTIONS:
             refuse("this loop ends on a condition on data", "Loop a fixed number of times")
-        return len(conditions) > len(ways) or ways[len(conditions) - 1]
+        return position >= len(ways) or ways[position]
 
     outer, recorder.assumptions.choose = recorder.assumptions.choose, choose
     try:
@@ -75,3 +81,17 @@ def explore(
             recorder, conditions[depth], outcome, explore(recorder, run, unchanged, other_way), unchanged
         )
     return outcome
+
+
+def call_both_ways(recorder: "Recorder", function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """For a function whose only effects are untracked writes to tensors."""
+    memory: Any = recorder.memory
+
+    def run() -> Outcome:
+        with memory.trial() as written, recorder.interception.resume():
+            function(*args, **kwargs)
+        return dict(written)
+
+    with recorder.suspended():
+        for record, value in explore(recorder, run, memory.read).items():
+            memory.write(record, value, tracked=False)

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel
 
-from . import custom_functions, host_random, internals
+from . import branches, custom_functions, host_random, internals
 from .internals import aten
 from .locations import here, is_model_code, refuse
 from .patching import Patches
@@ -208,6 +209,7 @@ def _patch_training_loop(patches: Patches, recorder: Recorder) -> None:
 
     patches.function(nn.Module, "zero_grad", zero_grad)
     patches.function(Optimizer, "zero_grad", zero_grad)
+    patches.function(AveragedModel, "update_parameters", partial(branches.call_both_ways, recorder))
     for scheduler in _subclasses(LRScheduler):
         if "step" in vars(scheduler):
             patches.function(scheduler, "step", _refuse_scheduler)

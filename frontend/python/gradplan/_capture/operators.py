@@ -12,8 +12,6 @@ from .internals import Overload
 Arguments = dict[str, Any]
 """Every argument of an operator, under its name in the schema."""
 
-# PyTorch differentiates the samplers only once, and the products in a loop over their elements.
-_AWKWARD_DERIVATIVES = ("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", "cumprod", "prod")
 _PLACEMENT_TYPES = ("Device", "Layout", "MemoryFormat", "Generator")
 _FUNCTIONAL_NAMES = {"normal_": "normal_functional"}
 
@@ -59,16 +57,7 @@ class Operator:
             places = {"device": torch.device(device), "pin_memory": None}
             arguments = arguments | {name: places[name] for name in self.placement & places.keys()}
         args, kwargs = self.unbind(arguments)
-        if device == "meta" and self.namespace == "aten" and self.family in _AWKWARD_DERIVATIVES:
-            return self._run_with_any_derivative(args, kwargs)
         return self.overload(*args, **kwargs)
-
-    def _run_with_any_derivative(self, args: Any, kwargs: Any) -> Any:
-        """A shadow's derivatives only have to depend on what the true ones do."""
-        with torch.no_grad():
-            result = self.overload(*args, **kwargs)
-        varied = [each.sum() for each in args if isinstance(each, torch.Tensor) and each.requires_grad]
-        return result + torch.stack(varied).sum().exp().to(result.dtype) if varied else result
 
     @cached_property
     def functional(self) -> "Operator | None":

@@ -1,6 +1,6 @@
 """Records the operators that reach the dispatcher."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,30 +12,18 @@ from .assumptions import Assumptions
 from .custom_functions import Application
 from .evaluating import Fingerprints
 from .gradients import Gradients
-from .graph import Graph, Value, frozen, type_of
+from .graph import Graph, Value, type_of
 from .internals import Overload, aten
 from .locations import refuse
 from .memory import Memory, Record, View
 from .operators import Arguments, Operator, operator_for
 from .scalars import Scalars
-from .shadows import SHADOWS
+from .shadows import Layout, Shadows
 from .sources import INPUT, Held, Outside, Source, Sources
 from .tensors import Number, StandIn, Traced, refuse_escaped
 from .trees import items_of, map_items
 
 _MAY_COPY = ("reshape", "reshape_as", "flatten", "contiguous")  # whether they do depends on the strides
-
-
-class _Layout:
-    """Enough of a shadow to make another."""
-
-    __slots__ = ("dtype", "shape", "strides")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.shape, self.strides, self.dtype = tensor.shape, tensor.stride(), tensor.dtype
-
-    def make(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
 
 def require_ordinary(tensor: Tensor, name: str) -> None:
@@ -78,7 +66,7 @@ class Recorder:
         self._native_operators = native_operators
         self._identify = identify
         self._records: dict[int, tuple[Tensor, Record]] = {}  # of the user's own tensors
-        self._layouts: dict[Hashable, Any] = {}
+        self._shadows = Shadows()
         self._is_open = True
 
     def suspended(self) -> AbstractContextManager[None]:
@@ -118,7 +106,7 @@ class Recorder:
 
     def admit(self, example: Tensor, source: Source) -> Outside:
         """Each argument gets a stand-in of its own, since the next call's may be different tensors."""
-        shadow = _Layout(example).make().requires_grad_(example.requires_grad)
+        shadow = Layout(example).make().requires_grad_(example.requires_grad)
         record = self.memory.new_outside(shadow, source.value)
         tensor = self.wrap(record) if source.role == INPUT else example
         outside = self.outside[id(tensor)] = Outside(source, example, tensor, record)
@@ -264,29 +252,6 @@ class Recorder:
                 raise RuntimeError(f"output with shape {target.shape} doesn't match the shape {result.shape}")
         return targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _run_shadow(
-        self, operator: Operator, arguments: Arguments, operands: list[Tensor]
-    ) -> tuple[Any, bool]:
-        """Also tells whether the results are surely new tensors. Meta kernels are slow, so it remembers."""
-        key = None
-        if not any(each.requires_grad for each in operands):
-            layouts = map_items(Tensor, lambda each: (each.dtype, each.shape, each.stride()), arguments)
-            key = (operator, frozen(layouts), torch.get_default_dtype())
-            if key in self._layouts:
-                return map_items(_Layout, _Layout.make, self._layouts[key]), True
-        try:
-            stand_in = SHADOWS.get(operator.name)
-            results = stand_in(arguments) if stand_in else operator.run_on("meta", arguments)
-        except (RuntimeError, ValueError):
-            if operator.overload is not aten.view.default:
-                raise
-            # Meta kernels do not always give the strides that eager's do.
-            return operands[0].reshape(arguments["size"]), False
-        is_new = not any(internals.is_alias(a, b) for a in items_of(Tensor, results) for b in operands)
-        if is_new and key is not None:
-            self._layouts[key] = map_items(Tensor, _Layout, results)
-        return results, is_new
-
     def record(self, operator: Operator, arguments: Arguments, extra: tuple[Tensor | None, ...] = ()) -> Any:
         """Adds the operator's node. It gets further results that are written to the tensors of `extra`."""
         grad_enabled = torch.is_grad_enabled()
@@ -306,7 +271,7 @@ class Recorder:
             return operands[id(tensor)][2]
 
         shadows = map_items(Tensor, shadow_of, arguments)
-        results, is_new = self._run_shadow(operator, shadows, [each[2] for each in operands.values()])
+        results, is_new = self._shadows.run(operator, shadows, [each[2] for each in operands.values()])
         flat = list(results) if isinstance(results, (list, tuple)) else [results]
         unchanged = {id(shadow): tensor for tensor, _, shadow in operands.values()}
         if operator.family in _MAY_COPY:
