@@ -21,9 +21,14 @@ Value arange(const Call& call) {
   return ops::arange(call.builder(), call.result, start, operand_or(call, "step", 1));
 }
 
+/// For a result of integers, the bounds are truncated first.
 Value linspace(const Call& call, DType dtype) {
-  const ops::Argument start = call.operand("start");
-  return ops::linspace(call.builder(), {dtype, call.result.shape}, start, call.operand("end"));
+  const auto bound = [&](const char* name) {
+    return ops::materialize(call.builder(), call.operand(name),
+                            {is_float(call.result.dtype) ? dtype : DType::i64, {}});
+  };
+  const Value start = bound("start");
+  return ops::linspace(call.builder(), {dtype, call.result.shape}, start, bound("end"));
 }
 
 Value normal(const Call& call) {

@@ -48,6 +48,20 @@ Value power_by_squaring(Value x, int64_t exponent) {
   return exponent % 2 == 0 ? even : even * x;
 }
 
+/// Takes the bits of each exponent in turn. A negative power is a fraction, and so zero, unless `x` is 1 or
+/// -1.
+Value integer_power(Value x, Value exponent) {
+  const Value negative = ir::lt(exponent, 0.0);
+  const Value vanishes = negative & ir::ne(ir::abs(x), 1.0);
+  Value result = ir::full_like(x, 1);
+  for (int64_t bit = 0; bit < 8 * byte_size(x.dtype()); ++bit) {
+    const Value is_set = ir::ne(ir::binary(ir::kShiftRight, exponent, static_cast<double>(bit)) & 1.0, 0.0);
+    result = ir::select(is_set, result * x, result);
+    x = x * x;
+  }
+  return ir::select(vanishes, 0.0, result);
+}
+
 Value constant_power(Value x, double exponent) {
   if (exponent == 0.5) return ir::sqrt(x);
   if (exponent == -0.5) return ir::rsqrt(x);
@@ -97,8 +111,13 @@ Value pow(const Argument& x, const Argument& exponent) {
     if (exponent.tensor) return combine("pow", ir::kPow, {x, exponent}, dtype);
     return constant_power(ir::convert(x.tensor, dtype), exponent.real);
   }
-  check(!exponent.tensor && exponent.integer >= 0 && dtype != DType::boolean,
-        "a power of integers needs a constant exponent that is not negative; convert them with 'to'");
+  check(dtype != DType::boolean, "does not take bool; convert it with 'to'");
+  if (exponent.tensor) {
+    const Values in = unify(check, {x, exponent}, dtype);
+    return integer_power(in[0], in[1]);
+  }
+  check(exponent.integer >= 0,
+        "a power of integers cannot have a negative number as its exponent; convert them with 'to'");
   return power_by_squaring(ir::convert(x.tensor, dtype), exponent.integer);
 }
 

@@ -68,7 +68,7 @@ PatchOptions per_axis(const Checker& check, const PatchOptions& options) {
 // A table's transpose is another table, where a gather's would be a scatter.
 Value take_positions(Value x, int64_t axis, const Ints& positions) {
   const int64_t count = std::ssize(positions);
-  if (positions == ir::axis_range(0, x.shape()[axis])) return x;
+  if (count == x.shape()[axis] && positions == ir::axis_range(0, count)) return x;
   if (is_float(x.dtype()))
     return ir::resample(x, axis, {ir::axis_range(0, count + 1), positions, Reals(count, 1)});
   const Value index = ops::tensor(x.builder(), {DType::i64, {count}}, {positions.begin(), positions.end()});

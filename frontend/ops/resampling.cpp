@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 
+#include "frontend/ops/rearranging.h"
 #include "ir/indexing.h"
 
 namespace gradplan::ops {
@@ -114,17 +115,19 @@ Ints scaled_sizes(const Checker& check, Value x, const Reals& factors) {
 Value pad_from_input(const Checker& check, Value x, int64_t axis, int64_t before, int64_t after,
                      PadMode mode) {
   if (before == 0 && after == 0) return x;
-  check.floating(x);
   const int64_t size = x.shape()[axis];
   const int64_t most = mode == PadMode::reflect ? size - 1 : mode == PadMode::circular ? size : kMaxElements;
   check(std::max(before, after) <= most, "this mode can pad an axis of size {} by at most {}, not {}", size,
         most, std::max(before, after));
-  return resample(check, x, axis, before + size + after, [&](int64_t position) {
-    const int64_t source = position - before;
-    if (mode == PadMode::reflect) return Row{{size - 1 - std::abs(size - 1 - std::abs(source)), 1}};
-    if (mode == PadMode::circular) return Row{{(source + size) % size, 1}};
-    return Row{{std::clamp<int64_t>(source, 0, size - 1), 1}};
-  });
+  check(before + size + after <= kMaxTableSize, "an axis of size {} is too long: the limit is {}",
+        before + size + after, kMaxTableSize);
+  Ints positions;
+  for (int64_t source = -before; source < size + after; ++source) {
+    positions.push_back(mode == PadMode::reflect    ? size - 1 - std::abs(size - 1 - std::abs(source))
+                        : mode == PadMode::circular ? (source + size) % size
+                                                    : std::clamp<int64_t>(source, 0, size - 1));
+  }
+  return take_positions(x, axis, positions);
 }
 
 }  // namespace

@@ -132,6 +132,14 @@ def test_integers_follow_pytorch():
     )
 
 
+def test_integer_powers_padding_and_spacing():
+    def function(x, n):
+        padded = [F.pad(x[None], (2, 1), mode) for mode in ("reflect", "replicate", "circular")]
+        return x**n, 2**n, x.int() ** n.int(), padded, torch.logspace(4.3, 2, 3, dtype=torch.int64)
+
+    assert_like_eager(function, torch.tensor([-3, -1, 0, 1, 2]), torch.tensor([[0], [5], [70], [-1], [-2]]))
+
+
 def test_integers_become_the_default_float_type_before_they_lose_digits():
     torch.set_default_dtype(torch.float64)
     try:
