@@ -85,6 +85,13 @@ def test_save_says_that_a_scheduler_stays_behind(tmp_path):
     assert inspected(tmp_path / "a.gplan")["hyperparameters"]["lr"] == 0.05
 
 
+def test_save_finds_a_scheduler_that_has_done_nothing_yet(tmp_path):
+    module = Classifier()
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD(module.parameters(), 0.1))
+    with pytest.warns(UserWarning, match="schedulers are not saved"):
+        gradplan.compile(module, batch(), optimizer=scheduler.optimizer).save(tmp_path / "a.gplan")
+
+
 def adversaries(g, d, make_step):
     """The two steps of a GAN. `make_step` gets a function and its optimizer."""
     g_optimizer, d_optimizer = torch.optim.Adam(g.parameters(), 0.01), torch.optim.Adam(d.parameters(), 0.03)

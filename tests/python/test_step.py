@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import threading
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -95,6 +96,12 @@ def test_loss_takes_the_outputs_and_the_last_inputs(loss):
     assert_close(step(x, label), loss(module(x), label))
     assert [slot["name"] for slot in step.report["entries"]["train"]["inputs"]] == ["input", "target"]
     assert {"weight", "bias"} <= {slot["name"] for slot in step.report["state"]}
+
+
+def test_a_named_tuple_is_one_argument_unless_it_fits_the_signature():
+    pair = namedtuple("Pair", "a b")(torch.ones(2), torch.arange(2.0))
+    assert_close(gradplan.compile_function(lambda a, b: a - b, pair)(*pair), pair.a - pair.b)
+    assert_close(gradplan.compile_function(lambda both: both.a - both.b, pair)(pair), pair.a - pair.b)
 
 
 def test_loss_takes_its_own_keywords():
@@ -307,6 +314,7 @@ def test_budget_error_gives_the_smallest_budget():
         ({"streams": 1.5}, TypeError, "whole number"),
         ({"precision": "bf16"}, gradplan.Error, "only precision is 'f32'"),
         ({"replicas": 2}, gradplan.Error, "one device"),
+        ({"replace": [abs]}, TypeError, "must be a dict"),
         ({"optimizer": torch.optim.SGD}, TypeError, "Optimizer objects"),
         ({"loss": nn.MSELoss}, TypeError, r"nn.MSELoss\(\)"),
     ],

@@ -1,7 +1,7 @@
 """The two ways to make a step."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from torch import Tensor, nn
@@ -12,23 +12,30 @@ from ._step import Step
 from ._training import training_program
 
 
-def _are_keywords(example: Mapping[Any, Any], signature: inspect.Signature | None) -> bool:
+def _fit(signature: inspect.Signature | None, args: Sequence[Any], kwargs: Mapping[Any, Any]) -> bool:
     try:
-        return signature is not None and signature.bind(**example) is not None
+        return signature is not None and signature.bind(*args, **kwargs) is not None
     except TypeError:
         return False
+
+
+def _arguments(
+    program: Program, example: Any, kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A dict or a named tuple is one argument, unless its items fit the signature."""
+    if isinstance(example, list) or type(example) is tuple:
+        return tuple(example), kwargs
+    if isinstance(example, tuple) and _fit(program.signature(len(example), kwargs), example, kwargs):
+        return example, kwargs
+    if isinstance(example, Mapping) and _fit(program.signature(0, example), (), {**example, **kwargs}):
+        return (), {**example, **kwargs}
+    return (example,), kwargs
 
 
 def _make_step(
     program: Program, example: Any, example_kwargs: Mapping[str, Any] | None, keywords: Keywords
 ) -> Step:
-    kwargs = dict(example_kwargs or {})
-    if isinstance(example, list) or type(example) is tuple:
-        args = tuple(example)
-    elif isinstance(example, Mapping) and _are_keywords(example, program.signature(0, example)):
-        args, kwargs = (), {**example, **kwargs}
-    else:
-        args = (example,)
+    args, kwargs = _arguments(program, example, dict(example_kwargs or {}))
     tensors = [*program.tensors()] or [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
     return Step(program, args, kwargs, resolve(keywords, any(tensor.is_cuda for tensor in tensors)))
 

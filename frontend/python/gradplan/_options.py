@@ -85,6 +85,8 @@ def resolve(keywords: Keywords, lives_on_cuda: bool) -> Options:
         raise Error(f"{find_caller()}: precision={precision!r} is not supported; the only precision is 'f32'")
     if (replicas := _count(keywords, "replicas", 1)) > 1:
         raise Error(f"{find_caller()}: replicas={replicas} is not supported; a plan runs on one device")
+    if not isinstance(keywords.get("replace") or {}, Mapping):
+        raise TypeError("replace must be a dict from each function to its equivalent")
     _count(keywords, "streams", 1)  # an upper bound, which a plan's one stream always meets
     return Options(
         _settings(keywords, lives_on_cuda),

@@ -1,11 +1,13 @@
 """Joins steps and their current state into a plan file."""
 
+import gc
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from . import _cache
 from ._caller import find_caller, warn
@@ -92,12 +94,17 @@ def join(entries: Mapping[str, Entry]) -> Joined:
     return Joined(_cache.plan_for(list(declarations.values()), traces, _settings(entries)), tensors)
 
 
+def _is_scheduled(optimizer: Optimizer) -> bool:
+    """Most schedulers leave `initial_lr` in their optimizer. ReduceLROnPlateau leaves no mark at all."""
+    if any("initial_lr" in group for group in optimizer.param_groups):
+        return True
+    schedulers = (each for each in gc.get_objects() if type(each) is ReduceLROnPlateau)
+    return any(scheduler.optimizer is optimizer for scheduler in schedulers)
+
+
 def warn_of_schedulers(optimizers: Iterable[Optimizer]) -> None:
-    """A scheduler is known by the `initial_lr` that it leaves in its optimizer."""
-    for optimizer in optimizers:
-        if any("initial_lr" in group for group in optimizer.param_groups):
-            warn(
-                "Python schedulers are not saved: the plan keeps the current learning rate. "
-                "gradplan-run --set lr=VALUE changes it"
-            )
-            return
+    if any(map(_is_scheduled, optimizers)):
+        warn(
+            "Python schedulers are not saved: the plan keeps the current learning rate. "
+            "gradplan-run --set lr=VALUE changes it"
+        )
