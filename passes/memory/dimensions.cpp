@@ -130,7 +130,9 @@ Value build_chunk(Builder& builder, const Op& op, const Dimension& dimension, co
                                   op.def->declares_type ? std::optional(type) : std::nullopt)[0];
   if (!op.is(kIota) || attributes.integer("axis") != axis) return chunk;
   const Value start = convert(trip(), DType::i64) * static_cast<double>(type.shape[axis]);
-  return chunk + broadcast(convert(start, type.dtype), type.shape, {});
+  const Value offset = broadcast(convert(start, type.dtype), type.shape, {});
+  // A boolean position is false only at zero.
+  return type.dtype == DType::boolean ? chunk | offset : chunk + offset;
 }
 
 }  // namespace gradplan::passes

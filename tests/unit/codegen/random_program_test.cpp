@@ -172,7 +172,7 @@ void for_each_program(const Family& family, const std::function<void(uint64_t, c
     const std::string note = fmt::format("GRADPLAN_TEST_SEED={}\n{}", seed, text);
     const CrashNote crash_note(note);
     SCOPED_TRACE(note);
-    test(seed, text);
+    EXPECT_NO_THROW(test(seed, text));
   }
 }
 
