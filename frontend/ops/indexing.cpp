@@ -279,13 +279,16 @@ Value index_copy(Value x, int64_t dim, Value index, Value source) {
 Value index_fill(Value x, int64_t dim, Value index, const Argument& value) {
   const Checker check("index_fill", x);
   check(!value.tensor || value.tensor.rank() == 0, "the value must be a scalar");
-  // Unlike its siblings, it counts negative indices from the end.
-  Values indices(check.axis(dim, x.rank()));
-  indices.push_back(index);
+  const int64_t axis = check.axis(dim, x.rank());
+  const Value lines = with_an_axis(x);
   expect_integers(check, index);
-  return ir::reshape(
-      index_put(with_an_axis(x), indices, materialize(check.builder(), value, {x.dtype(), {}}), false),
-      x.shape());
+  // Unlike its siblings, it counts negative indices from the end, and a repeated one once in the gradient.
+  const auto flags = [&](const Shape& shape, double flag) {
+    return ir::constant(check.builder(), {DType::boolean, shape}, flag);
+  };
+  const Value is_filled = index_put(flags({lines.shape()[axis]}, 0), {index}, flags({}, 1), false);
+  const Value fill = materialize(check.builder(), value, lines.type());
+  return ir::reshape(ir::select(ir::broadcast(is_filled, lines.shape(), {axis}), fill, lines), x.shape());
 }
 
 Value one_hot(Value labels, int64_t num_classes) {

@@ -179,6 +179,7 @@ def test_an_overwritten_update_has_the_gradient_that_pytorch_gives_it():
         lambda x, y: x.scatter(0, index, y),
         lambda x, y: x.index_copy(0, index, y),
         lambda x, y: x.index_put((index,), y),
+        lambda x, y: x.index_fill(0, index, y.sum()),
     ]
     x, y = torch.randn(4).double(), torch.randn(3).double()
     assert_like_eager(
