@@ -23,7 +23,7 @@ Outcome gradplan_operators();
 Outcome gradplan_describe_host();
 /// Gives the text of the arch that a plan would have. An empty one means the default.
 Outcome gradplan_resolve_arch(bool for_cuda, const char* arch);
-Outcome gradplan_parse_bytes(const char* text, int64_t* out_bytes);
+Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes);
 
 /// A negative budget is none. `layouts` is null, or lists each state slot's axes in memory from the outermost
 /// to the innermost, one slot after another. Outcome::budget_error sets `out_minimum_bytes`.
