@@ -36,6 +36,9 @@ constexpr std::array kEfforts{effort(0, 0, false),    effort(0.03, 12, false),
                               effort(0.1, 64, false), effort(0.3, 64, true),
                               effort(1, 256, true),   effort(kAnyOverhead, 256, true, false)};
 
+// These are always compared. The others cost more time, and are only tried until one fits.
+constexpr size_t kCheapEfforts = 2;
+
 /// Tells apart the results of different efforts.
 ir::Ints fingerprint(const ir::Function& function) {
   const std::vector<ir::Op*> ops = ir::all_ops(function.body);
@@ -58,19 +61,20 @@ struct Form {
 class Search {
  public:
   Search(const ir::Module& module, const ir::Function& source, const Options& options)
-      : options_(options), traits_(traits_of(options.target)), alone_{.state = module.state} {
-    std::set<ir::Ints> seen;
-    std::map<std::pair<bool, bool>, std::unique_ptr<ir::Function>> committed;
-    for (const MemoryEffort& each : kEfforts) {
-      std::unique_ptr<ir::Function>& start = committed[{each.nests_scans, each.allows_winograd}];
-      if (!start) start = run(source, each, {}, "commit");
-      std::unique_ptr<ir::Function> fused = run(*start, each, "commit", "fuse");
-      if (!seen.insert(fingerprint(*fused)).second) continue;
-      Ladder& ladder = ladders_.emplace_back(std::move(fused), passes::Settings(traits_, each));
-      Form form = measure(ladder, ladder.schedules.count() - 1);
-      ladder.smallest = form.use;
-      offer_as_smallest(std::move(form));
-    }
+      : source_(source),
+        options_(options),
+        traits_(traits_of(options.target)),
+        alone_{.state = module.state} {}
+
+  void add_ladder(const MemoryEffort& each) {
+    std::unique_ptr<ir::Function>& start = committed_[each.nests_scans];
+    if (!start) start = run(source_, each, {}, "commit");
+    std::unique_ptr<ir::Function> fused = run(*start, each, "commit", "fuse");
+    if (!seen_.insert(fingerprint(*fused)).second) return;
+    Ladder& ladder = ladders_.emplace_back(std::move(fused), passes::Settings(traits_, each));
+    Form form = measure(ladder, ladder.schedules.count() - 1);
+    ladder.smallest = form.use;
+    offer_as_smallest(std::move(form));
   }
 
   void offer_as_smallest(Form form) {
@@ -128,9 +132,12 @@ class Search {
     return std::move(alone_.functions[0]);
   }
 
+  const ir::Function& source_;
   const Options& options_;
   const passes::TargetTraits& traits_;
   ir::Module alone_;
+  std::map<bool, std::unique_ptr<ir::Function>> committed_;  ///< By whether its scans are nested.
+  std::set<ir::Ints> seen_;
   std::deque<Ladder> ladders_;
 };
 
@@ -181,7 +188,14 @@ ir::Module optimize(ir::Module module, const Options& options) {
     search.offer_as_smallest({ir::clone(*free_forms[i].function), free_forms[i].use, 0});
     uses.push_back(search.best.use);
   }
-  const bool is_possible = combined_peak(uses) <= *options.memory_budget;
+  bool is_possible = false;
+  for (size_t tried = 0; tried < kEfforts.size() && (!is_possible || tried < kCheapEfforts); ++tried) {
+    for (size_t i = 0; i < searches.size(); ++i) {
+      searches[i].add_ladder(kEfforts.at(tried));
+      uses[i] = searches[i].best.use;
+    }
+    is_possible = combined_peak(uses) <= *options.memory_budget;
+  }
   for (size_t i = 0; i < searches.size(); ++i) {
     const auto fits = [&](const MemoryUse& use) {
       uses[i] = use;

@@ -33,6 +33,7 @@ gradplan_library(gp_passes
   simplify/prune_scans.cpp
   simplify/reassociate.cpp
   simplify/simplify.cpp
+  winograd/correlation.cpp
   winograd/transforms.cpp
   winograd/winograd.cpp)
 target_link_libraries(gp_passes PUBLIC gp_ir)

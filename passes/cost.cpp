@@ -59,9 +59,10 @@ double fused_time(const Op& fused, const TargetTraits& traits) {
     arithmetic += arithmetic_time(*op);
     if (!op->results.empty()) largest = std::max(largest, bytes_of(op->result()));
   }
-  double bytes = bytes_of(fused.result());
-  for (const Value operand : captured_by(fused)) bytes += std::min(bytes_of(operand), largest);
-  return traits.launch_time + arithmetic + bytes * traits.byte_time;
+  double moving = move_time(bytes_of(fused.result()), traits);
+  for (const Value operand : captured_by(fused))
+    moving += move_time(std::min(bytes_of(operand), largest), traits);
+  return traits.launch_time + arithmetic + moving;
 }
 
 }  // namespace gradplan::passes

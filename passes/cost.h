@@ -7,7 +7,12 @@
 namespace gradplan::passes {
 
 /// The time of moving a byte that is in cache, against one that is not.
-constexpr double kCachedShare = 0.4;
+constexpr double kCachedShare = 0.25;
+
+/// The time to move a value of this size to or from memory.
+inline double move_time(double bytes, const TargetTraits& traits) {
+  return bytes * traits.byte_time * (bytes <= traits.cache_bytes ? kCachedShare : 1);
+}
 
 /// The vector operations that an op other than a contraction does for each element.
 double operations_of(const ir::Op& op);

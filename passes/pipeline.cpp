@@ -41,12 +41,13 @@ constexpr std::array kPipeline{
     Pass{"lower", "Replace composites and strided input gradients with primitives", for_any_target<lower>},
     // The bodies of related composites, such as softmax and cross entropy, have much in common.
     Pass{"resimplify", "Simplify again", for_any_target<simplify>},
-    Pass{"winograd", "Do convolutions with fewer products, where that is faster", use_winograd},
     // No simplification after this: it would merge recomputed values again, or merge away a guard.
     Pass{"recompute-checkpoints", "Compute a checkpoint's values again for their later uses",
          for_any_target<recompute_checkpoints>},
     Pass{"commit", "Make every update depend on every check", for_any_target<commit>},
     Pass{"chunk", "Work on the largest values chunk by chunk", chunk},
+    // After chunking, which can follow an axis through a convolution but not through its tiles.
+    Pass{"winograd", "Do convolutions with fewer products, where that is faster", use_winograd},
     Pass{"choose-layouts", "Choose the order of each value's axes in memory", for_any_target<choose_layouts>},
     Pass{"split-reductions", "Cut long reductions into parallel parts",
          [](ir::Function& function, const Settings& settings) {

@@ -1,6 +1,7 @@
 #include "codegen/cpu/blocking.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "codegen/kernel/loops.h"
 #include "codegen/kernel/tiling.h"
@@ -49,6 +50,14 @@ class Blocker {
           depends_on_axis(operands[1], axis))
         batch_axes_.push_back(axis);
     }
+    // A panel that is read in place takes whole cache lines, and only some of the cache's sets.
+    if (const int64_t pitch = pitch_bytes(program, stage_, operands[1]);
+        !packs && stride_along(program.address(operands[1]), stage_.register_tile->vector_axis) == 1 &&
+        pitch > stage_.register_tile->panel() * byte_size(operands[1]->dtype) &&
+        pitch_bytes(program, stage_, operands[0]) > kCacheLineBytes)
+      max_step_terms_ =
+          std::max(kMinSplitTerms,
+                   machine.l1_bytes / 2 / std::max(std::gcd(pitch, kMaxPitchBytes), 2 * kCacheLineBytes));
     // Cutting across a convolution's taps would copy the same part of the image once for each.
     std::erase_if(order_, [&](int64_t axis) { return is_tap(axis); });
     wanted_tiles_ =
@@ -59,7 +68,7 @@ class Blocker {
     Blocking blocking = whole_;
     for (const int64_t axis : order_) {
       const int64_t extent = stage_.axes[axis].extent;
-      const int64_t allowed = std::max<int64_t>(1, kMaxStepTerms / (terms(blocking.step) / extent));
+      const int64_t allowed = std::max<int64_t>(1, max_step_terms_ / (terms(blocking.step) / extent));
       blocking.step[axis] = even_step(extent, allowed);
     }
     while (true) {
@@ -179,6 +188,7 @@ class Blocker {
   ir::Ints order_;
   ir::Ints granules_;
   ir::Ints batch_axes_;
+  int64_t max_step_terms_ = kMaxStepTerms;
   Blocking whole_;
   int64_t wanted_tiles_ = 1;
 };

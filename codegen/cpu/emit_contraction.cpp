@@ -2,6 +2,9 @@
 #include <llvm/IR/InlineAsm.h>
 
 #include <algorithm>
+#include <array>
+#include <ranges>
+#include <set>
 
 #include "codegen/cpu/stage_emitters.h"
 #include "codegen/emit/scalar_ops.h"
@@ -43,6 +46,7 @@ class ContractionStage {
       return std::abs(stride_along(address, loop.axis).value_or(0));
     });
     panel_stays_in_l1_ = terms * panel_ * byte_size(dtype_) <= machine.l1_bytes * 3 / 4;
+    for (size_t side = 0; side < 2; ++side) lookahead_.at(side) = lookahead(side, machine);
   }
 
   void emit() {
@@ -61,11 +65,54 @@ class ContractionStage {
     }
   }
 
+  /// A buffer's elements around the current point. Every offset from it is a constant.
+  struct View {
+    Value* pointer;
+    Index address;
+  };
+
   struct Rows {
     int64_t outer;
     int64_t inner;
     int64_t count() const { return outer * inner; }
   };
+
+  /// How far on, in elements, an operand's next matrix of a batch lies, or 0 if it needs no prefetch. The
+  /// hardware
+  /// does not see such a jump coming.
+  int64_t lookahead(size_t side, const Machine& machine) const {
+    const Expr* load = store_.value->operands[side];
+    const Buffer& buffer = context_.program.buffers[load->number];
+    if (buffer.is_scratch || buffer.bytes() <= 2 * machine.l2_bytes || reduced_.empty()) return 0;
+    const Index address = context_.program.address(load);
+    for (const Loop& loop : std::views::reverse(outermost_)) {
+      if (const int64_t stride = stride_along(address, loop.axis).value_or(0); stride != 0) return stride;
+    }
+    return 0;
+  }
+
+  void prefetch(Value* pointer, int64_t elements) {
+    Value* ahead = builder_.CreateConstGEP1_64(memory_type(builder_.getContext(), dtype_), pointer, elements);
+    builder_.CreateIntrinsic(llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
+                             {ahead, builder_.getInt32(0), builder_.getInt32(2), builder_.getInt32(1)});
+  }
+
+  /// One request for each cache line that these terms will read in the next matrix.
+  void prefetch_next(const View& view, size_t side, const Rows& rows, int64_t columns, int64_t terms) {
+    if (lookahead_.at(side) == 0) return;
+    const int64_t line = kCacheLineBytes / byte_size(dtype_);
+    int64_t last = INT64_MIN;
+    std::set<int64_t> offsets;
+    for (int64_t term = 0; term < terms; ++term) {
+      for (int64_t row = 0; row < (side == 0 ? rows.count() : 1); ++row) {
+        for (int64_t column = 0; column < (side == 0 ? 1 : columns); column += line)
+          offsets.insert(offset_of(view, rows, row, column, term));
+      }
+    }
+    for (const int64_t offset : offsets) {
+      if (offset >= last + line) prefetch(view.pointer, (last = offset) + lookahead_.at(side));
+    }
+  }
 
   void for_blocks_of(int64_t axis, int64_t block, const std::function<void(int64_t)>& body) {
     for_blocks(context_, axis == kNone ? 1 : extents_[axis], block, [&](Position start, int64_t size) {
@@ -86,24 +133,20 @@ class ContractionStage {
     });
   }
 
-  /// A buffer's elements around the current point. Every offset from it is a constant.
-  struct View {
-    Value* pointer;
-    Index address;
-  };
-
   View view(BufferId buffer, const Indices& indices) {
     return {PointEmitter(context_, stage_, point_).pointer(buffer, indices),
             context_.program.address(buffer, indices)};
   }
 
-  Value* element(const View& view, const Rows& rows, int64_t row, int64_t column, int64_t term = 0) {
+  int64_t offset_of(const View& view, const Rows& rows, int64_t row, int64_t column, int64_t term) const {
     const auto stride = [&](int64_t axis) { return stride_along(view.address, axis).value_or(0); };
-    const int64_t offset = row / rows.inner * stride(tile_.outer.axis) +
-                           row % rows.inner * stride(tile_.inner.axis) + column +
-                           (term > 0 ? term * stride(reduced_.back().axis) : 0);
+    return row / rows.inner * stride(tile_.outer.axis) + row % rows.inner * stride(tile_.inner.axis) +
+           column + (term > 0 ? term * stride(reduced_.back().axis) : 0);
+  }
+
+  Value* element(const View& view, const Rows& rows, int64_t row, int64_t column, int64_t term = 0) {
     return builder_.CreateGEP(memory_type(builder_.getContext(), dtype_), view.pointer,
-                              builder_.getInt64(offset));
+                              builder_.getInt64(offset_of(view, rows, row, column, term)));
   }
 
   Value* load(Value* pointer, int64_t lanes) {
@@ -175,6 +218,8 @@ class ContractionStage {
     const View panel = view(operands[1]->number, operands[1]->indices);
     const bool varies = stride_along(broadcast.address, tile_.vector_axis) != 0;
     const bool slides = terms > 1 && rows_slide_along_terms();
+    prefetch_next(broadcast, 0, rows, 1, terms);
+    prefetch_next(panel, 1, rows, std::ssize(lanes) * width_, terms);
     for (int64_t term = 0; term < terms; ++term) {
       if (slides && term > 0) broadcast.pointer = opaque(broadcast.pointer);
       std::vector<Value*> vectors;
@@ -206,6 +251,7 @@ class ContractionStage {
   std::vector<Loop> parallel_;
   std::vector<Loop> reduced_;
   bool panel_stays_in_l1_ = false;
+  std::array<int64_t, 2> lookahead_{};
 };
 
 }  // namespace

@@ -4,6 +4,8 @@
 
 namespace gradplan::codegen::cpu {
 
+constexpr int64_t kCacheLineBytes = 64;
+
 /// What schedules need to know of a CPU arch. Cache sizes are the smallest among the CPUs that run it.
 struct Machine {
   int64_t vector_bytes = 32;

@@ -10,7 +10,6 @@
 namespace gradplan::codegen::cpu {
 namespace {
 
-constexpr int64_t kCacheLineBytes = 64;
 // A copy pays for itself only if the tile reads it more often than this.
 constexpr int64_t kMinReuse = 2;
 

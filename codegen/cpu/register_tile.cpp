@@ -13,6 +13,7 @@ namespace {
 constexpr double kLatency = 8;
 constexpr double kLoopOverhead = 1;
 constexpr double kTransposeTimePerElement = 0.6;
+constexpr double kTilesPerImage = 4;
 constexpr double kOutermostRowsPenalty = 1.05;
 constexpr int64_t kMaxVectors = 4;
 // One holds the broadcast element. Without a second, LLVM's scheduler spills sums.
@@ -109,7 +110,8 @@ class Chooser {
       for (int64_t other = 0; other < std::ssize(stage_.axes); ++other) {
         if (depends_on_axis(vector, other)) touched *= static_cast<double>(extent(other));
       }
-      elements += touched;
+      // An image with padding is copied by every tile that reads it.
+      elements += touched * (vector->guard() != nullptr ? kTilesPerImage : 1);
     }
     if (stride_along(program_.address(store.buffer, store.indices), axis) != 1) {
       elements += static_cast<double>(program_.buffers[store.buffer].type.elements());

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <map>
 
+#include "codegen/cpu/machine.h"
+
 namespace gradplan::codegen::cpu {
 namespace {
 
 constexpr size_t kManyPlanes = 16;
-constexpr int64_t kLineBytes = 64;
 constexpr int64_t kCriticalBytes = 512;
 
 using Places = std::vector<const Indices*>;
@@ -26,7 +27,7 @@ void skew(Buffer& buffer, const Places& places) {
     const int64_t stride = buffer.strides[layout[i]];
     if (!is_plane(layout[i - 1]) || !is_plane(layout[i]) || stride * size % kCriticalBytes != 0) continue;
     for (const int64_t axis : std::span(layout).first(i + 1))
-      buffer.strides[axis] = buffer.strides[axis] / stride * (stride + kLineBytes / size);
+      buffer.strides[axis] = buffer.strides[axis] / stride * (stride + kCacheLineBytes / size);
     return;
   }
 }

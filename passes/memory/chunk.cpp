@@ -20,7 +20,7 @@ using namespace ir;
 constexpr int kMaxRounds = 200;
 constexpr int kMaxChunkedDepth = 2;
 // How many of a block's largest values are tried as seeds in one round.
-constexpr size_t kMaxSeeds = 8;
+constexpr size_t kMaxSeeds = 16;
 
 /// Rebuilds a block by a plan. An op that is cut also stays as it was, and dies unless something needs it
 /// whole.
@@ -221,7 +221,7 @@ void choose(const ChunkContext& context, int depth, Choice& best) {
       is_new = true;
       ChunkPlan plan = plan_chunks(context, *seed, dimension);
       for (const auto& [op, cut] : plan.cuts) covered.emplace(op, cut.result_axis);
-      if (plan.saved_bytes > best.plan.saved_bytes) best = {&context.block, std::move(plan)};
+      if (plan.worth > best.plan.worth) best = {&context.block, std::move(plan)};
     }
     if (is_new && ++tried == kMaxSeeds) break;
   }

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <numeric>
 #include <ranges>
 #include <set>
 
+#include "ir/axes.h"
 #include "ir/regions.h"
 #include "passes/cost.h"
 
@@ -21,6 +23,11 @@ constexpr double kSmallShare = 1.0 / 64;
 constexpr double kWorthwhileShare = 1.0 / 8;
 constexpr double kFinestShare = 1.0 / 32;
 constexpr int64_t kMaxTrips = 256;
+// Between two axes, 1% of time counts as this many percent of the memory saved.
+constexpr double kTimeWeight = 10;
+// Several chunks are alive at once. Below this gain, the estimate is noise.
+constexpr double kChunkShareOfCache = 0.35;
+constexpr double kMinSpeedGain = 0.08;
 // Each trip reads a whole operand and prepares it; and reads, adds to and writes a partial result.
 constexpr double kPassesOverWhole = 2;
 constexpr double kPassesOverPartial = 3;
@@ -45,6 +52,8 @@ class Planner {
     assign_phases();
     find_results();
     for (ChunkPlan::Phase& phase : plan_.phases) choose_trips(phase);
+    anchor_unchunked_values();
+    find_results();
     return std::move(plan_);
   }
 
@@ -155,46 +164,111 @@ class Planner {
     }
   }
 
-  void choose_trips(ChunkPlan::Phase& phase) {
+  /// What a phase takes, if it is not a loop.
+  struct Tally {
+    double time = 0;
+    double trip_time = 0;  ///< What each further trip would add.
+    double handed_on = 0;  ///< Bytes.
+    double inside = 0;     ///< The most bytes that it stores for itself at once.
+  };
+
+  Tally tally(const ChunkPlan::Phase& phase) const {
     const TargetTraits& traits = context_.settings.traits;
     const ValueSet results(phase.results.begin(), phase.results.end());
-    double time = 0;
-    double trip_time = 0;
-    double inside = 0;
-    double handed_on = 0;
+    // A value that is not stored keeps its operands until its own last use.
+    std::unordered_map<const Op*, size_t> last_uses;
+    for (const Op* op : std::views::reverse(phase.ops)) {
+      const size_t needed = context_.stored.contains(op->result()) ? positions_.at(op) : last_uses[op];
+      for (const Value operand : op->operands)
+        last_uses[&operand.op()] = std::max(last_uses[&operand.op()], needed);
+    }
+    // What follows it is its epilogue, so its result takes no memory anyway.
+    const Op* last_contraction = nullptr;
+    for (const Op* op : phase.ops)
+      last_contraction = op->def->kind == OpKind::contraction ? op : last_contraction;
+    std::map<size_t, double> freed;
+    double alive = 0;
+    Tally sums;
     for (const Op* op : phase.ops) {
+      for (; !freed.empty() && freed.begin()->first < positions_.at(op); freed.erase(freed.begin()))
+        alive -= freed.begin()->second;
       const double bytes = bytes_of(op->result());
       const bool stored = context_.stored.contains(op->result());
-      time += arithmetic_time(*op) + (stored ? 2 * bytes * traits.byte_time : 0);
-      trip_time += stored ? traits.launch_time : 0;
+      sums.time += arithmetic_time(*op) + (stored ? 2 * move_time(bytes, traits) : 0);
+      sums.trip_time += stored ? traits.launch_time : 0;
       if (is_partial(*op)) {
-        trip_time += kPassesOverPartial * bytes * traits.byte_time;
+        sums.trip_time += kPassesOverPartial * move_time(bytes, traits);
       } else if (results.contains(op->result())) {
-        handed_on += stored ? bytes : 2 * bytes;
-      } else if (stored) {
-        inside += bytes;
+        sums.handed_on += stored ? bytes : 2 * bytes;
+      } else if (stored && op != last_contraction) {
+        alive += bytes;
+        sums.inside = std::max(sums.inside, alive);
+        freed[last_uses[op]] += bytes;
       }
       for (size_t i = 0; op->def->kind == OpKind::contraction && i < op->operands.size(); ++i) {
-        if (plan_.cuts[op].operand_axes[i] == kWhole)
-          trip_time += kPassesOverWhole * bytes_of(op->operands[i]) * traits.byte_time;
+        if (plan_.cuts.at(op).operand_axes[i] == kWhole)
+          sums.trip_time += kPassesOverWhole * move_time(bytes_of(op->operands[i]), traits);
       }
     }
-    // One stored value on the way to each result is usually an epilogue's, which takes no memory anyway.
-    const double gain = inside - handed_on;
-    const double finest =
-        std::max(context_.peak_bytes * kFinestShare, static_cast<double>(effort_.min_bytes));
-    if (gain < context_.peak_bytes * kWorthwhileShare) return;
+    return sums;
+  }
+
+  /// The time that is saved on values that only fit in cache as chunks. Most of a contraction's result never
+  /// leaves its tile anyway.
+  double cache_gain(const ChunkPlan::Phase& phase, double trips) const {
+    const TargetTraits& traits = context_.settings.traits;
+    double gain = 0;
+    for (const Op* op : phase.ops) {
+      const double bytes = bytes_of(op->result());
+      if (!context_.stored.contains(op->result()) || op->def->kind == OpKind::contraction ||
+          is_partial(*op) || contains(phase.results, op->result()) ||
+          bytes / trips > traits.cache_bytes * kChunkShareOfCache)
+        continue;
+      gain += kPassesOverPartial * (move_time(bytes, traits) - trips * move_time(bytes / trips, traits));
+    }
+    return gain;
+  }
+
+  /// The fastest number of trips, or more if that saves a good share of the peak for little time.
+  void choose_trips(ChunkPlan::Phase& phase) {
     // Maps and reductions alone mostly share one kernel's tiles, which is chunking enough unless every byte
     // counts.
     const auto contracts = [](const Op* op) { return op->def->kind == OpKind::contraction; };
     if (effort_.min_bytes > 0 && std::ranges::none_of(phase.ops, contracts)) return;
-    for (int64_t trips = 2;
-         trips <= std::min(parts_, kMaxTrips) && inside > finest * static_cast<double>(phase.trips);
-         ++trips) {
-      if (static_cast<double>(trips - 1) * trip_time > effort_.chunk_overhead * time) break;
-      if (parts_ % trips == 0) phase.trips = trips;
+    const Tally sums = tally(phase);
+    const double inside = sums.inside;
+    // The results take their memory from the start, where they could have taken the place of other values.
+    const double saved = inside - std::min(sums.handed_on, inside) / 2;
+    const bool saves_memory = saved >= context_.peak_bytes * kWorthwhileShare &&
+                              context_.peak_bytes * kFinestShare >= static_cast<double>(effort_.min_bytes);
+    double least = 0;
+    double chosen_cost = 0;
+    for (int64_t trips = 2; trips <= std::min(parts_, kMaxTrips); ++trips) {
+      if (parts_ % trips != 0) continue;
+      const double cost =
+          static_cast<double>(trips - 1) * sums.trip_time - cache_gain(phase, static_cast<double>(trips));
+      const bool is_faster = cost + kMinSpeedGain * sums.time < least;
+      const bool is_smaller = saves_memory && cost <= least + effort_.chunk_overhead * sums.time &&
+                              inside > context_.peak_bytes * kFinestShare * static_cast<double>(phase.trips);
+      if (is_faster || is_smaller) std::tie(phase.trips, chosen_cost) = std::pair(trips, cost);
+      if (is_faster) least = cost;
     }
-    plan_.saved_bytes += gain * (1 - 1 / static_cast<double>(phase.trips));
+    if (phase.trips > 1)
+      plan_.worth += saved * (1 - 1 / static_cast<double>(phase.trips)) /
+                     (1 + kTimeWeight * std::max(chosen_cost, 0.0) / sums.time);
+  }
+
+  /// What is stored outside any loop is there for later phases to read.
+  void anchor_unchunked_values() {
+    for (int64_t index = 0; index < std::ssize(plan_.phases); ++index) {
+      ChunkPlan::Phase& phase = plan_.phases[index];
+      for (const Op* op : phase.ops) {
+        if (phase.trips == 1 && plan_.first_phases[op] == index && !copied_.contains(op) &&
+            context_.stored.contains(op->result()))
+          anchors_.insert(op);
+      }
+      phase = {.trips = phase.trips};
+    }
   }
 
   const ChunkContext& context_;

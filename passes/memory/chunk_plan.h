@@ -22,7 +22,7 @@ struct ChunkPlan {
   std::unordered_map<const ir::Op*, Dimension> cuts;
   std::unordered_map<const ir::Op*, int64_t> first_phases;
   std::vector<Phase> phases;
-  double saved_bytes = 0;
+  double worth = 0;  ///< The bytes saved, discounted for the time that this takes.
 
   /// Whether `user` takes its operand `index` in the very chunks that the operand's op makes.
   bool flows(const ir::Op& user, size_t index) const;

@@ -15,7 +15,7 @@ constexpr size_t kMaxPlayed = 96;
 constexpr size_t kMaxChain = 256;
 // The search ends after this many steps that leave the peak where it is, or this many tasks played in all.
 constexpr size_t kMaxIdleSteps = 48;
-constexpr int64_t kMaxWork = 200'000'000;
+constexpr int64_t kMaxWork = 80'000'000;
 constexpr double kRungRatio = 0.985;
 // A tensor below this share of the peak is not worth a step.
 constexpr int64_t kSmallestShare = 2048;

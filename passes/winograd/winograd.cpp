@@ -3,58 +3,28 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <tuple>
+#include <unordered_set>
 
 #include "ir/axes.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/cost.h"
-#include "passes/simplify/simplify.h"
-#include "passes/winograd/transforms.h"
+#include "passes/memory/dimensions.h"
+#include "passes/winograd/correlation.h"
 
 namespace gradplan::passes {
 namespace {
 
 using namespace ir;
 
-// The product reads the filters in panels of this many output channels, and the tiles in bands of at most
-// this many. One panel's results for one band then stay in cache until they are transformed.
-constexpr int64_t kPanel = 32;
-constexpr int64_t kMaxBandTiles = 64;
 constexpr int64_t kMinChannels = 8;
+constexpr int64_t kMaxTrips = 256;
 // The time to transform one element, and how often it moves: it is written, which reads its line, and then
 // read.
 constexpr double kTransformTime = 24;
 constexpr double kPasses = 3;
 constexpr double kMinGain = 1.15;
-
-/// Any of the three convolutions as a correlation of an image with filters, group by group.
-struct Correlation {
-  explicit Correlation(const Op& op)
-      : geometry(conv_geometry(op)), groups(geometry.groups), stride(geometry.stride[0]) {
-    const bool sums = op.is(kConvWeightGrad);
-    weight_shape = sums ? op.type().shape : op.operands[1].shape();
-    result_shape = sums ? op.operands[1].shape() : op.type().shape;
-    batch = result_shape[0];
-    inputs = op.operands[0].shape()[1] / groups;
-    outputs = result_shape[1] / groups;
-    taps = ceil_div(weight_shape[2], stride);
-    for (int64_t& padding : geometry.padding) padding = op.is(kConvInputGrad) ? taps - 1 - padding : padding;
-  }
-
-  int64_t tiles_along(int64_t axis, int64_t side) const { return ceil_div(result_shape[axis], side); }
-  int64_t tiles(int64_t side) const { return batch * tiles_along(2, side) * tiles_along(3, side); }
-  int64_t terms() const { return stride * stride * inputs; }
-
-  ConvGeometry geometry;
-  int64_t groups;
-  int64_t stride;
-  Shape weight_shape;
-  Shape result_shape;
-  int64_t batch = 0;
-  int64_t inputs = 0;   ///< Channels of a group.
-  int64_t outputs = 0;  ///< Likewise.
-  int64_t taps = 0;     ///< Of one phase of the stride.
-};
 
 bool is_eligible(const Op& op) {
   if (op.def->kind != OpKind::contraction || op.is(kDot) || op.type().rank() != 4) return false;
@@ -75,8 +45,7 @@ bool is_eligible(const Op& op) {
 int64_t choose_side(const Op& op, double sharing, const Settings& settings) {
   const Correlation c(op);
   const auto moved = [&](double elements) {
-    const double bytes = elements * static_cast<double>(byte_size(op.type().dtype));
-    return bytes * settings.traits.byte_time * (bytes <= settings.traits.cache_bytes ? kCachedShare : 1);
+    return move_time(elements * static_cast<double>(byte_size(op.type().dtype)), settings.traits);
   };
   const auto filters = static_cast<double>(element_count(c.weight_shape));
   double best =
@@ -99,96 +68,114 @@ int64_t choose_side(const Op& op, double sharing, const Settings& settings) {
   return best_side;
 }
 
-/// `x` with its last two axes cut or padded to `sizes`, after `low` zeros.
-Value fit(Value x, const Ints& low, const Ints& sizes) {
-  const Ints none(x.rank(), 0);
-  Ints before = none;
-  Ints after = none;
-  for (int64_t i = 0; i < 2; ++i) {
-    x = slice_axis(x, 2 + i, 0, std::min(x.shape()[2 + i], sizes[i] - low[i]));
-    before[2 + i] = low[i];
-    after[2 + i] = sizes[i] - low[i] - x.shape()[2 + i];
+/// Puts a convolution in a loop over its batch if its transformed images would be large.
+std::optional<Values> in_chunks(const Op& op, const Values& operands, const Settings& settings) {
+  if (!is_eligible(op) || choose_side(op, 1, settings) == 0) return std::nullopt;
+  const Correlation c(op);
+  const bool sums = op.is(kConvWeightGrad);
+  const double bytes = std::max(bytes_of(operands[0]), bytes_of(sums ? operands[1] : op.result()));
+  int64_t trips = 1;
+  for (int64_t count = 2; count <= std::min(c.batch, kMaxTrips) &&
+                          bytes > settings.traits.cache_bytes * static_cast<double>(trips);
+       ++count) {
+    if (c.batch % count == 0) trips = count;
   }
-  return pad(x, before, after, none);
+  if (trips == 1) return std::nullopt;
+  Builder& builder = operands[0].builder();
+  const Dimension batch = sums ? Dimension{kWhole, {0, 0}} : Dimension{0, {0, kWhole}};
+  const auto body = [&](const Values& in) {
+    const Value part =
+        build_chunk(builder, op, batch, sums ? Values{in[1], in[2]} : Values{in[0], operands[1]}, trips, {});
+    part->is_recomputed = op.result()->is_recomputed;
+    return Values{sums ? in[0] + part : part};
+  };
+  return sums ? chunked(builder, trips, {constant(builder, op.type(), 0.0)}, operands, {0, 0}, body)
+              : chunked(builder, trips, {}, {operands[0]}, {0, 0}, body);
 }
 
-class Winograd {
+class Rewrite {
  public:
-  Winograd(const Op& op, int64_t side)
-      : c_(op),
-        f_(side, c_.taps),
-        rows_(c_.tiles_along(2, side)),
-        columns_(c_.tiles_along(3, side)),
-        panel_(c_.outputs % kPanel == 0 ? kPanel : c_.outputs) {}
-
-  Value convolve(Value x, Value weight) const {
-    const int64_t s = c_.stride;
-    weight = fit(weight, {0, 0}, {c_.taps * s, c_.taps * s});
-    weight = reshape(weight, {c_.groups, c_.outputs / panel_, panel_, c_.inputs, c_.taps, s, c_.taps, s});
-    // Only a plain transposition can use whole vectors on both sides.
-    weight = mix(transpose(weight, {0, 1, 3, 4, 5, 6, 7, 2}));
-    return correlate(x, mix(transpose(weight, {0, 1, 3, 5, 4, 6, 2, 7}), {2, 3}, f_.filter));
+  Rewrite(const Function& function, const Settings& settings) : settings_(settings) {
+    std::vector<std::pair<const Op*, double>> found;
+    collect(function.body, 1, found);
+    std::map<std::pair<const OpDef*, const Op*>, double> sharing;
+    for (const auto& [op, runs] : found) sharing[{op->def, &op->operands[1].op()}] += runs;
+    for (const auto& [op, runs] : found) {
+      const int64_t side =
+          choose_side(*op, op->is(kConvWeightGrad) ? 1 : sharing[{op->def, &op->operands[1].op()}], settings);
+      if (side > 0) sides_[op] = side;
+    }
   }
 
-  Value input_gradient(Value dy, Value weight) const {
-    // The phases of a stride share one copy already.
-    const bool was_copied = is_view_of_copy(weight);
-    weight = transpose(weight, {0, 2, 3, 1});
-    weight = reshape(was_copied ? weight : mix(weight),
-                     {c_.groups, c_.inputs, c_.taps, c_.taps, c_.outputs / panel_, panel_});
-    Matrix flipping = f_.filter;
-    for (Reals& row : flipping) std::ranges::reverse(row);
-    return correlate(dy, mix(transpose(weight, {0, 4, 2, 3, 1, 5}), {2, 3}, flipping));
-  }
+  bool is_needed() const { return !sides_.empty(); }
 
-  Value weight_gradient(Value x, Value dy) const {
-    const int64_t n = f_.points;
-    const int64_t m = f_.outputs;
-    const int64_t s = c_.stride;
-    const Value data = reshape(transform_image(x), {n, n, c_.groups, c_.tiles(m), c_.terms()});
-    dy = reshape(fit(dy, {0, 0}, {rows_ * m, columns_ * m}),
-                 {c_.batch, c_.groups, c_.outputs, rows_, m, columns_, m});
-    dy = mix(transpose(dy, {4, 6, 1, 0, 3, 5, 2}), {0, 1}, transposed(f_.results));
-    Value sums = dot(reshape(dy, {n, n, c_.groups, c_.tiles(m), c_.outputs}), data, "abgtk,abgtc->abgkc");
-    sums = transpose(reshape(sums, {n, n, c_.groups, c_.outputs, s, s, c_.inputs}), {2, 3, 0, 4, 1, 5, 6});
-    const Value taps = mix(transpose(mix(sums, {2, 4}, transposed(f_.filter)), {0, 1, 6, 2, 3, 4, 5}));
-    return fit(reshape(taps, {c_.weight_shape[0], c_.inputs, c_.taps * s, c_.taps * s}), {0, 0},
-               {c_.weight_shape[2], c_.weight_shape[3]});
+  std::optional<Values> operator()(Rewriter& rewriter, const Op& old, const Values& operands) {
+    if (is_loop(old)) transform_captured_weights(rewriter, old);
+    if (!sides_.contains(&old)) return std::nullopt;
+    const Block& block = rewriter.builder().block();
+    const size_t first_new = block.size();
+    const TiledCorrelation tiled(old, sides_[&old]);
+    const Value image = image_of(old, operands[0]);
+    const Value result = old.is(kConvWeightGrad) ? tiled.weight_gradient(image, operands[1])
+                                                 : tiled.correlate(image, filters_of(old, operands[1]));
+    for (size_t i = first_new; old.result()->is_recomputed && i < block.size(); ++i)
+      mark_recomputed(*block[i]);
+    return Values{result};
   }
 
  private:
-  /// Gives [points, points, groups, batch, rows, columns, stride, stride, inputs].
-  Value transform_image(Value x) const {
-    const int64_t s = c_.stride;
-    const auto covered = [&](int64_t tiles) { return (tiles * f_.outputs + c_.taps - 1) * s; };
-    x = fit(x, c_.geometry.padding, {covered(rows_), covered(columns_)});
-    for (const int64_t axis : {2, 3}) x = window(x, axis, f_.points * s, f_.outputs * s);
-    x = reshape(x, {c_.batch, c_.groups, c_.inputs, rows_, columns_, f_.points, s, f_.points, s});
-    return mix(transpose(x, {5, 7, 1, 0, 3, 4, 6, 8, 2}), {0, 1}, f_.data);
+  /// Lists the eligible ops, and how often each runs on one weight.
+  static void collect(const Block& block, double trips, std::vector<std::pair<const Op*, double>>& found) {
+    std::unordered_set<const Op*> own;
+    for (const auto& op : block) {
+      own.insert(op.get());
+      if (is_loop(*op)) collect(op->regions[0], static_cast<double>(op->attributes.integer("trips")), found);
+      if (is_eligible(*op)) found.emplace_back(op.get(), own.contains(&op->operands[1].op()) ? 1 : trips);
+    }
   }
 
-  /// `filters` has the elements of [groups, panels, points, points, terms, panel].
-  Value correlate(Value x, Value filters) const {
-    const int64_t n = f_.points;
-    const int64_t panels = c_.outputs / panel_;
-    int64_t band_rows = std::max<int64_t>(1, std::min(c_.batch * rows_, kMaxBandTiles / columns_));
-    while (c_.batch * rows_ % band_rows != 0) --band_rows;
-    const int64_t bands = c_.batch * rows_ / band_rows;
-    const Value data =
-        reshape(transform_image(x), {n, n, c_.groups, bands, band_rows * columns_, c_.terms()});
-    Value y =
-        dot(data, reshape(filters, {c_.groups, panels, n, n, c_.terms(), panel_}), "abgrtc,gpabck->grpabtk");
-    y = reshape(y, {c_.groups, bands, panels, n, n, band_rows, columns_, panel_});
-    y = mix(transpose(y, {1, 5, 3, 6, 4, 0, 2, 7}), {2, 4}, f_.results);
-    y = reshape(y, {c_.batch, rows_ * f_.outputs, columns_ * f_.outputs, c_.result_shape[1]});
-    return fit(transpose(y, {0, 3, 1, 2}), {0, 0}, {c_.result_shape[2], c_.result_shape[3]});
+  void transform_captured_weights(Rewriter& rewriter, const Op& loop) {
+    const Values captured = captured_by(loop);
+    for (const Op* op : all_ops(loop.regions[0])) {
+      if (!sides_.contains(op) || op->is(kConvWeightGrad) || !contains(captured, op->operands[1])) continue;
+      rewriter.builder().location = op->location;
+      filters_of(*op, rewriter[op->operands[1]]);
+    }
+    rewriter.builder().location = loop.location;
   }
 
-  Correlation c_;
-  Transforms f_;
-  int64_t rows_;
-  int64_t columns_;
-  int64_t panel_;
+  /// Builds a transform of `operand`, unless an equal one is in scope.
+  Value shared(Value operand, const Ints& form, const std::function<Value()>& build) {
+    Builder& builder = operand.builder();
+    auto& [value, block] = transforms_[{operand.operator->(), form}];
+    if (!value || !contains(builder.open_blocks(), block))
+      std::tie(value, block) = std::pair(build(), &builder.block());
+    return value;
+  }
+
+  Value filters_of(const Op& op, Value weight) {
+    const TiledCorrelation tiled(op, sides_[&op]);
+    const Correlation c(op);
+    return shared(weight, {op.is(kConv) ? 0 : 1, sides_[&op], c.stride, c.groups}, [&] {
+      return op.is(kConv) ? tiled.transform_weight(weight) : tiled.transform_flipped_weight(weight);
+    });
+  }
+
+  /// A large one is not kept for the weight gradient: it is over twice the image's size, and as quick to make
+  /// again as to fetch.
+  Value image_of(const Op& op, Value x) {
+    const Correlation c(op);
+    const auto build = [&] { return TiledCorrelation(op, sides_[&op]).transform_image(x); };
+    if (bytes_of(x) > settings_.traits.cache_bytes / 4) return build();
+    return shared(x,
+                  {sides_[&op], c.taps, c.stride, c.groups, c.geometry.padding[0], c.geometry.padding[1],
+                   c.result_shape[2], c.result_shape[3]},
+                  build);
+  }
+
+  const Settings& settings_;
+  std::unordered_map<const Op*, int64_t> sides_;
+  std::map<std::pair<const Result*, Ints>, std::pair<Value, const Block*>> transforms_;
 };
 
 }  // namespace
@@ -196,24 +183,12 @@ class Winograd {
 void use_winograd(Function& function, const Settings& settings) {
   if (!settings.memory.allows_winograd || (!settings.traits.gains_from_winograd && !settings.forces_rewrites))
     return;
-  std::map<std::pair<const OpDef*, const Op*>, double> uses;
-  const auto uses_of_filters = [&](const Op& op) -> double& {
-    return uses[{op.def, op.is(kConvWeightGrad) ? &op : &op.operands[1].op()}];
-  };
-  for (const Op* op : all_ops(function.body)) {
-    if (is_eligible(*op)) ++uses_of_filters(*op);
-  }
-  bool has_changed = false;
-  rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) -> std::optional<Values> {
-    const int64_t side = is_eligible(old) ? choose_side(old, uses_of_filters(old), settings) : 0;
-    if (side == 0) return std::nullopt;
-    has_changed = true;
-    const auto build = old.is(kConv)            ? &Winograd::convolve
-                       : old.is(kConvInputGrad) ? &Winograd::input_gradient
-                                                : &Winograd::weight_gradient;
-    return Values{(Winograd(old, side).*build)(operands[0], operands[1])};
+  if (!Rewrite(function, settings).is_needed()) return;
+  rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) {
+    return in_chunks(old, operands, settings);
   });
-  if (has_changed) simplify(function);
+  Rewrite rule(function, settings);
+  rewrite(function, std::ref(rule));
 }
 
 }  // namespace gradplan::passes
