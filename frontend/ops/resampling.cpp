@@ -51,11 +51,10 @@ Row cubic_row(double source, int64_t last) {
 Row antialiased_row(double center, double step, int64_t last, bool is_cubic) {
   const double width = std::max(step, 1.0);
   const double reach = is_cubic ? 2 * width : width;
-  const int64_t end = std::min(static_cast<int64_t>(center + reach + 0.5), last + 1);
+  const int64_t end = std::min<int64_t>(std::llround(center + reach), last + 1);
   Row row;
   double total = 0;
-  for (int64_t index = std::max<int64_t>(static_cast<int64_t>(center - reach + 0.5), 0); index < end;
-       ++index) {
+  for (int64_t index = std::max<int64_t>(std::llround(center - reach), 0); index < end; ++index) {
     const double distance = (static_cast<double>(index) + 0.5 - center) / width;
     total += row.emplace_back(index, is_cubic ? cubic(distance, -0.5) : std::max(0.0, 1 - std::abs(distance)))
                  .second;
