@@ -131,7 +131,7 @@ def race(arch: str, threads: int, rounds: int) -> None:
 
 def main() -> None:
     cpu = Path("/proc/cpuinfo").read_text()
-    parser = argparse.ArgumentParser(prog="tools/benchmark")
+    parser = argparse.ArgumentParser(prog="tools/benchmark examples")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--arch", choices=ARCHS, help="the default is each one that this CPU runs")
