@@ -32,7 +32,7 @@ def loss(net: Net, module: MonotonicRegressor, x: Array, context: Array, target:
         params, h, lower, upper = saved
         span = upper - lower
 
-        def add(totals: tuple[Any, ...], pair: Array) -> tuple[tuple, None]:
+        def add(totals: tuple[Any, ...], pair: Array) -> tuple[tuple[Any, ...], None]:
             node, weight = pair
             _, pull = jax.vjp(lambda p, c: integrand(p, c, lower + node * span), params, h)
             return jax.tree.map(jnp.add, totals, pull(weight * span * grad)), None

@@ -1,0 +1,71 @@
+"""Budgets and checkpoints save memory, and change no result."""
+
+import json
+
+import pytest
+import torch
+from benchmarks.workloads import NAMES, load
+
+import gradplan
+import programs
+from backends import Model, describe
+from eager_reference import assert_matches, collect, in_eager
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_workload_has_eagers_gradients_with_every_rewrite_forced(name, monkeypatch):
+    monkeypatch.setenv("GRADPLAN_FORCE_REWRITES", "1")
+    workload = load(name, "tiny")
+    expected = in_eager(workload.module, workload.inputs)
+    step = gradplan.compile(workload.module, workload.inputs)
+    assert_matches(collect(workload.module, step(*workload.inputs)), expected)
+
+
+@pytest.mark.parametrize("name", ["pyramid_seg", "gpt", "pinn"])
+def test_the_smallest_budget_compiles_and_gives_eagers_gradients(name):
+    workload = load(name, "tiny")
+    expected = in_eager(workload.module, workload.inputs)
+    with pytest.raises(gradplan.BudgetError, match=rf"{name}\.py:\d+") as refusal:
+        gradplan.compile(workload.module, workload.inputs, memory_budget=1)
+    smallest = refusal.value.minimum_bytes
+    with pytest.raises(gradplan.BudgetError):
+        gradplan.compile(workload.module, workload.inputs, memory_budget=smallest - 1)
+    step = gradplan.compile(workload.module, workload.inputs, memory_budget=smallest)
+    assert step.report["peak_bytes"] <= smallest
+    assert_matches(collect(workload.module, step(*workload.inputs)), expected)
+
+
+def test_a_description_takes_less_with_checkpoints_or_a_budget(tmp_path):
+    block = {
+        "inputs": ["x"],
+        "graph": [
+            {"op": "linear", "out_features": 64},
+            {"op": "tanh"},
+            {"op": "dropout", "p": 0.25},
+            {"op": "linear", "out_features": 8},
+        ],
+    }
+    inputs = {"x": torch.randn(509, 8)}
+    train = {"train": {"minimize": "loss", "optimizer": {"type": "sgd", "lr": 0.5}}}
+
+    def build(name, use, budget=None):
+        graph = [{"name": f"block{i}", **use, **({} if i else {"args": ["x"]})} for i in range(6)]
+        graph.append({"name": "loss", "op": "mse_loss", "args": ["block5", 1]})
+        folder = tmp_path / name
+        folder.mkdir()
+        model = Model("cpu", folder, describe(inputs, graph, train, blocks={"pair": block}))
+        if budget:
+            programs.gradplan("compile", folder / "model.json", "--memory-budget", budget, "-o", *model.program)
+        return model, json.loads(programs.gradplan("inspect", "--json", *model.program).stdout)
+
+    plain, ample = build("plain", {"op": "pair"})
+    expected = plain(inputs, steps=2)
+    budget = ample["peak_bytes"] - ample["arena_bytes"] // 2
+    for model, report in (
+        build("checkpoint", {"op": "checkpoint", "block": "pair"}),
+        build("budget", {"op": "pair"}, budget),
+    ):
+        assert report["arena_bytes"] < 0.6 * ample["arena_bytes"]
+        assert report["entries"]["train"]["recomputed_flops"] > 0
+        for got, wanted in zip(model(inputs, steps=2), expected, strict=True):
+            model.assert_matches(got, wanted)
