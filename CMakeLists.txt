@@ -18,6 +18,10 @@ add_subdirectory(tools)
 
 if(SKBUILD)
   include(cmake/Wheel.cmake)
+else()
+  add_subdirectory(runtime/c)
+  set_target_properties(gradplan PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS gradplan gradplan-run)
 endif()
 
 if(GRADPLAN_BUILD_TESTS)

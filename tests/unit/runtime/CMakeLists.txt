@@ -15,3 +15,9 @@ if(CUDAToolkit_FOUND)
     SIMULATED_CUBLASLT="$<TARGET_FILE:simulated_cublaslt>")
 endif()
 gradplan_unit_test(units_test SOURCES units_test.cpp LIBRARIES gp_base)
+
+gradplan_unit_test(c_api_test SOURCES c_api_test.cpp LIBRARIES gradplan_c gp_codegen GTest::gmock)
+
+# The example is built here too, so that it is linted.
+add_library(c_example OBJECT ${PROJECT_SOURCE_DIR}/examples/c/train.c)
+target_include_directories(c_example PRIVATE ${PROJECT_SOURCE_DIR}/runtime/c)
