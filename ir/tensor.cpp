@@ -34,7 +34,10 @@ void for_each_index(const Shape& shape, const std::function<void(const Ints&)>& 
   Ints index(shape.size(), 0);
   for (int64_t remaining = element_count(shape); remaining > 0; --remaining) {
     visit(index);
-    for (size_t axis = shape.size(); axis-- > 0 && ++index[axis] == shape[axis];) index[axis] = 0;
+    for (size_t axis = shape.size(); axis-- > 0;) {
+      if (++index[axis] < shape[axis]) break;
+      index[axis] = 0;
+    }
   }
 }
 

@@ -130,7 +130,7 @@ class Blocker {
     return terms(blocking.step) >= kMinSplitTerms ? std::optional(blocking) : std::nullopt;
   }
 
-  int64_t product_over(const ir::Ints& extents, const std::function<bool(int64_t)>& counts) const {
+  static int64_t product_over(const ir::Ints& extents, const std::function<bool(int64_t)>& counts) {
     int64_t product = 1;
     for (int64_t axis = 0; axis < std::ssize(extents); ++axis) product *= counts(axis) ? extents[axis] : 1;
     return product;

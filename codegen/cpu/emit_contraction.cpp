@@ -223,6 +223,7 @@ class ContractionStage {
     for (int64_t term = 0; term < terms; ++term) {
       if (slides && term > 0) broadcast.pointer = opaque(broadcast.pointer);
       std::vector<Value*> vectors;
+      vectors.reserve(lanes.size());
       for (int64_t i = 0; i < std::ssize(lanes); ++i)
         vectors.push_back(load(element(panel, rows, 0, i * width_, term), lanes[i]));
       for (int64_t row = 0; row < rows.count(); ++row) {

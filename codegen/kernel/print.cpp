@@ -26,6 +26,7 @@ class KernelPrinter {
 
   std::string print(const Kernel& kernel, const std::string& name) {
     std::vector<std::string> grid;
+    grid.reserve(kernel.grid.size());
     for (const GridAxis& axis : kernel.grid) {
       grid.push_back(fmt::format("g{}: {} by {}{}", grid.size(), axis.extent, axis.tile,
                                  axis.step < axis.tile ? fmt::format(" step {}", axis.step) : ""));
@@ -64,6 +65,7 @@ class KernelPrinter {
 
   void print(const Stage& stage, const std::string& indent) {
     std::vector<std::string> axes;
+    axes.reserve(stage.axes.size());
     for (const Axis& axis : stage.axes) {
       axes.push_back(fmt::format(
           "{}i{}: {}", axis.reduced ? "reduce " : "", axes.size(),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "codegen/kernel/loops.h"
@@ -30,11 +31,11 @@ Shape tile_shape(const Program& program, const Stage& stage, const Store& store,
 void for_each_passed_store(const Kernel& kernel,
                            const std::function<void(const Stage&, const Store&)>& visit) {
   std::set<BufferId> read_later;
-  for (auto stage = kernel.stages.rbegin(); stage != kernel.stages.rend(); ++stage) {
-    for (const Store& store : stage->stores) {
-      if (read_later.erase(store.buffer) > 0) visit(*stage, store);
+  for (const Stage& stage : std::views::reverse(kernel.stages)) {
+    for (const Store& store : stage.stores) {
+      if (read_later.erase(store.buffer) > 0) visit(stage, store);
     }
-    for (const Access& access : accesses(*stage)) {
+    for (const Access& access : accesses(stage)) {
       if (!access.writes) read_later.insert(access.buffer);
     }
   }

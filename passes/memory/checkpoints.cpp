@@ -20,7 +20,7 @@ bool holds(const Function& function, const OpDef& def) {
 
 std::optional<Values> open(Rewriter& rewriter, const Op& old, const Values& /*operands*/) {
   if (!old.is(kCheckpoint)) return std::nullopt;
-  const Values results = rewriter.rewrite_region(old.regions[0], {}, open);
+  Values results = rewriter.rewrite_region(old.regions[0], {}, open);
   Values bounds = results;
   for (const Value captured : captured_by(old)) bounds.push_back(rewriter[captured]);
   rewriter.builder().add(kForget, bounds, {{"results", std::ssize(results)}});

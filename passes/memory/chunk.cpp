@@ -94,7 +94,10 @@ class Chunker {
 
   void emit(const Op& op) {
     const Phase* phase = phase_at(op);
-    if (phase == nullptr) return rewriter_.rewrite(op);
+    if (phase == nullptr) {
+      rewriter_.rewrite(op);
+      return;
+    }
     builder_.location = (*std::ranges::max_element(phase->ops, {}, [](const Op* each) {
                           return arithmetic_time(*each);
                         }))->location;

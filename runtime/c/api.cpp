@@ -66,10 +66,12 @@ const T* item(const std::vector<T>* items, size_t index) {
   return items != nullptr && index < items->size() ? &(*items)[index] : nullptr;
 }
 
-gp_tensor_info describe(const std::string& name, const TensorType& type, const std::vector<int64_t>& strides) {
+gp_tensor_info describe(const std::string& name, const TensorType& type,
+                        const std::vector<int64_t>& strides) {
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are string literals.
   const char* dtype = to_string(type.dtype).data();
-  return {name.c_str(), dtype, type.shape.size(), type.shape.data(), strides.data(), static_cast<size_t>(type.bytes())};
+  return {name.c_str(),      dtype,          type.shape.size(),
+          type.shape.data(), strides.data(), static_cast<size_t>(type.bytes())};
 }
 
 gp_plan::Infos describe(const std::vector<plan::Slot>& slots) {
@@ -84,9 +86,11 @@ gp_status make_plan(gp_plan** out_plan, const auto& load) {
     auto made = std::make_unique<gp_plan>(std::make_shared<const plan::Plan>(load()));
     for (const plan::Entry& entry : made->plan->entries) {
       auto& variants = made->entries.emplace_back();
-      for (const plan::Variant& variant : entry.variants) variants.push_back({describe(variant.inputs), describe(variant.outputs)});
+      for (const plan::Variant& variant : entry.variants)
+        variants.push_back({describe(variant.inputs), describe(variant.outputs)});
     }
-    for (const plan::StateSlot& slot : made->plan->state) made->state.push_back(describe(slot.variable.name, slot.variable.type, slot.strides));
+    for (const plan::StateSlot& slot : made->plan->state)
+      made->state.push_back(describe(slot.variable.name, slot.variable.type, slot.strides));
     *out_plan = made.release();
   });
 }
@@ -97,20 +101,26 @@ const gp_plan::Variant* find_variant(const gp_plan* plan, size_t entry, size_t v
 
 runtime::Options options_from(const gp_options& options) {
   // A later version will add fields at the end, and read them only if `size` covers them.
-  user_check(options.size == sizeof(gp_options), "gp_options.size is {}, but this library knows only {}", options.size, sizeof(gp_options));
-  runtime::Options converted{.seed = options.seed, .threads = static_cast<int>(std::min<size_t>(options.threads, INT_MAX)), .bound_arena = options.arena};
+  user_check(options.size == sizeof(gp_options), "gp_options.size is {}, but this library knows only {}",
+             options.size, sizeof(gp_options));
+  runtime::Options converted{.seed = options.seed,
+                             .threads = static_cast<int>(std::min<size_t>(options.threads, INT_MAX)),
+                             .bound_arena = options.arena};
   for (size_t i = 0; i < options.state_count; ++i) {
     const gp_binding& binding = given(options.state, "state")[i];
-    user_check(converted.bound_state.emplace(given(binding.name, "name"), binding.address).second, "the state '{}' is bound twice", binding.name);
+    user_check(converted.bound_state.emplace(given(binding.name, "name"), binding.address).second,
+               "the state '{}' is bound twice", binding.name);
   }
   return converted;
 }
 
-void check_pointers(const char* kind, const std::vector<plan::Slot>& slots, const void* const* pointers, size_t count) {
+void check_pointers(const char* kind, const std::vector<plan::Slot>& slots, const void* const* pointers,
+                    size_t count) {
   user_check(count == slots.size(), "the entry has {} {}, not {}", slots.size(), kind, count);
   for (size_t i = 0; i < count; ++i) {
     const auto address = reinterpret_cast<uintptr_t>(given(given(pointers, kind)[i], slots[i].name.c_str()));
-    user_check(address % byte_size(slots[i].type.dtype) == 0, "'{}' is not aligned to its elements", slots[i].name);
+    user_check(address % byte_size(slots[i].type.dtype) == 0, "'{}' is not aligned to its elements",
+               slots[i].name);
   }
 }
 
@@ -121,7 +131,8 @@ const TensorType& state_type(gp_instance* instance, const char* name) {
 
 const TensorType& sized_state_type(gp_instance* instance, const char* name, size_t bytes) {
   const TensorType& type = state_type(instance, name);
-  user_check(std::cmp_equal(type.bytes(), bytes), "the state '{}' is {}, which has {} bytes, not {}", name, to_string(type), type.bytes(), bytes);
+  user_check(std::cmp_equal(type.bytes(), bytes), "the state '{}' is {}, which has {} bytes, not {}", name,
+             to_string(type), type.bytes(), bytes);
   return type;
 }
 
@@ -140,7 +151,9 @@ gp_status gp_plan_load(const char* path, gp_plan** out_plan) {
 }
 
 gp_status gp_plan_from_memory(const void* bytes, size_t size, gp_plan** out_plan) {
-  return make_plan(out_plan, [&] { return plan::deserialize({static_cast<const std::byte*>(given(bytes, "bytes")), size}); });
+  return make_plan(out_plan, [&] {
+    return plan::deserialize({static_cast<const std::byte*>(given(bytes, "bytes")), size});
+  });
 }
 
 void gp_plan_destroy(gp_plan* plan) { delete plan; }
@@ -149,7 +162,9 @@ size_t gp_plan_peak_bytes(const gp_plan* plan) { return plan != nullptr ? plan::
 
 size_t gp_plan_arena_bytes(const gp_plan* plan) { return plan != nullptr ? plan->plan->arena_bytes : 0; }
 
-size_t gp_plan_arena_alignment(const gp_plan* plan) { return plan != nullptr ? plan::alignment(plan->plan->target) : 0; }
+size_t gp_plan_arena_alignment(const gp_plan* plan) {
+  return plan != nullptr ? plan::alignment(plan->plan->target) : 0;
+}
 
 size_t gp_plan_entry_count(const gp_plan* plan) { return plan != nullptr ? plan->entries.size() : 0; }
 
@@ -158,10 +173,14 @@ const char* gp_plan_entry_name(const gp_plan* plan, size_t entry) {
 }
 
 gp_status gp_plan_find_entry(const gp_plan* plan, const char* name, size_t* out_entry) {
-  return guarded([&] { *given(out_entry, "out_entry") = runtime::find_entry(*given(plan, "plan")->plan, given(name, "name")); });
+  return guarded([&] {
+    *given(out_entry, "out_entry") = runtime::find_entry(*given(plan, "plan")->plan, given(name, "name"));
+  });
 }
 
-size_t gp_plan_variant_count(const gp_plan* plan, size_t entry) { return entry < gp_plan_entry_count(plan) ? plan->entries[entry].size() : 0; }
+size_t gp_plan_variant_count(const gp_plan* plan, size_t entry) {
+  return entry < gp_plan_entry_count(plan) ? plan->entries[entry].size() : 0;
+}
 
 const gp_tensor_info* gp_plan_input(const gp_plan* plan, size_t entry, size_t variant, size_t index) {
   const gp_plan::Variant* found = find_variant(plan, entry, variant);
@@ -173,7 +192,9 @@ const gp_tensor_info* gp_plan_output(const gp_plan* plan, size_t entry, size_t v
   return found != nullptr ? item(&found->outputs, index) : nullptr;
 }
 
-const gp_tensor_info* gp_plan_state(const gp_plan* plan, size_t index) { return plan != nullptr ? item(&plan->state, index) : nullptr; }
+const gp_tensor_info* gp_plan_state(const gp_plan* plan, size_t index) {
+  return plan != nullptr ? item(&plan->state, index) : nullptr;
+}
 
 gp_status gp_instance_create(const gp_plan* plan, const gp_options* options, gp_instance** out_instance) {
   return guarded([&] {
@@ -186,11 +207,12 @@ gp_status gp_instance_create(const gp_plan* plan, const gp_options* options, gp_
 
 void gp_instance_destroy(gp_instance* instance) { delete instance; }
 
-gp_status gp_instance_run(gp_instance* instance, size_t entry, size_t variant, const void* const* inputs, size_t input_count,
-                          void* const* outputs, size_t output_count) {
+gp_status gp_instance_run(gp_instance* instance, size_t entry, size_t variant, const void* const* inputs,
+                          size_t input_count, void* const* outputs, size_t output_count) {
   return guarded([&] {
     const plan::Entry* found = item(&given(instance, "instance")->instance.plan().entries, entry);
-    user_check(found != nullptr && variant < found->variants.size(), "the plan has no entry {} with a variant {}", entry, variant);
+    user_check(found != nullptr && variant < found->variants.size(),
+               "the plan has no entry {} with a variant {}", entry, variant);
     check_pointers("inputs", found->variants[variant].inputs, inputs, input_count);
     check_pointers("outputs", found->variants[variant].outputs, outputs, output_count);
     instance->instance.run(entry, variant, {inputs, input_count}, {outputs, output_count});
@@ -201,15 +223,19 @@ gp_status gp_instance_read_state(gp_instance* instance, const char* name, void* 
   return guarded([&] {
     sized_state_type(instance, name, bytes);
     auto* next = static_cast<std::byte*>(given(elements, "elements"));
-    instance->instance.read_state(name, [&](std::span<const std::byte> part) { next = std::ranges::copy(part, next).out; });
+    instance->instance.read_state(
+        name, [&](std::span<const std::byte> part) { next = std::ranges::copy(part, next).out; });
   });
 }
 
-gp_status gp_instance_write_state(gp_instance* instance, const char* name, const void* elements, size_t bytes) {
+gp_status gp_instance_write_state(gp_instance* instance, const char* name, const void* elements,
+                                  size_t bytes) {
   return guarded([&] {
     const int64_t size = byte_size(sized_state_type(instance, name, bytes).dtype);
     const auto* all = static_cast<const std::byte*>(given(elements, "elements"));
-    instance->instance.write_state(name, [&](int64_t first, std::span<std::byte> part) { std::memcpy(part.data(), all + first * size, part.size()); });
+    instance->instance.write_state(name, [&](int64_t first, std::span<std::byte> part) {
+      std::memcpy(part.data(), all + first * size, part.size());
+    });
   });
 }
 

@@ -1,14 +1,16 @@
 /* The C API of gradplan's runtime: load a compiled plan, and run its steps. docs/c-api.md is the guide.
  *
- * Errors. A function that can fail returns a gp_status, and gp_last_error() says why. It then sets any handle that
- * it would have given to NULL. No exception crosses this API, and a NULL argument is an error, not a crash.
+ * Errors. A function that can fail returns a gp_status, and gp_last_error() says why. It then sets any handle
+ * that it would have given to NULL. No exception crosses this API, and a NULL argument is an error, not a
+ * crash.
  *
- * Ownership. You destroy each handle that you are given. An instance keeps its plan alive, so the order is free.
- * Strings and arrays that a plan gives live until you destroy that plan. Only gp_options' pointers are borrowed
- * beyond a call.
+ * Ownership. You destroy each handle that you are given. An instance keeps its plan alive, so the order is
+ * free. Strings and arrays that a plan gives live until you destroy that plan. Only gp_options' pointers are
+ * borrowed beyond a call.
  *
  * Threads. Any number of threads may use one plan. One thread at a time may use an instance, and separate
- * instances share nothing that changes. After fork(), the child must not use or destroy the parent's instances.
+ * instances share nothing that changes. After fork(), the child must not use or destroy the parent's
+ * instances.
  */
 #ifndef GRADPLAN_H
 #define GRADPLAN_H
@@ -23,8 +25,8 @@ extern "C" {
 
 typedef enum gp_status {
   GP_OK = 0,
-  GP_REFUSED = 1,       /* A bad argument, name, file or plan, or a plan that this machine cannot run. */
-  GP_DATA_ERROR = 2,    /* An index or a label is out of range. No state has changed, and you can go on. */
+  GP_REFUSED = 1,    /* A bad argument, name, file or plan, or a plan that this machine cannot run. */
+  GP_DATA_ERROR = 2, /* An index or a label is out of range. No state has changed, and you can go on. */
   GP_OUT_OF_MEMORY = 3,
   GP_INTERNAL_ERROR = 4 /* A bug in gradplan. */
 } gp_status;
@@ -101,7 +103,8 @@ gp_status gp_instance_run(gp_instance* instance, size_t entry, size_t variant, c
 
 /* The elements are row-major, and `bytes` must be the state's size. */
 gp_status gp_instance_read_state(gp_instance* instance, const char* name, void* elements, size_t bytes);
-gp_status gp_instance_write_state(gp_instance* instance, const char* name, const void* elements, size_t bytes);
+gp_status gp_instance_write_state(gp_instance* instance, const char* name, const void* elements,
+                                  size_t bytes);
 
 /* For state with one element, of any type, such as the hyperparameter "lr". */
 gp_status gp_instance_get(gp_instance* instance, const char* name, double* out_value);

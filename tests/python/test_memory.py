@@ -55,7 +55,9 @@ def test_a_description_takes_less_with_checkpoints_or_a_budget(tmp_path):
         folder.mkdir()
         model = Model("cpu", folder, describe(inputs, graph, train, blocks={"pair": block}))
         if budget:
-            programs.gradplan("compile", folder / "model.json", "--memory-budget", budget, "-o", *model.program)
+            programs.gradplan(
+                "compile", folder / "model.json", "--memory-budget", budget, "-o", *model.program
+            )
         return model, json.loads(programs.gradplan("inspect", "--json", *model.program).stdout)
 
     plain, ample = build("plain", {"op": "pair"})

@@ -98,6 +98,7 @@ Run run_plan(const std::shared_ptr<const plan::Plan>& plan, const Reference& ref
     inputs.push_back(std::memcpy(allocate(slot.type.bytes()), host.data.data(), host.data.size()));
   }
   std::vector<void*> outputs;
+  outputs.reserve(variant.outputs.size());
   for (const plan::Slot& slot : variant.outputs) outputs.push_back(allocate(slot.type.bytes()));
 
   Run run;

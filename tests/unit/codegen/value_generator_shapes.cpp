@@ -112,7 +112,7 @@ Value ValueGenerator::resample(const TensorType& type, int64_t depth) {
   shape[axis] = any_size();
   if (!fits(shape) || type.shape[axis] > 200) return {};
   const int64_t longest = one_of({1, 2, 4, 20});
-  const int64_t shortest = one_of<int64_t>({0, longest});
+  const auto shortest = one_of<int64_t>({0, longest});
   ResampleTable table{{0}};
   for (int64_t row = 0; row < type.shape[axis]; ++row) {
     for (int64_t entries = between(shortest, longest); entries > 0; --entries) {

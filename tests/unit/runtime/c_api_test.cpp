@@ -34,7 +34,9 @@ using Pair = std::array<float, 2>;
 
 class CApi : public testing::Test {
  protected:
-  CApi() : bytes_(plan::serialize(codegen::compile(codegen::optimize(ir::parse(kModel, "model.gpir"), {}), {}))) {
+  CApi()
+      : bytes_(
+            plan::serialize(codegen::compile(codegen::optimize(ir::parse(kModel, "model.gpir"), {}), {}))) {
     EXPECT_EQ(gp_plan_from_memory(bytes_.data(), bytes_.size(), &plan_), GP_OK);
     EXPECT_EQ(gp_instance_create(plan_, nullptr, &instance_), GP_OK);
   }
