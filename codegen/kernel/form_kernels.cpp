@@ -104,13 +104,22 @@ class KernelFormer {
       if (!keeps_memory(stage, candidate.node, before)) continue;
       if (writes(own, plan::Space::state) && writes(kernel, plan::Space::status)) continue;
       std::optional<Kernel> merged = share_loops(program_, kernel, stage);
-      if (!merged && before.contains(candidate.node) && kernel.stages.size() < kMaxStages)
-        merged = append_stage(kernel, stage);
+      // To share only an operand is not worth constraining a contraction's tiles.
+      const bool may_follow = kernel.stages[0].is_contraction ? reads_from(stage, candidate.node)
+                                                              : before.contains(candidate.node);
+      if (!merged && may_follow && kernel.stages.size() < kMaxStages) merged = append_stage(kernel, stage);
       if (!merged || !is_gain(*merged, kernel, own) || graph_.reaches_any(candidate.node, before)) continue;
       kernel = std::move(*merged);
       return candidate.node;
     }
     return kNone;
+  }
+
+  bool reads_from(const Stage& stage, int64_t node) const {
+    return std::ranges::any_of(accesses(stage), [&](const Access& access) {
+      const auto writer = writers_.find(access.buffer);
+      return writer != writers_.end() && writer->second == node;
+    });
   }
 
   std::set<BufferId> arena_buffers(const Stage& stage) const {

@@ -42,10 +42,12 @@ class Finder {
  public:
   Finder(const Block& block, const GradInputs& grad_inputs) : grad_inputs_(grad_inputs) {
     std::ranges::copy(all_ops(block), std::back_inserter(ops_));
+    for (const auto& op : block) own_.insert(op.get());
     std::unordered_map<std::string, int64_t> numbers;
     for (int64_t i = 0; i < std::ssize(ops_); ++i) {
       positions_[ops_[i]] = i;
-      signatures_.push_back(numbers.try_emplace(signature_of(*ops_[i]), numbers.size()).first->second);
+      const std::string signature = (own_.contains(ops_[i]) ? "" : "inner ") + signature_of(*ops_[i]);
+      signatures_.push_back(numbers.try_emplace(signature, numbers.size()).first->second);
     }
     starts_.push_back(0);
     for (const auto& op : block) starts_.push_back(positions_[op.get()] + 1);
@@ -124,8 +126,9 @@ class Finder {
     };
     if (!is_alike(1) || !is_alike(2)) return std::nullopt;
     const auto model = std::span(ops_).subspan(start + period, period);
-    const auto is_interface = [](const Op* op) {
-      return op->is(kInput) || op->is(kRead) || op->is(kWrite) || op->is(kOutput);
+    const auto is_interface = [&](const Op* op) {
+      return op->is(kInput) || op->is(kRead) ||
+             (own_.contains(op) && op->def->kind == OpKind::effect && !op->is(kCheck));
     };
     const auto computes = [](const Op* op) {
       return op->def->kind != OpKind::movement && op->def->kind != OpKind::source;
@@ -237,6 +240,7 @@ class Finder {
 
   const GradInputs& grad_inputs_;
   std::vector<const Op*> ops_;
+  std::unordered_set<const Op*> own_;  ///< Those that are in no region.
   std::unordered_map<const Op*, int64_t> positions_;
   Ints signatures_;
   Ints starts_;  ///< Of each of the block's own ops with its regions, and then the end.

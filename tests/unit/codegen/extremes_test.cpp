@@ -70,7 +70,8 @@ const std::vector<Case> kCompilable{
 
 const std::vector<Case> kTooLarge{
     {"LargestProduct", [](Program& p) { p.out({p.product({two_to(24), two_to(24)}, {two_to(24), two_to(24)}, "mk,nk->mn")}); }},
-    {"HugeBatchOfImages", [](Program& p) { p.convolution({two_to(40), 2, 4, 4}, {3, 2, 3, 3}, {{1, 1}, {1, 1}, {1, 1}}); }},
+    // The batch is prime, so no chunks can make it fit.
+    {"HugeBatchOfImages", [](Program& p) { p.convolution({two_to(40) + 15, 2, 4, 4}, {3, 2, 3, 3}, {{1, 1}, {1, 1}, {1, 1}}); }},
     {"HugeArena", [](Program& p) {
        const Value x = p.in({two_to(24), two_to(24)}, DType::f64);
        p.with_gradients(repeat(2, x, [](Value y) { return softmax(softmax(y, 0), 1); }), {x});

@@ -43,16 +43,22 @@ NamedTensors meaning(const Module& module) {
 }
 
 void check_after_every_pass(Module module, const passes::TargetTraits& traits) {
-  Module first = reparsed(module);
-  passes::differentiate(first);
-  const NamedTensors expected = meaning(first);
+  // The interpreter takes no `grad`.
+  const auto meaning_in_text = [&] {
+    Module copy = reparsed(module);
+    passes::differentiate(copy);
+    return meaning(copy);
+  };
+  const NamedTensors expected = meaning_in_text();
+  bool is_differentiated = false;
   for (const passes::Pass& pass : passes::pipeline()) {
     SCOPED_TRACE(pass.name);
     passes::run_pass(pass, module, traits);
-    const NamedTensors actual = meaning(module);
+    is_differentiated |= pass.name == "differentiate";
+    const NamedTensors actual = is_differentiated ? meaning(module) : meaning_in_text();
     // Folding rounds constants to f32.
     expect_near(actual, expected, 1e-5);
-    expect_near(meaning(reparsed(module)), actual, 0);
+    if (is_differentiated) expect_near(meaning(reparsed(module)), actual, 0);
   }
 }
 
