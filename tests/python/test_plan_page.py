@@ -15,8 +15,8 @@ MODEL = {
     "format": 1,
     "inputs": {"x": "f32[256,512]", "label": "u8[256]"},
     "graph": [
-        {"name": MARKUP, "op": "linear", "args": ["x"], "out_features": 4096},
-        {"op": "tanh"},
+        {"op": "linear", "args": ["x"], "out_features": 4096},
+        {"name": MARKUP, "op": "tanh"},
         {"name": "logits", "op": "linear", "out_features": 10},
         {"name": "loss", "op": "cross_entropy", "args": ["logits", "label"]},
     ],
@@ -34,7 +34,9 @@ const corner = chart.getBoundingClientRect();
 const send = (Kind, type, [x, y], more = {}) =>
   chart.dispatchEvent(new Kind(type, {clientX: corner.x + x, clientY: corner.y + y, ...more}));
 const middle = (buffer) => [layout().x(buffer.first + 0.25), layout().y(buffer.offset + buffer.bytes / 8)];
-const opacity = (point) => chart.getContext("2d").getImageData(...point, 1, 1).data[3];
+// The least within a patch, since a line or a label may cross any one pixel.
+const opacity = ([x, y]) =>
+  Math.min(...chart.getContext("2d").getImageData(x - 4, y - 4, 9, 9).data.filter((_, i) => i % 4 == 3));
 const seen = {title: text("title"), peak: text("alive-note")};
 seen.peakLines = document.querySelectorAll("#alive .line").length;
 
