@@ -19,6 +19,7 @@ import numpy as np
 
 import gradplan
 from benchmarks.examples import BUILD
+from benchmarks.peers import mebibytes
 from benchmarks.workloads import NAMES, load
 
 MIB = 2**20
@@ -30,24 +31,19 @@ SHARES = {"unet_masked": 3, "gpt": 3, "pinn": 3, "pyramid_seg": 3, "stylegan2_pl
 @dataclass
 class Compiled:
     seconds: float
-    extra_bytes: int
+    extra_mebibytes: float
     peak_bytes: int
     arena_waste: float
     flops: int
-
-
-def resident_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
 
 
 def compile_here(name: str, budget: int | None, folder: Path | None) -> Compiled:
     workload = load(name, "full")
     optimizer = workload.optimizer(workload.module.parameters())
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before, start = resident_bytes("VmRSS"), time.perf_counter()
+    before, start = mebibytes("VmRSS"), time.perf_counter()
     step = gradplan.compile(workload.module, workload.inputs, optimizer=optimizer, memory_budget=budget)
-    seconds, extra = time.perf_counter() - start, resident_bytes("VmHWM") - before
+    seconds, extra = time.perf_counter() - start, mebibytes("VmHWM") - before
     report = step.report
     entry = report["entries"]["train"]
     if folder:
@@ -72,7 +68,7 @@ def print_free_plans(names: list[str]) -> dict[str, Compiled]:
         peer = min(FOOTPRINTS[name]["eager_bytes"], FOOTPRINTS[name]["xla_bytes"])
         shares += [plan.peak_bytes / peer] if name != "mlp" else []
         print(
-            f"| `{name}` | {plan.seconds:.1f} | {plan.extra_bytes / MIB:,.0f} | {plan.peak_bytes / MIB:,.1f} "
+            f"| `{name}` | {plan.seconds:.1f} | {plan.extra_mebibytes:,.0f} | {plan.peak_bytes / MIB:,.1f} "
             f"| {peer / MIB:,.1f} | {plan.peak_bytes / peer:.2f} | {plan.arena_waste:.1%} |",
             flush=True,
         )

@@ -65,8 +65,7 @@ class FunctionLowering {
       bind_slot(op, op.result(), Space::input, variant.inputs);
     } else if (op.is(ir::kOutput)) {
       bind_slot(op, op.operands[0], Space::output, variant.outputs);
-    } else {
-      if (op.is(ir::kForget)) return;
+    } else if (!op.is(ir::kForget)) {
       internal_check(op.is(ir::kReport), "{} was not lowered", op.def->name);
       program_.buffers[context_.buffers.at(op.operands[0])].space = Space::status;
       const ir::Attributes& given = op.attributes;

@@ -10,12 +10,6 @@ namespace {
 Types declared(const Op& op) { return {op.type()}; }
 Types no_results(const Op& /*op*/) { return {}; }
 
-Types types_of(const Values& values) {
-  Types types;
-  for (const Value value : values) types.push_back(value.type());
-  return types;
-}
-
 Scalar element_of(const Op& op) {
   return std::visit(
       [&]<class T>(const T& number) {
@@ -125,7 +119,7 @@ const OpDef kGrad{.name = "grad",
                     for (int64_t i = 0; i < outputs; ++i) {
                       expect_same_type(op, op.operands[i].type(), op.operands[outputs + i].type());
                     }
-                    return types_of({op.operands.begin() + 2 * outputs, op.operands.end()});
+                    return types_of(std::span(op.operands).subspan(2 * outputs));
                   }};
 
 const OpDef kStopGradient{.name = "stop_gradient",

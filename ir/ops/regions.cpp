@@ -7,12 +7,6 @@
 namespace gradplan::ir {
 namespace {
 
-Types types_of(std::span<const Value> values) {
-  Types types;
-  for (const Value value : values) types.push_back(value.type());
-  return types;
-}
-
 /// Checks a region's arguments against `arguments`, and gives the types that it yields.
 Types check_region(const Op& op, const Block& region, const Types& arguments) {
   expect(!region.empty() && region.back()->is(kYield), op, "a region must end with a yield");

@@ -58,6 +58,12 @@ int64_t checked_span(const Op& op, int64_t count, int64_t step) {
   return (count - 1) * step + 1;
 }
 
+Types types_of(std::span<const Value> values) {
+  Types types;
+  for (const Value value : values) types.push_back(value.type());
+  return types;
+}
+
 TensorType reduced_type(const Op& op, const Ints& axes) {
   const Value x = op.operands[0];
   return {x.dtype(), pick(x.shape(), other_axes(x.rank(), axes))};

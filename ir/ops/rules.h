@@ -27,6 +27,7 @@ void expect_flag(const Op& op, std::string_view name);
 /// How many positions `count` points that are `step` apart cover, checked against overflow.
 int64_t checked_span(const Op& op, int64_t count, int64_t step);
 
+Types types_of(std::span<const Value> values);
 /// The first operand's type without `axes`.
 TensorType reduced_type(const Op& op, const Ints& axes);
 

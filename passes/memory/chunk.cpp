@@ -38,8 +38,8 @@ class Chunker {
     std::unordered_map<const Op*, size_t> positions;
     for (const auto& op : block) positions.emplace(op.get(), positions.size());
     const auto place_of = [&](const Op& op) {
-      const auto phase = op.results.empty() ? phase_of_.end() : phase_of_.find(op.result());
-      return positions.at(phase != phase_of_.end() ? plan_.phases[phase->second].ops.back() : &op);
+      const Phase* phase = phase_at(op);
+      return positions.at(phase != nullptr ? phase->ops.back() : &op);
     };
     std::vector<std::set<size_t>> followers(block.size());
     std::vector<size_t> waiting(block.size());
