@@ -175,8 +175,9 @@ passes::Settings settings_for(const Options& options, const MemoryEffort& effort
   settings.checks_finite = options.checks_finite;
   settings.traces_nan = options.traces_nan;
   // Time is counted in a product's flops, and tensor cores do more of those while anything else happens.
+  const Precision fastest = std::max(options.precision.products, options.precision.convolutions);
   const double speed =
-      !settings.traits.has_tensor_cores ? 1 : std::array{1, 4, 8}.at(static_cast<size_t>(options.precision));
+      !settings.traits.has_tensor_cores ? 1 : std::array{1, 4, 8}.at(static_cast<size_t>(fastest));
   settings.traits.byte_time *= speed;
   settings.traits.launch_time *= speed;
   return settings;

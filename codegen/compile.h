@@ -27,7 +27,7 @@ struct Options {
   bool checks_finite = false;     ///< A loss or a gradient that is infinite or NaN fails the call.
   bool traces_nan = false;  ///< So does a NaN in an output or the state, and the error names its origin.
   int64_t streams = 4;      ///< CUDA: the most that a step may use.
-  Precision precision = Precision::f32;
+  Precisions precision;
   /// For tests: the rows, columns and terms of every generated CUDA product's tiles.
   std::optional<std::array<int64_t, 3>> product_shape;
 };

@@ -25,7 +25,7 @@ struct Settings {
   bool forces_rewrites = false;
   int64_t replicas = 1;
   bool shards_optimizer = false;
-  Precision precision = Precision::f32;
+  Precisions precision;
   bool checks_finite = false;
   bool traces_nan = false;
 };

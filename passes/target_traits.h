@@ -19,7 +19,7 @@ struct TargetTraits {
   double cache_bytes = 0;  ///< A value up to this size is still in cache when the next kernel reads it.
   bool gains_from_winograd = false;
   int64_t vector_elements = 1;  ///< A tile starts at a multiple of this, so that its accesses can be wide.
-  /// Its products read tiles straight from their operands, which may be bf16, and it has attention kernels.
+  /// Its products read tiles straight from their operands, which may be narrow, and it has attention kernels.
   bool has_tensor_cores = false;
   /// A launch costs so much that a reduction takes two at most, and small kernels share one.
   bool shuns_launches = false;

@@ -13,8 +13,8 @@ struct DTypeInfo {
 };
 
 // In the order of DType.
-constexpr std::array<DTypeInfo, 7> kDTypes{
-    {{"f32", 4}, {"f64", 8}, {"bf16", 2}, {"i64", 8}, {"i32", 4}, {"u8", 1}, {"bool", 1}}};
+constexpr std::array<DTypeInfo, 8> kDTypes{
+    {{"f32", 4}, {"f64", 8}, {"bf16", 2}, {"i64", 8}, {"i32", 4}, {"u8", 1}, {"bool", 1}, {"f16", 2}}};
 
 }  // namespace
 

@@ -8,16 +8,16 @@
 
 namespace gradplan {
 
-/// A `boolean` is stored as one byte that holds 0 or 1.
-enum class DType : uint8_t { f32, f64, bf16, i64, i32, u8, boolean };
+/// A `boolean` is stored as one byte that holds 0 or 1. Plan files hold these numbers, so add at the end.
+enum class DType : uint8_t { f32, f64, bf16, i64, i32, u8, boolean, f16 };
 
 std::string_view to_string(DType dtype);
 std::optional<DType> parse_dtype(std::string_view name);
 std::vector<std::string> dtype_names();
 int64_t byte_size(DType dtype);
-inline bool is_float(DType dtype) {
-  return dtype == DType::f32 || dtype == DType::f64 || dtype == DType::bf16;
-}
+/// A float of 16 bits. Values are stored in these types, and computed with in f32.
+inline bool is_narrow(DType dtype) { return dtype == DType::bf16 || dtype == DType::f16; }
+inline bool is_float(DType dtype) { return dtype == DType::f32 || dtype == DType::f64 || is_narrow(dtype); }
 inline bool is_integer(DType dtype) {
   return dtype == DType::i64 || dtype == DType::i32 || dtype == DType::u8;
 }

@@ -79,7 +79,7 @@ void pair_attention(std::vector<Stage>& stages) {
 
 void choose_attention_box(Stage& stage, const Machine& machine) {
   Attention& attention = *stage.attention;
-  attention.precision = machine.precision_of(load_of(attention.operands[Attention::query])->dtype);
+  attention.precision = machine.precision_of(load_of(attention.operands[Attention::query])->dtype, false);
   stage.box.assign(stage.axes.size(), 1);
   for (const int64_t axis : {attention.width_axis, attention.value_axis})
     stage.box[axis] = padded(stage.axes[axis].extent);

@@ -128,7 +128,7 @@ class Chooser {
                          .columns = {roles_.own.at(1 - row_factor)},
                          .terms = {roles_.terms},
                          .row_factor = row_factor,
-                         .precision = machine_.precision_of(dtype_)};
+                         .precision = machine_.precision_of(dtype_, stage_.is_convolution)};
     std::array cutters{cutter_of(product.rows), cutter_of(product.columns), cutter_of(product.terms)};
     double least = INFINITY;
     int64_t chosen_parts = 1;
@@ -207,7 +207,7 @@ class Chooser {
     const double resident = std::min(waves, 4 * kSchedulers / warps);
 
     const double multiplying = height * width * real(product.terms.size) /
-                               machine_.products_per_cycle(dtype_) *
+                               machine_.products_per_cycle(dtype_, stage_.is_convolution) *
                                std::max(1.0, kSchedulers / (warps * resident));
     // Without tensor cores, a warp's lanes share what they read less well.
     const double sharing = (height * real(product.column_warps) + width * real(product.row_warps)) *

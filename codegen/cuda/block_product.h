@@ -5,7 +5,7 @@
 
 namespace gradplan::codegen::cuda {
 
-/// The load that a product's factor is, but for a conversion from bf16.
+/// The load that a product's factor is, but for a conversion from 16 bits.
 const Expr* load_of(const Expr* factor);
 /// One of the two loads that a contraction multiplies.
 inline const Expr* factor_of(const Stage& contraction, size_t index) {

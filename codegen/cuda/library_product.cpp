@@ -59,8 +59,9 @@ std::optional<plan::Matrix> matrix(const Index& address, const Loop& batch, cons
 /// Whether the library gains more than it costs to launch an epilogue, and to pass it the result.
 bool is_worth_a_call(const Program& program, const Stage& stage, const Machine& machine) {
   const DType dtype = factor_of(stage, 0)->dtype;
-  const double gain = static_cast<double>(stage.points()) / machine.products_per_cycle(dtype) *
-                      (machine.precision_of(dtype) == Precision::f32 ? kPlainGain : kTensorGain);
+  const double gain =
+      static_cast<double>(stage.points()) / machine.products_per_cycle(dtype, stage.is_convolution) *
+      (machine.precision_of(dtype, stage.is_convolution) == Precision::f32 ? kPlainGain : kTensorGain);
   const double passing =
       2 * static_cast<double>(program.buffers[stage.stores[0].buffer].bytes()) / machine.bytes_per_cycle;
   return (gain - passing) / static_cast<double>(machine.multiprocessors) >= 2 * machine.launch_time;
@@ -104,7 +105,7 @@ std::optional<LibraryCall> match_library_product(Program& program, const Stage& 
         roles->batch.axis == kNone || (c && c->batch_stride >= roles->m.extent * c->row_stride);
     if (!a || !b || !c || c->column_stride != 1 || !separate) continue;
     return LibraryCall{{roles->batch.extent, roles->m.extent, roles->n.extent, roles->k.extent, *a, *b, *c,
-                        machine.precision_of(left->dtype) == Precision::tf32},
+                        machine.precision_of(left->dtype, stage.is_convolution) == Precision::tf32},
                        {{left->number, plan::Access::read},
                         {right->number, plan::Access::read},
                         {store.buffer, plan::Access::write}}};
@@ -136,7 +137,7 @@ std::optional<Store> absorb_epilogue(Program& program, const Stage& contraction,
   if (onto_contraction(store.indices) != made.indices) return std::nullopt;
   const Expr* value = onto_contraction(store.value);
   std::vector<const Expr*> terms;
-  collect_terms(dtype == DType::bf16 && value->op == &ir::kConvert ? value->operands[0] : value, terms);
+  collect_terms(is_narrow(dtype) && value->op == &ir::kConvert ? value->operands[0] : value, terms);
   if (std::erase(terms, program.load(made.buffer, made.indices)) != 1) return std::nullopt;
 
   LibraryCall longer = call;

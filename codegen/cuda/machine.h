@@ -25,7 +25,7 @@ using ProductShape = std::array<int64_t, 3>;
 /// What schedules assume of the GPU: round figures between an A100's and an H100's, since one plan runs on
 /// both. Times are in cycles.
 struct Machine {
-  Precision precision = Precision::f32;
+  Precisions precision;
   int64_t multiprocessors = 128;
   double launch_time = 3500;
   double latency = 600;                       ///< Of global memory.
@@ -33,15 +33,17 @@ struct Machine {
   std::optional<ProductShape> product_shape;  ///< If set, the only one to use.
 
   /// How a product of operands of this type is done.
-  Precision precision_of(DType operands) const {
-    if (operands == DType::bf16) return Precision::bf16;
-    return operands == DType::f32 && precision != Precision::f32 ? Precision::tf32 : Precision::f32;
+  Precision precision_of(DType operands, bool is_convolution) const {
+    if (is_narrow(operands)) return operands == DType::bf16 ? Precision::bf16 : Precision::f16;
+    const bool may_round = operands == DType::f32 && precision.of(is_convolution) != Precision::f32;
+    return may_round ? Precision::tf32 : Precision::f32;
   }
 
   /// For one multiprocessor.
-  double products_per_cycle(DType operands) const {
-    const Precision used = precision_of(operands);
-    return used == Precision::bf16 ? 1024 : used == Precision::tf32 ? 512 : operands == DType::f32 ? 100 : 32;
+  double products_per_cycle(DType operands, bool is_convolution) const {
+    if (is_narrow(operands)) return 1024;
+    if (precision_of(operands, is_convolution) == Precision::tf32) return 512;
+    return operands == DType::f32 ? 100 : 32;
   }
 };
 

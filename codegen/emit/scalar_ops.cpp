@@ -90,9 +90,11 @@ llvm::Type* widened(llvm::Type* element, int64_t lanes) {
   return lanes > 1 ? llvm::FixedVectorType::get(element, lanes) : element;
 }
 
-/// The bits of the bf16 that is nearest to an f32.
-Value* emit_rounding(IRBuilderBase& b, Value* x) {
+/// The bits of the narrow float that is nearest to an f32.
+Value* emit_rounding(IRBuilderBase& b, Value* x, DType dtype) {
   llvm::Type* narrow = x->getType()->getWithNewType(b.getInt16Ty());
+  if (dtype == DType::f16)
+    return b.CreateBitCast(b.CreateFPTrunc(x, x->getType()->getWithNewType(b.getHalfTy())), narrow);
   if (b.GetInsertBlock()->getModule()->getTargetTriple().isNVPTX())
     return b.CreateBitCast(b.CreateFPTrunc(x, x->getType()->getWithNewType(b.getBFloatTy())), narrow);
   // On x86, LLVM would call a library.
@@ -123,8 +125,8 @@ int64_t lanes_of(const Value* value) {
 
 Value* emit_constant(llvm::LLVMContext& context, DType dtype, ir::Scalar value, int64_t lanes) {
   llvm::Type* type = register_type(context, dtype, lanes);
-  if (dtype == DType::bf16) {
-    internal_check(value.real == 0, "no code for a bf16 constant");
+  if (is_narrow(dtype)) {
+    internal_check(value.real == 0, "no code for a {} constant", to_string(dtype));
     return llvm::Constant::getNullValue(type);
   }
   return is_float(dtype) ? llvm::ConstantFP::get(type, value.real)
@@ -137,7 +139,9 @@ Value* emit_identity(llvm::LLVMContext& context, const ir::OpDef& combine, DType
 
 Value* emit_convert(IRBuilderBase& builder, Value* x, DType from, DType to) {
   llvm::Type* type = register_type(builder.getContext(), to, lanes_of(x));
-  if (to == DType::bf16) return emit_rounding(builder, x);
+  if (is_narrow(to)) return emit_rounding(builder, x, to);
+  if (from == DType::f16)
+    return builder.CreateFPExt(builder.CreateBitCast(x, type->getWithNewType(builder.getHalfTy())), type);
   if (from == DType::bf16)
     return builder.CreateBitCast(
         builder.CreateShl(builder.CreateZExt(x, type->getWithNewType(builder.getInt32Ty())), 16), type);

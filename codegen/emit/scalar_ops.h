@@ -16,7 +16,7 @@ class Value;
 /// both compute has the same bits in each, and on each target.
 namespace gradplan::codegen {
 
-/// The type in registers, as a vector if `lanes` is above 1. A boolean is i1, and a bf16 is its bits.
+/// The type in registers, as a vector if `lanes` is above 1. A boolean is i1, and a narrow float is its bits.
 llvm::Type* register_type(llvm::LLVMContext& context, DType dtype, int64_t lanes = 1);
 /// The type in memory. A boolean is i8.
 llvm::Type* memory_type(llvm::LLVMContext& context, DType dtype, int64_t lanes = 1);
@@ -26,7 +26,7 @@ llvm::Value* emit_constant(llvm::LLVMContext& context, DType dtype, ir::Scalar v
 /// What a reduction by `combine` starts from.
 llvm::Value* emit_identity(llvm::LLVMContext& context, const ir::OpDef& combine, DType dtype,
                            int64_t lanes = 1);
-/// A bf16 converts only to and from f32, and takes no other op but `select`.
+/// A narrow float converts only to and from f32, and takes no other op but `select`.
 llvm::Value* emit_convert(llvm::IRBuilderBase& builder, llvm::Value* x, DType from, DType to);
 /// Any elementwise op but `convert`, on operands of one width. `dtype` is the last operand's.
 llvm::Value* emit_elementwise(llvm::IRBuilderBase& builder, const ir::OpDef& op, DType dtype,

@@ -108,8 +108,9 @@ struct Stage {
   std::vector<Store> stores;
   std::optional<Walk> walk;  ///< If set, it has one store, whose value is the term.
   /// It has one store, the sum of products of two loads with affine addresses, which may be widened from
-  /// bf16.
+  /// 16 bits.
   bool is_contraction = false;
+  bool is_convolution = false;  ///< Or a gradient of one. It decides a contraction's precision.
   std::optional<RegisterTile> register_tile;
   std::optional<LoopMark> mark;  ///< If set, the stage does nothing else.
   int64_t recomputed_flops = 0;  ///< The part of flops() that repeats earlier work.

@@ -502,10 +502,11 @@ Stage build_stage(LoweringContext& context, Value value, BufferId target) {
     split_axis(program, stage, split->first, split->second);
 
   const auto is_affine_load = [&](const Expr* expr) {
-    if (expr->op == &ir::kConvert && expr->operands[0]->dtype == DType::bf16 && context.is_gpu)
+    if (expr->op == &ir::kConvert && is_narrow(expr->operands[0]->dtype) && context.is_gpu)
       expr = expr->operands[0];
     return expr->kind == Expr::Kind::load && program.address(expr).is_affine();
   };
+  stage.is_convolution = contracts && !op.is(ir::kDot);
   stage.is_contraction = contracts && stage.stores[0].combine != nullptr &&
                          std::ranges::all_of(stage.stores[0].value->operands, is_affine_load);
   return stage;

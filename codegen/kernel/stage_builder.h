@@ -19,7 +19,7 @@ struct LoweringContext {
   ir::ValueMap<BufferId> buffers;
   /// A loop's rows that have not been copied to their own buffers, and are read where they lie.
   std::map<BufferId, Row> rows;
-  /// Its contractions read bf16 where it lies, and to skip a load is cheaper than to do it.
+  /// Its contractions read 16-bit floats where they lie, and to skip a load is cheaper than to do it.
   bool is_gpu = false;
 };
 

@@ -58,7 +58,7 @@ class Call {
   Value viewed;       ///< In a chain of views, stands for the first argument.
 
  private:
-  /// Whether its bf16 tensors must be widened: under autocast, norms take those with f32 parameters.
+  /// Whether its narrow floats must be widened: under autocast, norms take those with f32 parameters.
   bool mixes_floats() const;
   const Json& argument(const char* name) const;
   Value tensor_in(const Json& json, const char* name) const;

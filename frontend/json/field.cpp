@@ -154,10 +154,11 @@ size_t Field::choice(std::string_view what, const Names& names) const {
 
 DType Field::dtype_named(const std::string& name) const {
   const std::optional<DType> dtype = parse_dtype(name);
-  check(dtype != DType::bf16, "a description has no bf16 tensors; compile it with --precision bf16");
+  check(!dtype || !is_narrow(*dtype), "a description has no {} tensors; compile it with --precision bf16",
+        name);
   if (dtype) return *dtype;
   Names names = dtype_names();
-  std::erase(names, "bf16");
+  std::erase_if(names, [](const std::string& each) { return is_narrow(*parse_dtype(each)); });
   user_error(location_, "unknown dtype '{}'{}", name, hint(name, names));
 }
 

@@ -54,7 +54,8 @@ class Mixer {
 
  private:
   void choose_rounding(const Op& product) {
-    const bool is_allowed = settings_.precision == Precision::bf16 && product.type().dtype == DType::f32;
+    const bool is_allowed =
+        settings_.precision.products == Precision::bf16 && product.type().dtype == DType::f32;
     if (!is_allowed && !was_narrow_.contains(product.result())) return;
     rounded_products_.insert(&product);
     int64_t smallest = INT64_MAX;

@@ -77,8 +77,11 @@ struct Operand {
     const int64_t height = row_major ? columns : rows;
     const int64_t leading = std::max(height, row_major ? matrix.row_stride : matrix.column_stride);
     cublasLtMatrixLayout_t created = nullptr;
-    check(library.create_layout(&created, dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_32F, height,
-                                row_major ? rows : columns, leading),
+    check(library.create_layout(&created,
+                                dtype == DType::bf16  ? CUDA_R_16BF
+                                : dtype == DType::f16 ? CUDA_R_16F
+                                                      : CUDA_R_32F,
+                                height, row_major ? rows : columns, leading),
           "describe a matrix");
     layout.reset(created, library.destroy_layout);
 

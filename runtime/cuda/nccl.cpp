@@ -13,7 +13,7 @@ namespace {
 
 using UniqueId = std::array<std::byte, 128>;
 
-// NCCL's numbers, in the order of our enumerations. No plan combines bf16.
+// NCCL's numbers, in the order of our enumerations. No plan combines narrow floats.
 constexpr std::array kTypes{7, 8, 9, 4, 2, 1};
 constexpr std::array kCombiners{0, 2, 3};
 

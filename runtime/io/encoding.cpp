@@ -50,6 +50,17 @@ BFloat round_to_bfloat(float value) {
   return {static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16)};
 }
 
+Half round_to_half(float value) {
+  const auto sign = static_cast<uint16_t>(std::signbit(value) ? 0x8000 : 0);
+  if (std::isnan(value)) return {0x7e00};
+  if (std::abs(value) >= 65520) return {static_cast<uint16_t>(sign | 0x7c00)};
+  // Counted in its last place, a normal number brings its leading bit, which adds one to the exponent's
+  // field.
+  const int exponent = std::max(std::ilogb(value), -14);
+  const auto units = static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), 10 - exponent)));
+  return {static_cast<uint16_t>(sign | (((exponent + 14) << 10) + units))};
+}
+
 template <class To, class From>
 bool encode_integer(From value, To& result) {
   if constexpr (std::is_floating_point_v<From>) {
@@ -80,6 +91,9 @@ bool encode(From value, To& result) {
     return encode_integer(value, result.byte) && result.byte <= 1;
   } else if constexpr (std::is_same_v<To, BFloat>) {
     result = round_to_bfloat(static_cast<float>(value));
+    return is_faithful(value, decode(result));
+  } else if constexpr (std::is_same_v<To, Half>) {
+    result = round_to_half(static_cast<float>(value));
     return is_faithful(value, decode(result));
   } else if constexpr (std::is_floating_point_v<To>) {
     result = static_cast<To>(value);
@@ -162,6 +176,7 @@ std::optional<int64_t> convert(const std::byte* from, const Encoding& encoding, 
     case DType::f32: return convert_to<float>(from, encoding, count, to);
     case DType::f64: return convert_to<double>(from, encoding, count, to);
     case DType::bf16: return convert_to<BFloat>(from, encoding, count, to);
+    case DType::f16: return convert_to<Half>(from, encoding, count, to);
     case DType::i64: return convert_to<int64_t>(from, encoding, count, to);
     case DType::i32: return convert_to<int32_t>(from, encoding, count, to);
     case DType::u8: return convert_to<uint8_t>(from, encoding, count, to);

@@ -97,7 +97,7 @@ struct Matrix {
 };
 
 /// c[batch,m,n] = a[batch,m,k] x b[batch,k,n] + bias[n] + addend[batch,m,n], summed in f32. The launch's
-/// arguments 0, 1 and 2 are a, b and c. a and b are both f32 or both bf16, and c is f32 or of their type. c's
+/// arguments 0, 1 and 2 are a, b and c. a and b are both f32, bf16 or f16, and c is f32 or of their type. c's
 /// column_stride is 1. cuBLASLt runs it where it can; the launch's kernel is the fallback.
 struct LibraryProduct {
   int64_t batch = 1;

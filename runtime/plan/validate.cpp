@@ -157,7 +157,7 @@ void check_product(const Variant& variant, const Launch& launch, const LibraryPr
   };
   const DType factors = buffer_of(0, false).type.dtype;
   const DType result = buffer_of(2, true).type.dtype;
-  user_check((factors == DType::f32 || factors == DType::bf16) && (result == DType::f32 || result == factors),
+  user_check((factors == DType::f32 || is_narrow(factors)) && (result == DType::f32 || result == factors),
              "no library makes {} from {}", to_string(result), to_string(factors));
   const auto check_operand = [&](int64_t argument, DType dtype, const Matrix& matrix, int64_t rows,
                                  int64_t columns) {
@@ -188,7 +188,7 @@ void check_collective(const Plan& plan, const Launch& launch, const Collective& 
   check_enumerator("the collective", collective.kind, Collective::Kind::reduce_scatter);
   check_enumerator("the combiner", collective.combiner, Collective::Combiner::min);
   check_dtype(collective.dtype);
-  user_check(collective.dtype != DType::boolean && collective.dtype != DType::bf16, "it cannot exchange {}",
+  user_check(collective.dtype != DType::boolean && !is_narrow(collective.dtype), "it cannot exchange {}",
              to_string(collective.dtype));
   check_range("the count", collective.count, 1, kMaxBytes);
   check_range("the root", collective.root, 0, plan.replicas - 1);

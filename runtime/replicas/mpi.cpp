@@ -104,7 +104,7 @@ class MpiCommunicator final : public Communicator {
   Library mpi_;
   Handle world_ = mpi_["ompi_mpi_comm_world"];
   Handle test_ = mpi_["MPI_Test"];
-  // These three are in the order of their enumerations. No plan combines bf16.
+  // These three are in the order of their enumerations. No plan combines narrow floats.
   std::array<Handle, 4> starters_{mpi_["MPI_Iallreduce"], mpi_["MPI_Ibcast"], mpi_["MPI_Iallgather"],
                                   mpi_["MPI_Ireduce_scatter_block"]};
   std::array<Handle, 3> combiners_{mpi_["ompi_mpi_op_sum"], mpi_["ompi_mpi_op_max"], mpi_["ompi_mpi_op_min"]};

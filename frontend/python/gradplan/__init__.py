@@ -1,8 +1,18 @@
 """gradplan: an ahead-of-time compiler for whole training steps."""
 
 from ._compile import compile, compile_function
-from ._errors import BudgetError, CaptureError, DataError, Error
+from ._errors import BudgetError, CaptureError, DataError, Error, InternalError
 from ._step import Step, save
 from ._version import __version__ as __version__
 
-__all__ = ["BudgetError", "CaptureError", "DataError", "Error", "Step", "compile", "compile_function", "save"]
+__all__ = [
+    "BudgetError",
+    "CaptureError",
+    "DataError",
+    "Error",
+    "InternalError",
+    "Step",
+    "compile",
+    "compile_function",
+    "save",
+]

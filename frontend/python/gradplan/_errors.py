@@ -9,6 +9,13 @@ class CaptureError(Error):
     """Code that cannot be compiled. The message names the file and line, and a way out."""
 
 
+class InternalError(Error):
+    """A bug in gradplan, and no fault of the code that was compiled."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\nThis is a bug in gradplan; please report it."
+
+
 class DataError(Error):
     """An index or a label that is out of range, or what `check_finite` or `trace_nan` found."""
 

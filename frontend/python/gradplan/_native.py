@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ._caller import find_caller
-from ._errors import BudgetError, CaptureError, DataError, Error
+from ._errors import BudgetError, CaptureError, DataError, Error, InternalError
 from ._version import __version__
 
 StrPath = str | os.PathLike[str]
@@ -93,7 +93,7 @@ def _check(outcome: int, user_error: type[Exception] = Error) -> None:
     if outcome == _OUT_OF_MEMORY:
         raise MemoryError("gradplan ran out of memory")
     if outcome:
-        raise Error(f"internal error: {_text()}\nThis is a bug in gradplan; please report it.")
+        raise InternalError(_text())
 
 
 def _c_string(text: StrPath) -> bytes:

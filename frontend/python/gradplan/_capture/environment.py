@@ -33,7 +33,7 @@ def patch_environment(patches: Patches, recorder: Recorder) -> None:
     _patch_compilers(patches)
     distributed.patch(patches, recorder)
     host_random.patch(patches)
-    mixed_precision.patch(patches)
+    mixed_precision.patch(patches, recorder)
     for name in _MATH:
         patches.function(math, name, partial(_math, getattr(aten, name).default))
     patches.function(
@@ -66,7 +66,6 @@ def plain_execution() -> Iterator[None]:
         stack.callback(torch.clear_autocast_cache)
         torch.clear_autocast_cache()
         torch.set_autocast_cache_enabled(False)
-        stack.enter_context(mixed_precision.in_bfloat16())
         # On a GPU, PyTorch's backward passes would run in a thread that the capture's patches leave alone.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         if "torch._dynamo" in sys.modules:

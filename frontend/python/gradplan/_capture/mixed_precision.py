@@ -34,7 +34,7 @@ def _step(_: Any, __: GradScaler, optimizer: torch.optim.Optimizer, *args: Any, 
     return optimizer.step(*args, **kwargs)
 
 
-def patch(patches: Patches) -> None:
+def patch(patches: Patches, recorder: Any) -> None:
     patches.function(torch, "set_autocast_dtype", _set_dtype)
     patches.function(GradScaler, "scale", lambda _, __, outputs: outputs)
     patches.function(GradScaler, "get_scale", lambda *_: 1.0)
