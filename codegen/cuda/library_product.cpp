@@ -105,7 +105,7 @@ std::optional<LibraryCall> match_library_product(Program& program, const Stage& 
         roles->batch.axis == kNone || (c && c->batch_stride >= roles->m.extent * c->row_stride);
     if (!a || !b || !c || c->column_stride != 1 || !separate) continue;
     return LibraryCall{{roles->batch.extent, roles->m.extent, roles->n.extent, roles->k.extent, *a, *b, *c,
-                        machine.precision_of(left->dtype, stage.is_convolution) == Precision::tf32},
+                        machine.precision_of(left->dtype, contraction.is_convolution) == Precision::tf32},
                        {{left->number, plan::Access::read},
                         {right->number, plan::Access::read},
                         {store.buffer, plan::Access::write}}};
