@@ -12,6 +12,7 @@ gradplan_library(gp_ir
   ops/attention_part.cpp
   ops/boundary.cpp
   ops/collectives.cpp
+  ops/conditions.cpp
   ops/convolution.cpp
   ops/dot.cpp
   ops/elementwise.cpp

@@ -4,15 +4,22 @@
 #include <future>
 
 #include "ir/collectives.h"
+#include "ir/conditions.h"
 #include "ir/findings.h"
 #include "ir/ops/rules.h"
 #include "ir/regions.h"
+#include "support/failed_condition.h"
 #include "support/non_finite.h"
 
 namespace gradplan::ir {
 namespace {
 
 [[noreturn]] void fail_check(const Op& op, int64_t position, int64_t value) {
+  if (const auto dtype = op.is(kCheckCondition) || op.is(kReport) ? shown_dtype(op) : std::nullopt) {
+    user_error(op.location, "{}",
+               describe_failed_condition(op.attributes.text("subject"), *dtype, value,
+                                         fmt::format(" at position {}", position)));
+  }
   if (op.is(kCheckFinding) || op.attributes.integer("limit") == 0) {
     user_error(op.location, "{} is {} at position {}", op.attributes.text("subject"),
                value_of(static_cast<NonFinite>(value)), position);
@@ -32,6 +39,13 @@ void run_check(const Op& op, const Tensor& checked) {
 void run_check_finding(const Op& op, const Tensor& findings) {
   for (const Scalar& each : findings.elements) {
     if (each.integer != 0) fail_check(op, each.integer / kFindingKinds, each.integer % kFindingKinds);
+  }
+}
+
+void run_check_condition(const Op& op, const Tensor& faults, const Tensor& shown) {
+  for (size_t i = 0; i < faults.elements.size(); ++i) {
+    if (const int64_t fault = faults.elements[i].integer; fault != 0)
+      fail_check(op, fault - 1, shown.elements[i].integer);
   }
 }
 
@@ -154,6 +168,7 @@ class Interpreter {
     if (op.is(kOutput)) outputs[op.attributes.text("name")] = *operands[0];
     if (op.is(kWrite)) writes[op.attributes.text("state")] = *operands[0];
     if (op.is(kCheck)) run_check(op, *operands[0]);
+    if (op.is(kCheckCondition)) run_check_condition(op, *operands[0], *operands[1]);
     if (op.is(kCheckFinding)) run_check_finding(op, *operands[0]);
     if (op.is(kReport)) {
       const std::vector<Scalar>& status = operands[0]->elements;

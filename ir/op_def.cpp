@@ -5,6 +5,7 @@
 
 #include "ir/attention.h"
 #include "ir/collectives.h"
+#include "ir/conditions.h"
 #include "ir/findings.h"
 #include "ir/mix.h"
 #include "ir/ops/rules.h"
@@ -66,8 +67,10 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kAttention,
                                               &kAttentionGrad,
                                               &kAttentionPart,
+                                              &kBits,
                                               &kBroadcast,
                                               &kCheck,
+                                              &kCheckCondition,
                                               &kCheckFinding,
                                               &kCheckpoint,
                                               &kConcat,

@@ -5,6 +5,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "ir/conditions.h"
 #include "ir/regions.h"
 
 namespace gradplan::ir {
@@ -23,7 +24,7 @@ void remove_dead(Block& block, std::unordered_set<const Op*>& live) {
 bool holds_check(const Op& op) {
   // A custom backward runs only where a gradient asks for it.
   if (op.is(kCustomVjp)) return false;
-  return op.is(kCheck) || std::ranges::any_of(op.regions, [](const Block& region) {
+  return is_data_check(op) || std::ranges::any_of(op.regions, [](const Block& region) {
            return std::ranges::any_of(region, [](const auto& inner) { return holds_check(*inner); });
          });
 }

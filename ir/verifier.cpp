@@ -6,6 +6,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "ir/conditions.h"
 #include "ir/findings.h"
 #include "ir/ops/rules.h"
 #include "ir/regions.h"
@@ -33,7 +34,7 @@ class FunctionVerifier {
       } else if (op->is(kArgument)) {
         expect(i < arguments && !owner->is(kFused), *op,
                "must be at the start of a region that takes arguments");
-      } else if (op->is(kCheck) || op->is(kGrad) || op->is(kForget) || !op->regions.empty()) {
+      } else if (is_data_check(*op) || op->is(kGrad) || op->is(kForget) || !op->regions.empty()) {
         expect(owner == nullptr || !owner->is(kFused), *op, "cannot be in a fused region");
         verify_boundary(*op);
       } else if (op->def->kind == OpKind::effect || op->is(kInput) || op->is(kRead)) {
@@ -72,7 +73,7 @@ class FunctionVerifier {
   }
 
   void verify_boundary(const Op& op) {
-    if (op.is(kCheck) || op.is(kCheckFinding) || op.is(kReport)) verify_check(op);
+    if (is_data_check(op) || op.is(kCheckFinding) || op.is(kReport)) verify_check(op);
     if (op.is(kInput) || op.is(kOutput)) {
       const std::string& name = op.attributes.text("name");
       expect(signature_.emplace(op.def->name, name).second, op, "the name '{}' is used twice", name);

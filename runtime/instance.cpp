@@ -8,6 +8,7 @@
 #include "runtime/initializer.h"
 #include "runtime/replicas/replicas.h"
 #include "runtime/trace.h"
+#include "support/failed_condition.h"
 #include "support/non_finite.h"
 #include "support/suggest.h"
 
@@ -20,6 +21,7 @@ std::string describe_failure(const plan::Variant& variant, const plan::Status& s
   const std::string place =
       (check.shape.empty() ? "" : " at index " + to_string(io::unravel(status.position, check.shape))) +
       (rank ? fmt::format(" on rank {}", *rank) : "");
+  if (check.shows) return describe_failed_condition(check.subject, *check.shows, status.value, place);
   if (check.limit == 0)
     return fmt::format("{} is {}{}", check.subject, value_of(static_cast<NonFinite>(status.value)), place);
   return fmt::format("{} {}{} is outside the valid range 0 to {}", check.subject, status.value, place,

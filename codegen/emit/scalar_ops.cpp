@@ -8,6 +8,7 @@
 
 #include "codegen/emit/division.h"
 #include "codegen/llvm/math.h"
+#include "ir/conditions.h"
 #include "ir/indexing.h"
 
 namespace gradplan::codegen {
@@ -25,6 +26,8 @@ Value* emit_float(IRBuilderBase& b, const ir::OpDef& op, Value* x, Value* y) {
       {&ir::kErf, emit_erf},     {&ir::kSin, emit_sin},     {&ir::kCos, emit_cos}};
   if (const auto found = functions.find(&op); found != functions.end()) return found->second(b, x);
   const auto number = [&](double value) { return llvm::ConstantFP::get(x->getType(), value); };
+  if (&op == &ir::kBits)
+    return b.CreateBitCast(x, x->getType()->getWithNewType(b.getIntNTy(x->getType()->getScalarSizeInBits())));
   if (&op == &ir::kNeg) return b.CreateFNeg(x);
   if (&op == &ir::kAbs) return b.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, x);
   if (&op == &ir::kFloor) return b.CreateUnaryIntrinsic(llvm::Intrinsic::floor, x);

@@ -9,6 +9,7 @@
 #include "codegen/kernel/update_in_place.h"
 #include "ir/axes.h"
 #include "ir/collectives.h"
+#include "ir/conditions.h"
 #include "ir/indexing.h"
 #include "ir/regions.h"
 #include "passes/lower/mix_precision.h"
@@ -67,8 +68,8 @@ class FunctionLowering {
       internal_check(op.is(ir::kReport), "{} was not lowered", op.def->name);
       program_.buffers[context_.buffers.at(op.operands[0])].space = Space::status;
       const ir::Attributes& given = op.attributes;
-      variant.checks.push_back(
-          {given.text("subject"), given.ints("shape"), given.integer("limit"), op.location});
+      variant.checks.push_back({given.text("subject"), given.ints("shape"), given.integer("limit"),
+                                op.location, ir::shown_dtype(op)});
     }
   }
 

@@ -63,8 +63,8 @@ void add_totals(OperatorTable& table) {
   table.add("argmin", reducing(ops::argmin));
   table.add("count_nonzero count_nonzero.dim_IntList", reducing(ops::count_nonzero));
   table.add_promoting("logsumexp", reducing(ops::logsumexp));
-  table.add("any any.dim any.dims", testing(ops::any));
-  table.add("all all.dim all.dims", testing(ops::all));
+  table.add("any any.dim any.dims _is_any_true", testing(ops::any));
+  table.add("all all.dim all.dims _is_all_true", testing(ops::all));
   table.add("var var.dim var.correction", spread(ops::var, false));
   table.add("std std.dim std.correction", spread(ops::std_dev, false));
   table.add("var_mean var_mean.dim var_mean.correction", spread(ops::var, true));
@@ -78,10 +78,10 @@ void add_totals(OperatorTable& table) {
   table.bind("cummin", ops::cummin, "self", "dim");
 
   table.if_empty(
-      "sum sum.dim_IntList nansum count_nonzero count_nonzero.dim_IntList any any.dim any.dims "
+      "sum sum.dim_IntList nansum count_nonzero count_nonzero.dim_IntList any any.dim any.dims _is_any_true "
       "linalg_vector_norm",
       filled_with(0));
-  table.if_empty("prod prod.dim_int all all.dim all.dims", filled_with(1));
+  table.if_empty("prod prod.dim_int all all.dim all.dims _is_all_true", filled_with(1));
   table.if_empty("mean mean.dim var var.dim var.correction std std.dim std.correction",
                  filled_with(std::numeric_limits<double>::quiet_NaN()));
   table.if_empty("logsumexp", filled_with(-std::numeric_limits<double>::infinity()));

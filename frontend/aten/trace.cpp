@@ -5,6 +5,7 @@
 #include "frontend/aten/operators.h"
 #include "frontend/ops/views.h"
 #include "ir/collectives.h"
+#include "ir/conditions.h"
 #include "ir/regions.h"
 
 namespace gradplan::aten {
@@ -51,6 +52,8 @@ class EntryReader {
       const Json& args = node.at("args");
       if (op == "write" || op == "output") {
         deliver(op, args);
+      } else if (op == "require") {
+        require(args);
       } else if (op == "checkpoint") {
         checkpoint(args);
       } else {
@@ -91,6 +94,12 @@ class EntryReader {
     } else {
       ir::output(text_in(args, "name"), value);
     }
+  }
+
+  void require(const Json& args) const {
+    const Value holds = scope_.value(args.at("holds"));
+    const Json& shown = args.at("shown");
+    if (holds) ir::require(holds, text_in(args, "message"), shown.is_null() ? holds : scope_.value(shown));
   }
 
   Values evaluate(const std::string& op, const Json& args, const Json& out) {

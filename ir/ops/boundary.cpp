@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ir/conditions.h"
 #include "ir/ops/rules.h"
 
 namespace gradplan::ir {
@@ -58,18 +59,21 @@ const OpDef kCheck{.name = "check",
                    }};
 
 // What the commit pass makes of a `check`. The operand is the call's status: (check, position, value).
-// That of a `check_finding` has the limit 0.
+// That of a `check_finding` or a `check_condition` has the limit 0, and only the last `shows` a dtype.
 const OpDef kReport{.name = "report",
                     .kind = OpKind::effect,
                     .attributes = {{"check", AttributeKind::integer},
                                    {"shape", AttributeKind::ints},
                                    {"limit", AttributeKind::integer},
-                                   {"subject", AttributeKind::text}},
+                                   {"subject", AttributeKind::text},
+                                   {"shows", AttributeKind::text}},
                     .infer = [](const Op& op) {
                       expect_same_type(op, op.operands[0].type(), {DType::i64, {3}});
                       expect(is_valid_shape(op.attributes.ints("shape")), op, "the shape is not valid");
                       expect_size(op, "check", 1);
                       expect_size(op, "limit", 0);
+                      expect(shown_dtype(op) || op.attributes.text("shows").empty(), op,
+                             "'shows' must be a dtype, or empty");
                       return Types{};
                     }};
 

@@ -27,9 +27,10 @@ class Parser {
     skip_newlines();
     if (!accept("gpir")) fail(fmt::format("'gpir {}'", kTextVersion));
     const Location at = lexer_.location();
-    const int64_t version = parse_integer();
-    user_check(version == kTextVersion, at, "this is text IR version {}, but this gradplan reads version {}",
-               version, kTextVersion);
+    version_ = parse_integer();
+    user_check(version_ >= 1 && version_ <= kTextVersion, at,
+               "this is text IR version {}, but this gradplan reads versions 1 to {}", version_,
+               kTextVersion);
     for (end_line(); lexer_.peek().kind != Kind::end; end_line()) {
       if (accept("state")) {
         module.state.push_back(parse_state());
@@ -309,6 +310,7 @@ class Parser {
     }
     Attributes attributes =
         (def.regions == 0 || !def.attributes.empty()) && accept("{") ? parse_attributes(def) : Attributes();
+    if (version_ == 1 && &def == &kReport) attributes.set("shows", "");
     std::vector<Result> stated;
     if (accept(":")) {
       parse_items([&] {
@@ -340,6 +342,7 @@ class Parser {
   }
 
   Lexer lexer_;
+  int64_t version_ = 0;
   Builder* builder_ = nullptr;
   std::map<std::string, Value> values_;
   std::optional<Location> stated_location_;

@@ -9,7 +9,7 @@
 /// same text.
 namespace gradplan::ir {
 
-constexpr int64_t kTextVersion = 1;
+constexpr int64_t kTextVersion = 2;
 
 struct PrintOptions {
   bool locations = true;

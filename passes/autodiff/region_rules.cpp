@@ -7,6 +7,7 @@
 
 #include "ir/attention.h"
 #include "ir/axes.h"
+#include "ir/conditions.h"
 #include "ir/regions.h"
 #include "passes/autodiff/reverse_mode.h"
 
@@ -18,11 +19,13 @@ using namespace ir;
 void append(Values& list, std::span<const Value> more) { list.insert(list.end(), more.begin(), more.end()); }
 Value or_zeros(Value gradient, Value like) { return gradient ? gradient : full_like(like, 0); }
 
-/// Builds a region's forward values again. Its checks have been made already.
+/// Builds a region's forward values again. Its checks have been made already, but for a custom backward's.
 Values recompute(Builder& builder, const Block& region, const Values& arguments) {
-  return Rewriter(builder).rewrite_region(region, arguments, [](Rewriter&, const Op& old, const Values&) {
-    return old.is(kCheck) ? std::optional(Values()) : std::nullopt;
-  });
+  return Rewriter(builder).rewrite_region(
+      region, arguments, [](Rewriter& rewriter, const Op& old, const Values& operands) {
+        if (old.is(kCustomVjp)) return std::optional(rewriter.copy(old, operands));
+        return is_data_check(old) ? std::optional(Values()) : std::nullopt;
+      });
 }
 
 /// Gradients through the region that is being built, and nothing outside it.

@@ -2,6 +2,7 @@
 
 #include "ir/attention.h"
 #include "ir/collectives.h"
+#include "ir/conditions.h"
 #include "ir/findings.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
@@ -28,7 +29,7 @@ class Fuser {
       rewriter_.rewrite(op, [&](Rewriter&, const Op&, const Values& operands) {
         return builder_.add_with_regions(*op.def, {[&] { return fuse_body(op); }}, operands, op.attributes);
       });
-    } else if (op.is(kInput) || op.is(kRead) || op.is(kTensor) || op.is(kCheck) || op.is(kCheckFinding) ||
+    } else if (op.is(kInput) || op.is(kRead) || op.is(kTensor) || is_data_check(op) || op.is(kCheckFinding) ||
                op.is(kForget) || op.is(kArgument) || is_collective(op)) {
       rewriter_.rewrite(op);
     } else if (!op.is(kYield) && stored_.contains(op.result())) {

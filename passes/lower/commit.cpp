@@ -7,6 +7,7 @@
 
 #include "ir/axes.h"
 #include "ir/collectives.h"
+#include "ir/conditions.h"
 #include "ir/findings.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
@@ -58,6 +59,13 @@ Status run_check_finding(Value findings, int64_t number, const Status& otherwise
   return choose(ne(finding, 0.0), number, position, finding & (kFindingKinds - 1), otherwise);
 }
 
+/// The same for a `check_condition`.
+Status run_check_condition(Value faults, Value shown, int64_t number, const Status& otherwise) {
+  const auto first = [&](Value x) { return x.rank() == 0 ? x : first_bad(x, ne(faults, 0.0)).second; };
+  const Value fault = first(faults);
+  return choose(ne(fault, 0.0), number, fault - 1.0, first(shown), otherwise);
+}
+
 Value word_of(const Status& status) {
   return concat({reshape(status.check, {1}), reshape(status.position, {1}), reshape(status.value, {1})}, 0);
 }
@@ -88,8 +96,12 @@ Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks) {
     const Op& check = *checks[number - 1];
     builder.location = check.location;
     const Value checked = rewriter[check.operands[0]];
-    status = check.is(kCheck) ? run_check(check, checked, number, status)
-                              : run_check_finding(checked, number, status);
+    if (check.is(kCheckCondition)) {
+      status = run_check_condition(checked, rewriter[check.operands[1]], number, status);
+    } else {
+      status = check.is(kCheck) ? run_check(check, checked, number, status)
+                                : run_check_finding(checked, number, status);
+    }
   }
   // A replica that stopped alone would leave the others waiting.
   const std::vector<Op*> ops = all_ops(rewriter.old_body());
@@ -104,7 +116,8 @@ Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks) {
                 {{"check", number},
                  {"shape", check.is(kCheck) ? check.operands[0].shape() : check.attributes.ints("shape")},
                  {"limit", check.is(kCheck) ? check.attributes.integer("limit") : 0},
-                 {"subject", check.attributes.at("subject")}});
+                 {"subject", check.attributes.at("subject")},
+                 {"shows", check.is(kCheckCondition) ? check.attributes.text("shows") : ""}});
   }
   return word;
 }
@@ -124,7 +137,7 @@ Value repeat_reports(Rewriter& rewriter, const std::vector<const Op*>& reports) 
   return word;
 }
 
-bool is_check(const Op& op) { return op.is(kCheck) || op.is(kCheckFinding) || op.is(kReport); }
+bool is_check(const Op& op) { return is_data_check(op) || op.is(kCheckFinding) || op.is(kReport); }
 
 /// The ops that the checks depend on.
 std::unordered_set<const Op*> needed_by_checks(const Block& body) {

@@ -4,6 +4,7 @@
 
 #include "ir/axes.h"
 #include "ir/collectives.h"
+#include "ir/conditions.h"
 #include "ir/ops.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
@@ -60,6 +61,7 @@ void rebuild(Function& function) {
   Rewriter rewriter(function);
   Builder& builder = rewriter.builder();
   builder.folder = [&](const Op& op) -> std::optional<Values> {
+    if (op.is(kCheckCondition) && is_constant(op.operands[0], 0)) return Values();
     if (op.def->kind == OpKind::effect || !op.regions.empty()) return std::nullopt;
     const std::string identity = identity_of(op);
     const auto found = built.find(identity);

@@ -158,12 +158,16 @@ struct Loop {
   bool operator==(const Loop&) const = default;
 };
 
-/// A check that the elements of a tensor are in range, or finite.
+/// A check that the elements of a tensor are in range, are finite, or meet some other condition.
 struct Check {
   std::string subject;  ///< What an element is to the user, such as "label".
   Shape shape;
-  int64_t limit = 0;  ///< Valid integers are 0 to limit - 1. For floats it is 0, and see NonFinite.
+  int64_t limit =
+      0;  ///< Valid integers are 0 to limit - 1. Otherwise it is 0, and for finite floats see NonFinite.
   Location origin;
+  /// For another condition, the type of the status's value. `subject` is then the whole message, as
+  /// describe_failed_condition() takes it.
+  std::optional<DType> shows;
 
   bool operator==(const Check&) const = default;
 };

@@ -12,7 +12,7 @@
 /// direction, is checked by find_fault().
 namespace gradplan::plan {
 
-constexpr uint32_t kFormatVersion = 1;
+constexpr uint32_t kFormatVersion = 2;
 
 /// Equal plans give equal bytes. Throws InternalError if the plan is malformed.
 std::vector<std::byte> serialize(const Plan& plan);

@@ -94,7 +94,9 @@ class Encoder {
   Offset<fb::Check> encode(const Check& check) {
     const auto subject = encode(check.subject);
     const auto shape = out_.CreateVector(check.shape);
-    return fb::CreateCheck(out_, subject, shape, check.limit, encode(check.origin));
+    flatbuffers::Optional<uint8_t> shows;
+    if (check.shows) shows = static_cast<uint8_t>(*check.shows);
+    return fb::CreateCheck(out_, subject, shape, check.limit, encode(check.origin), shows);
   }
 
   Offset<fb::Size> encode(const Size& size) { return fb::CreateSize(out_, encode(size.name), size.value); }
@@ -219,7 +221,9 @@ struct Decoder {
   }
 
   static Check decode(const fb::Check* in) {
-    return {decode(in->subject()), decode(in->shape()), in->limit(), decode(in->origin())};
+    Check check{decode(in->subject()), decode(in->shape()), in->limit(), decode(in->origin())};
+    if (const auto shows = in->shows()) check.shows = static_cast<DType>(*shows);
+    return check;
   }
 
   static Size decode(const fb::Size* in) { return {decode(in->name()), in->value()}; }

@@ -260,6 +260,7 @@ void check_variant(const Plan& plan, const Variant& variant, const Variant& main
   }
   for (const Check& check : variant.checks) {
     user_check(is_valid_shape(check.shape) && check.limit >= 0, "the check of {} is empty", check.subject);
+    if (check.shows) check_dtype(*check.shows);
   }
   user_check(variant.checks.empty() || std::ranges::count(variant.buffers, Space::status, &Buffer::space) > 0,
              "it has checks but no status buffer");

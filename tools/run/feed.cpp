@@ -84,10 +84,11 @@ std::string Feed::fingerprint() const {
 
 std::string Feed::locate(const Batch& batch, const plan::Status& status) const {
   const plan::Variant& variant = entry_.variants[batch.variant];
-  if (variant.checks[status.check - 1].limit == 0) return "";
-  const Shape& checked = variant.checks[status.check - 1].shape;
+  const plan::Check& check = variant.checks[status.check - 1];
+  if (check.limit == 0 && !check.shows) return "";
+  const Shape& checked = check.shape;
   // The checked tensor is usually an input, perhaps reshaped: look for one with that value in that place.
-  for (size_t input = 0; input < sources_.size(); ++input) {
+  for (size_t input = 0; input < sources_.size() && !check.shows; ++input) {
     const TensorType& type = variant.inputs[input].type;
     if (!sources_[input] || type.shape.empty() || type.elements() != element_count(checked)) continue;
     const io::StoredTensor& source = *sources_[input];

@@ -17,7 +17,7 @@ class InternalError(Error):
 
 
 class DataError(Error):
-    """An index or a label that is out of range, or what `check_finite` or `trace_nan` found."""
+    """Data that eager would raise an error for, or what `check_finite` or `trace_nan` found."""
 
 
 class BudgetError(Error):

@@ -16,6 +16,7 @@
 #include "runtime/plan/report.h"
 #include "runtime/plan/validate.h"
 #include "support/budget_error.h"
+#include "support/failed_condition.h"
 
 namespace gradplan::test {
 namespace {
@@ -111,8 +112,10 @@ Run run_plan(const std::shared_ptr<const plan::Plan>& plan, const Reference& ref
     }
   } catch (const runtime::DataError& error) {
     const plan::Status& status = error.status();
-    run.failure = fmt::format("{} {} at position {}", variant.checks.at(status.check - 1).subject,
-                              status.value, status.position);
+    const plan::Check& check = variant.checks.at(status.check - 1);
+    const std::string place = fmt::format(" at position {}", status.position);
+    run.failure = check.shows ? describe_failed_condition(check.subject, *check.shows, status.value, place)
+                              : fmt::format("{} {}{} is out of range", check.subject, status.value, place);
   }
   for (const auto& entry : reference.state) run.tensors[entry.first] = instance.read_state(entry.first);
   return run;

@@ -1,6 +1,7 @@
 #include "tests/unit/codegen/random_program.h"
 
 #include "ir/axes.h"
+#include "ir/conditions.h"
 #include "ir/regions.h"
 #include "tests/unit/codegen/differential.h"
 #include "tests/unit/codegen/value_generator.h"
@@ -93,7 +94,13 @@ class ProgramGenerator {
     const Value integers = draw_.make_exact(type, draw_.one_of({0, 0, 0, 1}));
     const int64_t limit = draw_.one_of({7, 8, 100});
     const auto run_check = [&] {
-      check(integers, limit, draw_.chance(0.4) ? Ints{7} : Ints{}, fmt::format("index{}", number));
+      if (draw_.chance(0.5)) {
+        check(integers, limit, draw_.chance(0.4) ? Ints{7} : Ints{}, fmt::format("index{}", number));
+      } else {
+        const Value shown = convert(integers, draw_.one_of({DType::i64, DType::i32, DType::f32, DType::f64}));
+        require(lt(integers, static_cast<double>(limit)), fmt::format("value{} {{}} is out of range", number),
+                shown - 50.0);
+      }
       return Values{integers};
     };
     if (draw_.chance(0.2)) {

@@ -101,7 +101,7 @@ Outcome call(const Function& function, const NamedTensors& inputs, NamedTensors 
     const size_t end = message.find(" is out of range");
     if (end == std::string::npos) throw;
     const size_t begin = message.rfind(": ", end) + 2;
-    outcome.failure = message.substr(begin, end - begin);
+    outcome.failure = message.substr(begin, message.find(':', end) - begin);
   }
   outcome.tensors.merge(state);
   return outcome;

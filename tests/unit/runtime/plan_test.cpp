@@ -106,8 +106,8 @@ TEST(PlanFile, DamageBehindAGoodChecksumIsRefusedOrHarmless) {
 TEST(PlanFile, NamesWhatElseAFileIs) {
   const TemporaryFolder folder;
   Bytes newer = serialize(full_plan());
-  newer[kVersionOffset] = std::byte{2};
-  EXPECT_TRUE(mentions(error_of([&] { deserialize(newer); }), "format version 2"));
+  newer[kVersionOffset] = std::byte{3};
+  EXPECT_TRUE(mentions(error_of([&] { deserialize(newer); }), "format version 3"));
   EXPECT_TRUE(
       mentions(error_of([&] { load(folder.write("m.json", "{}")); }), "m.json' is not a gradplan plan"));
   EXPECT_TRUE(mentions(error_of([&] { load(folder.write("empty", "")); }), "is empty"));

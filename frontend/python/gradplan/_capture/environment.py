@@ -4,7 +4,7 @@ import importlib
 import math
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -20,9 +20,10 @@ from .internals import aten
 from .locations import here, is_model_code, refuse
 from .patching import Patches
 from .recorder import Recorder
-from .tensors import Number
+from .tensors import Number, require_defined
 
 _MATH = ("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "erf")
+_BOUNDED = ("tanh", "erf")
 _TENSOR_TYPES = ("Float", "Double", "BFloat16", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
@@ -41,8 +42,6 @@ def patch_environment(patches: Patches, recorder: Recorder) -> None:
     )
     # With momentum=None, batch norms call float() on their counter.
     patches.attribute(nn.modules.batchnorm, "float", lambda counter: 1.0 * counter.item())
-    # Validation branches on data.
-    patches.attribute(*internals.VALIDATE_DISTRIBUTIONS, False)
 
     def import_plainly(find_and_load: Callable[..., Any], *args: Any) -> Any:
         """What a module does on its first import is no part of the step."""
@@ -84,7 +83,12 @@ def _is_function_class(value: Any) -> bool:
 
 
 def _math(overload: internals.Overload, original: Callable[..., Any], x: Any, *more: Any) -> Any:
-    return x.apply(overload, torch.float64) if type(x) is Number and not more else original(x, *more)
+    if type(x) is not Number or more:
+        return original(x, *more)
+    result = x.apply(overload, torch.float64)
+    if original.__name__ not in _BOUNDED:
+        require_defined(result, [x], f"math.{original.__name__} has no finite result for {{}}")
+    return result
 
 
 def _enter_saved_tensors_hooks(_: Any, hooks: Any) -> None:
@@ -114,6 +118,33 @@ def _patch_bound_apply(patches: Patches, apply: Callable[..., Any]) -> None:
     patches.function(type(torch.autograd.Function), "__getattribute__", get_attribute)
 
 
+class _Engine:
+    """`torch.autograd.backward` is no torch function, but calls the engine under whatever name it has."""
+
+    def __init__(self, engine: Any, patches: Patches, recorder: Recorder) -> None:
+        self._engine, self._patches, self._recorder = engine, patches, recorder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def run_backward(self, *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> Any:
+        if accumulate_grad and self._patches.applies():
+            return self._accumulate(*args, **kwargs)
+        return self._engine.run_backward(*args, accumulate_grad=accumulate_grad, **kwargs)
+
+    def _accumulate(
+        self,
+        tensors: Sequence[Tensor],
+        grad_tensors: Sequence[Tensor | None],
+        keep_graph: bool,
+        create_graph: bool,
+        inputs: Sequence[Tensor] = (),
+        **_: Any,
+    ) -> None:
+        with self._recorder.suspended():
+            self._recorder.gradients.backward(tensors, grad_tensors, inputs or None, create_graph)
+
+
 def _patch_autograd(patches: Patches, recorder: Recorder) -> None:
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         if not patches.applies():
@@ -133,6 +164,9 @@ def _patch_autograd(patches: Patches, recorder: Recorder) -> None:
     ) -> Tensor:
         return torch.empty(0) if data is None else data.detach().requires_grad_(requires_grad)
 
+    patches.attribute(
+        *internals.AUTOGRAD_ENGINE, _Engine(getattr(*internals.AUTOGRAD_ENGINE), patches, recorder)
+    )
     patches.attribute(*internals.FUNCTION_APPLY, classmethod(apply))
     if internals.IS_APPLY_NATIVE:
         _patch_bound_apply(patches, apply)

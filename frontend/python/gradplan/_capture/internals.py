@@ -226,7 +226,7 @@ CHECKPOINT_GENERATORS = [
 # The methods of a process group behind all_gather_into_tensor and reduce_scatter_tensor.
 ALL_GATHER_INTO_TENSOR, REDUCE_SCATTER_TENSOR = "_allgather_base", "_reduce_scatter_base"
 ONCE_DIFFERENTIABLE_ERROR = (_C._functions, "DelayedError")
-VALIDATE_DISTRIBUTIONS = (torch.distributions.Distribution, "_validate_args")
+AUTOGRAD_ENGINE = (torch.autograd.Variable, "_execution_engine")
 
 
 # Dispatch

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from . import checks
 from .graph import DATA, Value, require_supported, type_of
 from .internals import aten
 from .locations import refuse
@@ -78,7 +79,15 @@ def _copy(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any
 
 @_handles("is_nonzero")
 def _truth(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
-    return recorder.assumptions.truth(only_element(recorder, arguments["self"]))
+    return checks.truth(recorder, only_element(recorder, arguments["self"]))
+
+
+@_handles("_assert_async _assert_async.msg")
+def _assert(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
+    if checks.is_on_trial(recorder):
+        refuse("an update cannot assert on data", "Assert before the update, or after it")
+    message = arguments.get("assert_msg") or "the assertion is false"
+    checks.require_truth(recorder.graph, only_element(recorder, arguments["self"]), message)
 
 
 @_handles("_assert_tensor_metadata record_stream")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from . import internals
+from . import checks, internals
 from .evaluating import evaluate
 from .graph import CONSTANTS, Value
 from .internals import aten
@@ -108,6 +108,44 @@ class Number(StandIn):
         return round(float(self), digits)
 
 
+def require_defined(result: Number, operands: list[Number], message: str) -> None:
+    """Python raises where floats would make a NaN or an infinity. The message shows the first operand."""
+    recorder = result.recorder
+    if checks.is_on_trial(recorder):
+        return
+    with recorder.suspended():
+        graph, flag = recorder.graph, (torch.bool, ())
+        holds = graph.apply(aten.isfinite.default, flag, result.value)
+        is_nan = graph.apply(aten.isnan.default, flag, result.value)
+        for operand in operands:
+            passes_nan_on = graph.apply(aten.isnan.default, flag, operand.value)
+            is_infinite = graph.apply(aten.isinf.default, flag, operand.value)
+            excused = graph.select(is_nan, passes_nan_on, is_infinite)
+            holds = graph.apply(aten.logical_or.default, flag, holds, excused)
+        checks.require(graph, holds, message, operands[0].value)
+
+
+def _require_divisor(divisor: Any) -> None:
+    if type(divisor) is not Number:
+        if divisor == 0:
+            raise ZeroDivisionError("division by zero")
+    elif not checks.is_on_trial(divisor.recorder):
+        with divisor.recorder.suspended():
+            graph = divisor.recorder.graph
+            checks.require(graph, graph.convert(divisor.value, torch.bool), "division by zero")
+
+
+def _calculate(name: str, number: Number, left: Any, right: Any) -> Number:
+    """With the errors of Python's numbers."""
+    if name in ("truediv", "floordiv", "mod"):
+        _require_divisor(right)
+    result = _combine(name, number, left, right)
+    if name == "pow" and (type(right) is Number or right < 0 or right % 1):
+        operands = [each for each in (left, right) if type(each) is Number]
+        require_defined(result, operands, "this power has no finite, real result for {}")
+    return result
+
+
 def _combine(name: str, number: Number, left: Any, right: Any) -> Number:
     recorder = number.recorder
     may_be_fraction = name == "truediv" or (name == "pow" and (type(right) is Number or right < 0))
@@ -129,11 +167,11 @@ def _combine(name: str, number: Number, left: Any, right: Any) -> Number:
 
 def _method(name: str, reflected: bool) -> Callable[[Number, Any], Any]:
     def method(self: Number, other: Any) -> Any:
-        if not isinstance(other, Tensor) and hasattr(other, "dtype") and other.ndim == 0:
-            other = other.item()  # a NumPy scalar
+        is_numpy_scalar = not isinstance(other, Tensor) and hasattr(other, "dtype") and other.ndim == 0
+        other = other.item() if is_numpy_scalar else other
         left, right = (other, self) if reflected else (self, other)
         if isinstance(other, (int, float)):
-            return _combine(name, self, left, right)
+            return (_combine if is_numpy_scalar else _calculate)(name, self, left, right)
         if isinstance(other, Tensor):
             return (_COMPARISONS.get(name) or _ARITHMETIC[name])[0](left, right)
         return NotImplemented

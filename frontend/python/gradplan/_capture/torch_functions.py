@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from . import indexing, internals
+from . import checks, indexing, internals
 from .gradients import refuse_hook
 from .graph import CONSTANTS, DATA
 from .internals import aten
@@ -122,7 +122,7 @@ def _for_each(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Te
 
 
 def _listed(tensors: Any) -> list[Any]:
-    return list(tensors) if isinstance(tensors, Sequence) else [tensors]
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
 def _cotangents(given: Any, outputs: list[Tensor]) -> list[Tensor | None]:
@@ -161,16 +161,12 @@ def _grad(
     return tuple(grads)
 
 
-@_handles(torch.autograd.backward, Tensor.backward)
-def _backward(recorder: "Recorder", tensors: Any, **options: Any) -> None:
-    outputs, inputs = _listed(tensors), options.get("inputs")
-    cotangents = _cotangents(options.get("gradient", options.get("grad_tensors")), outputs)
-    recorder.gradients.backward(
-        outputs,
-        cotangents,
-        _listed(inputs) if inputs is not None and len(_listed(inputs)) else None,
-        options["create_graph"],
-    )
+@_handles(Tensor.backward)
+def _backward(
+    recorder: "Recorder", tensor: Tensor, gradient: Any, create_graph: bool, inputs: Any, **_: Any
+) -> None:
+    inputs = None if inputs is None else _listed(inputs) or None
+    recorder.gradients.backward([tensor], _cotangents(gradient, [tensor]), inputs, create_graph)
 
 
 @_handles(_Tensor.grad.__get__)
@@ -277,7 +273,7 @@ def _item(recorder: "Recorder", tensor: Tensor) -> Any:
 
 @_handles(Tensor.__bool__)
 def _bool(recorder: "Recorder", tensor: Tensor) -> bool:
-    return recorder.assumptions.truth(only_element(recorder, tensor))
+    return checks.truth(recorder, only_element(recorder, tensor))
 
 
 @_handles(Tensor.__float__)
@@ -322,17 +318,6 @@ def refuse_pointer(where: str | None = None) -> NoReturn:
 @_handles(_Tensor.__cuda_array_interface__.__get__)
 def _pointer(recorder: "Recorder", *_: Any, **__: Any) -> NoReturn:
     refuse_pointer()
-
-
-@_handles(torch.nn.functional.gaussian_nll_loss)
-def _gaussian_nll_loss(recorder: "Recorder", *args: Any, **kwargs: Any) -> Any:
-    """It branches on data only to reject a negative variance."""
-    outer, recorder.assumptions.choose = recorder.assumptions.choose, lambda _: False
-    try:
-        with recorder.interception.resume(), internals.no_torch_function():
-            return torch.nn.functional.gaussian_nll_loss(*args, **kwargs)
-    finally:
-        recorder.assumptions.choose = outer
 
 
 # Devices and constructors
