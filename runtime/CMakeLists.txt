@@ -21,6 +21,7 @@ if(CUDAToolkit_FOUND)
     cuda/launches.cpp
     cuda/nccl.cpp
     cuda/replay.cpp
+    cuda/shared_library.cpp
     cuda/streams.cpp
     cuda/timer.cpp)
   target_include_directories(gp_runtime SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

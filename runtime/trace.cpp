@@ -16,18 +16,19 @@ std::string Trace::to_json(const plan::Plan& plan) const {
       fmt::format(R"({{"otherData":{{"format":1,"dropped_launches":{}}},"traceEvents":[)", dropped);
   for (size_t i = dropped; i < recorded_; ++i) {
     const Event& event = events_[i % events_.size()];
-    const Json entry{{"name", plan::name_of(plan, *event.launch)},
-                     {"ph", "X"},
-                     {"pid", 0},
-                     {"tid", event.launch->stream},
-                     {"ts", Microseconds(event.start - origin_).count()},
-                     {"dur", Microseconds(event.end - event.start).count()},
-                     {"args",
-                      {{"launch", event.index},
-                       {"tiles", event.launch->collective ? 0 : plan.kernels[event.launch->kernel].tiles},
-                       {"flops", event.launch->flops},
-                       {"bytes", plan::moved_bytes(*event.launch)},
-                       {"source", to_string(event.launch->origin)}}}};
+    Json entry{{"name", plan::name_of(plan, *event.launch)},
+               {"ph", "X"},
+               {"pid", 0},
+               {"tid", event.launch->stream},
+               {"ts", Microseconds(event.start - origin_).count()},
+               {"dur", Microseconds(event.end - event.start).count()},
+               {"args",
+                {{"launch", event.index},
+                 {"tiles", event.launch->collective ? 0 : plan.kernels[event.launch->kernel].tiles},
+                 {"flops", event.launch->flops},
+                 {"bytes", plan::moved_bytes(*event.launch)},
+                 {"source", to_string(event.launch->origin)}}}};
+    if (event.launch->product) entry["args"]["cublaslt"] = event.uses_library;
     text += (i == dropped ? "\n" : ",\n") + entry.dump(-1, ' ', false, Json::error_handler_t::replace);
   }
   return text + "\n]}\n";

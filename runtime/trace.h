@@ -25,8 +25,9 @@ class Trace {
     add(variant, launch, start, Clock::now());
   }
 
-  void add(const plan::Variant& variant, size_t launch, Clock::time_point start, Clock::time_point end) {
-    events_[recorded_++ % events_.size()] = {&variant.launches[launch], launch, start, end};
+  void add(const plan::Variant& variant, size_t launch, Clock::time_point start, Clock::time_point end,
+           bool uses_library = false) {
+    events_[recorded_++ % events_.size()] = {&variant.launches[launch], launch, start, end, uses_library};
   }
 
   /// Chrome's trace event format, which Perfetto opens. `plan` is the one whose launches were timed.
@@ -38,6 +39,7 @@ class Trace {
     size_t index = 0;
     Clock::time_point start;
     Clock::time_point end;
+    bool uses_library = false;  ///< cuBLASLt ran it, in the place of its kernel.
   };
 
   std::vector<Event> events_;

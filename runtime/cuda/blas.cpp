@@ -11,8 +11,7 @@
 namespace gradplan::runtime::cuda {
 
 struct Blas::Library {
-  Library() {
-    const SharedLibrary library("GRADPLAN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"});
+  explicit Library(const SharedLibrary& library) {
     const bool complete = library.find("cublasLtCreate", create) &&
                           library.find("cublasLtDestroy", destroy) &&
                           library.find("cublasLtMatmulDescCreate", create_operation) &&
@@ -102,7 +101,14 @@ struct Operand {
 
 }  // namespace
 
-Blas::Blas() : library_(std::make_shared<Library>()) {}
+// A copy can load and yet not start, as one for a newer CUDA than the driver's does.
+Blas::Blas() {
+  for (const std::string& place :
+       places_of("GRADPLAN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"})) {
+    library_ = std::make_shared<Library>(SharedLibrary({place}));
+    if (library_->handle != nullptr) return;
+  }
+}
 
 Blas::Product Blas::prepare(const plan::Variant& variant, const plan::Launch& launch,
                             std::span<void* const> arguments) const {

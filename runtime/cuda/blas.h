@@ -10,7 +10,7 @@
 
 namespace gradplan::runtime::cuda {
 
-/// cuBLASLt, from GRADPLAN_CUBLASLT or under its usual names, if it is there. Needs a current context.
+/// The first copy of cuBLASLt that starts, if there is one. Needs a current context.
 class Blas {
  public:
   /// Queues one product on a stream, as the plan describes it. Allocates nothing.

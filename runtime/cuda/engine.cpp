@@ -65,7 +65,7 @@ Work Engine::work_of(const Launches& launches, CUevent_record_flags commit_flags
   return {.launch =
               [this, &launches](size_t index, CUstream stream) {
                 if (timer_) {
-                  timer_->time(index, stream, [&] { launches.queue(index, stream); });
+                  timer_->time(launches, index, stream);
                 } else {
                   launches.queue(index, stream);
                 }
@@ -81,6 +81,7 @@ Work Engine::work_of(const Launches& launches, CUevent_record_flags commit_flags
 // memory has moved, all start again.
 void Engine::join_replicas(Program& program) {
   if (!code_.nccl) code_.nccl = Nccl::of(communicator_, ordinal_);
+  code_.nccl->require_contact();
   enum Readiness : uint8_t { for_launches, for_capture, for_replay };
   const Readiness own =
       timer_ || !program.has_run ? for_launches : (program.replay ? for_replay : for_capture);
@@ -103,11 +104,12 @@ void Engine::queue(const plan::Variant& variant, CUstream stream) {
   if (!program.replay) {
     // An external record is a node of the graph, so the host can wait for it in the middle of a replay.
     const Work work = work_of(*program.launches, CU_EVENT_RECORD_EXTERNAL);
-    program.replay.emplace(device_, variant, capturing_stream_, [&](const Stretch& stretch) {
-      streams_.queue(variant, stretch, work, capturing_stream_);
-    });
+    program.replay = std::make_shared<std::optional<Replay>>(
+        std::in_place, device_, variant, capturing_stream_,
+        [&](const Stretch& stretch) { streams_.queue(variant, stretch, work, capturing_stream_); });
+    if (program.has_collectives) code_.nccl->will_drop(program.replay);
   }
-  program.replay->launch(stream);
+  program.replay->value().launch(stream);
 }
 
 plan::Status Engine::wait_for_commit(const plan::Variant& variant) {

@@ -48,7 +48,7 @@ class Engine {
  private:
   struct Program {
     std::optional<Launches> launches;
-    std::optional<Replay> replay;
+    std::shared_ptr<std::optional<Replay>> replay;  ///< Nccl empties it once the replicas have lost contact.
     bool has_run = false;
     bool has_collectives = false;
   };

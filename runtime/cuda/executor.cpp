@@ -68,6 +68,12 @@ class CudaExecutor final : public Executor, public Phases {
     }
   }
 
+  // A step that was started may wait for a rank that is gone.
+  ~CudaExecutor() override {
+    const Device::Scope scope(device_);
+    engine_.drain(done_);
+  }
+
   void read_state(size_t slot, size_t offset, std::span<std::byte> bytes) override {
     const Device::Scope scope(device_);
     device_.copy_to_host(bytes.data(), state_[slot] + offset, std::ssize(bytes), engine_.stream());

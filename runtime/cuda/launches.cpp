@@ -24,6 +24,7 @@ Launches::Launches(const Device& device, const plan::Plan& plan, const plan::Var
       };
     }
     if (launch.product) queuer = code.blas->prepare(variant, launch, addresses);
+    uses_library_.push_back(launch.product && queuer);
     if (queuer) continue;
     std::vector<void*> parameters;
     for (void*& address : addresses) parameters.push_back(static_cast<void*>(&address));

@@ -29,9 +29,12 @@ class Launches {
 
   /// Allocates nothing and waits for nothing, so the stream may be capturing.
   void queue(size_t index, CUstream stream) const { queuers_[index](stream); }
+  /// Whether cuBLASLt carries out the launch, in the place of its kernel.
+  bool uses_library(size_t index) const { return uses_library_[index]; }
 
  private:
   ArgumentTable arguments_;
+  std::vector<bool> uses_library_;
   std::vector<std::function<void(CUstream)>> queuers_;
 };
 

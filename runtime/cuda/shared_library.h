@@ -2,26 +2,23 @@
 
 #include <dlfcn.h>
 
-#include <cstdlib>
 #include <initializer_list>
 #include <string>
+#include <vector>
 
 namespace gradplan::runtime::cuda {
+
+/// Where a library of NVIDIA's may be, the best place first: a copy that the process has loaded, the loader's
+/// search path, what pip has installed with PyTorch, and the toolkit. If the environment variable is set,
+/// only what it names.
+std::vector<std::string> places_of(const char* variable, std::initializer_list<const char*> names);
 
 /// A library opened at run time, so that one build serves machines with and without it. It is never closed:
 /// NVIDIA's libraries keep threads and exit handlers.
 class SharedLibrary {
  public:
-  /// Opens the path in the environment variable if that is set, or else the first default that opens.
-  SharedLibrary(const char* variable, std::initializer_list<const char*> defaults) {
-    if (const char* chosen = std::getenv(variable); chosen != nullptr && *chosen != 0) {
-      open(chosen);
-      return;
-    }
-    for (const char* name : defaults) {
-      if (!is_open()) open(name);
-    }
-  }
+  /// Opens the first that it can.
+  explicit SharedLibrary(const std::vector<std::string>& places);
 
   bool is_open() const { return handle_ != nullptr; }
   /// Why it is not open.
@@ -35,11 +32,6 @@ class SharedLibrary {
   }
 
  private:
-  void open(const char* path) {
-    handle_ = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (!is_open()) error_ = dlerror();
-  }
-
   void* handle_ = nullptr;
   std::string error_;
 };

@@ -18,14 +18,15 @@ void Timer::start_step(const plan::Variant& variant, CUstream origin) {
   step_start_time_ = Trace::Clock::now();
 }
 
-void Timer::time(size_t launch, CUstream stream, const std::function<void()>& queue) {
+void Timer::time(const Launches& launches, size_t launch, CUstream stream) {
   if (pending_ == kMaxPending) collect();
   if (pending_ == intervals_.size())
     intervals_.push_back({device_.create_event(CU_EVENT_DEFAULT), device_.create_event(CU_EVENT_DEFAULT)});
   Interval& interval = intervals_[pending_];
   interval.launch = launch;
+  interval.uses_library = launches.uses_library(launch);
   device_.record(interval.start, stream);
-  queue();
+  launches.queue(launch, stream);
   device_.record(interval.end, stream);
   ++pending_;
 }
@@ -33,7 +34,8 @@ void Timer::time(size_t launch, CUstream stream, const std::function<void()>& qu
 void Timer::collect() {
   for (const Interval& interval : std::span(intervals_).first(std::exchange(pending_, 0))) {
     device_.synchronize(interval.end);
-    trace_.add(*variant_, interval.launch, time_of(interval.start), time_of(interval.end));
+    trace_.add(*variant_, interval.launch, time_of(interval.start), time_of(interval.end),
+               interval.uses_library);
   }
 }
 

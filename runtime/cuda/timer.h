@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/cuda/device.h"
+#include "runtime/cuda/launches.h"
 #include "runtime/trace.h"
 
 namespace gradplan::runtime::cuda {
@@ -11,7 +11,8 @@ class Timer {
   Timer(Device& device, Trace& trace);
 
   void start_step(const plan::Variant& variant, CUstream origin);
-  void time(size_t launch, CUstream stream, const std::function<void()>& queue);
+  /// Queues a launch between its events.
+  void time(const Launches& launches, size_t launch, CUstream stream);
   /// Waits for the launches so far, and adds them to the trace.
   void collect();
 
@@ -20,6 +21,7 @@ class Timer {
     CUevent start = nullptr;
     CUevent end = nullptr;
     size_t launch = 0;
+    bool uses_library = false;
   };
 
   Trace::Clock::time_point time_of(CUevent event) const;

@@ -22,6 +22,8 @@ struct Row {
   double flops = 0;
   double bytes = 0;
   double least_seconds = 0;  ///< At the machine's limits.
+  double products = 0;       ///< The launches that are meant for cuBLASLt,
+  double library_calls = 0;  ///< and those that it ran.
 
   void add(const Row& other) {
     launches += other.launches;
@@ -29,6 +31,8 @@ struct Row {
     flops += other.flops;
     bytes += other.bytes;
     least_seconds += other.least_seconds;
+    products += other.products;
+    library_calls += other.library_calls;
   }
 };
 
@@ -52,6 +56,8 @@ std::vector<Row> launches_in(std::string_view trace_json) {
     rows.push_back({event.at("name"), arguments.at("source"), count,
                     count * event.at("dur").get<double>() / 1e6, count * arguments.at("flops").get<double>(),
                     count * arguments.at("bytes").get<double>()});
+    if (arguments.contains("cublaslt")) rows.back().products = count;
+    if (arguments.value("cublaslt", false)) rows.back().library_calls = count;
   }
   return rows;
 }
@@ -85,6 +91,9 @@ std::string profile_text(const plan::Plan& plan, std::string_view trace_json, in
     kernels.try_emplace({row.kernel, row.source}, Row{row.kernel, row.source}).first->second.add(row);
     step.add(row);
   }
+  if (step.products > 0)
+    text += fmt::format("cuBLASLt ran {} of the {} products that are meant for it\n", step.library_calls,
+                        step.products);
   std::vector<Row> rows;
   for (Row& row : kernels | std::views::values) rows.push_back(std::move(row));
   std::ranges::stable_sort(rows, std::greater<>(), &Row::seconds);

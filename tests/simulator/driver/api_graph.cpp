@@ -27,6 +27,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* handle, CUgraph graph, unsigne
     require(flags == 0, "the flags {:#x} are not simulated", flags);
     context.require_no_capture();
     GraphInstance instance{context.graphs[graph]};
+    context.require_memory(instance.graph.nodes.size());
     while (instance.lanes.size() < instance.graph.lanes) instance.lanes.push_back(std::make_shared<Stream>());
     dereference(handle) = context.graph_instances.add(std::move(instance));
     ++context.counts.graphs_instantiated;

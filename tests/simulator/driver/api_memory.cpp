@@ -11,10 +11,6 @@ using namespace gradplan::simulator;
 
 namespace {
 
-uint64_t free_bytes(const Context& context) {
-  return context.settings.memory_bytes - std::min(context.settings.memory_bytes, context.memory.used_bytes());
-}
-
 /// All of the range, or none.
 std::span<const std::byte> pinned_part(Context& context, std::span<const std::byte> host, CUstream stream) {
   if (context.pinned.is_pinned(host)) return host;
@@ -43,7 +39,7 @@ CUresult fill(const char* name, CUdeviceptr destination, T value, size_t count, 
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return context_call(__func__, [&](Context& context) {
-    dereference(free) = free_bytes(context);
+    dereference(free) = context.free_bytes();
     dereference(total) = context.settings.memory_bytes;
   });
 }
@@ -52,7 +48,7 @@ CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
   return context_call(__func__, [&](Context& context) {
     require(bytes > 0, "the size is 0");
     context.require_no_capture();
-    if (bytes > free_bytes(context)) throw Refusal(CUDA_ERROR_OUT_OF_MEMORY);
+    context.require_memory(bytes);
     dereference(pointer) = context.memory.allocate(bytes);
   });
 }

@@ -47,6 +47,7 @@ CUmodule load_module(Context& context, const char* text) {
     throw Refusal(CUDA_ERROR_INVALID_PTX,
                   fmt::format("PTX for sm_{} cannot run on sm_{}", source.target, device));
   }
+  context.require_memory(std::string_view(text).size());
   return context.modules.add(std::make_unique<Module>(source, context.memory));
 }
 

@@ -186,6 +186,14 @@ void Context::require_no_capture() {
   }
 }
 
+uint64_t Context::free_bytes() const {
+  return settings.memory_bytes - std::min(settings.memory_bytes, memory.used_bytes());
+}
+
+void Context::require_memory(uint64_t bytes) const {
+  if (bytes > free_bytes()) throw Refusal(CUDA_ERROR_OUT_OF_MEMORY);
+}
+
 void Context::prepare_to_free(const std::function<bool(const Footprint&)>& uses_it) {
   require_no_capture();
   scheduler.wait_for_all();

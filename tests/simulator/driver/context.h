@@ -81,6 +81,10 @@ class Context {
   /// For the calls that allocate, free or wait, which a capture forbids unless it is relaxed.
   void require_no_capture();
 
+  uint64_t free_bytes() const;
+  /// Throws a Refusal unless so much is free. Modules and graphs need some too, though they then keep none.
+  void require_memory(uint64_t bytes) const;
+
   /// Waits for all work, and then retires each graph that has a node for which `uses_it` holds.
   void prepare_to_free(const std::function<bool(const Footprint&)>& uses_it);
   void free(CUdeviceptr address);

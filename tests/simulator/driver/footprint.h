@@ -29,6 +29,7 @@ struct Footprint {
   std::span<const std::byte> pinned;  ///< Which the host must leave alone meanwhile.
   bool writes_pinned = false;
   CUmodule module = nullptr;
+  const void* library = nullptr;  ///< An object of another stand-in, such as a communicator.
 };
 
 }  // namespace gradplan::simulator

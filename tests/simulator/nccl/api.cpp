@@ -17,7 +17,7 @@ namespace {
 using Bytes = std::vector<std::byte>;
 
 struct Member {
-  const Context* context = nullptr;
+  Context* context = nullptr;
   int rank = 0;
   int size = 0;
   std::unique_ptr<Clique> clique;  ///< Null once it is destroyed or aborted.
@@ -155,9 +155,23 @@ ncclResult_t queue(const Collective& collective, ncclComm_t handle, cudaStream_t
       member->unfinished -= is_captured ? 0 : 1;
       run(*member, collective, description, source, target);
     };
-    context.enqueue(stream, work, {collective.name, {source, target}});
+    context.enqueue(stream, work,
+                    {.name = collective.name, .touches = {source, target}, .library = member.get()});
     member->unfinished += is_captured ? 0 : 1;
   });
+}
+
+/// NCCL would wait for them to be destroyed, without limit.
+void require_no_graphs(Member& member) {
+  const auto holds_collective = [&](const Graph& graph) {
+    return std::ranges::any_of(graph.nodes,
+                               [&](const Node& node) { return node.footprint.library == &member; });
+  };
+  int64_t count = 0;
+  for (const auto& [handle, graph] : member.context->graphs.all()) count += holds_collective(graph) ? 1 : 0;
+  for (const auto& [handle, instance] : member.context->graph_instances.all())
+    count += holds_collective(instance.graph) ? 1 : 0;
+  require(count == 0, "deadlock: {} of the graphs that captured its collectives still exist", count);
 }
 
 std::string describe(ncclRedOp_t op) { return fmt::format(" with operation {}", static_cast<int>(op)); }
@@ -184,7 +198,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 // NOLINTNEXTLINE(readability-identifier-naming): the header names the parameters
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank) {
   return library_call(__func__, [&] {
-    const Context& context = Driver::instance().current_context();
+    Context& context = Driver::instance().current_context();
     require(rank >= 0 && rank < nranks, "there is no rank {} among {}", rank, nranks);
     auto clique = std::make_unique<Clique>(
         std::string(commId.internal, strnlen(commId.internal, sizeof commId.internal)), rank, nranks);
@@ -201,6 +215,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* failure) {
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   return library_call(__func__, [&] {
+    require_no_graphs(*members()[handle]);
     members()[handle]->failure = ncclRemoteError;
     members()[handle]->clique.reset();
     members().remove(handle);
@@ -212,7 +227,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
     Member& member = *members()[handle];
     require(member.failure == ncclSuccess, "the communicator has failed, and can only be aborted");
     require(member.unfinished == 0, "{} of its collectives have not run", member.unfinished);
-    std::exchange(member.clique, nullptr)->finish();
+    require_no_graphs(member);
+    std::exchange(member.clique, nullptr)->meet("ncclCommDestroy", {});
     members().remove(handle);
   });
 }

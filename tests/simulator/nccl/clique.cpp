@@ -52,7 +52,6 @@ bool is_alive(int file) {
 struct Clique::Header {
   uint64_t arrivals =
       0;  ///< Two for each meeting: when its bytes are there, and when it has read the others'.
-  uint64_t has_finished = 0;
   uint64_t description_bytes = 0;
   uint64_t bytes = 0;
 };
@@ -106,9 +105,9 @@ void Clique::await_all(uint64_t arrivals, const std::string& description) const 
       const bool lives = is_alive(files_[other]);
       const Header header = header_of(other);
       if (header.arrivals >= arrivals) break;
-      if (header.has_finished != 0 || Clock::now() - begun > patience()) {
-        fault(FaultKind::api_misuse, "deadlock: rank {} waits in {}, and rank {} {}", rank_, description,
-              other, header.has_finished != 0 ? "has destroyed its communicator" : "does not come");
+      if (Clock::now() - begun > patience()) {
+        fault(FaultKind::api_misuse, "deadlock: rank {} waits in {}, and rank {} does not come", rank_,
+              description, other);
       }
       if (!lives)
         throw Lost();  // NOLINT(bugprone-std-exception-baseclass): the driver must not take it for an error.
@@ -121,7 +120,7 @@ std::vector<std::vector<std::byte>> Clique::meet(const std::string& description,
                                                  std::span<const std::byte> own) {
   write_at(files_[rank_], sizeof(Header), std::as_bytes(std::span(description)));
   write_at(files_[rank_], static_cast<off_t>(sizeof(Header) + description.size()), own);
-  publish({++arrivals_, 0, description.size(), own.size()});
+  publish({++arrivals_, description.size(), own.size()});
   await_all(arrivals_, description);
 
   std::vector<std::vector<std::byte>> all;
@@ -134,18 +133,12 @@ std::vector<std::vector<std::byte>> Clique::meet(const std::string& description,
             all.emplace_back(header.bytes));
     if (theirs != description) mismatch = fmt::format("rank {} is in {}", other, theirs);
   }
-  publish({++arrivals_, 0, description.size(), own.size()});
+  publish({++arrivals_, description.size(), own.size()});
   await_all(arrivals_, description);
   if (!mismatch.empty())
     fault(FaultKind::api_misuse, "mismatched collectives: rank {} is in {}, but {}", rank_, description,
           mismatch);
   return all;
-}
-
-void Clique::finish() {
-  Header header = header_of(rank_);
-  header.has_finished = 1;
-  publish(header);
 }
 
 }  // namespace gradplan::simulator

@@ -22,12 +22,9 @@ class Clique {
   /// A rank has died, or aborted.
   struct Lost {};
 
-  /// Gives every rank's bytes. Throws a Fault if the ranks describe the meeting differently, or one can be
-  /// seen never to come, and Lost if one has gone without a word.
+  /// Gives every rank's bytes. Throws a Fault if the ranks describe the meeting differently, or one does
+  /// not come, and Lost if one has gone without a word.
   std::vector<std::vector<std::byte>> meet(const std::string& description, std::span<const std::byte> own);
-
-  /// Says that this rank has finished in good order, so that whoever waits for it is at fault.
-  void finish();
 
  private:
   struct Header;

@@ -109,12 +109,27 @@ TEST(Nccl, ReportsACollectiveThatOnlyOneRankCaptures) {
   EXPECT_TRUE(mentions(faults_of(body), {"mismatched collectives", "in a graph"}));
 }
 
-TEST(Nccl, ReportsARankThatSkipsACollective) {
+TEST(Nccl, ReportsARankThatDestroysItsCommunicatorAlone) {
   const auto body = [](const Rank& rank) {
-    if (rank.number == 1) return ncclCommDestroy(rank.communicator) == ncclSuccess;
+    if (rank.number == 1) return ncclCommDestroy(rank.communicator) != ncclSuccess;
     return rank.add_up() == ncclSuccess && rank.fails_to_finish();
   };
-  EXPECT_TRUE(mentions(faults_of(body), {"deadlock: rank 0 waits in call 1", "rank 1 has destroyed"}));
+  EXPECT_TRUE(mentions(faults_of(body), {"mismatched collectives", "rank 1 is in ncclCommDestroy"}));
+}
+
+TEST(Nccl, ReportsAGraphThatOutlivesItsCommunicator) {
+  for (const auto end : {ncclCommAbort, ncclCommDestroy}) {
+    const auto body = [&](const Rank& rank) {
+      CUgraph graph = nullptr;
+      cuStreamBeginCapture(rank.stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+      rank.add_up();
+      cuStreamEndCapture(rank.stream, &graph);
+      const bool is_refused = end(rank.communicator) != ncclSuccess;
+      cuGraphDestroy(graph);
+      return is_refused && end(rank.communicator) == ncclSuccess;
+    };
+    EXPECT_TRUE(mentions(faults_of(body), {"deadlock: 1 of the graphs that captured its collectives"}));
+  }
 }
 
 TEST(Nccl, ReportsARankThatWaitsElsewhere) {

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "runtime/base/file.h"
+#include "runtime/cuda/shared_library.h"
 #include "runtime/guest.h"
 #include "runtime/initializer.h"
 #include "runtime/plan/validate.h"
@@ -328,6 +329,27 @@ TEST_F(Cuda, AProductFallsBackOnItsKernel) {
   set("GRADPLAN_SIMULATOR_CUBLASLT_ALGORITHMS", "1");
   set("GRADPLAN_CUBLASLT", "/no/such/library.so");
   EXPECT_EQ(multiply({1, 2, 2, 2, square, square, square})[0], kFallbackMark);
+}
+
+/// Whether the trace of a product says that the library ran it.
+bool library_multiplies() {
+  const plan::Matrix square{0, 0, 2, 1};
+  Instance instance(share(product_plan({1, 2, 2, 2, square, square, square})), {.traced_launches = 1});
+  instance.run(0, 0, {}, {});
+  const bool has_run = nlohmann::json::parse(instance.trace_json())["traceEvents"][0]["args"].at("cublaslt");
+  EXPECT_EQ(has_run, instance.read_state("c").value(0) != kFallbackMark);
+  return has_run;
+}
+
+TEST_F(Cuda, ATraceSaysWhetherTheLibraryRan) {
+  EXPECT_TRUE(library_multiplies());
+  set("GRADPLAN_SIMULATOR_CUBLASLT_ALGORITHMS", "0");
+  EXPECT_FALSE(library_multiplies());
+}
+
+TEST_F(Cuda, ALoadedLibraryComesBeforeANewerOne) {
+  EXPECT_EQ(runtime::cuda::places_of("GRADPLAN_UNSET", {"libc.so.7", "libc.so.6"}),
+            (std::vector<std::string>{"libc.so.6", "libc.so.7"}));
 }
 
 TEST_F(Cuda, LargeSharedMemoryIsReservedOrRefused) {
