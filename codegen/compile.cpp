@@ -46,6 +46,18 @@ cuda::Machine gpu_of(const Options& options) {
   return {.precision = options.precision, .multiprocessors = 1, .launch_time = 0, .latency = 0};
 }
 
+/// Or the driver would refuse the plan, on another machine and much later.
+void check_fits_gpu(const Program& program, const Kernel& kernel, const plan::Kernel& planned) {
+  const std::string origin = to_string(main_stage(kernel).origin);
+  const int64_t parameters = std::ssize(arguments(program, kernel));
+  internal_check(parameters <= cuda::kMaxParameters,
+                 "{}: the kernel {} has {} parameters, and a GPU takes {}", origin, planned.name, parameters,
+                 cuda::kMaxParameters);
+  internal_check(planned.scratch_bytes <= cuda::kMaxSharedBytes,
+                 "{}: the kernel {} needs {} bytes of shared memory, and a GPU has {}", origin, planned.name,
+                 planned.scratch_bytes, cuda::kMaxSharedBytes);
+}
+
 /// Empty for a variant on one stream.
 std::string stream_comment(const plan::Variant& variant, int64_t index) {
   if (std::ranges::none_of(variant.launches, &plan::Launch::stream)) return "";
@@ -109,14 +121,16 @@ class Compilation {
   }
 
   std::string llvm_text() {
-    std::string text;
-    llvm::raw_string_ostream stream(text);
-    emit()->print(stream, nullptr);
-    return text;
+    return text_of_all_kernels([](const llvm::Module& module) {
+      std::string text;
+      llvm::raw_string_ostream stream(text);
+      module.print(stream, nullptr);
+      return text;
+    });
   }
 
   std::string assembly() {
-    std::string text = backend_.assembly(*emit());
+    std::string text = text_of_all_kernels([&](llvm::Module& module) { return backend_.assembly(module); });
     for (size_t i = 0; backend_.is_cuda() && i < sources_.size(); ++i) {
       text += cuda::arguments_comment(*sources_[i].program, *sources_[i].kernel, plan_.kernels[i].name);
     }
@@ -192,6 +206,7 @@ class Compilation {
                main_stage(kernel).origin,
                "{} is too large for one launch: it needs {} tiles with {} bytes of scratch each",
                main_stage(kernel).label, added.tiles, added.scratch_bytes);
+    if (backend_.is_cuda()) check_fits_gpu(program, kernel, added);
     return known->second;
   }
 
@@ -204,13 +219,14 @@ class Compilation {
     const auto work = [&] {
       const Backend backend = Backend::cpu(plan_.arch);
       while (true) {
-        llvm::LLVMContext context;
+        const LeakedOnError<llvm::LLVMContext> context;
+        const LeakedOnError module(backend.new_module(*context));
         // Emitting adds to the programs' pools of expressions, so it goes in order.
         std::unique_lock lock(emitting);
         const size_t batch = next++;
         if (batch >= blobs.size()) return;
-        const auto module = emit_kernels(backend, context, batch * kKernelsPerBatch,
-                                         std::min<size_t>((batch + 1) * kKernelsPerBatch, sources_.size()));
+        emit_kernels(backend, *module, batch * kKernelsPerBatch,
+                     std::min<size_t>((batch + 1) * kKernelsPerBatch, sources_.size()));
         lock.unlock();
         backend.optimize(*module);
         blobs[batch] = backend.machine_code(*module);
@@ -233,31 +249,29 @@ class Compilation {
     }
   }
 
-  std::unique_ptr<llvm::Module> emit() {
-    std::unique_ptr<llvm::Module> module = emit_kernels(backend_, context_, 0, sources_.size());
+  std::string text_of_all_kernels(llvm::function_ref<std::string(llvm::Module&)> text_of) {
+    const LeakedOnError<llvm::LLVMContext> context;
+    const LeakedOnError module(backend_.new_module(*context));
+    emit_kernels(backend_, *module, 0, sources_.size());
     backend_.optimize(*module);
-    return module;
+    return text_of(*module);
   }
 
-  std::unique_ptr<llvm::Module> emit_kernels(const Backend& backend, llvm::LLVMContext& context, size_t begin,
-                                             size_t end) {
-    std::unique_ptr<llvm::Module> module = backend.new_module(context);
+  void emit_kernels(const Backend& backend, llvm::Module& module, size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
       const auto& [program, kernel] = sources_[i];
       if (backend_.is_cuda()) {
-        cuda::emit_kernel(*program, *kernel, plan_.kernels[i].name, backend, *module);
+        cuda::emit_kernel(*program, *kernel, plan_.kernels[i].name, backend, module);
       } else {
-        cpu::emit_kernel(*program, *kernel, plan_.kernels[i].name, machine_, backend, *module);
+        cpu::emit_kernel(*program, *kernel, plan_.kernels[i].name, machine_, backend, module);
       }
     }
-    return module;
   }
 
   Backend backend_;
   cpu::Machine machine_;
   cuda::Machine gpu_;
   int64_t peak_share_;
-  llvm::LLVMContext context_;
   plan::Plan plan_;
   std::deque<Unit> units_;
   std::vector<Source> sources_;

@@ -18,6 +18,8 @@ constexpr int64_t kBanks = 32;
 constexpr int64_t kBankBytes = 4;
 /// What every GPU from sm_80 on lets a block have.
 constexpr int64_t kMaxSharedBytes = 99 << 10;
+/// A kernel's parameters may take 4096 bytes, and each is a pointer.
+constexpr int64_t kMaxParameters = 512;
 
 /// The rows, columns and terms of a block's tiles in a product.
 using ProductShape = std::array<int64_t, 3>;

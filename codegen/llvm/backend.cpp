@@ -9,13 +9,12 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Passes/PassBuilder.h>
+#include <llvm/Support/PrettyStackTrace.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstdlib>
 #include <mutex>
 #include <new>
 #include <span>
@@ -56,12 +55,6 @@ void check_arch(std::string_view target, std::string_view arch, const std::vecto
              did_you_mean(arch, known));
 }
 
-/// Reports `error` as every program does. Skips the destructors, since LLVM is in no state to run them.
-template <class Error>
-[[noreturn]] void exit_with(const Error& error) {
-  std::_Exit(run_program(program_invocation_short_name, [&]() -> int { throw error; }));
-}
-
 void initialize_llvm() {
   LLVMInitializeX86TargetInfo();
   LLVMInitializeX86Target();
@@ -72,9 +65,10 @@ void initialize_llvm() {
   LLVMInitializeNVPTXTarget();
   LLVMInitializeNVPTXTargetMC();
   LLVMInitializeNVPTXAsmPrinter();
+  // LLVM ends the process if a handler returns. It calls them with no lock held.
   llvm::install_fatal_error_handler(
-      [](void*, const char* reason, bool) { exit_with(InternalError(fmt::format("LLVM: {}", reason))); });
-  llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { exit_with(std::bad_alloc()); });
+      [](void*, const char* reason, bool) { internal_error("LLVM: {}", reason); });
+  llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { throw std::bad_alloc(); });
 }
 
 /// Keeps a context's first error. Left alone, LLVM prints it and exits with the status of a user's error.
@@ -95,7 +89,14 @@ void run_passes(llvm::Module& module, llvm::function_ref<void()> run) {
   auto handler = std::make_unique<FirstError>();
   const std::string& error = handler->message;
   module.getContext().setDiagnosticHandler(std::move(handler));
-  run();
+  // The passes list themselves there for crash reports, and an exception would leave the list dangling.
+  const void* crash_notes = llvm::SavePrettyStackState();
+  try {
+    run();
+  } catch (...) {
+    llvm::RestorePrettyStackState(crash_notes);
+    throw;
+  }
   internal_check(error.empty(), "LLVM: {}", error);
 }
 
@@ -110,10 +111,10 @@ std::string emit(llvm::TargetMachine& machine, llvm::Module& module, llvm::CodeG
   verify(module);
   llvm::SmallString<0> output;
   llvm::raw_svector_ostream stream(output);
-  llvm::legacy::PassManager passes;
-  const bool failed = machine.addPassesToEmitFile(passes, stream, nullptr, type);
+  const LeakedOnError<llvm::legacy::PassManager> passes;
+  const bool failed = machine.addPassesToEmitFile(*passes, stream, nullptr, type);
   internal_check(!failed, "LLVM cannot emit this kind of file for {}", machine.getTargetCPU().str());
-  run_passes(module, [&] { passes.run(module); });
+  run_passes(module, [&] { passes->run(module); });
   return std::string(output);
 }
 
@@ -203,24 +204,24 @@ void Backend::optimize(llvm::Module& module) const {
   verify(module);
 
   // In this order, because each manager's destructor reaches into the ones before it.
-  llvm::LoopAnalysisManager loops;
-  llvm::FunctionAnalysisManager functions;
-  llvm::CGSCCAnalysisManager call_graph;
-  llvm::ModuleAnalysisManager modules;
+  const LeakedOnError<llvm::LoopAnalysisManager> loops;
+  const LeakedOnError<llvm::FunctionAnalysisManager> functions;
+  const LeakedOnError<llvm::CGSCCAnalysisManager> call_graph;
+  const LeakedOnError<llvm::ModuleAnalysisManager> modules;
   llvm::PassBuilder builder(machine_.get());
-  builder.registerLoopAnalyses(loops);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerCGSCCAnalyses(call_graph);
-  builder.registerModuleAnalyses(modules);
-  builder.crossRegisterProxies(loops, functions, call_graph, modules);
+  builder.registerLoopAnalyses(*loops);
+  builder.registerFunctionAnalyses(*functions);
+  builder.registerCGSCCAnalyses(*call_graph);
+  builder.registerModuleAnalyses(*modules);
+  builder.crossRegisterProxies(*loops, *functions, *call_graph, *modules);
 
-  llvm::ModulePassManager passes;
+  const LeakedOnError<llvm::ModulePassManager> passes;
   const std::string pipeline =
       fmt::format("function({}{})", kCleanupPasses, is_cuda() ? ",infer-address-spaces" : "");
-  if (llvm::Error error = builder.parsePassPipeline(passes, pipeline)) {
+  if (llvm::Error error = builder.parsePassPipeline(*passes, pipeline)) {
     internal_error("LLVM: {}", llvm::toString(std::move(error)));
   }
-  run_passes(module, [&] { passes.run(module, modules); });
+  run_passes(module, [&] { passes->run(module, *modules); });
   if (arch() == kCpuArchs.front().name) make_masks_opaque(module);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -20,11 +21,31 @@ namespace gradplan::codegen {
 /// The best CPU arch that this machine runs. Throws UserError if it runs none.
 std::string host_arch();
 
+/// Owns one of LLVM's objects, but leaks it if an exception ends its scope. An exception skips the clean-up
+/// in LLVM's own functions, so the object may then point at what is gone.
+template <class T>
+class LeakedOnError {
+ public:
+  explicit LeakedOnError(std::unique_ptr<T> object = std::make_unique<T>()) : object_(object.release()) {}
+  LeakedOnError(const LeakedOnError&) = delete;
+  LeakedOnError& operator=(const LeakedOnError&) = delete;
+  ~LeakedOnError() {
+    if (std::uncaught_exceptions() == exceptions_) delete object_;
+  }
+
+  T& operator*() const { return *object_; }
+  T* operator->() const { return object_; }
+
+ private:
+  T* object_;
+  int exceptions_ = std::uncaught_exceptions();
+};
+
 /// LLVM, set up for one arch. Make a module, prepare each function, optimize, then emit once: emitting
 /// rewrites the module. Use one Backend per thread.
 ///
-/// What LLVM reports as an error becomes an InternalError. What it treats as fatal cannot be unwound, so it
-/// ends the process with a message and status 70.
+/// LLVM's errors, the fatal ones too, become InternalError, and its lack of memory std::bad_alloc. To go on
+/// after either, hold the module and its context in LeakedOnError.
 class Backend {
  public:
   /// x86-64-v3 (AVX2) or x86-64-v4 (AVX-512). Throws UserError for any other.

@@ -7,6 +7,8 @@
 #include <llvm/Support/MemoryBufferRef.h>
 #include <llvm/Support/SourceMgr.h>
 
+#include <future>
+
 #include "tests/unit/codegen/running.h"
 
 namespace gradplan::codegen {
@@ -113,9 +115,32 @@ TEST_F(BackendTest, InvalidIrAndLlvmErrorsAreInternalErrors) {
   expect_refused(R"(define void @f() { call void asm sideeffect "nonsense", ""() ret void })", "nonsense");
 }
 
-TEST_F(BackendTest, FatalErrorsExitWithStatus70) {
-  EXPECT_EXIT(machine_code("define i32 @f() { %x = call i32 @llvm.nvvm.read.ptx.sreg.tid.x() ret i32 %x }"),
-              testing::ExitedWithCode(70), "internal error: LLVM: Cannot select");
+/// Compiles on a thread of its own, and owns LLVM's objects as the compiler does.
+void compile_on_another_thread(const std::string& text) {
+  std::async(std::launch::async, [&] {
+    const Backend backend = Backend::cpu("x86-64-v3");
+    const LeakedOnError<llvm::LLVMContext> context;
+    const LeakedOnError module(backend.new_module(*context));
+    llvm::SMDiagnostic error;
+    ASSERT_FALSE(llvm::parseAssemblyInto({text, "test"}, &*module, nullptr, error));
+    backend.machine_code(*module);
+  }).get();
+}
+
+TEST_F(BackendTest, AFatalErrorIsAnExceptionAndLlvmStillWorks) {
+  const std::string for_a_gpu =
+      "define i32 @f() { %x = call i32 @llvm.nvvm.read.ptx.sreg.tid.x() ret i32 %x }";
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_THAT([&] { compile_on_another_thread(for_a_gpu); },
+                ThrowsMessage<InternalError>(HasSubstr("LLVM: Cannot select")));
+    EXPECT_EQ(MappedBlob(machine_code("define i32 @f() { ret i32 7 }")).function<int32_t()>("f")(), 7);
+  }
+}
+
+TEST_F(BackendTest, LlvmWithoutMemoryThrowsBadAlloc) {
+  const Backend backend = Backend::cpu("x86-64-v3");
+  llvm::SmallVector<char, 0> bytes;
+  EXPECT_THROW(bytes.reserve(size_t{1} << 60), std::bad_alloc);
 }
 
 const std::string kReverseKernel = R"(
