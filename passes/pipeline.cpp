@@ -66,7 +66,7 @@ constexpr std::array kPipeline{
          for_any_target<recompute_checkpoints>},
     Pass{"commit", "Make every update depend on every check", for_any_target<commit>},
     Pass{"chunk", "Work on the largest values chunk by chunk", chunk},
-    Pass{"mix-precision", "Compute in f32, and store what products read as bf16 where allowed",
+    Pass{"mix-precision", "Compute in f32, and round to bf16 or f16 where the program or the precision says",
          mix_precision},
     // After chunking, which can follow an axis through a convolution but not through its tiles.
     Pass{"winograd", "Do convolutions with fewer products, where that is faster", use_winograd},

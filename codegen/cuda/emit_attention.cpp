@@ -245,7 +245,7 @@ class AttentionEmitter {
             llvm::PoisonValue::get(llvm::FixedVectorType::get(builder_.getFloatTy(), values.run()));
         for (int64_t i = 0; i < values.run(); ++i)
           packed = builder_.CreateInsertElement(packed, values.at(row, column + i).get(), i);
-        if (dtype_ == DType::bf16) packed = emit_convert(builder_, packed, DType::f32, dtype_);
+        if (is_narrow(dtype_)) packed = emit_convert(builder_, packed, DType::f32, dtype_);
         builder_.CreateAlignedStore(packed,
                                     tile.address(builder_, values.rows()[row], values.columns()[column]),
                                     llvm::Align(values.run() * byte_size(dtype_)));

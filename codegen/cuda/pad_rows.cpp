@@ -57,8 +57,8 @@ void pad_rows(Program& program, const std::vector<Stage>& stages) {
       const bool is_odd =
           stage.is_contraction && length * byte_size(buffer.type.dtype) % alignment_for(length) != 0;
       if (is_odd && length >= kShortRowElements) odd_lengths.insert(length);
-      // Single elements of f32 can still be copied in the background, but those of bf16 cannot.
-      if (is_odd && length > 2 && buffer.type.dtype == DType::bf16) odd_factors.insert(access.buffer);
+      // Single elements of f32 can still be copied in the background, but narrow floats cannot.
+      if (is_odd && length > 2 && is_narrow(buffer.type.dtype)) odd_factors.insert(access.buffer);
       if (std::ranges::any_of(*access.indices, has_digits)) reshaped.insert(access.buffer);
     }
   }

@@ -126,7 +126,7 @@ std::array<Value*, 4> WarpProduct::read_fragment(const SharedTile& tile, const P
                                                  const Position& first) {
   const int64_t half = kVectorBytes / byte_size(tile.dtype);
   std::array<Value*, 4> registers{};
-  if (tile.is_along_terms || tile.dtype == DType::bf16) {
+  if (tile.is_along_terms || is_narrow(tile.dtype)) {
     // Each lane names one line of one of the four matrices.
     Value* line = digit_of(builder_, lane_, 1, kMatrixLines);
     Position position = plus(builder_, outer, digit_of(builder_, lane_, kMatrixLines, 2), kMatrixLines);
@@ -154,14 +154,18 @@ std::array<Value*, 4> WarpProduct::read_fragment(const SharedTile& tile, const P
     if (precision_ == Precision::tf32)
       each = builder_.CreateIntrinsic(llvm::Intrinsic::nvvm_f2tf32_rna,
                                       {builder_.CreateBitCast(each, builder_.getFloatTy())});
+    // LLVM types the registers of this one mma.
+    if (precision_ == Precision::f16)
+      each = builder_.CreateBitCast(each, llvm::FixedVectorType::get(builder_.getHalfTy(), 2));
   }
   return registers;
 }
 
 void WarpProduct::add_by_mma(const SharedTile& rows, const SharedTile& columns, const Position& first) {
-  const llvm::Intrinsic::ID mma = precision_ == Precision::bf16
-                                      ? llvm::Intrinsic::nvvm_mma_m16n8k16_row_col_bf16
-                                      : llvm::Intrinsic::nvvm_mma_m16n8k8_row_col_tf32;
+  const llvm::Intrinsic::ID mma =
+      precision_ == Precision::bf16  ? llvm::Intrinsic::nvvm_mma_m16n8k16_row_col_bf16
+      : precision_ == Precision::f16 ? llvm::Intrinsic::nvvm_mma_m16n8k16_row_col_f32_f32
+                                     : llvm::Intrinsic::nvvm_mma_m16n8k8_row_col_tf32;
   std::vector<std::array<Value*, 4>> left;
   for (int64_t row = 0; row < rows_.share.count; row += kMmaRows)
     left.push_back(read_fragment(rows, {rows_.share.first, row}, first));

@@ -1,5 +1,6 @@
 #include "frontend/aten/call.h"
 
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "ir/ops.h"
@@ -60,8 +61,10 @@ Value Call::tensor_in(const Json& json, const char* name) const {
   } else {
     value = ir::constant(builder(), {number.dtype, {}}, ir::Scalar{.integer = number.integer});
   }
-  if (promotes_) return ir::convert(value, result.dtype);
-  return value.dtype() == DType::bf16 && mixes_floats() ? ir::convert(value, DType::f32) : value;
+  // A number, such as a learning rate, keeps its bits beside a narrow tensor.
+  if (promotes_)
+    value = ir::convert(value, is_narrow(result.dtype) && value.rank() == 0 ? DType::f32 : result.dtype);
+  return is_narrow(value.dtype()) && widens ? ir::convert(value, DType::f32) : value;
 }
 
 ops::Argument Call::constant_in(const Json& json, const char* name) const {
@@ -166,8 +169,9 @@ bool Call::has_empty_tensor() const {
 }
 
 bool Call::mixes_floats() const {
-  return op_.find('.') != std::string::npos && !viewed &&
-         any_tensor(arguments_, [&](const Json& json) { return scope_.type(json).dtype == DType::f32; });
+  return std::ranges::count_if(std::array{DType::f32, DType::bf16, DType::f16}, [&](DType dtype) {
+           return any_tensor(arguments_, [&](const Json& json) { return scope_.type(json).dtype == dtype; });
+         }) > 1;
 }
 
 Call Call::promoted() const {

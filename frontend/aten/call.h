@@ -44,8 +44,11 @@ class Call {
   /// The tensors of a list that have elements.
   Values nonempty(const char* name) const;
   bool has_empty_tensor() const;
+  /// Whether it has tensors of more than one of f32, bf16 and f16.
+  bool mixes_floats() const;
 
-  /// The same call, whose tensors are converted to the result's dtype if that is a float.
+  /// The same call, whose tensors are converted to the result's dtype if that is a float, or for a
+  /// narrow one to f32.
   Call promoted() const;
 
   ir::Builder& builder() const { return scope_.builder(); }
@@ -54,12 +57,11 @@ class Call {
   /// Throws a UserError that names the operator.
   [[noreturn]] void refuse(std::string_view reason) const;
 
-  TensorType result;  ///< Unset in a chain of views.
-  Value viewed;       ///< In a chain of views, stands for the first argument.
+  TensorType result;    ///< Unset in a chain of views.
+  bool widens = false;  ///< Narrow floats arrive as f32.
+  Value viewed;         ///< In a chain of views, stands for the first argument.
 
  private:
-  /// Whether its narrow floats must be widened: under autocast, norms take those with f32 parameters.
-  bool mixes_floats() const;
   const Json& argument(const char* name) const;
   Value tensor_in(const Json& json, const char* name) const;
   ops::Argument constant_in(const Json& json, const char* name) const;

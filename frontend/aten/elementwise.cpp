@@ -87,12 +87,13 @@ void add_functions(OperatorTable& table) {
   table.add_promoting("logit",
                       [](const Call& call) { return ops::logit(call.self(), call.optional<double>("eps")); });
   table.add("nan_to_num", [](const Call& call) {
-    return ops::nan_to_num(call.self(), call.optional<double>("nan").value_or(0),
+    // The largest finite number depends on the type.
+    return ops::nan_to_num(ops::to(call.self(), call.result.dtype), call.optional<double>("nan").value_or(0),
                            call.optional<double>("posinf"), call.optional<double>("neginf"));
   });
 }
 
-void add_logic(OperatorTable& table) {
+void add_comparisons(OperatorTable& table) {
   for (const auto& [names, function] : Named<Binary>{
            {"eq.Tensor eq.Scalar", ops::eq},
            {"ne.Tensor ne.Scalar", ops::ne},
@@ -100,6 +101,13 @@ void add_logic(OperatorTable& table) {
            {"le.Tensor le.Scalar", ops::le},
            {"gt.Tensor gt.Scalar", ops::gt},
            {"ge.Tensor ge.Scalar", ops::ge},
+       }) {
+    table.bind(names, function, "self", "other");
+  }
+}
+
+void add_logic(OperatorTable& table) {
+  for (const auto& [names, function] : Named<Binary>{
            {"logical_and", ops::logical_and},
            {"logical_or", ops::logical_or},
            {"logical_xor", ops::logical_xor},
@@ -176,6 +184,7 @@ void add_activations(OperatorTable& table) {
 void add_elementwise(OperatorTable& table) {
   add_arithmetic(table);
   add_functions(table);
+  table.taking_narrow(add_comparisons);
   add_logic(table);
   add_activations(table);
 }

@@ -233,7 +233,7 @@ void add_losses(OperatorTable& table) {
 }  // namespace
 
 void add_layers(OperatorTable& table) {
-  add_products(table);
+  table.taking_narrow(add_products);
   add_pooling(table);
   add_interpolation(table);
   add_normalization(table);

@@ -23,12 +23,20 @@ std::vector<std::string> full_names(std::string_view names) {
 
 void OperatorTable::add(std::string_view names, const Lowering& lower) {
   for (const std::string& name : full_names(names)) {
-    internal_check(operators_.try_emplace(name, Operator{lower}).second, "{} is bound twice", name);
+    internal_check(
+        operators_.try_emplace(name, Operator{.lower = lower, .takes_narrow = takes_narrow_}).second,
+        "{} is bound twice", name);
   }
 }
 
 void OperatorTable::add_promoting(std::string_view names, const Lowering& lower) {
   add(names, [lower](const Call& call) { return lower(call.promoted()); });
+}
+
+void OperatorTable::taking_narrow(void (*add_some)(OperatorTable&)) {
+  takes_narrow_ = true;
+  add_some(*this);
+  takes_narrow_ = false;
 }
 
 void OperatorTable::if_empty(std::string_view names, const Lowering& lower) {
@@ -38,9 +46,8 @@ void OperatorTable::if_empty(std::string_view names, const Lowering& lower) {
 const OperatorTable& operator_table() {
   static const OperatorTable table = [] {
     OperatorTable all;
-    for (const auto add :
-         {add_creation, add_elementwise, add_indexing, add_layers, add_reductions, add_shapes})
-      add(all);
+    for (const auto add : {add_elementwise, add_indexing, add_layers, add_reductions}) add(all);
+    for (const auto add : {add_creation, add_shapes}) all.taking_narrow(add);
     return all;
   }();
   return table;

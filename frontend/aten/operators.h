@@ -21,7 +21,8 @@ using Lowering = std::function<Results(const Call&)>;
 
 struct Operator {
   Lowering lower;
-  Lowering lower_empty;  ///< If set, serves the calls that take an empty tensor but do not give one.
+  Lowering lower_empty;       ///< If set, serves the calls that take an empty tensor but do not give one.
+  bool takes_narrow = false;  ///< Otherwise it gets narrow floats as f32, and its results are rounded once.
 };
 
 /// Binds ATen's operators to the operator library. `names` lists overloads, such as "relu add.Tensor".
@@ -30,6 +31,8 @@ class OperatorTable {
   void add(std::string_view names, const Lowering& lower);
   /// For operators that compute in the dtype of their result.
   void add_promoting(std::string_view names, const Lowering& lower);
+  /// The operators that `add_some` adds move, multiply or compare narrow floats in their own type.
+  void taking_narrow(void (*add_some)(OperatorTable&));
   void if_empty(std::string_view names, const Lowering& lower);
 
   /// These call `function` with the arguments of the given names.
@@ -55,6 +58,7 @@ class OperatorTable {
   }
 
   std::map<std::string, Operator, std::less<>> operators_;
+  bool takes_narrow_ = false;
 };
 
 const OperatorTable& operator_table();

@@ -113,7 +113,7 @@ void add_products(OperatorTable& table) {
 
 void add_reductions(OperatorTable& table) {
   add_totals(table);
-  add_products(table);
+  table.taking_narrow(add_products);
 }
 
 }  // namespace gradplan::aten

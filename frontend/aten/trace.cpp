@@ -6,6 +6,7 @@
 #include "frontend/ops/views.h"
 #include "ir/collectives.h"
 #include "ir/conditions.h"
+#include "ir/invalid_op.h"
 #include "ir/regions.h"
 
 namespace gradplan::aten {
@@ -31,6 +32,19 @@ Value collective(const std::string& op, const Call& call, Value value) {
   if (combiner == "mean" && !is_float(value.dtype())) call.refuse("only floats can be averaged");
   return combiner == "mean" ? ir::mean_over_replicas(value, replicas)
                             : ir::all_reduce(value, replicas, combiner);
+}
+
+/// Arithmetic on narrow floats keeps f32's bits until a conversion, and PyTorch rounds each operator's
+/// result.
+Value as_stored(Value x) {
+  if (!is_narrow(x.dtype())) return x;
+  Value source = x;
+  while (source.op().def->kind == ir::OpKind::movement && source.op().operands.size() == 1)
+    source = source.op().operands[0];
+  const ir::OpKind kind = source.op().def->kind;
+  const bool is_rounded = kind == ir::OpKind::movement || kind == ir::OpKind::structure ||
+                          source.is(ir::kConvert) || source.is(ir::kInput) || source.is(ir::kRead);
+  return is_rounded ? x : ir::convert(ir::convert(x, DType::f32), x.dtype());
 }
 
 /// Builds the function of one entry.
@@ -77,9 +91,8 @@ class EntryReader {
       const TensorType type = declared_type(out[i]);
       Value value = is_empty(type) ? Value() : values[i];
       if (value) {
-        user_check(value.shape() == type.shape, builder_.location,
-                   "{}: these arguments are not supported: the result would be {}, where PyTorch's is {}", op,
-                   to_string(value.shape()), to_string(type.shape));
+        internal_check(value.shape() == type.shape, "{}: {} gives the shape {}, where PyTorch's is {}",
+                       to_string(builder_.location), op, to_string(value.shape()), to_string(type.shape));
         if (value.dtype() != type.dtype) value = ops::to(value, type.dtype);
       }
       scope_.define(out[i], value);
@@ -107,7 +120,11 @@ class EntryReader {
     call.result = declared_type(*std::ranges::find_if(out, has_elements));
     if (op.find('.') != std::string::npos) {
       const Operator& found = find_operator(op);
-      return (found.lower_empty && call.has_empty_tensor() ? found.lower_empty : found.lower)(call).values;
+      call.widens = !found.takes_narrow || call.mixes_floats();
+      Values values =
+          (found.lower_empty && call.has_empty_tensor() ? found.lower_empty : found.lower)(call).values;
+      for (Value& value : values) value = value ? as_stored(value) : value;
+      return values;
     }
     if (op == "input") return {ir::input(builder_, call.text("name"), call.result)};
     if (op == "read") {
@@ -238,6 +255,8 @@ ir::Module read_trace(std::string_view json) {
     return module;
   } catch (const Json::exception& error) {
     internal_error("the trace is malformed: {}", error.what());
+  } catch (const ir::InvalidOp& error) {
+    internal_error("{}", error.what());
   }
 }
 

@@ -5,8 +5,8 @@
 namespace gradplan::ops {
 namespace {
 
-constexpr std::array kPromotionOrder{DType::boolean, DType::u8,  DType::i32, DType::i64,
-                                     DType::bf16,    DType::f32, DType::f64};
+constexpr std::array kPromotionOrder{DType::boolean, DType::u8,   DType::i32, DType::i64,
+                                     DType::f16,     DType::bf16, DType::f32, DType::f64};
 
 int kind_of(DType dtype) { return is_float(dtype) ? 2 : is_integer(dtype) ? 1 : 0; }
 

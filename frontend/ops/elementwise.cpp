@@ -32,7 +32,9 @@ Value arithmetic(const char* name, const ir::OpDef& def, const ir::OpDef& on_boo
 }
 
 Value compare(const char* name, const ir::OpDef& def, const Arguments& arguments, bool swapped = false) {
-  const Values in = unify(Checker(name, arguments), arguments, result_type(arguments));
+  Values in = unify(Checker(name, arguments), arguments, result_type(arguments));
+  // The conversion rounds a number to the narrow tensor's type, as PyTorch does.
+  for (Value& each : in) each = is_narrow(each.dtype()) ? ir::convert(each, DType::f32) : each;
   return ir::apply(def, swapped ? Values{in[1], in[0]} : in);
 }
 

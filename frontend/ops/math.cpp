@@ -215,8 +215,10 @@ Value isinf(Value x) { return ir::eq(ir::abs(as_float(x)), kInfinity); }
 
 Value nan_to_num(Value x, double nan, std::optional<double> posinf, std::optional<double> neginf) {
   if (!is_float(x.dtype())) return x;
-  const double largest =
-      x.dtype() == DType::f64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+  const double largest = x.dtype() == DType::f64   ? std::numeric_limits<double>::max()
+                         : x.dtype() == DType::f32 ? std::numeric_limits<float>::max()
+                         : x.dtype() == DType::f16 ? 0x1.ffcp15
+                                                   : 0x1.fep127;
   Value result = ir::select(ops::isnan(x), nan, x);
   result = ir::select(ir::eq(x, kInfinity), posinf.value_or(largest), result);
   return ir::select(ir::eq(x, -kInfinity), neginf.value_or(-largest), result);

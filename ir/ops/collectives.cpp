@@ -7,7 +7,7 @@ namespace {
 
 void expect_arithmetic(const Op& op) {
   for (const Value operand : op.operands) {
-    expect(operand.dtype() != DType::boolean && operand.dtype() != DType::bf16, op, "cannot combine {}",
+    expect(operand.dtype() != DType::boolean && !is_narrow(operand.dtype()), op, "cannot combine {}",
            to_string(operand.dtype()));
   }
 }
@@ -49,9 +49,9 @@ OpDef marker(std::string_view name) {
           .jvp = [](const Op&, const Values& tangents) { return tangents; }};
 }
 
-/// No engine adds in bf16.
+/// No engine adds narrow floats.
 Value in_full_precision(Value x, const std::function<Value(Value)>& reduce) {
-  return x.dtype() == DType::bf16 ? convert(reduce(convert(x, DType::f32)), DType::bf16) : reduce(x);
+  return is_narrow(x.dtype()) ? convert(reduce(convert(x, DType::f32)), x.dtype()) : reduce(x);
 }
 
 Scalar combine(const std::string& combiner, DType dtype, Scalar a, Scalar b) {

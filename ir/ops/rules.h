@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ir/axes.h"
+#include "ir/invalid_op.h"
 #include "ir/ops.h"
 
 /// What the definitions of ops share.
@@ -10,7 +11,8 @@ namespace gradplan::ir {
 template <class... Args>
 void expect(bool condition, const Op& op, fmt::format_string<Args...> format, Args&&... args) {
   if (condition) return;
-  user_error(op.location, "{}: {}", op.def->name, fmt::format(format, std::forward<Args>(args)...));
+  throw InvalidOp(op.location,
+                  fmt::format("{}: {}", op.def->name, fmt::format(format, std::forward<Args>(args)...)));
 }
 
 void expect_float(const Op& op, Value operand);

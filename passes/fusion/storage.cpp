@@ -46,12 +46,14 @@ bool merges_axes(const Op& op) {
                               [&](int64_t stride) { return contains(cuts, stride); });
 }
 
-/// Whether the op makes the bf16 form in which a product's result, or a parameter, should be kept.
+/// Whether the op makes the narrow form in which a product's result, or a parameter, should be kept.
 bool rounds_for_storage(const Op& op) {
-  if (!op.is(kConvert) || op.type().dtype != DType::bf16) return false;
+  if (!op.is(kConvert) || !is_narrow(op.type().dtype)) return false;
   const Op& source = op.operands[0].op();
   return source.is(kRead) || is_product(source) || (source.is(kAdd) && is_product(source.operands[0].op()));
 }
+
+bool is_widening(const Op& op) { return op.is(kConvert) && unwidened(op.result()) != op.result(); }
 
 /// The longest chains of unstored ops that end at a value.
 struct Depth {
@@ -110,9 +112,18 @@ class StorageChooser {
                              !own.repeated;
     // A movement reads its operand at other points than its group does, so it starts a group of its own.
     const bool passes_groups_on = joins_group || (moves && own.groups.size() > 1);
+    if (is_widening(op) && !own.needs_memory && !own.feeds_contraction) {
+      // What would make this value worth storing is better served by storing its narrow operand.
+      Uses& uses = uses_[op.operands[0]];
+      for (const Op* group : own.groups) {
+        if (!contains(uses.groups, group)) uses.groups.push_back(group);
+      }
+      uses.repeated |= own.repeated;
+      return;
+    }
     const Values factors = is_product(op) ? factors_of(op) : Values();
     for (size_t i = 0; i < op.operands.size(); ++i) {
-      // A product reads bf16 where it lies.
+      // A product reads narrow floats where they lie.
       const bool is_factor = contains(factors, op.operands[i]);
       Uses& uses = uses_[is_factor ? unwidened(op.operands[i]) : op.operands[i]];
       for (const Op* group : passes_groups_on ? own.groups : std::vector{&op}) {
@@ -135,7 +146,7 @@ class StorageChooser {
     if (op.is(kTensor) || op.is(kMix) || is_walk(op)) return true;
     if (uses.feeds_contraction) return !is_view(op);
     if (op.def->kind == OpKind::reduction && reduction_terms(op) > kMaxUnrolledTerms) return true;
-    if (op.def->kind == OpKind::source || operations_of(op) == 0) return false;
+    if (op.def->kind == OpKind::source || operations_of(op) == 0 || is_widening(op)) return false;
 
     const Cost cost = cost_of(value);
     if (cost.operations > (uses.repeated ? kMaxRepeatedOperations : kMaxOperations)) return true;

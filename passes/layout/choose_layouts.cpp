@@ -92,7 +92,7 @@ void choose_layouts(Function& function, const TargetTraits& traits) {
   };
   for (const Op* op : ops) {
     for (const Value image : images_of(*op)) wish(image, kChannels);
-    // A bf16 copy of a weight is made anyway, so it may as well match the image.
+    // A narrow copy of a weight is made anyway, so it may as well match the image.
     if (op->is(kConv) && op->operands[1].is(kConvert) && traits.has_tensor_cores)
       wish(op->operands[1], kChannels);
     if (op->is(kConvWeightGrad) && traits.has_tensor_cores) wish(op->result(), kChannels);

@@ -1,7 +1,8 @@
 #include "passes/lower/mix_precision.h"
 
 #include <algorithm>
-#include <unordered_set>
+#include <map>
+#include <unordered_map>
 
 #include "ir/attention.h"
 #include "ir/axes.h"
@@ -37,15 +38,15 @@ class Mixer {
     for (const Op* op : ops) {
       for (const Value operand : op->operands) users_[operand].push_back(op);
       for (Result& result : op->results) {
-        if (result.type.dtype != DType::bf16) continue;
-        was_narrow_.insert(Value(&result));
+        if (!is_narrow(result.type.dtype)) continue;
+        declared_[Value(&result)] = result.type.dtype;
         result.type.dtype = DType::f32;
       }
     }
     for (const Op* op : ops) {
-      if (is_product(*op) && settings_.traits.has_tensor_cores) choose_rounding(*op);
+      if (is_product(*op)) choose_rounding(*op);
     }
-    if (was_narrow_.empty() && rounded_products_.empty()) return;
+    if (declared_.empty() && factor_types_.empty()) return;
     Rewriter rewriter(function_);
     builder_ = &rewriter.builder();
     for (const auto& op : rewriter.old_body()) rewriter.rewrite(*op, rule_);
@@ -53,62 +54,78 @@ class Mixer {
   }
 
  private:
+  /// The narrow type that a value of the old function had, if any.
+  std::optional<DType> narrow_type_of(Value old) const {
+    const auto found = declared_.find(old);
+    return found != declared_.end() ? std::optional(found->second) : std::nullopt;
+  }
+
   void choose_rounding(const Op& product) {
-    const bool is_allowed =
-        settings_.precision.products == Precision::bf16 && product.type().dtype == DType::f32;
-    if (!is_allowed && !was_narrow_.contains(product.result())) return;
-    rounded_products_.insert(&product);
+    const bool is_convolution = !product.is(kDot) && !product.is(kAttentionPart);
+    const bool is_allowed = settings_.traits.has_tensor_cores && product.type().dtype == DType::f32 &&
+                            settings_.precision.of(is_convolution) == Precision::bf16;
+    const std::optional<DType> declared = narrow_type_of(product.result());
+    if (!is_allowed && !declared) return;
+    const DType dtype = factor_types_[&product] = declared.value_or(DType::bf16);
     int64_t smallest = INT64_MAX;
     for (const Value factor : factors_of(product)) {
-      factor_sources_.insert(viewed_by(factor));
+      factor_sources_[viewed_by(factor)] = dtype;
       smallest = std::min(smallest, factor.type().elements());
     }
+    // An f16 result that the program does not round, such as attention's unscaled scores, might overflow.
+    if (!settings_.traits.has_tensor_cores || dtype == DType::f16) return;
     // A result that is smaller than both operands is a weight's gradient, which is worth its bits.
     const TensorType& type = product.type();
     if (type.elements() < smallest || (type.bytes() < kMinRoundedBytes && !settings_.forces_rewrites)) return;
     if (product.is(kAttentionPart) && part_of(product) == AttentionPart::norm) return;
     const std::vector<const Op*>& users = users_[product.result()];
     const bool has_bias = users.size() == 1 && users[0]->is(kAdd) && users[0]->operands[1].is(kBroadcast);
-    if (has_bias && product.is(kDot)) factor_sources_.insert(users[0]->operands[1].op().operands[0]);
+    if (has_bias && product.is(kDot)) factor_sources_[users[0]->operands[1].op().operands[0]] = dtype;
     rounded_results_.insert(has_bias ? users[0]->result() : product.result());
   }
 
   std::optional<Values> rebuild(Rewriter& rewriter, const Op& old, Values operands) {
-    if ((old.is(kOutput) || old.is(kWrite)) && was_narrow_.contains(old.operands[0]))
-      operands[0] = narrow_copy(operands[0]);
+    if (old.is(kOutput) || old.is(kWrite)) {
+      if (const auto dtype = narrow_type_of(old.operands[0])) operands[0] = narrow_copy(operands[0], *dtype);
+    }
     Values results = old.results.size() == 1 ? Values{rebuild_value(rewriter, old, operands)}
                                              : rewriter.copy(old, operands, rule_);
     for (size_t i = 0; i < results.size() && !old.is(kArgument); ++i) {
       // Rounding a value where it is made keeps that out of the loops that use it.
-      if (factor_sources_.contains(old.result(i))) narrow_copy(results[i]);
+      if (const auto source = factor_sources_.find(old.result(i)); source != factor_sources_.end())
+        narrow_copy(results[i], source->second);
     }
     return results;
   }
 
   Value rebuild_value(Rewriter& rewriter, const Op& old, Values operands) {
-    const bool was_narrow = was_narrow_.contains(old.result());
-    if (was_narrow && (old.is(kInput) || old.is(kRead)))
-      return widened(
-          builder_->add(*old.def, {}, old.attributes, TensorType{DType::bf16, old.type().shape})[0]);
-    if (old.is(kConvert)) {
-      const Value converted = convert(operands[0], old.type().dtype);
-      return was_narrow ? widened(narrow_copy(converted)) : converted;
-    }
-    for (size_t i = 0; is_product(old) && i < operands.size(); ++i) {
-      if (!contains(factors_of(old), old.operands[i])) continue;
-      operands[i] =
-          rounded_products_.contains(&old) ? widened(narrow_copy(operands[i])) : unrounded(operands[i]);
+    const std::optional<DType> declared = narrow_type_of(old.result());
+    if (declared && (old.is(kInput) || old.is(kRead)))
+      return widened(builder_->add(*old.def, {}, old.attributes, TensorType{*declared, old.type().shape})[0]);
+    if (old.is(kConvert))
+      return rounded(convert(rounded(operands[0], narrow_type_of(old.operands[0])), old.type().dtype),
+                     declared);
+    if (const auto factors = factor_types_.find(&old); factors != factor_types_.end()) {
+      for (size_t i = 0; i < operands.size(); ++i) {
+        if (contains(factors_of(old), old.operands[i])) operands[i] = rounded(operands[i], factors->second);
+      }
     }
     const bool is_rounded = rounded_results_.contains(old.result());
     // A library adds only a bias of the result's type.
     if (is_rounded && old.is(kAdd) && old.operands[0].is(kDot) && operands[1].is(kBroadcast))
-      operands[1] = like(operands[1].op(), widened(narrow_copy(operands[1].op().operands[0])));
+      operands[1] = like(operands[1].op(), rounded(operands[1].op().operands[0], DType::bf16));
     const Value result = rewriter.copy(old, operands, rule_)[0];
     result->name = result->name.empty() ? old.result()->name : result->name;
-    return is_rounded ? widened(narrow_copy(result)) : result;
+    return is_rounded ? rounded(result, DType::bf16) : result;
   }
 
   static Value widened(Value narrow) { return convert(narrow, DType::f32); }
+
+  /// An f32 value with no more bits than `dtype` has, if there is one.
+  Value rounded(Value x, std::optional<DType> dtype) {
+    if (!dtype || (unwidened(x) != x && unwidened(x).dtype() == *dtype)) return x;
+    return widened(narrow_copy(x, *dtype));
+  }
 
   Value like(const Op& op, Value operand) {
     const TensorType type{operand.dtype(), op.type().shape};
@@ -116,24 +133,23 @@ class Mixer {
                          op.def->declares_type ? std::optional(type) : std::nullopt)[0];
   }
 
-  Value narrow_copy(Value x) {
-    if (unwidened(x) != x) return unwidened(x);
-    if (const auto known = copies_.find(x);
-        known != copies_.end() && contains(builder_->open_blocks(), known->second.second))
-      return known->second.first;
+  Value narrow_copy(Value x, DType dtype) {
+    if (unwidened(x).dtype() == dtype) return unwidened(x);
+    ValueMap<Copy>& copies = copies_[dtype];
+    if (const auto known = copies.find(x);
+        known != copies.end() && contains(builder_->open_blocks(), known->second.block))
+      return known->second.value;
     const Value copy =
-        rounds_through(x.op()) ? like(x.op(), narrow_copy(x.op().operands[0])) : convert(x, DType::bf16);
+        rounds_through(x.op()) ? like(x.op(), narrow_copy(x.op().operands[0], dtype)) : convert(x, dtype);
     copy->name = x->name;
-    copies_[x] = {copy, &builder_->block()};
+    copies[x] = {copy, &builder_->block()};
     return copy;
   }
 
-  /// With no tensor cores, rounding a product's operand would only cost a copy.
-  Value unrounded(Value x) {
-    const Value narrow = unwidened(viewed_by(x));
-    if (settings_.traits.has_tensor_cores || narrow.dtype() != DType::bf16 || !narrow.is(kConvert)) return x;
-    return rounds_through(x.op()) ? like(x.op(), unrounded(x.op().operands[0])) : narrow.op().operands[0];
-  }
+  struct Copy {
+    Value value;
+    const Block* block = nullptr;  ///< The value is in scope while this is open.
+  };
 
   Function& function_;
   const Settings& settings_;
@@ -141,12 +157,12 @@ class Mixer {
   const Rewriter::Rule rule_ = std::bind_front(&Mixer::rebuild, this);
   // Of the old function.
   ValueMap<std::vector<const Op*>> users_;
-  ValueSet was_narrow_;
-  ValueSet factor_sources_;
+  ValueMap<DType> declared_;
+  ValueMap<DType> factor_sources_;
   ValueSet rounded_results_;
-  std::unordered_set<const Op*> rounded_products_;
-  /// Of the new one: each value's bf16 copy, which is in scope while its block is open.
-  ValueMap<std::pair<Value, const Block*>> copies_;
+  std::unordered_map<const Op*, DType> factor_types_;
+  // Of the new one.
+  std::map<DType, ValueMap<Copy>> copies_;
 };
 
 }  // namespace
@@ -164,7 +180,7 @@ Values factors_of(const Op& product) {
 }
 
 Value unwidened(Value x) {
-  const bool widens = x.is(kConvert) && x.dtype() == DType::f32 && x.op().operands[0].dtype() == DType::bf16;
+  const bool widens = x.is(kConvert) && x.dtype() == DType::f32 && is_narrow(x.op().operands[0].dtype());
   return widens ? x.op().operands[0] : x;
 }
 

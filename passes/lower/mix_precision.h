@@ -5,9 +5,10 @@
 
 namespace gradplan::passes {
 
-/// Leaves bf16 as a way to store values, and does all arithmetic in f32. A `convert` to bf16 still rounds,
-/// and slots keep their types. On a target with tensor cores, each product that was bf16, or any f32 one if
-/// the settings allow, reads its operands from bf16 copies, and a large result is stored as bf16.
+/// Leaves bf16 and f16 as ways to store values, and does all arithmetic in f32. A narrow value is rounded
+/// where a `convert` makes or reads it, where a product reads it, and in slots, which keep their types. On a
+/// target with tensor cores, f32 products read bf16 copies too if the settings allow, and a large result of a
+/// bf16 product is stored as bf16.
 void mix_precision(ir::Function& function, const Settings& settings);
 
 /// Whether the op is a contraction or a part of attention.
@@ -16,7 +17,7 @@ bool is_product(const ir::Op& op);
 /// The operands that a product multiplies as matrices.
 ir::Values factors_of(const ir::Op& product);
 
-/// The bf16 value that `x` is converted from, or else `x`.
+/// The narrow value that `x` is converted from, or else `x`.
 ir::Value unwidened(ir::Value x);
 
 }  // namespace gradplan::passes

@@ -29,25 +29,41 @@ Value take_range(Value x, int64_t axis, int64_t start, int64_t size) {
   return pad(slice_axis(x, axis, first, stop), low, high, none);
 }
 
+/// Every window's share of the gradient: [batch, channels, positions..., taps in reverse...]. It is a
+/// pointwise convolution, and not a `dot`, so that it keeps the precision of convolutions.
+Value shares_of_windows(Value dy, Value weight, int64_t groups) {
+  const int64_t spatial = dy.rank() - 2;
+  Shape by_group = weight.shape();
+  by_group[0] /= groups;
+  by_group.insert(by_group.begin(), groups);
+  Ints outputs_last{0, 2};
+  Shape shares{dy.shape()[0], groups * by_group[2]};
+  for (int64_t axis = 2 + spatial; axis > 2; --axis) {
+    outputs_last.push_back(axis);
+    shares.push_back(by_group[axis]);
+  }
+  outputs_last.push_back(1);
+  Shape pointwise(dy.rank(), 1);
+  pointwise[0] = weight.type().elements() / by_group[1];
+  pointwise[1] = by_group[1];
+  Shape flat = dy.shape();
+  flat[1] = pointwise[0];
+  const Value taps = reshape(transpose(reshape(weight, by_group), outputs_last), pointwise);
+  const Value y = conv(dy, taps, {Ints(spatial, 1), Ints(spatial, 1), Ints(spatial, 0), groups}, flat);
+  shares.insert(shares.end(), dy.shape().begin() + 2, dy.shape().end());
+  Ints taps_last = axis_range(0, std::ssize(shares));
+  std::rotate(taps_last.begin() + 2, taps_last.begin() + 2 + spatial, taps_last.end());
+  return transpose(reshape(y, shares), taps_last);
+}
+
 /// One product gives every window's share of the gradient, and the windows are then added into place.
 Value sum_of_windows(const Op& op) {
   const ConvGeometry geometry = conv_geometry(op);
-  const auto by_group = [&](Value x, int64_t axis) {
-    Shape shape = x.shape();
-    shape[axis] /= geometry.groups;
-    shape.insert(shape.begin() + axis, geometry.groups);
-    return reshape(x, shape);
-  };
   const auto spatial = std::ssize(geometry.stride);
-  const std::string positions("xyz", spatial);
-  std::string taps("uvw", spatial);
-  const std::string operands = "bgo" + positions + ",goi" + taps;
   // A window_sum takes the last axis, so the first axis to be summed has its taps there.
-  std::ranges::reverse(taps);
-  Value x =
-      dot(by_group(op.operands[0], 1), by_group(op.operands[1], 0), operands + "->bgi" + positions + taps);
+  Value x = shares_of_windows(op.operands[0], op.operands[1], geometry.groups);
   for (int64_t i = 0; i < spatial; ++i) {
-    const int64_t axis = 3 + i;
+    const int64_t axis = 2 + i;
     const int64_t size = x.shape().back();
     TensorType type{x.dtype(), {x.shape().begin(), x.shape().end() - 1}};
     type.shape[axis] = (type.shape[axis] - 1) * geometry.stride[i] + (size - 1) * geometry.dilation[i] + 1;
@@ -57,7 +73,7 @@ Value sum_of_windows(const Op& op) {
         type);
     x = take_range(x, axis, geometry.padding[i], op.type().shape[2 + i]);
   }
-  return reshape(x, op.type().shape);
+  return x;
 }
 
 int64_t count_phases(const Op& op) {

@@ -16,6 +16,10 @@ Scalar rounded(DType dtype, Scalar value) {
 }
 
 Value fold_constants(const Op& op) {
+  // These round, which the interpreter does not.
+  if (op.is(kConvert) && (is_narrow(op.type().dtype) || is_narrow(op.operands[0].dtype())) &&
+      !is_constant(op.operands[0], 0) && !is_constant(op.operands[0], 1))
+    return {};
   std::vector<Tensor> operands;
   for (const Value operand : op.operands) {
     const std::optional<Scalar> value = constant_value(operand);
@@ -81,7 +85,7 @@ Value simplify_commutative(const Op& op, Value x, Value y) {
 
 bool holds_every_value_of(DType wide, DType narrow) {
   return narrow == DType::boolean || narrow == DType::u8 || (narrow == DType::i32 && wide == DType::i64) ||
-         (wide == DType::f64 && narrow != DType::i64) || (wide == DType::f32 && narrow == DType::bf16);
+         (wide == DType::f64 && narrow != DType::i64) || (wide == DType::f32 && is_narrow(narrow));
 }
 
 Value simplify_algebra(const Op& op) {
@@ -100,6 +104,11 @@ Value simplify_algebra(const Op& op) {
   if (op.is(kSelect) && op.operands[1] == y) return y;
   if (op.is(kSelect) && x.is(kNot)) return select(inner(x), y, op.operands[1]);
   if (op.is(kConvert) && x.dtype() == op.type().dtype) return x;
+  // Going there and back rounds a narrow float that was computed.
+  if (op.is(kConvert) && x.is(kConvert) && is_narrow(op.type().dtype) &&
+      inner(x).dtype() == op.type().dtype && !inner(x).is(kConvert) && !inner(x).is(kInput) &&
+      !inner(x).is(kRead))
+    return {};
   if (op.is(kConvert) && x.is(kConvert) && x.dtype() != DType::boolean &&
       holds_every_value_of(x.dtype(), inner(x).dtype())) {
     return convert(inner(x), op.type().dtype);

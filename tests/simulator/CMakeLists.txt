@@ -40,7 +40,7 @@ set(vector_options -march=x86-64-v3 -mtune=skylake-avx512 -ftree-vectorize -fno-
 target_compile_options(gp_ptx_interpreter PRIVATE ${vector_options} -ffp-contract=off -fno-semantic-interposition)
 set_source_files_properties(instructions/conversion.cpp instructions/float.cpp instructions/half_float.cpp
   PROPERTIES COMPILE_OPTIONS -frounding-math)
-# Products of tf32 or bf16 values are exact, so fusing them changes only overflow and underflow.
+# Products of tf32, bf16 or f16 values are exact, so fusing them changes only overflow and underflow.
 set_source_files_properties(instructions/matrix.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")
 set_source_files_properties(instructions/memory.cpp instructions/vectorised.cpp PROPERTIES COMPILE_OPTIONS -O3)
 

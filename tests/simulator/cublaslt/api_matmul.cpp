@@ -36,8 +36,8 @@ Context& context_of(Library& library, cublasLtHandle_t handle) {
 }
 
 Matrices describe(const Layout& layout, int32_t transposition, const char* name) {
-  require(layout.type == CUDA_R_32F || layout.type == CUDA_R_16BF, CUDA_ERROR_NOT_SUPPORTED,
-          "{} is neither f32 nor bf16, the simulated types", name);
+  require(layout.type == CUDA_R_32F || layout.type == CUDA_R_16BF || layout.type == CUDA_R_16F,
+          CUDA_ERROR_NOT_SUPPORTED, "{} is not f32, bf16 or f16, the simulated types", name);
   require(layout.order == CUBLASLT_ORDER_COL || layout.order == CUBLASLT_ORDER_ROW, "{} has the order {}",
           name, layout.order);
   require(transposition == CUBLAS_OP_N || transposition == CUBLAS_OP_T, "{} has the operation {}", name,
@@ -54,7 +54,9 @@ Matrices describe(const Layout& layout, int32_t transposition, const char* name)
                     .batch_stride = layout.batch_stride,
                     .row_stride = by_columns ? 1 : layout.leading_dimension,
                     .column_stride = by_columns ? layout.leading_dimension : 1,
-                    .is_bf16 = layout.type == CUDA_R_16BF};
+                    .element = layout.type == CUDA_R_16BF  ? Element::bf16
+                               : layout.type == CUDA_R_16F ? Element::f16
+                                                           : Element::f32};
   require(layout.leading_dimension >= (by_columns ? matrices.rows : matrices.columns),
           "{} is {} by {}, which its leading dimension of {} cannot hold", name, layout.rows, layout.columns,
           layout.leading_dimension);
@@ -70,8 +72,8 @@ FactorRounding rounding_of(const Operation& operation, const Matrices& factor) {
   if (type == CUBLAS_COMPUTE_32F || type == CUBLAS_COMPUTE_32F_PEDANTIC) return FactorRounding::none;
   require(type == CUBLAS_COMPUTE_32F_FAST_TF32 || type == CUBLAS_COMPUTE_32F_FAST_16BF,
           CUDA_ERROR_NOT_SUPPORTED, "the compute type {} is not simulated", type);
-  require(!factor.is_bf16, CUDA_ERROR_NOT_SUPPORTED,
-          "bf16 matrices need the compute type CUBLAS_COMPUTE_32F");
+  require(factor.element == Element::f32, CUDA_ERROR_NOT_SUPPORTED,
+          "16-bit matrices need the compute type CUBLAS_COMPUTE_32F");
   if (type == CUBLAS_COMPUTE_32F_FAST_16BF) return FactorRounding::bf16;
   const char* setting = std::getenv("NVIDIA_TF32_OVERRIDE");
   return setting != nullptr && std::string_view(setting) == "0" ? FactorRounding::none : FactorRounding::tf32;
@@ -97,7 +99,7 @@ void describe_epilogue(const Operation& operation, const Layout& d_layout, Produ
                   .columns = 1,
                   .batch_stride = operation.bias_batch_stride,
                   .row_stride = 1,
-                  .is_bf16 = product.d.is_bf16};
+                  .element = product.d.element};
 }
 
 Product describe(Library& library, cublasLtMatmulDesc_t handle, const Layouts& layouts) {
@@ -114,7 +116,8 @@ Product describe(Library& library, cublasLtMatmulDesc_t handle, const Layouts& l
           b.columns, c.rows, c.columns, d.rows, d.columns);
   require(a.batches == d.batches && b.batches == d.batches && c.batches == d.batches,
           "the batch counts differ");
-  require(a.is_bf16 == b.is_bf16 && c.is_bf16 == d.is_bf16 && (a.is_bf16 || !d.is_bf16),
+  require(a.element == b.element && c.element == d.element &&
+              (d.element == a.element || d.element == Element::f32),
           CUDA_ERROR_NOT_SUPPORTED, "A and B must have one type, and C and D that one or f32");
   Product product{.a = a, .b = b, .c = c, .d = d, .rounding = rounding_of(operation, a)};
   describe_epilogue(operation, library.layouts[layouts[3]], product);
@@ -124,8 +127,9 @@ Product describe(Library& library, cublasLtMatmulDesc_t handle, const Layouts& l
 /// An algorithm is one kernel, so it serves only products that agree in all of this.
 uint32_t kind_of(const Product& product) {
   uint32_t kind = 0;
-  for (const int part : {int{product.a.is_bf16}, int{product.d.is_bf16}, int{product.bias.has_value()},
-                         static_cast<int>(product.rounding), static_cast<int>(product.activation)}) {
+  for (const int part : {static_cast<int>(product.a.element), static_cast<int>(product.d.element),
+                         int{product.bias.has_value()}, static_cast<int>(product.rounding),
+                         static_cast<int>(product.activation)}) {
     kind = 4 * kind + part;
   }
   return kind;

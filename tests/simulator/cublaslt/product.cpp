@@ -52,7 +52,8 @@ void for_each_element(const Matrices& matrices, Visit visit) {
 
 bool is_initialised(const Matrices& matrices, uint64_t offset) {
   const Region& region = *matrices.place.region;
-  return matrices.is_bf16 ? region.is_initialised<uint16_t>(offset) : region.is_initialised<float>(offset);
+  return matrices.element != Element::f32 ? region.is_initialised<uint16_t>(offset)
+                                          : region.is_initialised<float>(offset);
 }
 
 Dense gather(const Matrices& matrices, const char* name) {
@@ -64,7 +65,8 @@ Dense gather(const Matrices& matrices, const char* name) {
             "cublasLtMatmul: offset {} of {} was never written, or is also D or the workspace",
             offset - matrices.place.offset, name);
     }
-    dense(batch, row, column) = matrices.is_bf16
+    dense(batch, row, column) = matrices.element == Element::f16 ? from_f16(region.load<uint16_t>(offset))
+                                : matrices.element == Element::bf16
                                     ? std::bit_cast<float>(uint32_t{region.load<uint16_t>(offset)} << 16)
                                     : region.load<float>(offset);
   });
@@ -142,8 +144,9 @@ void run_product(const Product& product) {
     if (product.beta != 0) value += product.beta * c(batch, row, column);
     if (product.bias) value += bias(batch, row, 0);
     const uint32_t bits = f32_result(activate(product.activation, value));
-    if (d.is_bf16) {
-      output.store(offset, static_cast<uint16_t>(round_to_bf16(bits)));
+    if (d.element != Element::f32) {
+      output.store(offset, static_cast<uint16_t>(d.element == Element::f16 ? round_to_f16(bits)
+                                                                           : round_to_bf16(bits)));
     } else {
       output.store(offset, bits);
     }

@@ -7,7 +7,9 @@
 
 namespace gradplan::simulator {
 
-/// A batch of f32 or bf16 matrices as a product sees them, after any transposition. Strides count elements.
+enum class Element : uint8_t { f32, bf16, f16 };
+
+/// A batch of matrices as a product sees them, after any transposition. Strides count elements.
 struct Matrices {
   int64_t batches = 1;
   int64_t rows = 0;
@@ -15,10 +17,10 @@ struct Matrices {
   int64_t batch_stride = 0;
   int64_t row_stride = 0;
   int64_t column_stride = 0;
-  bool is_bf16 = false;
+  Element element = Element::f32;
   Place place;
 
-  uint32_t element_bytes() const { return is_bf16 ? 2 : 4; }
+  uint32_t element_bytes() const { return element == Element::f32 ? 4 : 2; }
 
   /// From the first element to the end of the last.
   uint64_t span_bytes() const { return offset(batches - 1, rows - 1, columns - 1) + element_bytes(); }

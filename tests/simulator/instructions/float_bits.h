@@ -1,5 +1,7 @@
 #pragma once
 
+#include <immintrin.h>
+
 #include <bit>
 #include <cmath>
 #include <type_traits>
@@ -36,6 +38,15 @@ inline uint32_t round_to_tf32(uint32_t bits) {
 /// To the nearest, with ties to even. The result has 16 bits.
 inline uint32_t round_to_bf16(uint32_t bits) {
   return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+[[gnu::target("f16c")]] inline uint32_t round_to_f16(uint32_t bits) {
+  return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff
+                                          : _cvtss_sh(std::bit_cast<float>(bits), _MM_FROUND_TO_NEAREST_INT);
+}
+
+[[gnu::target("f16c")]] inline float from_f16(uint32_t bits) {
+  return _cvtsh_ss(static_cast<uint16_t>(bits));
 }
 
 template <class T>

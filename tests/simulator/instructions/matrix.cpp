@@ -37,6 +37,11 @@ struct Bf16 {
   }
 };
 
+struct F16 {
+  static constexpr int kPerRegister = 2;
+  static float element(uint32_t word, int i) { return from_f16(i == 0 ? word : word >> 16); }
+};
+
 /// The lanes of those groups in which all four of `lanes` are.
 LaneMask whole_groups(LaneMask lanes) {
   return (lanes & lanes >> 1 & lanes >> 2 & lanes >> 3 & 0x11111111) * 0xf;
@@ -192,13 +197,15 @@ void finish_collective(Decoding& d, Handler handler) {
 
 void decode_mma(Decoding& d) {
   const bool is_tf32 = d.take_required({"m16n8k8", "m16n8k16"}) == 0;
-  const std::string_view type = is_tf32 ? "tf32" : "bf16";
-  take_suffixes(d, {"row", "col", "f32", type, type, "f32"});
+  const bool is_f16 = !is_tf32 && d.take("f16");
+  const std::string_view type = is_tf32 ? "tf32" : is_f16 ? "f16" : "bf16";
+  if (!is_f16) d.take_required({type});
+  take_suffixes(d, {"row", "col", "f32", type, "f32"});
   for (const ptx::Operand& element : d.take_vector(4)) d.add_result(element);
   for (const size_t count : {4, 2, 4}) {
     for (const ptx::Operand& element : d.take_vector(count)) d.add_source(element, kB32);
   }
-  finish_collective(d, is_tf32 ? run_mma<Tf32> : run_mma<Bf16>);
+  finish_collective(d, is_tf32 ? run_mma<Tf32> : is_f16 ? run_mma<F16> : run_mma<Bf16>);
 }
 
 void decode_ldmatrix(Decoding& d) {

@@ -160,6 +160,10 @@ void add_conversions(Table& table) {
   add(table, {"cvt.rn.bf16.f32"}, [](uint32_t a) -> uint16_t { return round_to_bf16(a); });
   add(table, {"cvt.rn.bf16x2.f32"},
       [](uint32_t a, uint32_t b) { return round_to_bf16(a) << 16 | round_to_bf16(b); });
+  add(table, {"cvt.rn.f16.f32"}, [](uint32_t a) -> uint16_t { return round_to_f16(a); });
+  add(table, {"cvt.rn.f16x2.f32"},
+      [](uint32_t a, uint32_t b) { return round_to_f16(a) << 16 | round_to_f16(b); });
+  add(table, {"cvt.f32.f16"}, [](uint32_t a) { return from_f16(a); });
   add(table, {"cvt.f32.bf16"}, [](uint32_t a) { return std::bit_cast<float>(a << 16); });
 }
 

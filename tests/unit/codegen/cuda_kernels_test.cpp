@@ -178,6 +178,26 @@ TEST_P(InPrecision, AttentionStoresNoScores) {
 INSTANTIATE_TEST_SUITE_P(, InPrecision, testing::Values(Precision::f32, Precision::tf32, Precision::bf16),
                          [](const auto& each) { return std::string(to_string(each.param)); });
 
+TEST(HalfProducts, EveryLayoutAndTheLibrary) {
+  for (int64_t way = 0; way < 8; ++way) {
+    codegen::Options options = runnable_targets().back();
+    options.forces_rewrites = way >= 4;
+    const std::string text = text_of([&](Program& p) {
+      const int64_t terms = 400 + way % 3;
+      const Value a = convert(p.in(way % 2 == 0 ? Shape{24, terms} : Shape{terms, 24}), DType::f16);
+      const Value b = convert(p.in(way / 2 % 2 == 0 ? Shape{40, terms} : Shape{terms, 40}), DType::f16);
+      const std::string equation =
+          fmt::format("{},{}->mn", way % 2 == 0 ? "mk" : "km", way / 2 % 2 == 0 ? "nk" : "kn");
+      p.out({convert(dot(a, b, equation), DType::f32)});
+    });
+    const std::string kernels = kernels_of(text, options);
+    EXPECT_NE(kernels.find(way >= 4 ? "library product" : " f16 block("), std::string::npos) << kernels;
+    Reference reference = run_reference(text, 0);
+    reference.bound = 0x1p-8;
+    expect_matches(text, reference, options);
+  }
+}
+
 TEST(DoubleProducts, EveryLayout) {
   for (int64_t way = 0; way < 4; ++way) {
     codegen::Options options = runnable_targets().back();
