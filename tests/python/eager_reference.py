@@ -52,7 +52,7 @@ def run_step(step, inputs, folder, *options, simulate=False):
 
 def in_gradplan(module, inputs, via, folder):
     """`via` is "python", "runner" or "simulator"."""
-    step = gradplan.compile(module, inputs, target="cuda" if via == "simulator" else "cpu")
+    step = gradplan.compile(module, inputs, target="cuda" if via == "simulator" else "cpu", precision="f32")
     if via == "python":
         return collect(module, step(*inputs))
     return run_step(step, inputs, folder, simulate=via == "simulator")

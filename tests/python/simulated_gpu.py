@@ -121,6 +121,7 @@ def gpu(simulator, monkeypatch):
     gpu = Gpu()
     monkeypatch.setattr(_gpu, "empty", gpu.empty)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: gpu.stream)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)

@@ -82,15 +82,13 @@ def test_optimizer(name):
     assert_follows_eager(build, batch, steps=9)
 
 
-def test_muon_iterates_in_float32(monkeypatch):
+def test_muon_iterates_in_bfloat16():
     def build():
         module = network(bias=False)
         return descent(module, optim.Muon(module.parameters(), lr=0.05))
 
     ours, eager, x = seeded(build), seeded(build), batch()
     step = ours.compile(x, max_plans=1)
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.float)
-    monkeypatch.setattr(torch, "bfloat16", torch.float32)
     for _ in range(3):
         assert_close(step(*x), eager.function(*x), 1e-4)
     assert_close(ours.state(), eager.state(), 1e-4)

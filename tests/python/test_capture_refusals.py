@@ -112,14 +112,9 @@ def unknown_operator(net, x):
     return torch.linalg.eigvalsh(x.t() @ x)  # here
 
 
-@refused("float16.*not supported")
+@refused("int16.*not supported")
 def unsupported_dtype(net, x):
-    return x.half()  # here
-
-
-@refused("RuntimeError.*runs eagerly")
-def mistake(net, x):
-    return net.layer(x.t())  # here
+    return x.short()  # here
 
 
 @refused("hook cannot run")

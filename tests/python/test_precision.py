@@ -1,7 +1,4 @@
-"""`precision=`, autocast and GradScaler, on the CPU and on the simulated GPU."""
-
-import copy
-import warnings
+"""`precision=`, PyTorch's TF32 flags and autocast, on the CPU and on the simulated GPU."""
 
 import pytest
 import torch
@@ -11,7 +8,7 @@ from torch import nn
 
 import gradplan
 from eager_reference import assert_matches, collect, in_eager, run_step
-from gradplan._capture import mixed_precision
+from simulated_gpu import simulator  # noqa: F401
 
 BOUNDS = {"tf32": 2**-8, "bf16": 2**-5}  # of a tensor's largest value, as docs/cuda-kernels.md states them
 
@@ -42,7 +39,7 @@ def batch():
 
 def instructions(folder):
     plan = (folder / "step.gplan").read_bytes()
-    return {kind for kind in ("tf32.tf32", "bf16.bf16", "fma.rn.f32") if kind.encode() in plan}
+    return {kind for kind in ("tf32.tf32", "bf16.bf16", ".f16.f16.", "fma.rn.f32") if kind.encode() in plan}
 
 
 @pytest.mark.cuda
@@ -69,10 +66,79 @@ def test_smooth_workloads_keep_the_bound(name, precision, tmp_path):
 
 
 @pytest.mark.cuda
-def test_autocast_applies_to_its_region_alone(tmp_path):
-    step = gradplan.compile(Net(torch.bfloat16), batch(), target="cuda", precision="tf32")
-    assert_matches(run_step(step, batch(), tmp_path, simulate=True), in_eager(Net(), batch()), BOUNDS["bf16"])
-    assert {"bf16.bf16", "tf32.tf32"} <= instructions(tmp_path)
+@pytest.mark.parametrize(
+    ("dtype", "mma", "bound"), [(torch.bfloat16, "bf16.bf16", 2**-5), (torch.float16, ".f16.f16.", 2**-8)]
+)
+def test_autocast_applies_to_its_region_alone(dtype, mma, bound, tmp_path):
+    step = gradplan.compile(Net(dtype), batch(), target="cuda", precision="tf32")
+    assert_matches(run_step(step, batch(), tmp_path, simulate=True), in_eager(Net(), batch()), bound)
+    assert instructions(tmp_path) - {"fma.rn.f32"} == {mma, "tf32.tf32"}
+
+
+def convolve(x, weight):
+    return F.conv2d(x, weight)
+
+
+def spread(x, weight):
+    """So many phases are one product."""
+    return F.conv_transpose2d(x, weight, stride=5)
+
+
+def multiply(x, weight):
+    return x.flatten(0, 2) @ weight.view(16, -1)
+
+
+def uses_tf32(step, folder):
+    step.save(folder / "step.gplan")
+    return "tf32.tf32" in instructions(folder)
+
+
+def for_cuda(function, **options):
+    example = torch.randn(4, 16, 16, 16), torch.randn(16, 16, 5, 5)
+    return gradplan.compile_function(function, example, target="cuda", **options)
+
+
+@pytest.fixture
+def flags():
+    """Sets them, and puts PyTorch's defaults back afterwards."""
+
+    def allow(products, convolutions):
+        torch.set_float32_matmul_precision("high" if products else "highest")
+        torch.backends.cudnn.conv.fp32_precision = "tf32" if convolutions else "ieee"
+
+    yield allow
+    allow(False, True)
+
+
+@pytest.mark.parametrize(("function", "expected"), [(convolve, True), (spread, True), (multiply, False)])
+def test_the_default_precision_is_pytorchs(function, expected, tmp_path):
+    assert uses_tf32(for_cuda(function), tmp_path) == expected
+    assert not uses_tf32(for_cuda(function, precision="f32"), tmp_path)
+
+
+def test_each_flag_governs_its_own_operators(flags, tmp_path):
+    for products, convolutions in [(True, False), (False, False), (True, True)]:
+        flags(products, convolutions)
+        found = [uses_tf32(for_cuda(function), tmp_path) for function in (multiply, convolve, spread)]
+        assert found == [products, convolutions, convolutions]
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("simulator")
+def test_a_changed_flag_selects_another_plan(flags):
+    x, weight = torch.randn(1, 16, 8, 8), torch.randn(16, 16, 3, 3)
+    step, exact = gradplan.compile_function(convolve, (x, weight), target="cuda"), convolve(x, weight)
+    assert (step(x, weight) - exact).abs().max() > 1e-3
+    flags(False, False)
+    assert (step(x, weight) - exact).abs().max() < 1e-4
+
+
+def test_a_flag_that_the_step_turns_off_is_obeyed(tmp_path):
+    def careful(x, weight):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return convolve(x, weight)
+
+    assert not uses_tf32(for_cuda(careful), tmp_path)
 
 
 def test_the_cpu_keeps_f32_whatever_is_allowed():
@@ -81,67 +147,8 @@ def test_the_cpu_keeps_f32_whatever_is_allowed():
     assert_matches(got, in_eager(Net(), batch()))
 
 
-def test_autocast_on_the_cpu():
-    net = Net(torch.bfloat16)
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.bfloat16, 2**-5), (torch.float16, 2**-8)])
+def test_autocast_on_the_cpu(dtype, bound):
+    net = Net(dtype)
     got = collect(net, gradplan.compile(net, batch())(*batch()))
-    assert_matches(got, in_eager(Net(), batch()), BOUNDS["bf16"])
-
-
-def test_a_conversion_rounds_as_in_eager():
-    x = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, -3.4e38, 1e-40, torch.inf, torch.nan] * 5)
-
-    def convert(x, narrow):
-        return x.bfloat16(), x.bfloat16().float() * 2, narrow.float()
-
-    inputs = x, x.bfloat16()
-    for got, wanted in zip(
-        gradplan.compile_function(convert, inputs)(*inputs), convert(*inputs), strict=True
-    ):
-        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
-
-
-def test_bfloat16_parameters_train():
-    torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 1)).bfloat16()
-    twin = copy.deepcopy(net).double()
-    x, y = torch.randn(9, 6).bfloat16(), torch.randn(9, 1).bfloat16()
-    gradplan.compile(net, (x, y), optimizer=torch.optim.SGD(net.parameters(), 0.5), loss=F.mse_loss)(x, y)
-    F.mse_loss(twin(x.double()), y.double()).backward()
-    torch.optim.SGD(twin.parameters(), 0.5).step()
-    assert_matches(net.state_dict(), twin.state_dict(), 2**-7)
-
-
-@pytest.mark.parametrize("is_around", [False, True])
-def test_float16_runs_as_bfloat16_and_a_scaler_passes_through(is_around):
-    def train(dtype, scaler):
-        net = Net(None if is_around else dtype)
-        optimizer = torch.optim.SGD(net.parameters(), 0.1)
-
-        def update(image):
-            loss = (
-                net.qkv(net.stem(image).flatten(2).transpose(1, 2)).float().square().mean()
-                if is_around
-                else net(image, batch_labels)
-            )
-            scaler.scale(loss).backward()
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-
-        with torch.autocast("cpu", dtype, enabled=is_around):
-            gradplan.compile_function(update, (image,), modules={"": net}, optimizers=[optimizer])(image)
-            assert torch.get_autocast_dtype("cpu") is dtype
-        return net.state_dict()
-
-    image, batch_labels = batch()
-    mixed_precision._give_notice.cache_clear()
-    with warnings.catch_warnings(record=True) as notices:
-        warnings.simplefilter("always")
-        half, again = (train(torch.float16, torch.amp.GradScaler("cpu")) for _ in range(2))
-    assert sum("as bfloat16" in str(each.message) for each in notices) == 1
-    plain = train(torch.bfloat16, torch.amp.GradScaler("cpu", enabled=False))
-    assert_matches(half, plain, 0)
-    assert_matches(again, plain, 0)
-    assert not torch.equal(plain["qkv.1.weight"], Net().qkv[1].weight)
+    assert_matches(got, in_eager(Net(), batch()), bound)

@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from torch import Tensor, nn
 
+from ._capture import Call
 from ._options import Keywords, resolve
 from ._program import Modules, Optimizers, Program, listed_optimizers, named_modules, signature_of
 from ._step import Step
@@ -36,8 +37,9 @@ def _make_step(
     program: Program, example: Any, example_kwargs: Mapping[str, Any] | None, keywords: Keywords
 ) -> Step:
     args, kwargs = _arguments(program, example, dict(example_kwargs or {}))
-    tensors = [*program.tensors()] or [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-    return Step(program, args, kwargs, resolve(keywords, any(tensor.is_cuda for tensor in tensors)))
+    tensors = [*program.tensors()] or Call(args, kwargs).leaves
+    gpus = (each.device for each in tensors if isinstance(each, Tensor) and each.is_cuda)
+    return Step(program, args, kwargs, resolve(keywords, next(gpus, None)))
 
 
 def compile(

@@ -155,7 +155,7 @@ class Settings(NamedTuple):
     streams: int = 1
     replicas: int = 1
     shards_optimizer: bool = False
-    precision: str = "f32"
+    precision: tuple[str, str] = ("f32", "f32")  # of products, and of convolutions
 
 
 class _CompileSettings(ctypes.Structure):
@@ -166,7 +166,7 @@ class _CompileSettings(ctypes.Structure):
         ("max_threads", c_int64),
         ("streams", c_int64),
         ("replicas", c_int64),
-        ("precision", c_int32),
+        ("precision", c_int32 * 2),
         ("for_cuda", c_bool),
         ("forces_rewrites", c_bool),
         ("checks_finite", c_bool),
@@ -181,7 +181,7 @@ class _CompileSettings(ctypes.Structure):
             arch=_c_string(settings.arch),
             layouts=(c_int64 * len(layouts))(*layouts) if layouts else None,
             memory_budget=-1 if settings.memory_budget is None else settings.memory_budget,
-            precision=PRECISIONS.index(settings.precision),
+            precision=tuple(map(PRECISIONS.index, settings.precision)),
             for_cuda=fields.pop("target") == "cuda",
         )
         return cls(**fields)

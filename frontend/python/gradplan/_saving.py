@@ -49,13 +49,17 @@ def _settings(entries: Mapping[str, Entry]) -> Settings:
     if len({settings.replicas for settings in each} - {1}) > 1:
         counts = ", ".join(f"'{name}' for {entry.settings.replicas}" for name, entry in entries.items())
         raise Error(f"{find_caller()}: a plan has one number of replicas, but these steps differ: {counts}")
+
+    def strictest(kind: int) -> str:
+        return min((settings.precision[kind] for settings in each), key=PRECISIONS.index)
+
     budgets = [settings.memory_budget for settings in each if settings.memory_budget is not None]
     return each[0]._replace(
         max_threads=max(settings.max_threads for settings in each),
         memory_budget=min(budgets, default=None),
         checks_finite=any(settings.checks_finite for settings in each),
         traces_nan=any(settings.traces_nan for settings in each),
-        precision=min((settings.precision for settings in each), key=PRECISIONS.index),
+        precision=(strictest(0), strictest(1)),
         replicas=max(settings.replicas for settings in each),
         shards_optimizer=any(settings.shards_optimizer for settings in each),
     )

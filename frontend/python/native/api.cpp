@@ -113,7 +113,8 @@ Outcome gradplan_compile(const char* trace, const CompileSettings* settings, Sha
     if (settings->memory_budget >= 0) options.memory_budget = settings->memory_budget;
     options.streams = settings->streams;
     options.replicas = settings->replicas;
-    options.precision = static_cast<Precision>(settings->precision);
+    options.precision = {static_cast<Precision>(settings->precision[0]),
+                         static_cast<Precision>(settings->precision[1])};
     options.forces_rewrites = settings->forces_rewrites;
     options.checks_finite = settings->checks_finite;
     options.traces_nan = settings->traces_nan;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -27,7 +28,7 @@ struct CompileSettings {
   int64_t max_threads;
   int64_t streams;
   int64_t replicas;
-  int32_t precision;  ///< A Precision.
+  std::array<int32_t, 2> precision;  ///< The Precision of products, and of convolutions.
   bool for_cuda;
   bool forces_rewrites;
   bool checks_finite;

@@ -12,6 +12,7 @@ from .graph import DTYPE_NAMES
 from .guards import Guard
 from .replication import Replicas
 from .sources import Fetch, Source
+from .tf32 import Tf32
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Captured:
         result: Effect,
         caveats: list[str],
         replicas: Replicas,
+        tf32: Tf32,
+        scales_gradients: bool,
     ) -> None:
         self.inputs = [Slot(each.name, *each.value.type) for each in inputs]
         """Every tensor and float argument in call order, then any `grad.NAME` left by an earlier call."""
@@ -93,6 +96,9 @@ class Captured:
         self.caveats = caveats
         """What the plan does otherwise than the step, when it runs without Python: "assumes that..."."""
         self.replicas = replicas
+        self.tf32 = tf32
+        """Where PyTorch's flags allowed it throughout the step."""
+        self.scales_gradients = scales_gradients
         self._entry, self._guards, self._replaced = entry, guards, replaced
         self._effects, self._result = effects, result
         self._fetch_inputs = [each.fetch for each in inputs]

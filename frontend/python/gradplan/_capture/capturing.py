@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from .call import ArgumentNames, Call
 from .captured import Captured
+from .failures import blame
 from .locations import refuse
 from .running import Request, Run
 from .side_effects import SideEffect
@@ -59,7 +60,7 @@ def capture(
     first_output: str | None = None,
     replicas: int | None = None,
 ) -> Captured:
-    """Records `fn(*args, **kwargs)`. Raises CaptureError. Changes nothing.
+    """Records `fn(*args, **kwargs)`. Raises CaptureError, InternalError or what `fn` raises. Changes nothing.
 
     modules: keys prefix the state names; "" adds no prefix.
     optimizers: likewise. Several in a list are told apart by their positions.
@@ -86,5 +87,7 @@ def capture(
     try:
         with _one_at_a_time:
             return _capture(request)
+    except Exception as error:
+        blame(error)
     finally:
         _thread.is_capturing = False

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import effects, trees
 from .call import Call
 from .captured import Captured, Effect, Slot
+from .grad_scaler import ScalerCapture
 from .gradients import Accumulator
 from .graph import Node, Value
 from .guards import GradientGuard, Guard
@@ -22,6 +23,7 @@ from .serializing import Pruner, write_entry
 from .snapshots import Change
 from .sources import INPUT, Fetch, Outside, Source, UniqueNames
 from .tensors import Number
+from .tf32 import Tf32
 
 _RETURNABLE = (*trees.PLAIN, type, FunctionType)
 
@@ -35,6 +37,7 @@ class Conclusion:
         self._replaced: list[Fetch] = []
         self._written: set[Source] = set()
         self._optimizers: list[OptimizerCapture] = []
+        self._scalers: list[ScalerCapture] = []
         self._caveats: list[str] = []
         recorder.gradients.finish_averaging()
         self._result = self._add_result(result, first_name)
@@ -134,8 +137,19 @@ class Conclusion:
     def add_optimizer(self, capture: OptimizerCapture) -> None:
         updated = capture.conclude()
         self._optimizers.append(capture)
-        if capture.has_stepped:
-            self._effects.append(partial(effects.commit, capture.optimizer, updated))
+        if capture.stepped_at:
+            skipped = None
+            if capture.skipped is not None:
+                skipped = self._add_output("skipped", self._recorder.new_tensor(capture.skipped))
+            self._effects.append(partial(effects.commit, capture.optimizer, updated, skipped))
+
+    def add_scaler(self, scaler: ScalerCapture) -> None:
+        self._scalers.append(scaler)
+        if (left := scaler.conclude()) is not None:
+            flags = {key: (stage, self._add_output("found_inf", flag)) for key, (stage, flag) in left.items()}
+            self._effects.append(scaler.hand_over(flags))
+        if scaler.spans_calls:
+            self._caveats.append("has only a part of a GradScaler's step() and update()")
 
     def captured(self, call: Call, guards: list[Guard], listed: list[Source]) -> Captured:
         """For when the code's changes are undone. `listed` is state that the plan has even if unused."""
@@ -154,6 +168,7 @@ class Conclusion:
         for capture in self._optimizers:
             guards += [GroupsGuard(capture.optimizer), *capture.state_in_use(set(used))]
         guards += [*recorder.assumptions.made, GradientGuard(recorder.gradients.accumulators.values())]
+        guards += [scaler.guard() for scaler in self._scalers]
         if self._written:
             guards.append(self._overlap_guard(call, used))
         caveats = [each.caveat for each in recorder.assumptions.made if each.caveat] + self._caveats
@@ -168,6 +183,8 @@ class Conclusion:
             result=self._result,
             caveats=list(dict.fromkeys(caveats)),
             replicas=replicas,
+            tf32=recorder.tf32.strictest(Tf32.now()),
+            scales_gradients=bool(self._scalers),
         )
 
     def _overlap_guard(self, call: Call, used: list[Source]) -> Guard:

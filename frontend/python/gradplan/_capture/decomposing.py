@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import custom_functions, internals
+from .failures import judge_by_eager
 from .formulas import FORMULAS
 from .locations import refuse
 from .operators import Arguments, Operator
@@ -42,7 +43,9 @@ def _under_native_autograd(recorder: "Recorder", enabled: bool = True) -> Iterat
         recorder.native_autograd = outer
 
 
-def decompose(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
+def decompose(
+    recorder: "Recorder", operator: Operator, arguments: Arguments, under_autocast: bool = False
+) -> Any:
     exact = FORMULAS.get(operator.name) or internals.composite_kernel(operator.overload)
     kernel = exact or internals.reference_kernel(operator.overload)
     if kernel is None or recorder.decomposing.count(operator) > 2:
@@ -53,7 +56,7 @@ def decompose(recorder: "Recorder", operator: Operator, arguments: Arguments) ->
         recorder.decomposing.append(operator)
         try:
             with (
-                recorder.interception.resume(),
+                recorder.interception.resume(recorder.device.type if under_autocast else None),
                 internals.portable_kernels(),
                 _under_native_autograd(recorder, False),
             ):
@@ -61,6 +64,9 @@ def decompose(recorder: "Recorder", operator: Operator, arguments: Arguments) ->
             if results is NotImplemented:
                 _refuse_unknown(recorder, operator)
             return results
+        except Exception as error:
+            with recorder.suspended():
+                judge_by_eager(error, operator, arguments)
         finally:
             recorder.decomposing.pop()
 

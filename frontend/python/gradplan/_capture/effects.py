@@ -59,7 +59,16 @@ def set_requires_grad(fetch: Fetch, flag: bool, binding: Binding, outputs: Outpu
     fetch(binding.call).requires_grad_(flag)
 
 
-def commit(optimizer: Optimizer, states: list[ParameterState], binding: Binding, outputs: Outputs) -> None:
+def commit(
+    optimizer: Optimizer,
+    states: list[ParameterState],
+    skipped: int | None,
+    binding: Binding,
+    outputs: Outputs,
+) -> None:
+    """A skipped step makes no state. To ask waits for the device, so it asks only while some is missing."""
     setattr(optimizer, internals.STEP_WAS_CALLED, True)
+    if skipped is not None and not all(state.is_started() for state in states) and outputs[skipped].item():
+        return
     for state in states:
         state.commit()

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from . import branches, custom_functions, distributed, host_random, internals, mixed_precision
+from . import branches, custom_functions, distributed, host_random, internals
 from .internals import aten
 from .locations import here, is_model_code, refuse
 from .patching import Patches
@@ -34,7 +34,6 @@ def patch_environment(patches: Patches, recorder: Recorder) -> None:
     _patch_compilers(patches)
     distributed.patch(patches, recorder)
     host_random.patch(patches)
-    mixed_precision.patch(patches, recorder)
     for name in _MATH:
         patches.function(math, name, partial(_math, getattr(aten, name).default))
     patches.function(

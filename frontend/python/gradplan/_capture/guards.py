@@ -13,6 +13,7 @@ from . import internals, trees
 from .call import ArgumentNames, Call
 from .gradients import Accumulator
 from .sources import Fetch, Held
+from .tf32 import Tf32
 from .watcher import Watcher
 
 Guard = Callable[[Call], str | None]
@@ -53,11 +54,11 @@ class ArgumentGuard:
 
 def _modes() -> tuple[Any, ...]:
     casts = [torch.get_autocast_dtype(each) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), casts
+    return torch.is_grad_enabled(), torch.get_default_dtype(), casts, Tf32.now()
 
 
 class ModeGuard:
-    _NAMES = ("whether gradients are enabled", "the default dtype", "autocast")
+    _NAMES = ("whether gradients are enabled", "the default dtype", "autocast", "the TF32 flags")
 
     def __init__(self) -> None:
         self._modes = _modes()

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler, OptState
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -69,6 +71,13 @@ def composite_kernel(op: Overload) -> Callable[..., Any] | None:
             return op._op_dk(key, *args, **kwargs)
 
     return kernel
+
+
+@cache
+def escapes_autocast(op: Overload, device: str) -> bool:
+    """Whether autocast passes the operator on as it is, and stays on for the operators that it calls."""
+    key = _Key.AutocastCUDA if device == "cuda" else _Key.AutocastCPU
+    return composite_kernel(op) is not None and not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
 def reference_kernel(op: Overload) -> Callable[..., Any] | None:
@@ -207,6 +216,55 @@ def apply_natively(function: type, *args: Any, **kwargs: Any) -> Any:
     return vars(_C._FunctionBase)["apply"].__get__(None, function)(*args, **kwargs)
 
 
+class ScalerState:
+    """What a GradScaler keeps. It reads no attribute, so that none of this selects a plan."""
+
+    SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
+    _shared: ClassVar["WeakKeyDictionary[GradScaler, dict[str, Any]]"] = WeakKeyDictionary()
+
+    def __init__(self, scaler: GradScaler) -> None:
+        self._scaler: Any = scaler
+        self._fields = vars(scaler)
+
+    def shared(self, key: str, make: Callable[[], Any]) -> Any:
+        """Something of ours that every step over this scaler has in common."""
+        return self._shared.setdefault(self._scaler, {}).setdefault(key, make())
+
+    def setting(self, key: str) -> float:
+        return float(self._fields[f"_{key}"])
+
+    def first_scale(self) -> float:
+        return self.setting("init_scale")
+
+    def _tensor(self, name: str, device: torch.device) -> Tensor:
+        if self._fields[name] is None:
+            with torch.inference_mode(False):
+                self._scaler._lazy_init_scale_growth_tracker(device)
+        tensor: Tensor = self._fields[name]
+        return tensor
+
+    def scale(self, device: torch.device) -> Tensor:
+        return self._tensor("_scale", device)
+
+    def growth_tracker(self, device: torch.device) -> Tensor:
+        return self._tensor("_growth_tracker", device)
+
+    def stages(self) -> dict[int, OptState]:
+        """By the id of each optimizer whose gradients were checked since the last update."""
+        states = self._fields["_per_optimizer_states"]
+        return {key: state["stage"] for key, state in states.items() if state["found_inf_per_device"]}
+
+    def found_inf(self, key: int) -> Tensor:
+        flag: Tensor = next(iter(self._fields["_per_optimizer_states"][key]["found_inf_per_device"].values()))
+        return flag
+
+    def set_progress(self, progress: dict[int, tuple[OptState, Tensor]]) -> None:
+        states = self._fields["_per_optimizer_states"]
+        states.clear()
+        for key, (stage, found_inf) in progress.items():
+            states[key].update(stage=stage, found_inf_per_device={found_inf.device: found_inf})
+
+
 # Places to patch, as (owner, name)
 
 # `Function.apply` is often bound at import. If it is Python code, it still reaches its base through super().
@@ -242,7 +300,9 @@ class _OperatorMode(TorchDispatchMode):
         return False  # True would wrap the handler, and import Dynamo to do so.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handler(func, args, kwargs or {})
+        # The dispatcher has hidden the caller's state, such as whether autocast is on.
+        with _C._RestorePythonTLSSnapshot():
+            return self._handler(func, args, kwargs or {})
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -293,22 +353,29 @@ class Interception:
 
     @contextmanager
     def start(self) -> Iterator[None]:
-        with (
-            _C._AutoDispatchBelowADInplaceOrView(),
-            _OperatorMode(self._on_operator),
-            _FunctionMode(self._on_function),
-        ):
-            yield
+        # A list that indexes a tensor on a GPU becomes a constant, and need not go there for that.
+        lifted_on_cpu = _C._only_lift_cpu_tensors()
+        _C._set_only_lift_cpu_tensors(True)
+        try:
+            with (
+                _C._AutoDispatchBelowADInplaceOrView(),
+                _OperatorMode(self._on_operator),
+                _FunctionMode(self._on_function),
+            ):
+                yield
+        finally:
+            _C._set_only_lift_cpu_tensors(lifted_on_cpu)
 
     def suspend(self) -> AbstractContextManager[None]:
         """Plain PyTorch, with autograd and without autocast."""
         return _Plain(self._include, self._plain_exclude)
 
     @contextmanager
-    def resume(self) -> Iterator[None]:
-        """Undoes `suspend`, but leaves autocast off."""
+    def resume(self, autocast_on: str | None = None) -> Iterator[None]:
+        """Undoes `suspend`, but leaves autocast off for all other kinds of device than `autocast_on`."""
+        exclude = self._exclude - _key_set(f"Autocast{autocast_on.upper()}") if autocast_on else self._exclude
         with (
-            _C._ForceDispatchKeyGuard(self._include | _key_set(*_PYTHON), self._exclude),
+            _C._ForceDispatchKeyGuard(self._include | _key_set(*_PYTHON), exclude),
             _C._EnableTorchFunction(),
             self.start(),
         ):

@@ -16,7 +16,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from .._errors import CaptureError
+from .._errors import CaptureError, Error
 
 Location = tuple[str, int]
 
@@ -86,14 +86,18 @@ def describe_origin(error: BaseException) -> str:
 _thread = threading.local()
 
 
-def refuse(problem: str, way_out: str, where: str | None = None) -> NoReturn:
-    error = CaptureError(f"{where or describe_here()}: {problem}. {way_out}")
+def stop_capture(error: Error) -> NoReturn:
+    """Raises an error that ends the capture even if the code catches it."""
     getattr(_thread, "refusals", []).append(error)
     raise error
 
 
+def refuse(problem: str, way_out: str, where: str | None = None) -> NoReturn:
+    stop_capture(CaptureError(f"{where or describe_here()}: {problem}. {way_out}"))
+
+
 @contextmanager
-def collected_refusals() -> Iterator[list[CaptureError]]:
+def collected_refusals() -> Iterator[list[Error]]:
     """Lists the refusals within, even those that an `except` clause swallows."""
     outer = getattr(_thread, "refusals", [])
     _thread.refusals = []

@@ -6,7 +6,7 @@ selects between its first step and a later one. Branches on counters are recorde
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .._errors import InternalError
 from . import branches, internals
 from .assumptions import Assumption
 from .branches import Outcome
 from .call import Call
+from .failures import is_our_bug
 from .graph import Value
-from .locations import collected_refusals, refuse
+from .locations import collected_refusals, describe_here, refuse
 from .memory import Record
 from .optimizer_state import (
     KERNEL_CHOICES,
@@ -71,7 +73,10 @@ class OptimizerCapture:
     ) -> None:
         self._recorder, self.optimizer, self._prefix = recorder, optimizer, prefix
         self._step = optimizer.step
-        self.is_running = self.has_stepped = False
+        self.is_running = self.has_updated = False
+        self.stepped_at: str | None = None
+        self.skips: Value | None = None  # while set, a step leaves the optimizer's state alone if it holds
+        self.skipped: Value | None = None  # if every step so far could be skipped: whether all were
         self._groups = [
             self._stand_in_for(index, group) for index, group in enumerate(optimizer.param_groups)
         ]
@@ -282,7 +287,9 @@ class OptimizerCapture:
         with collected_refusals():
             try:
                 return self._record(lambda _: {}, closure)
-            except Exception:
+            except Exception as error:
+                if isinstance(error, InternalError) or is_our_bug(error):
+                    raise
                 return None
 
     def _update(self, closure: Callable[[], Any] | None) -> Outcome:
@@ -351,18 +358,22 @@ class OptimizerCapture:
                 )
             return loss
 
-        # Muon iterates in bfloat16 only for speed, and plans do not compute in it.
-        self.is_running = recorder.widens_bfloat16 = True
+        self.is_running = True
         try:
             with recorder.suspended():
                 self._apply(self._update(closure and closure_again))
         finally:
-            self.is_running = recorder.widens_bfloat16 = False
-        self.has_stepped = True
+            self.is_running = False
+        self.stepped_at = describe_here()
         return loss
 
     def _apply(self, outcome: Outcome) -> None:
-        recorder = self._recorder
+        recorder, skips = self._recorder, self.skips
+        if skips is not None and self.skipped is not None:
+            self.skipped = recorder.graph.select(self.skipped, skips, self.skipped)
+        else:
+            self.skipped = None if self.stepped_at else skips
+        self.has_updated |= any(value is not self._unchanged(key) for key, value in outcome.items())
         for parameter in self._parameters:
             parameter.is_updated |= recorder.gradients.get(parameter.tensor) is not None
         for key, value in outcome.items():
@@ -371,7 +382,8 @@ class OptimizerCapture:
             elif value is not self._unchanged(key):
                 assert isinstance(key, tuple)
                 parameter, name = key
-                parameter.entries[name] = self._entry(parameter.state.layout[name], value)
+                kept = value if skips is None else recorder.graph.select(skips, self._unchanged(key), value)
+                parameter.entries[name] = self._entry(parameter.state.layout[name], kept)
                 parameter.is_updated = True
         self._shown_state.update({p.tensor: dict(p.entries) for p in self._parameters if p.entries})
 
@@ -395,7 +407,43 @@ class OptimizerCapture:
             for key, entry in parameter.entries.items():
                 if (value := self._recorder.data_of(entry)) is not parameter.sources[key].value:
                     parameter.sources[key].final = value
+            if self.skipped is not None and (started := parameter.sources.get(_STARTED)) and started.final:
+                started.final = self._recorder.graph.select(self.skipped, started.value, started.final)
         return [each.state for each in self._parameters if each.is_updated and each.state.layout]
 
     def state_in_use(self, used: set[Source]) -> list[ParameterState]:
         return [p.state for p in self._parameters if p.is_updated or not used.isdisjoint(p.sources.values())]
+
+
+def step_unless(
+    recorder: Recorder, captures: Sequence[OptimizerCapture], skips: Tensor, step: Callable[[], Any]
+) -> Any:
+    """Records `step`, which steps optimizers, so that it changes nothing in a call where `skips` holds."""
+    with recorder.suspended():
+        condition = recorder.data_of(skips)
+    try:
+        for capture in captures:
+            capture.skips = condition
+        with recorder.memory.trial() as written:
+            result = step()
+    finally:
+        for capture in captures:
+            capture.skips = None
+    with recorder.suspended():
+        for record, value in written.items():
+            kept = recorder.graph.select(condition, recorder.memory.read(record), value)
+            recorder.memory.write(record, kept, tracked=False)
+    return result
+
+
+def require_an_update(recorder: Recorder, captures: Sequence[OptimizerCapture]) -> None:
+    """A step that can never train is a mistake, of the user's or in what the capture saw of `backward`."""
+    stepped = [each for each in captures if each.stepped_at]
+    # The gradients of a step that only updates come from earlier calls.
+    awaits_gradients = any(each.found is False for each in recorder.gradients.accumulators.values())
+    if stepped and not awaits_gradients and not any(each.has_updated for each in stepped):
+        refuse(
+            "optimizer.step() updates nothing, since none of its parameters has a gradient here",
+            "Call backward() between zero_grad() and step(), on a loss that depends on those parameters",
+            stepped[0].stepped_at,
+        )

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import decomposing, internals, special_operators, torch_functions
+from . import autocast, decomposing, internals, special_operators, torch_functions
 from .assumptions import Assumptions
 from .custom_functions import Application
 from .evaluating import Fingerprints
+from .failures import blame, judge_by_eager
 from .gradients import Gradients
 from .graph import Graph, Value, type_of
 from .internals import Overload, aten
@@ -22,6 +23,7 @@ from .scalars import Scalars
 from .shadows import Layout, Shadows
 from .sources import INPUT, Held, Outside, Source, Sources
 from .tensors import Number, StandIn, Traced, refuse_escaped
+from .tf32 import Tf32
 from .trees import items_of, map_items
 
 _MAY_COPY = ("reshape", "reshape_as", "flatten", "contiguous")  # whether they do depends on the strides
@@ -63,7 +65,7 @@ class Recorder:
         self.decomposing: list[Operator] = []
         self.native_autograd = False  # whether PyTorch's autograd is running above the recorder
         self.in_transform = False  # whether one of torch.func's is
-        self.widens_bfloat16 = False
+        self.tf32 = Tf32()  # where every operator so far has allowed it
         self.functions: set[type] = set()  # the autograd.Functions that were recorded
         self.applications: list[Application] = []
         self.interception = internals.Interception(self._on_operator, self._on_function)
@@ -191,8 +193,18 @@ class Recorder:
         return torch_functions.handle(self, function, args, kwargs)
 
     def _on_operator(self, overload: Overload, args: Any, kwargs: Any) -> Any:
+        try:
+            return self._intercept(overload, args, kwargs)
+        except Exception as error:
+            blame(error)  # at once, since PyTorch takes a TypeError for a mismatch of operands
+
+    def _intercept(self, overload: Overload, args: Any, kwargs: Any) -> Any:
+        device = self.device.type
+        is_missed = torch.is_autocast_enabled(device) and internals.escapes_autocast(overload, device)
         with self.suspended():
             operator = operator_for(overload)
+            if not self.decomposing:
+                self.tf32 = self.tf32.strictest(Tf32.now())
             if operator.namespace == "profiler":
                 return overload(*args, **kwargs)
             arguments = operator.bind(args, kwargs)
@@ -200,17 +212,17 @@ class Recorder:
                 return self.scalars.placeholder(special_operators.only_element(self, args[0]))
             if self.scalars.pending:
                 arguments = self.scalars.restore(arguments)
+            if is_missed:
+                return autocast.apply(self, operator, arguments, torch.get_autocast_dtype(device))
             return self.apply(operator, arguments)
 
     def call(self, overload: Overload, *args: Any, **kwargs: Any) -> Any:
         operator = operator_for(overload)
         return self.apply(operator, operator.bind(args, kwargs))
 
-    def apply(self, operator: Operator, arguments: Arguments) -> Any:
+    def apply(self, operator: Operator, arguments: Arguments, under_autocast: bool = False) -> Any:
         if arguments.get("generator") not in (None, torch.default_generator):
             refuse("a plan cannot draw from a torch.Generator", "Leave `generator` out, or pass the noise in")
-        if self.widens_bfloat16 and arguments.get("dtype") is torch.bfloat16:
-            arguments["dtype"] = torch.float32
         if operator.written and operator.functional is not None:
             return self._apply_in_place(operator, operator.functional, arguments)
         is_native = operator.name in self._native_operators
@@ -223,7 +235,7 @@ class Recorder:
             return special_operators.query(self, operator, arguments)
         if is_native:
             return self.record(operator, arguments)
-        return decomposing.decompose(self, operator, arguments)
+        return decomposing.decompose(self, operator, arguments, under_autocast)
 
     def _apply_in_place(self, operator: Operator, functional: Operator, arguments: Arguments) -> Any:
         targets = [arguments[name] for name in operator.written]
@@ -275,7 +287,10 @@ class Recorder:
             return operands[id(tensor)][2]
 
         shadows = map_items(Tensor, shadow_of, arguments)
-        results, is_new = self._shadows.run(operator, shadows, [each[2] for each in operands.values()])
+        try:
+            results, is_new = self._shadows.run(operator, shadows, [each[2] for each in operands.values()])
+        except Exception as error:
+            judge_by_eager(error, operator, shadows)
         flat = list(results) if isinstance(results, (list, tuple)) else [results]
         unchanged = {id(shadow): tensor for tensor, _, shadow in operands.values()}
         if operator.family in _MAY_COPY:

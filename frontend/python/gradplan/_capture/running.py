@@ -17,14 +17,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _native
 from .._errors import Error
-from . import environment, host_random, internals, side_effects, trees
+from . import environment, grad_scaler, host_random, internals, side_effects, trees
 from .call import ArgumentNames, Call
 from .captured import Captured
 from .concluding import Conclusion
+from .failures import is_our_bug
 from .graph import DTYPE_NAMES, type_of
 from .guards import ArgumentGuard, Guard, ModeGuard, StateGuard
 from .locations import collected_refusals, describe_origin, refuse
-from .optimizers import OptimizerCapture
+from .optimizers import OptimizerCapture, require_an_update
 from .patching import Patches
 from .recorder import Recorder, require_ordinary
 from .side_effects import SideEffect, Verdict
@@ -50,20 +51,13 @@ def _leaf(index: int, call: Call) -> Any:
     return call.leaves[index]
 
 
-def _refuse_failure(error: Exception) -> NoReturn:
-    if isinstance(error, Error):
-        raise error
-    where = describe_origin(error)
-    try:
-        if internals.NO_DATA in str(error):
-            refuse_pointer(where)
-        refuse(
-            f"{type(error).__name__}: {str(error).strip().rstrip('.')}",
-            "If the code runs eagerly on these inputs, write this line with other operators",
-            where,
-        )
-    except Error as refusal:
-        raise refusal from error
+def _pass_on(error: Exception) -> NoReturn:
+    """The user's own exceptions arrive as themselves."""
+    if not isinstance(error, Error) and internals.NO_DATA in str(error):
+        refuse_pointer(describe_origin(error))
+    if not isinstance(error, Error) and not is_our_bug(error):
+        error.add_note("gradplan was running this code on tensors without data, to compile it.")
+    raise error
 
 
 class Run:
@@ -87,6 +81,7 @@ class Run:
         self._patches = Patches()
         self._watcher = Watcher(self._patches)
         self._optimizers: list[OptimizerCapture] = []
+        self._scalers: list[grad_scaler.ScalerCapture] = []
         self.cache_entries: list[Change] = []
         """The changes that stay."""
 
@@ -122,6 +117,7 @@ class Run:
         # Replacements come first, so that no patch of ours hides what they replace.
         environment.patch_replacements(patches, request.replacements)
         environment.patch_environment(patches, recorder)
+        self._scalers = grad_scaler.patch(patches, recorder, self._optimizers)
         watcher.start()
         for prefix, module in request.modules.items():
             watcher.watch(module, prefix)
@@ -167,7 +163,7 @@ class Run:
                     result = self._request.function(*args, **kwargs)
             except Exception as error:
                 if not refusals:
-                    _refuse_failure(error)
+                    _pass_on(error)
             if refusals:
                 raise refusals[0]
         return result
@@ -181,6 +177,9 @@ class Run:
         conclusion = Conclusion(self._recorder, result, self._request.first_output)
         for optimizer in self._optimizers:
             conclusion.add_optimizer(optimizer)
+        require_an_update(self._recorder, self._optimizers)
+        for scaler in self._scalers:
+            conclusion.add_scaler(scaler)
         holders = Counter(map(id, self._watcher.values_before()))
         for change, verdict in changes:
             if verdict is Verdict.REPEATED:

@@ -37,6 +37,13 @@ _RUN_TIME_NUMBERS = {
 """The arguments, other than tensors, that a plan can take at run time."""
 
 
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div")
+
+
+def _is_narrow(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
 class Scalars:
     def __init__(self, recorder: "Recorder") -> None:
         self._recorder = recorder
@@ -91,9 +98,13 @@ class Scalars:
         def as_constant(number: Number) -> Any:
             return self._recorder.assumptions.tensor(number.value, f"an argument of {operator.name}").item()
 
+        # As a narrow tensor, a number would lose bits that eager's arithmetic keeps.
+        scales_narrow = operator.family in _ARITHMETIC and is_native and any(map(_is_narrow, tensors))
         settled = {}
         for name, argument in arguments.items():
-            if name in operator.tensor_parameters:
+            if type(argument) is Number and scales_narrow:
+                settled[name] = argument
+            elif name in operator.tensor_parameters:
                 settled[name] = map_items(Number, as_tensor, argument)
             elif is_native and (operator.family, name) in _RUN_TIME_NUMBERS:
                 settled[name] = argument

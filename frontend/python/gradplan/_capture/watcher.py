@@ -241,7 +241,7 @@ class Watcher:
                     self._read(watched, key)
                 elif author_of(sys._getframe(1).f_code.co_filename) is Author.USER:
                     self._read_all(watched)
-            return original(instance, key)
+            return original(*(instance, key))  # the form that is_our_bug knows as passing arguments on
 
         try:
             self._patches.attribute(cls, "__getattribute__", get_attribute)

@@ -1,0 +1,96 @@
+"""A failure while compiling is a refusal, an exception of the user's own, or a bug of ours."""
+
+import runpy
+
+import pytest
+import torch
+from torch import nn
+
+import gradplan
+from gradplan._capture import graph, shadows
+from programs import ROOT
+
+X = torch.ones(2, 3)
+
+
+class Settings:
+    pass
+
+
+def checks_its_input(x):
+    raise LookupError("mine")
+
+
+def writes_to_a_leaf(x):
+    x.clone().requires_grad_().add_(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        checks_its_input,
+        writes_to_a_leaf,
+        lambda x: {}[x.shape],
+        lambda x, settings=Settings(): settings.missing,  # noqa: B008
+        lambda x: x.shape[0] / 0,
+        lambda x: x @ x,
+        lambda x: x + x.T,
+        lambda x: x.sum(5),
+        lambda x: x[7],
+        lambda x: x.view(4),
+        lambda x: torch.cat([x, x.T]),
+        lambda x: torch.relu(x, x),
+        lambda x: torch.kron(x, "text"),
+        lambda x: torch.inner(x, x.T),
+        lambda x: x.sum().backward(),
+        lambda x: x.item(),
+        lambda: None,
+    ],
+)
+def test_the_users_exception_arrives_as_eager_raises_it(function):
+    with pytest.raises(Exception) as eager:
+        function(X)
+    with pytest.raises(eager.type) as ours:
+        gradplan.compile_function(function, (X,))
+    assert ours.type is eager.type
+
+
+@pytest.mark.parametrize(("name", "broken"), [("Node", None), ("CONSTANTS", "text"), ("items_of", {}.pop)])
+def test_a_bug_in_the_recorder_is_an_internal_error(name, broken, monkeypatch):
+    monkeypatch.setattr(graph, name, broken)
+    with pytest.raises(gradplan.InternalError, match=r"(?s)test_blame.py:\d+: .*bug in gradplan") as caught:
+        gradplan.compile_function(lambda x: (x + torch.ones(3)).sum() * torch.ones(()).exp(), (X,))
+    assert not isinstance(caught.value, gradplan.CaptureError)
+
+
+def test_a_result_of_another_shape_than_pytorchs_is_an_internal_error(monkeypatch):
+    monkeypatch.setitem(shadows._SUBSTITUTES, "aten.relu.default", lambda given: given["self"].sum(0))
+    with pytest.raises(gradplan.InternalError, match=r"aten\.relu"):
+        gradplan.compile_function(torch.relu, (X,))
+
+
+def test_the_operator_sweep_fails_on_an_internal_error(monkeypatch):
+    tool = runpy.run_path(str(ROOT / "tools/check_operators.py"))
+    monkeypatch.setattr(graph, "Node", None)
+    outcome = tool["check_entry"](tool["find_entries"](["sin"])[0], [torch.float64], count=1, seed=0)
+    assert outcome.worst is tool["Verdict"].FAILED
+
+
+def test_what_only_eager_can_run_is_a_refusal():
+    with pytest.raises(gradplan.CaptureError, match=r"test_blame.py:\d+: .*histogram"):
+        gradplan.compile_function(lambda x: torch.histogram(x, 2), (X,))
+
+
+def test_an_optimizer_of_other_parameters_is_refused():
+    used, other = nn.Linear(3, 1), nn.Linear(3, 1)
+    with pytest.raises(gradplan.CaptureError, match="updates nothing"):
+        gradplan.compile(used, (X,), optimizer=torch.optim.Adam(other.parameters()), loss=torch.sum)
+
+
+def test_a_step_that_only_updates_may_be_compiled_before_any_gradient():
+    layer = nn.Linear(3, 1)
+    optimizer, before = torch.optim.SGD(layer.parameters(), lr=1), layer.bias.item()
+    update = gradplan.compile_function(lambda: optimizer.step(), optimizers=optimizer)
+    layer(X).sum().backward()
+    update()
+    assert layer.bias.item() == pytest.approx(before - 2)
