@@ -1,5 +1,7 @@
 #include "frontend/json/blocks.h"
 
+#include <algorithm>
+
 #include "ir/axes.h"
 #include "ir/regions.h"
 
@@ -8,6 +10,11 @@ namespace {
 
 using ir::Value;
 using ir::Values;
+
+/// Building a block recurses into those that it uses.
+constexpr int kMaxBlockDepth = 128;
+/// As many as text IR may nest.
+constexpr size_t kMaxRegionDepth = 32;
 
 Names texts(const Field& list) {
   Names names;
@@ -38,6 +45,8 @@ class Instance {
             read_block_graph(definition_, {sizes_, call.node().block->usable, call.location().node + "."})) {}
 
   Values build(const Values& arguments) const {
+    user_check(call_.builder().open_blocks().size() <= kMaxRegionDepth + 1, call_.location(),
+               "checkpoints, scans and backwards nest more than {} deep", kMaxRegionDepth);
     Evaluation forward(call_.evaluation(), graph_, call_.node().layer + ".", arguments);
     forward.build_all();
     Values outputs;
@@ -222,8 +231,10 @@ std::unique_ptr<Block> read_block(const Field& field, const Sizes& sizes, const 
     field["outputs"].check(!op.results.empty(), "'outputs' cannot be empty");
   }
 
-  check_nodes(field, earlier);
-  return std::make_unique<Block>(Block{field, inputs, std::move(op), &sizes, earlier});
+  int depth = 1;
+  for (const Block* used : check_nodes(field, earlier)) depth = std::max(depth, used->depth + 1);
+  field.check(depth <= kMaxBlockDepth, "blocks nest more than {} deep", kMaxBlockDepth);
+  return std::make_unique<Block>(Block{field, inputs, std::move(op), &sizes, earlier, depth});
 }
 
 }  // namespace

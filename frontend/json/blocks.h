@@ -11,6 +11,7 @@ struct Block {
   Operator op;
   const Sizes* outer_sizes = nullptr;  ///< The description's.
   Blocks usable;                       ///< The blocks before it.
+  int depth = 1;                       ///< One more than that of the deepest block that it uses.
 };
 
 /// The description's `blocks`. Borrows `sizes` and the JSON. Throws UserError.

@@ -194,12 +194,19 @@ Names operator_names(const Blocks& blocks) {
   return names;
 }
 
-void check_nodes(const Field& block, const Blocks& blocks) {
+Blocks check_nodes(const Field& block, const Blocks& blocks) {
   const Sizes none;
   Graph forward(none, blocks, block.location().node + ".");
   read_nodes(forward, block["graph"]);
   Graph backward(none, blocks, forward.label + "backward.");
   if (block["backward"]) read_nodes(backward, block["backward"]["graph"]);
+  Blocks used;
+  for (const Graph* graph : {&forward, &backward}) {
+    for (const Node& node : graph->nodes) {
+      if (node.block != nullptr) used.push_back(node.block);
+    }
+  }
+  return used;
 }
 
 Graph read_main_graph(const Field& description, const Sizes& sizes, const Blocks& blocks) {

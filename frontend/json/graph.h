@@ -62,8 +62,9 @@ struct Graph {
 Graph read_main_graph(const Field& description, const Sizes& sizes, const Blocks& blocks);
 /// Adds to `graph` what a block, or its backward, declares.
 Graph read_block_graph(const Field& block, Graph graph);
-/// Checks the operators and keys of a block's nodes, which do not depend on how it is used.
-void check_nodes(const Field& block, const Blocks& blocks);
+/// Checks the operators and keys of a block's nodes, which do not depend on how it is used. Gives the
+/// blocks that they use.
+Blocks check_nodes(const Field& block, const Blocks& blocks);
 /// The operators' names, then those of `blocks`.
 Names operator_names(const Blocks& blocks);
 

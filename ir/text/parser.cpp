@@ -269,7 +269,7 @@ class Parser {
   }
 
   Values parse_region() {
-    user_check(builder_->open_blocks().size() <= kMaxRegionDepth, lexer_.location(),
+    user_check(builder_->open_blocks().size() - 1 <= kMaxRegionDepth, lexer_.location(),
                "regions nest more than {} deep", kMaxRegionDepth);
     require("{");
     for (end_line(); !accept("yield"); end_line()) parse_statement();

@@ -272,6 +272,33 @@ def test_blocks_that_expand_without_end_are_refused(tmp_path):
     assert "the blocks expand to more than" in complaint(tmp_path, json.dumps(model))
 
 
+def nested_blocks(depth, use):
+    blocks = {"b0": {"inputs": ["x"], "graph": [{"op": "tanh"}]}}
+    blocks |= {f"b{level}": {"inputs": ["x"], "graph": [use(f"b{level - 1}")]} for level in range(1, depth)}
+    graph = [{"name": "y", "op": f"b{depth - 1}"}]
+    entries = {"run": {"outputs": ["y"]}}
+    return json.dumps(
+        {"format": 1, "inputs": {"x": "f32[8]"}, "blocks": blocks, "graph": graph, "entries": entries}
+    )
+
+
+@pytest.mark.parametrize(
+    ("use", "deepest", "cause"),
+    [
+        (lambda block: {"op": block}, 128, "'blocks.b128': blocks nest more than 128 deep"),
+        (lambda block: {"op": "checkpoint", "block": block}, 33, "backwards nest more than 32 deep"),
+    ],
+)
+def test_blocks_nest_only_so_deep(use, deepest, cause, tmp_path):
+    assert cause in complaint(tmp_path, nested_blocks(deepest + 1, use))
+    assert "more than 128 deep" in complaint(tmp_path, nested_blocks(5000, use))
+    (tmp_path / "deep.json").write_text(nested_blocks(deepest, use))
+    (tmp_path / "deep.gpir").write_text(
+        gradplan("dump", tmp_path / "deep.json", "--after", "frontend").stdout
+    )
+    gradplan("compile", tmp_path / "deep.gpir", "-o", tmp_path / "deep.gplan")
+
+
 def test_lines_are_counted_through_a_byte_order_mark_comments_and_crlf(tmp_path):
     text = "\ufeff// One.\n/* Two,\nthree. */" + GOOD.replace(
         '"kernel_size": 3', '"kernel_size": [3,\n0\n\n]'
