@@ -23,7 +23,7 @@ struct Header {
 
 class HeaderParser {
  public:
-  HeaderParser(std::string_view path, std::string_view text) : path_(path), rest_(text) {}
+  HeaderParser(std::string_view origin, std::string_view text) : origin_(origin), rest_(text) {}
 
   Header parse() {
     std::optional<Encoding> encoding;
@@ -51,7 +51,7 @@ class HeaderParser {
 
  private:
   [[noreturn]] void fail(std::string_view expected) const {
-    user_error("'{}' has a damaged .npy header: expected {}", path_, expected);
+    user_error("{} has a damaged .npy header: expected {}", origin_, expected);
   }
 
   void skip_space() { rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size())); }
@@ -92,7 +92,7 @@ class HeaderParser {
 
   Encoding descriptor() {
     using enum Encoding::Kind;
-    user_check(!accept("["), "'{}' holds a structured array; save each field as an array of its own", path_);
+    user_check(!accept("["), "{} holds a structured array; save each field as an array of its own", origin_);
     const std::string_view text = quoted();
     const std::string_view code = text.substr(text.find_first_of("<>|=") == 0 ? 1 : 0);
     if (code == "b1" || code == "?") return {boolean, 1};
@@ -103,11 +103,11 @@ class HeaderParser {
       if (code[0] == 'i') return {signed_integer, bytes, big_endian};
       if (code[0] == 'f' && bytes > 1) return {ieee_float, bytes, big_endian};
     }
-    user_error("'{}' has NumPy's dtype '{}'; only booleans, integers and floats of up to 64 bits can be read",
-               path_, text);
+    user_error("{} has NumPy's dtype '{}'; only booleans, integers and floats of up to 64 bits can be read",
+               origin_, text);
   }
 
-  std::string_view path_;
+  std::string_view origin_;
   std::string_view rest_;
 };
 
@@ -124,23 +124,23 @@ SharedBytes from_fortran_order(const StoredTensor& tensor) {
 
 bool is_npy(std::string_view contents) { return contents.starts_with(kMagic); }
 
-StoredTensor parse_npy(const std::string& path, const SharedBytes& contents) {
+StoredTensor parse_npy(const std::string& origin, const SharedBytes& contents) {
   std::string_view rest = contents.text().substr(kMagic.size());
   const auto take = [&](size_t count) {
-    user_check(rest.size() >= count, "'{}' is truncated: its .npy header ends early", path);
+    user_check(rest.size() >= count, "{} is truncated: its .npy header ends early", origin);
     const std::string_view taken = rest.substr(0, count);
     rest.remove_prefix(count);
     return taken;
   };
   const int version = static_cast<uint8_t>(take(2)[0]);
   user_check(version >= 1 && version <= kNewestVersion,
-             "'{}' has .npy version {}; versions 1 to {} can be read", path, version, kNewestVersion);
+             "{} has .npy version {}; versions 1 to {} can be read", origin, version, kNewestVersion);
   const std::string_view length_field = take(version == 1 ? 2 : 4);
   uint32_t length = 0;
   std::memcpy(&length, length_field.data(), length_field.size());
-  const Header header = HeaderParser(path, take(length)).parse();
+  const Header header = HeaderParser(origin, take(length)).parse();
 
-  StoredTensor tensor = make_stored_tensor("'" + path + "'", header.encoding, header.shape,
+  StoredTensor tensor = make_stored_tensor(origin, header.encoding, header.shape,
                                            {contents.view.last(rest.size()), contents.owner});
   if (header.fortran_order && !rest.empty()) tensor.data = from_fortran_order(tensor);
   return tensor;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/base/units.h"
 #include "runtime/io/formats.h"
 #include "support/error.h"
 #include "support/suggest.h"
@@ -14,10 +15,6 @@ constexpr size_t kMaxRank = 64;
 
 /// What to do about a file that people often have, but that we do not read.
 std::string_view advice_for(std::string_view contents) {
-  if (contents.starts_with("PK\3\4")) {
-    return "; it is a zip archive, as numpy.savez and torch.save write: use numpy.save or "
-           "safetensors.torch.save_file";
-  }
   if (contents.starts_with('\x80')) return "; it looks like a pickle: use numpy.save or safetensors";
   if (contents.starts_with("version https://git-lfs")) return "; it is a Git LFS pointer: run git lfs pull";
   return "";
@@ -66,18 +63,22 @@ void StoredTensor::check_converts(DType dtype) const {
 
 std::vector<std::string> TensorFile::names() const {
   std::vector<std::string> result;
-  result.reserve(tensors.size());
+  result.reserve(tensors.size() + unreadable.size());
   for (const auto& [name, tensor] : tensors) result.push_back(name);
+  for (const auto& [name, error] : unreadable) result.push_back(name);
   return result;
 }
 
+const StoredTensor& TensorFile::at(const std::string& name) const {
+  if (const auto found = tensors.find(name); found != tensors.end()) return found->second;
+  if (const auto found = unreadable.find(name); found != unreadable.end()) throw UserError(found->second);
+  user_error("'{}' holds {}, and none is called '{}'{}", path, counted(std::ssize(names()), "tensor"), name,
+             did_you_mean(name, names()));
+}
+
 const StoredTensor& TensorFile::select(const std::string& name) const {
-  const auto found = tensors.size() == 1 ? tensors.begin() : tensors.find(name);
-  if (found == tensors.end()) {
-    user_error("'{}' holds {} tensors, and none is called '{}'{}", path, tensors.size(), name,
-               did_you_mean(name, names()));
-  }
-  return found->second;
+  const std::vector<std::string> all = names();
+  return at(all.size() == 1 ? all[0] : name);
 }
 
 TensorFile read_tensor_file(const std::string& path) { return parse_tensor_file(path, map_file(path)); }
@@ -88,10 +89,11 @@ TensorFile parse_tensor_file(const std::string& path, SharedBytes contents) {
   }
   const std::string_view text = contents.text();
   user_check(!text.empty(), "'{}' is empty", path);
-  if (is_npy(text)) return {path, {{"", parse_npy(path, contents)}}};
+  if (is_npy(text)) return {path, {{"", parse_npy("'" + path + "'", contents)}}};
   if (is_safetensors(text)) return parse_safetensors(path, contents);
+  if (is_npz(text)) return parse_npz(path, contents);
   if (is_idx(text)) return {path, {{"", parse_idx(path, contents)}}};
-  user_error("'{}' is not a .npy, safetensors or IDX file{}", path, advice_for(text));
+  user_error("'{}' is not a .npy, safetensors or IDX file, or an .npz archive{}", path, advice_for(text));
 }
 
 }  // namespace gradplan::io

@@ -26,26 +26,48 @@ struct StoredTensor {
   void check_converts(DType dtype) const;
 };
 
+/// A tensor of a safetensors file, whether or not its dtype can be read.
+struct RawTensor {
+  std::string dtype;  ///< As the file spells it: "F8_E4M3".
+  Shape shape;
+  SharedBytes data;
+
+  bool operator==(const RawTensor&) const = default;
+};
+
 using Metadata = std::map<std::string, std::string>;
 
 struct TensorFile {
   std::string path;
   std::map<std::string, StoredTensor> tensors;  ///< The one tensor of a .npy or IDX file is named "".
   Metadata metadata;
+  std::map<std::string, std::string>
+      unreadable;                        ///< Its other tensors, each with the error that it is to use it.
+  std::map<std::string, RawTensor> raw;  ///< Of a safetensors file: both kinds.
 
+  /// Of both kinds.
   std::vector<std::string> names() const;
+  /// Throws UserError.
+  const StoredTensor& at(const std::string& name) const;
   /// The only tensor, whatever its name, or else the one called `name`. Throws UserError.
   const StoredTensor& select(const std::string& name) const;
 };
 
-/// Opens a .npy, safetensors or IDX file, gzipped or not, whatever it is called. An uncompressed file in
-/// row-major order is mapped, so it may be larger than memory. Throws UserError.
+/// Opens a .npy, .npz, safetensors or IDX file, gzipped or not, whatever it is called. An uncompressed file
+/// in row-major order is mapped, so it may be larger than memory. Throws UserError.
 TensorFile read_tensor_file(const std::string& path);
 
 /// A tensor that gives its bytes, in row-major order, only when they are wanted.
 struct StreamedTensor {
-  TensorType type;
-  std::function<void(const ByteSink&)> produce;
+  using Producer = std::function<void(const ByteSink&)>;
+
+  StreamedTensor(const TensorType& type, Producer produce);
+  explicit StreamedTensor(const RawTensor& raw);
+
+  std::string dtype;  ///< As safetensors spells it.
+  Shape shape;
+  int64_t bytes;
+  Producer produce;
 };
 
 /// Writes atomically. Equal arguments give equal bytes. Throws UserError.

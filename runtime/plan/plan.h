@@ -34,6 +34,7 @@ struct StateSlot {
   std::vector<int64_t> strides;  ///< In elements.
   /// If not empty, the first value in row-major order, in place of the variable's initializer.
   SharedBytes initial;
+  std::vector<std::string> aliases;  ///< The other names that a tied tensor has in PyTorch's `state_dict`.
 
   bool operator==(const StateSlot&) const = default;
 };

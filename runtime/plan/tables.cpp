@@ -50,8 +50,9 @@ class Encoder {
   Offset<fb::StateSlot> encode(const StateSlot& state) {
     const auto& [name, type, role, initializer, whole_shape] = state.variable;
     const auto whole = out_.CreateVector(whole_shape);
+    const auto aliases = encode(state.aliases);
     return fb::CreateStateSlot(out_, encode(Slot{name, type, state.strides}), code(role),
-                               code(initializer.kind), initializer.a, initializer.b, whole);
+                               code(initializer.kind), initializer.a, initializer.b, whole, aliases);
   }
 
   Offset<fb::Buffer> encode(const Buffer& buffer) {
@@ -162,7 +163,10 @@ struct Decoder {
   static std::string decode(const flatbuffers::String* text) { return text->str(); }
 
   static Location decode(const fb::Location* in) {
-    return {decode(in->file()), in->line(), decode(in->node())};
+    std::string file = decode(in->file());
+    // Plans of version 1 hold their authors' folders, which no page or trace should repeat.
+    if (file.starts_with('/')) file.erase(0, file.rfind('/') + 1);
+    return {file, in->line(), decode(in->node())};
   }
 
   static Slot decode(const fb::Slot* in) {
@@ -174,7 +178,9 @@ struct Decoder {
     const Initializer initializer{Initializer::Kind{in->initializer_kind()}, in->initializer_a(),
                                   in->initializer_b()};
     return {{slot.name, slot.type, StateRole{in->role()}, initializer, decode(in->whole_shape())},
-            slot.strides};
+            slot.strides,
+            {},
+            in->aliases() != nullptr ? decode(in->aliases()) : std::vector<std::string>()};
   }
 
   static Buffer decode(const fb::Buffer* in) {

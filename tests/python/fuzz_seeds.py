@@ -10,8 +10,10 @@ import re
 import struct
 import sys
 import tempfile
+import zipfile
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
@@ -84,6 +86,15 @@ def npy():
     yield gzip.compress(file.getvalue(), mtime=0)
 
 
+def npz():
+    # Python writes the records of a large archive once it passes this limit.
+    for save, limit in product((np.savez, np.savez_compressed), (zipfile.ZIP64_LIMIT, 10)):
+        file = io.BytesIO()
+        with mock.patch.object(zipfile, "ZIP64_LIMIT", limit):
+            save(file, VALUES.T, b=VALUES.astype(">f4"), names=np.array(["cat", "dog"]))
+        yield file.getvalue()
+
+
 def idx():
     for code, dtype in {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}.items():
         sizes = np.array(VALUES.shape, ">u4").tobytes()
@@ -107,13 +118,20 @@ def safetensors_files():
     yield gzip.compress(safetensors.torch.save(tensors), mtime=0)
 
 
+def shard_index():
+    shards = {"a": "model-1.safetensors", "b.c": "./parts/../model-2.safetensors"}
+    yield json.dumps({"metadata": {"total_size": 8}, "weight_map": shards}, indent=2)
+
+
 TARGETS = {
     "text_ir": text_ir,
     "description": description,
     "plan": plan,
     "npy": npy,
+    "npz": npz,
     "idx": idx,
     "safetensors": safetensors_files,
+    "shard_index": shard_index,
 }
 MANUALS = {"text_ir": "ir.md", "description": "description-format.md"}
 

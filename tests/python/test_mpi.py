@@ -205,6 +205,17 @@ def test_every_rank_reports_a_bad_label_and_none_updates(plan, replicas, options
     assert Path("failed").read_bytes() == Path("two").read_bytes()
 
 
+def test_nan_on_one_rank_stops_all_and_keeps_the_last_saved_state(plan):
+    np.save(
+        "x.npy", np.where(np.arange(ROWS)[:, None] == 5 * BATCH, np.nan, X)
+    )  # in the third step, on rank 1
+    run = (plan(2, "--shard-optimizer"), *DATA, "--state", "torch")
+    errors = mpirun(2, *run, "--steps", 5, "--save-every", 1, "--save-state", "failed", succeeds=False)
+    assert errors.count("the loss is nan at step 3") == 2, errors
+    mpirun(2, *run, "--steps", 2, "--save-state", "two")
+    assert Path("failed").read_bytes() == Path("two").read_bytes()
+
+
 def ranks_of(launcher):
     tasks = Path(f"/proc/{launcher.pid}/task")
     return sorted(int(word) for path in tasks.glob("*/children") for word in path.read_text().split())

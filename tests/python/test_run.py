@@ -12,6 +12,7 @@ import struct
 import subprocess
 import termios
 import time
+import zipfile
 from contextlib import suppress
 from functools import partial
 
@@ -91,7 +92,21 @@ RECORDER = {
     },
 }
 
+SUMMARIES = {
+    "format": 1,
+    "inputs": {"x": "f32[8,6]"},
+    "graph": [
+        {"name": "pairs", "op": "reshape", "args": ["x"], "shape": [-1, 2]},
+        {"name": "peaks", "op": "amax", "args": ["x"], "dim": 0},
+        {"name": "peak", "op": "amax"},
+        {"op": "gt", "args": ["x", 0]},
+        {"name": "count", "op": "sum"},
+    ],
+    "entries": {"eval": {"outputs": ["pairs", "peaks", "peak", "count"]}},
+}
+
 PLANS = {
+    "summaries": (SUMMARIES,),
     "plain": (classifier(0.0), "--size", "rows=8,3", "--max-threads", 2),
     "dropout": (classifier(0.5), "--size", "rows=8,3", "--max-threads", 2),
     "no_short_batch": (classifier(0.0),),
@@ -243,6 +258,18 @@ def test_evaluation_joins_outputs_and_averages_scalars_by_example(plan):
     assert_allclose(load_file("out")["logits"], module(torch.tensor(X)).detach(), atol=1e-5)
 
 
+def test_evaluation_averages_nothing_in_silence(plan):
+    keep_rows(16)
+    process = gradplan_run(plan("summaries"), "--input", "x=x.npy", "--output", "out")
+    outputs, batches = load_file("out"), X[:16].reshape(2, 8, 6)
+    assert_array_equal(outputs["pairs"], X[:16].reshape(48, 2))
+    assert_array_equal(outputs["peaks"], batches.max(1))
+    assert scalars(process)["count"] == (batches > 0).sum()
+    assert "'count' is the sum of 2 batches" in process.stderr
+    assert scalars(process)["peak"] == pytest.approx(batches.max((1, 2)).mean())
+    assert re.search(rf"'peak' is the mean of 2 batches .* greatest {batches.max():.7g}", process.stderr)
+
+
 def test_evaluation_refuses_a_short_batch_that_has_no_variant(plan, tmp_path):
     assert "--size rows=8,3" in refusal(plan("no_short_batch"), "--entry", "eval", *DATA, "--output", "out")
     assert not (tmp_path / "out").exists()
@@ -272,6 +299,33 @@ def test_every_form_of_the_same_data_gives_the_same_result(plan, tmp_path):
     for x, label in (("fortran.npy", "column.npy"), ("both", "both"), ("x.idx", "label.gz")):
         process = gradplan_run("--epochs", 2, "--input", f"x={x}", f"label={label}", plan("plain"))
         assert process.stdout == expected
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("zip64_limit", [zipfile.ZIP64_LIMIT, 10])  # past which it is a large archive
+def test_an_npz_serves_inputs_by_their_names_or_by_its_own(plan, save, zip64_limit, monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", zip64_limit)
+    save("all.npz", LABEL, x=np.asfortranarray(X), classes=np.array(["cat", None]))
+    train = (plan("plain"), "--epochs", 2, "--input", "x=all.npz")
+    expected = gradplan_run(plan("plain"), *DATA, "--epochs", 2).stdout
+    assert gradplan_run(*train, "--input", "label=all.npz:arr_0").stdout == expected
+    assert "choose one with --input label=all.npz:NAME" in refusal(*train, "--input", "label=all.npz")
+    assert "'classes' of 'all.npz' has NumPy's dtype" in refusal(*train, "--input", "label=all.npz:classes")
+    assert "same file" in refusal(plan("plain"), "--input", "x=all.npz:x", "--output", "all.npz")
+
+
+def test_a_damaged_npz_and_a_pytorch_archive_are_refused(plan, tmp_path):
+    train = (plan("plain"), "--epochs", 1, "--input", "label=label.npy", "--input", "x=x.npz")
+    np.savez("x.npz", X)
+    whole = (tmp_path / "x.npz").read_bytes()
+    for contents, cause in (
+        (whole[:-30], "truncated"),
+        (whole.replace(X[3].tobytes(), bytes(24)), "checksum"),
+    ):
+        (tmp_path / "x.npz").write_bytes(contents)
+        assert cause in refusal(*train)
+    torch.save(torch.tensor(X), "x.npz")
+    assert "torch.save" in refusal(*train)
 
 
 @pytest.mark.parametrize(
@@ -335,12 +389,26 @@ def test_evaluation_starts_at_the_top_and_leaves_the_position_alone(plan, tmp_pa
     assert (tmp_path / "after").read_bytes() == (tmp_path / "state").read_bytes()
 
 
-def test_hyperparameters_are_not_restored_and_a_note_says_so(plan):
-    gradplan_run(plan("plain"), *DATA, "--steps", 1, "--set", "lr=0", "--state", "torch", "--save-state", "a")
-    assert_array_equal(load_file("a")["3.weight"], load_file("torch")["3.weight"])
-    process = gradplan_run(plan("plain"), *DATA, "--steps", 1, "--state", "a", "--save-state", "b")
-    assert "--set lr=0 " in process.stderr
-    assert not np.array_equal(load_file("b")["3.weight"], load_file("a")["3.weight"])
+def test_what_was_set_holds_until_it_is_set_again(plan, tmp_path):
+    train = (plan("plain"), *DATA, "--steps")
+    resume = ("--state", "parts", "--save-state", "parts")
+    gradplan_run(*train, 3, "--set", "lr=0.001", "--save-state", "whole")
+    gradplan_run(*train, 1, "--set", "lr=0.001", "--save-state", "parts")
+    for _ in range(2):
+        assert "lr is 0.001" in gradplan_run(*train, 1, *resume).stderr
+    assert (tmp_path / "parts").read_bytes() == (tmp_path / "whole").read_bytes()
+    gradplan_run(*train, 1, *resume, "--set", "lr=0.1")
+    assert "note" not in gradplan_run(*train, 1, *resume).stderr
+
+
+@pytest.mark.parametrize(("version", "used"), [("1", "0.5"), ("2", "0.1")])
+def test_a_new_plans_own_rate_holds_unless_the_old_one_may_have_been_set(plan, version, used):
+    gradplan_run(plan("plain"), *DATA, "--steps", 1, "--save-state", "state")
+    changes = {"gradplan_state_format": version, "hyperparameter.lr": "0.5"}
+    save_file(load_file("state"), "old", metadata("state") | changes)
+    process = gradplan_run(plan("plain"), *DATA, "--steps", 1, "--state", "old", "--save-state", "new")
+    assert metadata("new")["hyperparameter.lr"] == used
+    assert "0.5" in process.stderr
 
 
 def test_a_missing_parameter_is_an_error_unless_asked_for(plan):
@@ -364,8 +432,8 @@ def test_a_state_of_another_shape_or_a_newer_format_is_refused(plan):
     state = load_file("torch")
     save_file(state | {"0.weight": state["0.weight"].T.copy()}, "turned")
     assert "[6,5], but the plan's is [5,6]" in refusal(plan("plain"), "--steps", 0, "--state", "turned")
-    save_file(state, "newer", {"gradplan_state_format": "2"})
-    assert "format version 2" in refusal(plan("plain"), "--steps", 0, "--state", "newer")
+    save_file(state, "newer", {"gradplan_state_format": "3"})
+    assert "format version 3" in refusal(plan("plain"), "--steps", 0, "--state", "newer")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -433,6 +501,8 @@ def test_a_data_file_that_is_cut_short_in_mid_run_is_an_error(plan, tmp_path):
         (("--entry", "evl"), "did you mean 'eval'"),
         (("--input", "lable=label.npy"), "did you mean 'label'"),
         (("--set", "LR=1"), "did you mean 'lr'"),
+        ((*DATA, *FOREVER, "--set", "lr=-0.1"), "--set lr must be at least 0, but is -0.1"),
+        ((*DATA, *FOREVER, "--set", "lr=inf"), "--set lr must be finite"),
         (("--input", "x=x.npy"), "--input label=FILE"),
         (("--input", "x=absent.npy"), "cannot read 'absent.npy'"),
         ((*DATA, *FOREVER, "--save-state", "absent/state"), "cannot write 'absent/state'"),
@@ -476,6 +546,20 @@ def test_the_trace_has_every_launch(plan, tmp_path):
     assert len(events) == 2 * report["kernels"]
     assert sum(event["args"]["flops"] for event in events) == 2 * report["flops"]
     assert any("plain.json:" in event["args"]["source"] for event in events)
+
+
+@pytest.mark.parametrize("form", ["json", "gpir"])
+def test_no_folder_of_the_model_goes_into_a_plan_page_or_trace(plan, tmp_path, form):
+    model = tmp_path / "secret" / f"model.{form}"
+    model.parent.mkdir()
+    text = gradplan("dump", plan("summaries").with_suffix(".json"), "--after", "frontend").stdout
+    model.write_text(json.dumps(SUMMARIES) if form == "json" else text.replace("summaries.json", str(model)))
+    gradplan("compile", model, "-o", "plan")
+    gradplan("inspect", tmp_path / "plan", "--html", "page")
+    gradplan_run(tmp_path / "plan", "--input", "x=x.npy", "--steps", 1, "--trace", "trace")
+    for name in ("plan", "page", "trace"):
+        contents = (tmp_path / name).read_bytes()
+        assert model.name.encode() in contents and b"secret" not in contents
 
 
 def test_the_profile_accounts_for_every_launch(plan):

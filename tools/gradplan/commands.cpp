@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cctype>
+#include <filesystem>
 
 #include "codegen/budget.h"
+#include "ir/regions.h"
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
 #include "runtime/base/file.h"
@@ -14,6 +16,14 @@
 
 namespace gradplan::commands {
 namespace {
+
+/// A plan is made to be shipped, and its author's folders are nobody else's business.
+void forget_folders(ir::Module& module) {
+  for (const auto& function : module.functions) {
+    for (ir::Op* op : ir::all_ops(function->body))
+      op->location.file = std::filesystem::path(op->location.file).filename();
+  }
+}
 
 ir::Module load(const Model& model, std::string_view last_pass = {}) {
   std::string name = model.path;
@@ -26,6 +36,7 @@ ir::Module load(const Model& model, std::string_view last_pass = {}) {
   const SharedBytes file = map_file(model.path);
   ir::Module module = is_ir ? ir::parse(file.text(), model.path)
                             : frontend::read_description(file.text(), model.path, model.sizes);
+  forget_folders(module);
   if (last_pass.empty() || last_pass == passes::pipeline().back().name)
     return codegen::optimize(std::move(module), model.options);
   if (last_pass != kFrontend) passes::run_pipeline(module, codegen::settings_for(model.options), last_pass);

@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <filesystem>
 
-#include "runtime/initializer.h"
+#include "support/parse_number.h"
 #include "support/suggest.h"
 
 namespace gradplan::run {
@@ -23,15 +25,16 @@ void add(Names& names, const std::string& name) {
              known.empty() ? "none" : fmt::to_string(fmt::join(known, ", ")), did_you_mean(name, known));
 }
 
-io::StoredTensor setting_as_tensor(const std::string& name, const Number& number, const TensorType& type) {
-  const io::Encoding encoding =
-      io::encoding_of(std::holds_alternative<double>(number) ? DType::f64 : DType::i64);
-  const auto bytes =
-      std::visit([](const auto& value) { return std::as_bytes(std::span(&value, 1)); }, number);
-  io::StoredTensor tensor{"--set " + name, encoding, type.shape,
-                          SharedBytes::from({bytes.begin(), bytes.end()})};
-  tensor.check_converts(type.dtype);
-  return tensor;
+const io::StoredTensor& find_input(const io::TensorFile& file, const std::string& name) {
+  const Names names = file.names();
+  if (names.size() > 1 && !contains(names, name)) {
+    constexpr size_t kShown = 8;
+    user_error(
+        "'{0}' holds {1} tensors ({2}{3}), and none is called '{4}'; choose one with --input {4}={0}:NAME{5}",
+        file.path, names.size(), fmt::join(std::span(names).first(std::min(names.size(), kShown)), ", "),
+        names.size() > kShown ? "..." : "", name, did_you_mean(name, names));
+  }
+  return file.select(name);
 }
 
 bool reads_input(const plan::Variant& variant, int64_t slot) {
@@ -42,6 +45,33 @@ bool reads_input(const plan::Variant& variant, int64_t slot) {
 
 }  // namespace
 
+std::optional<Number> parse_setting(const std::string& text) {
+  if (text == "true" || text == "false") return int64_t{text == "true"};
+  if (const auto integer = parse_number<int64_t>(text)) return *integer;
+  if (const auto real = parse_number<double>(text); real && !std::isnan(*real)) return *real;
+  return std::nullopt;
+}
+
+io::StoredTensor setting_as_tensor(const std::string& origin, const Number& number, const TensorType& type) {
+  const io::Encoding encoding =
+      io::encoding_of(std::holds_alternative<double>(number) ? DType::f64 : DType::i64);
+  const auto bytes =
+      std::visit([](const auto& value) { return std::as_bytes(std::span(&value, 1)); }, number);
+  io::StoredTensor tensor{origin, encoding, type.shape, SharedBytes::from({bytes.begin(), bytes.end()})};
+  tensor.check_converts(type.dtype);
+  return tensor;
+}
+
+InputPlace locate_input(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  std::error_code ignored;
+  if (colon == std::string::npos || std::filesystem::exists(text, ignored) ||
+      !std::filesystem::exists(text.substr(0, colon), ignored)) {
+    return {text};
+  }
+  return {text.substr(0, colon), text.substr(colon + 1)};
+}
+
 void check_names(const plan::Plan& plan, const Arguments& arguments) {
   Names inputs;
   Names scalars;
@@ -51,8 +81,8 @@ void check_names(const plan::Plan& plan, const Arguments& arguments) {
       if (slot.type.elements() == 1) add(scalars, slot.name);
     }
   }
-  for (const auto& [variable, strides, initial] : plan.state) {
-    if (variable.role == StateRole::hyperparameter) add(scalars, variable.name);
+  for (const plan::StateSlot& slot : plan.state) {
+    if (slot.variable.role == StateRole::hyperparameter) add(scalars, slot.variable.name);
   }
   for (const auto& [name, path] : arguments.inputs) {
     if (contains(inputs, name)) continue;
@@ -74,12 +104,13 @@ Sources open_inputs(const plan::Entry& entry, const Arguments& arguments) {
   for (int64_t index = 0; index < std::ssize(slots); ++index) {
     const auto& [name, type, strides] = slots[index];
     const bool scalar = type.elements() == 1;
-    if (const auto path = arguments.inputs.find(name); path != arguments.inputs.end()) {
-      if (!files.contains(path->second)) files[path->second] = io::read_tensor_file(path->second);
-      sources[index] = files[path->second].select(name);
+    if (arguments.inputs.contains(name)) {
+      const auto [path, tensor] = locate_input(arguments.inputs.at(name));
+      if (!files.contains(path)) files[path] = io::read_tensor_file(path);
+      sources[index] = tensor ? files[path].at(*tensor) : find_input(files[path], name);
       sources[index]->check_converts(type.dtype);
     } else if (scalar && arguments.settings.contains(name)) {
-      sources[index] = setting_as_tensor(name, arguments.settings.at(name), type);
+      sources[index] = setting_as_tensor("--set " + name, arguments.settings.at(name), type);
     } else if (std::ranges::any_of(entry.variants,
                                    [&](const auto& each) { return reads_input(each, index); })) {
       user_error("the entry '{}' needs the input '{}' ({}): add {} {}={}", entry.name, name, to_string(type),
@@ -87,20 +118,6 @@ Sources open_inputs(const plan::Entry& entry, const Arguments& arguments) {
     }
   }
   return sources;
-}
-
-std::map<std::string, io::HostTensor> hyperparameter_values(const plan::Plan& plan,
-                                                            const Arguments& arguments) {
-  std::map<std::string, io::HostTensor> values;
-  for (const auto& [variable, strides, initial] : plan.state) {
-    if (variable.role != StateRole::hyperparameter) continue;
-    const auto setting = arguments.settings.find(variable.name);
-    values[variable.name] =
-        setting == arguments.settings.end()
-            ? runtime::initial_value(variable, 0)
-            : setting_as_tensor(variable.name, setting->second, variable.type).read(variable.type.dtype);
-  }
-  return values;
 }
 
 }  // namespace gradplan::run

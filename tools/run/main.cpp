@@ -1,11 +1,11 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "runtime/replicas/mpi.h"
 #include "support/error.h"
 #include "support/parse_number.h"
+#include "tools/run/inputs.h"
 #include "tools/run/run.h"
 #include "tools/run/signals.h"
 
@@ -59,10 +59,8 @@ void reclaim_plan(std::vector<std::string>& pairs, std::string& plan) {
   pairs.erase(found);
 }
 
-Number parse_setting(const std::string& name, const std::string& text) {
-  if (text == "true" || text == "false") return int64_t{text == "true"};
-  if (const auto integer = parse_number<int64_t>(text)) return *integer;
-  if (const auto real = parse_number<double>(text); real && !std::isnan(*real)) return *real;
+Number setting_from(const std::string& name, const std::string& text) {
+  if (const std::optional<Number> number = parse_setting(text)) return *number;
   throw CLI::ValidationError("--set",
                              fmt::format("the value of '{}' must be a number, not '{}'", name, text));
 }
@@ -75,8 +73,8 @@ int parse_and_run(int argc, char** argv) {
   app.set_version_flag("--version", "gradplan-run " GRADPLAN_VERSION);
   app.add_option("PLAN", arguments.plan, "A .gplan file, from `gradplan compile`")->type_name("");
   add_text(app, "--entry", arguments.entry, "The entry to run (default: the first)")->type_name("NAME");
-  app.add_option("--input", inputs, "One batch or a data set: .npy, safetensors or IDX, gzipped or not")
-      ->type_name("NAME=FILE");
+  app.add_option("--input", inputs, "One batch or a data set: .npy, .npz, safetensors or IDX, gzipped or not")
+      ->type_name("NAME=FILE[:TENSOR]");
   auto* steps =
       add_number<int64_t>(app, "--steps", arguments.steps, 0, kMaxSteps, "Run N batches, in file order");
   add_number<int64_t>(app, "--epochs", arguments.epochs, 0, kMaxSteps,
@@ -84,7 +82,8 @@ int parse_and_run(int argc, char** argv) {
       ->excludes(steps);
   app.add_option("--set", settings, "Set a scalar input, or a hyperparameter such as lr")
       ->type_name("NAME=VALUE");
-  auto* state = add_text(app, "--state", arguments.state, "Start from a saved state or a PyTorch state_dict");
+  auto* state = add_text(app, "--state", arguments.state,
+                         "Start from a safetensors file, an index of shards or a model's folder");
   app.add_flag("--partial-state", arguments.partial_state,
                "Initialise the parameters and buffers that it lacks")
       ->needs(state);
@@ -113,7 +112,7 @@ int parse_and_run(int argc, char** argv) {
       if (arguments.inputs.contains(name)) {
         throw CLI::ValidationError("--set", fmt::format("'{}' is also given with --input", name));
       }
-      arguments.settings[name] = parse_setting(name, text);
+      arguments.settings[name] = setting_from(name, text);
     }
   } catch (const CLI::ParseError& error) {
     return error.get_exit_code() == 0 ? app.exit(error) : usage_error("gradplan-run", error.what());

@@ -26,14 +26,13 @@ class Progress {
 
   /// Counts one step. Cheap unless a redraw is due.
   void advance(int64_t examples, std::optional<double> loss);
-  /// Erases the bar until the next redraw.
-  void erase();
   /// Leaves one last line, with the time taken.
   void finish();
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  void erase();
   void show(Clock::time_point now, bool last);
   std::string with_bar(const std::string& figures) const;
 

@@ -1,7 +1,9 @@
 #include "tools/run/results.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "runtime/base/file.h"
 #include "tools/run/progress.h"
 
 namespace gradplan::run {
@@ -27,25 +29,31 @@ Results::Results(const plan::Entry& entry, const Batching& batching, bool whole_
     if (scalar && is_float(type.dtype) && (!loss_output_ || name == "loss")) loss_output_ = index;
     if (scalar || keep_tensors) output.rule = whole_set ? rule_for_set(index) : Rule::last;
     if (scalar && is_float(type.dtype) && batching.in_lockstep > 1) output.rule = Rule::average;
-    if (output.rule == Rule::join || output.rule == Rule::average)
+    if (output.rule != Rule::drop && output.rule != Rule::last)
       combined_.emplace_back(output.buffer.data(), bytes);
     if (output.rule == Rule::join) {
       TensorType whole = type;
       whole.shape[0] = type.shape[0] / batching.batch * batching.rows;
       output.joined = io::HostTensor::zeros(whole);
-    } else if (output.rule == Rule::average) {
-      output.sums.resize(type.elements());
-      if (!scalar)
-        note(fmt::format("the output '{}' is not per example, so it is averaged over the batches", name));
+    } else if (output.rule == Rule::stack) {
+      const int64_t batches = ceil_div(batching.rows, batching.batch);
+      user_check(std::cmp_less_equal(type.bytes(), max_held_bytes() / batches),
+                 "the output '{}' ({}) is not per example, and is too large to keep for each of {} batches",
+                 name, to_string(type), batches);
+      output.joined.type = type;
+      output.joined.type.shape.insert(output.joined.type.shape.begin(), 0);
+      note(fmt::format(
+          "the output '{}' is not per example, so it gets a first axis with a row for each batch", name));
     }
   }
 }
 
 Results::Rule Results::rule_for_set(size_t output) const {
   const Shape& main = slots_[output].type.shape;
-  // An example may have several rows, as in [batch * tokens, ...], but only a second variant can show that.
-  bool per_example = !main.empty() && main[0] % batching_.batch == 0 &&
-                     (main[0] == batching_.batch || batching_.variants.size() > 1);
+  // No mean is an integer.
+  if (main.empty()) return is_integer(slots_[output].type.dtype) ? Rule::sum : Rule::average;
+  // An example may have several rows, as in [batch * tokens, ...].
+  bool per_example = main[0] % batching_.batch == 0;
   bool fixed = true;
   for (const auto& [rows, variant] : batching_.variants) {
     const Shape& shape = entry_.variants[variant].outputs[output].type.shape;
@@ -58,7 +66,7 @@ Results::Rule Results::rule_for_set(size_t output) const {
       per_example || fixed,
       "the output '{}' ({}) cannot be joined over a data set, because the batch is not its first axis alone",
       slots_[output].name, to_string(slots_[output].type));
-  return per_example ? Rule::join : Rule::average;
+  return per_example ? Rule::join : Rule::stack;
 }
 
 io::HostTensor Results::latest(size_t output) const {
@@ -69,21 +77,27 @@ io::HostTensor Results::latest(size_t output) const {
 void Results::start_step() {
   if (is_whole_set_) return;
   examples_ = 0;
-  for (Output& output : outputs_) std::ranges::fill(output.sums, 0);
+  for (Output& output : outputs_) output.weighted_sum = 0;
 }
 
 void Results::add(const Batch& batch) {
   latest_variant_ = batch.variant;
   examples_ += batch.rows;
+  ++batches_;
   for (size_t index = 0; index < outputs_.size(); ++index) {
     Output& output = outputs_[index];
     if (output.rule == Rule::join) {
       const int64_t row_bytes = std::ssize(output.joined.data) / batching_.rows;
       std::ranges::copy(latest(index).data, output.joined.data.begin() + batch.first * row_bytes);
-    } else if (output.rule == Rule::average) {
-      const std::vector<double> values = latest(index).values();
-      for (size_t i = 0; i < values.size(); ++i)
-        output.sums[i] += values[i] * static_cast<double>(batch.rows);
+    } else if (output.rule == Rule::stack && examples_ <= batching_.rows) {
+      std::ranges::copy(latest(index).data, std::back_inserter(output.joined.data));
+      ++output.joined.type.shape[0];
+    } else if (output.rule == Rule::average || output.rule == Rule::sum) {
+      const double value = io::element_value(output.buffer.data(), io::encoding_of(slots_[index].type.dtype));
+      output.weighted_sum += value * static_cast<double>(batch.rows);
+      output.sum += value;
+      output.least = std::min(output.least, value);
+      output.greatest = std::max(output.greatest, value);
     }
   }
 }
@@ -91,8 +105,17 @@ void Results::add(const Batch& batch) {
 std::optional<double> Results::loss() const {
   if (!loss_output_) return std::nullopt;
   const Output& output = outputs_[*loss_output_];
-  if (output.rule == Rule::average) return output.sums[0] / static_cast<double>(examples_);
+  if (output.rule == Rule::average) return output.weighted_sum / static_cast<double>(examples_);
   return io::element_value(output.buffer.data(), io::encoding_of(slots_[*loss_output_].type.dtype));
+}
+
+/// A plan does not say whether a scalar is a mean, a sum or a maximum, so each of these is shown.
+void Results::explain_scalar(size_t output) const {
+  const Output& seen = outputs_[output];
+  const bool is_sum = seen.rule == Rule::sum;
+  note(fmt::format("'{}' is the {} of {} batches (their {} is {:.7g}, least {:.7g}, greatest {:.7g})",
+                   slots_[output].name, is_sum ? "sum" : "mean", batches_, is_sum ? "mean" : "sum",
+                   is_sum ? seen.sum / static_cast<double>(batches_) : seen.sum, seen.least, seen.greatest));
 }
 
 std::map<std::string, io::HostTensor> Results::take() {
@@ -108,11 +131,16 @@ std::map<std::string, io::HostTensor> Results::take() {
       joined.shape[0] = joined.shape[0] / batching_.rows * std::min(examples_, batching_.rows);
       output.joined.data.resize(joined.bytes());
       tensors[name] = std::move(output.joined);
+    } else if (output.rule == Rule::stack) {
+      tensors[name] = std::move(output.joined);
+    } else if (output.rule == Rule::sum) {
+      tensors[name] = io::HostTensor::from_values({DType::i64, {}}, {{output.sum}});
     } else if (output.rule == Rule::average) {
-      for (double& sum : output.sums) sum /= static_cast<double>(examples_);
       const DType dtype = is_float(type.dtype) ? type.dtype : DType::f64;
-      tensors[name] = io::HostTensor::from_values({dtype, type.shape}, output.sums);
+      tensors[name] =
+          io::HostTensor::from_values({dtype, {}}, {{output.weighted_sum / static_cast<double>(examples_)}});
     }
+    if (is_whole_set_ && type.shape.empty() && batches_ > 1) explain_scalar(index);
   }
   return tensors;
 }

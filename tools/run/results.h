@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <map>
 #include <optional>
 #include <span>
@@ -15,9 +16,9 @@ namespace gradplan::run {
 /// Receives each step's outputs, and makes the run's from them.
 class Results {
  public:
-  /// With `whole_set`, per-example outputs are joined in file order and the others are averaged by example
-  /// count. Otherwise the result is the last step's: the first rank's, but for the mean of float scalars.
-  /// Without `keep_tensors`, only scalars are kept.
+  /// With `whole_set`, tensors are joined in file order, integer scalars are summed, and other scalars are
+  /// averaged by example count. Otherwise the result is the last step's: the first rank's, but for the mean
+  /// of float scalars. Without `keep_tensors`, only scalars are kept.
   Results(const plan::Entry& entry, const Batching& batching, bool whole_set, bool keep_tensors);
 
   /// Where a step writes: one pointer for each output slot.
@@ -32,20 +33,26 @@ class Results {
   /// The loss so far: the scalar called "loss", or else the first float scalar. Needs a step.
   std::optional<double> loss() const;
 
-  /// Ends the collection. Empty if no step ran.
+  const std::string& loss_name() const { return slots_.at(loss_output_.value_or(0)).name; }
+
+  /// Ends the collection, and notes what was made of each scalar. Empty if no step ran.
   std::map<std::string, io::HostTensor> take();
 
  private:
-  enum class Rule : uint8_t { drop, last, join, average };
+  enum class Rule : uint8_t { drop, last, join, stack, average, sum };
 
   struct Output {
     Rule rule = Rule::drop;
     Pages buffer;
     io::HostTensor joined;
-    std::vector<double> sums;
+    double weighted_sum = 0;  ///< By example count.
+    double sum = 0;
+    double least = std::numeric_limits<double>::infinity();
+    double greatest = -std::numeric_limits<double>::infinity();
   };
 
   Rule rule_for_set(size_t output) const;
+  void explain_scalar(size_t output) const;
   io::HostTensor latest(size_t output) const;
 
   const plan::Entry& entry_;
@@ -58,6 +65,7 @@ class Results {
   std::optional<size_t> loss_output_;
   size_t latest_variant_ = 0;
   int64_t examples_ = 0;
+  int64_t batches_ = 0;
 };
 
 /// A "name: value" line for each scalar, in the entry's order.

@@ -13,7 +13,10 @@
 #include "runtime/plan/collectives.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/report.h"
+#include "tools/run/destinations.h"
+#include "tools/run/divergence.h"
 #include "tools/run/feed.h"
+#include "tools/run/hyperparameters.h"
 #include "tools/run/profile.h"
 #include "tools/run/progress.h"
 #include "tools/run/results.h"
@@ -27,29 +30,12 @@ namespace {
 /// About 8 MB of JSON.
 constexpr size_t kTracedLaunches = 50'000;
 
-/// Finds out now, and not after hours, that a result cannot be written or would replace something else.
-void check_destinations(const Arguments& arguments) {
-  std::vector<std::pair<std::string, std::string>> taken{{"the plan", arguments.plan}};
-  for (const auto& [name, path] : arguments.inputs) taken.emplace_back("--input " + name, path);
-  const auto claim = [&](const char* flag, const std::optional<std::string>& path) {
-    if (!path) return;
-    for (const auto& [owner, other] : taken) {
-      user_check(!is_same_file(*path, other), "{} and {} are the same file, '{}'", flag, owner, *path);
-    }
-    check_writable(*path);
-    taken.emplace_back(flag, *path);
-  };
-  claim("--save-state", arguments.save_state);  // It alone may replace the --state file.
-  if (arguments.state) taken.emplace_back("--state", *arguments.state);
-  claim("--output", arguments.output);
-  claim("--trace", arguments.trace);
-}
-
 class Run {
  public:
-  Run(const Arguments& arguments, std::shared_ptr<const plan::Plan> plan, Team& team)
+  Run(const Arguments& arguments, std::shared_ptr<const plan::Plan> plan, io::Checkpoint loaded, Team& team)
       : arguments_(arguments),
         team_(team),
+        loaded_(std::move(loaded)),
         plan_(std::move(plan)),
         entry_index_(arguments.entry ? runtime::find_entry(*plan_, *arguments.entry) : 0),
         entry_(plan_->entries[entry_index_]),
@@ -76,9 +62,19 @@ class Run {
     const int64_t steps =
         arguments_.steps ? *arguments_.steps : walk.steps_to_finish(arguments_.epochs.value_or(1));
     if (team_.size() > 1) start_together(walk.position(), steps);
+    if (arguments_.state && (arguments_.save_state || (training_ && steps > 0))) admit_loaded_state();
+    if (training_) explain_schedulers();
     take_steps(walk, steps, results);
-    save();
-    if (team_.is_leader()) write_results(results.take());
+    if (arguments_.save_state || (training_ && steps > 0)) check_and_save();
+    if (!team_.is_leader()) return;
+    const std::optional<double> loss = steps > 0 ? results.loss() : std::nullopt;
+    write_results(results.take());
+    // An infinite loss can be an evaluation's true result. Training gets here if a GradScaler skipped the
+    // step.
+    if (loss && (training_ ? !std::isfinite(*loss) : std::isnan(*loss))) {
+      throw runtime::SharedFailure(
+          fmt::format("the run ended with '{}' at {}; its files were written", results.loss_name(), *loss));
+    }
   }
 
  private:
@@ -125,12 +121,8 @@ class Run {
   }
 
   void start_instance() {
-    hyperparameters_ = hyperparameter_values(*plan_, arguments_);
-    std::optional<io::TensorFile> state;
-    if (arguments_.state) {
-      state = io::read_tensor_file(*arguments_.state);
-      record_ = read_record(*state);
-    }
+    record_ = take_record(loaded_);
+    hyperparameters_ = choose_hyperparameters(*plan_, arguments_, record_);
     record_.seed = arguments_.seed.value_or(record_.seed);
     instance_.emplace(
         plan_,
@@ -139,7 +131,8 @@ class Run {
                          .traced_launches = arguments_.trace || arguments_.profile ? kTracedLaunches : 0,
                          .communicator = team_.communicator(),
                          .device = team_.device()});
-    if (state) load_state(*state, arguments_.partial_state, *instance_);
+    divergence_.emplace(*instance_, entry_);
+    if (arguments_.state) load_state(loaded_, arguments_.partial_state, *instance_);
     for (const auto& [name, value] : hyperparameters_) instance_->write_state(name, value);
 
     if (arguments_.threads && plan_->target != plan::Target::cpu) {
@@ -152,17 +145,7 @@ class Run {
 
   /// Makes the loaded record this run's, and says where the two differ.
   Position resume_training() {
-    const auto earlier = std::exchange(record_.hyperparameters, {});
-    for (const auto& [name, value] : hyperparameters_) {
-      const std::string text = io::element_text(value.data.data(), io::encoding_of(value.type.dtype));
-      record_.hyperparameters[name] = text;
-      if (earlier.contains(name) && earlier.at(name) != text && !arguments_.settings.contains(name)) {
-        note(fmt::format(
-            "{0} is the plan's {1}, but the state was trained with {2}; --set {0}={2} would keep that", name,
-            text, earlier.at(name)));
-      }
-    }
-
+    record_hyperparameters(*plan_, arguments_, hyperparameters_, record_);
     int64_t& row = record_.position.row;
     const DataIdentity data{entry_.name, row != 0 || arguments_.save_state ? feed_.fingerprint() : "",
                             shuffled_ ? fmt::format("shuffled with seed {}", record_.seed) : "file"};
@@ -177,11 +160,27 @@ class Run {
     return record_.position;
   }
 
+  /// A scheduler that had not been stepped when its plan was saved could not show how often it would be.
+  void explain_schedulers() const {
+    if (!batching_.is_data_set() || record_.position.step > 0) return;
+    for (const auto& [name, value] : hyperparameters_) {
+      if (!name.ends_with("scheduler_interval") || value.value(0) != 1 || arguments_.settings.contains(name))
+        continue;
+      note(fmt::format("the scheduler advances after each step; if it is meant for epochs, add --set {}={}",
+                       name, ceil_div(batching_.served_rows(), batching_.step_rows())));
+    }
+  }
+
+  void admit_loaded_state() {
+    const std::string fault = team_.first_failure(divergence_->admit_loaded_state());
+    if (!fault.empty())
+      throw runtime::SharedFailure(fmt::format("cannot go on from '{}': {}", loaded_.path, fault));
+  }
+
   void take_steps(Walk& walk, int64_t steps, Results& results) {
     defer_stop_signals();
     const int64_t first_step = walk.position().step;
     Progress progress(entry_.name, first_step, first_step + steps);
-    bool loss_was_finite = true;
     int64_t done = 0;
     Stepper stepper(*instance_, entry_index_, feed_, walk, steps);
     for (; done < steps && !is_stopping_; ++done) {
@@ -189,13 +188,9 @@ class Run {
       walk.advance();
       const int64_t step = walk.position().step;
       if (training_) record_.position = walk.position();
-      if (arguments_.save_every && step % *arguments_.save_every == 0 && done + 1 < steps) save();
-
       const std::optional<double> loss = results.loss();
-      if (training_ && loss && !std::isfinite(*loss) && std::exchange(loss_was_finite, false)) {
-        progress.erase();
-        note(fmt::format("the loss is {} at step {}", *loss, step));
-      }
+      if (training_ && loss) stop_for(divergence_->check_loss(*loss));
+      if (arguments_.save_every && step % *arguments_.save_every == 0 && done + 1 < steps) check_and_save();
       progress.advance(examples, loss);
     }
     if (!training_ && done < steps)
@@ -221,7 +216,7 @@ class Run {
     is_stopping_ = news.wants_to_stop;
     if (!news.failure.empty()) {
       if (has_progress && arguments_.save_state) {
-        save();
+        check_and_save();
         news.failure +=
             fmt::format("; the state after step {} is in '{}'", walk.position().step, *arguments_.save_state);
       }
@@ -237,8 +232,24 @@ class Run {
     return examples;
   }
 
-  void save() {
-    if (arguments_.save_state) save_state(*arguments_.save_state, *instance_, record_, team_);
+  void check_and_save() {
+    stop_for(team_.first_failure(divergence_->check_state()));
+    if (!arguments_.save_state) return;
+    save_state(*arguments_.save_state, *instance_, record_, loaded_, team_);
+    saved_step_ = record_.position.step;
+  }
+
+  /// Every rank has the same fault, or none.
+  void stop_for(std::string fault) const {
+    if (fault.empty()) return;
+    if (training_) fault += fmt::format(" at step {}", record_.position.step);
+    if (saved_step_) {
+      fault += fmt::format("; the state after step {} is in '{}'", *saved_step_,
+                           arguments_.save_state.value_or(""));
+    } else if (arguments_.save_state) {
+      fault += fmt::format("; '{}' was not written", *arguments_.save_state);
+    }
+    throw runtime::SharedFailure(fault);
   }
 
   void write_results(const std::map<std::string, io::HostTensor>& outputs) const {
@@ -261,6 +272,7 @@ class Run {
 
   const Arguments& arguments_;
   Team& team_;
+  io::Checkpoint loaded_;  ///< Empty without --state.
   std::shared_ptr<const plan::Plan> plan_;
   size_t entry_index_;
   const plan::Entry& entry_;
@@ -270,9 +282,11 @@ class Run {
   Feed feed_;
   bool shuffled_;
   bool is_stopping_ = false;  ///< Some rank has had a signal.
-  std::map<std::string, io::HostTensor> hyperparameters_;
+  std::optional<int64_t> saved_step_;
+  Hyperparameters hyperparameters_;
   RunRecord record_;  ///< An entry that does not train passes the loaded position on unchanged.
   std::optional<runtime::Instance> instance_;
+  std::optional<Divergence> divergence_;
 };
 
 }  // namespace
@@ -281,8 +295,9 @@ void run(const Arguments& arguments) {
   auto plan = std::make_shared<const plan::Plan>(plan::load(arguments.plan));
   Team team(*plan, arguments);
   check_names(*plan, arguments);
-  if (team.is_leader()) check_destinations(arguments);
-  Run(arguments, std::move(plan), team).execute();
+  io::Checkpoint loaded = arguments.state ? io::read_checkpoint(*arguments.state) : io::Checkpoint();
+  if (team.is_leader()) check_destinations(arguments, loaded);
+  Run(arguments, std::move(plan), std::move(loaded), team).execute();
 }
 
 }  // namespace gradplan::run

@@ -34,6 +34,8 @@ class Team {
   };
   /// Gives the news of all: the failure is that of the first rank to have one. Also gathers `outputs`.
   News confer(const News& own, std::span<const std::span<std::byte>> outputs);
+  /// That of the first rank to have one, or nothing.
+  std::string first_failure(const std::string& own) { return confer({.failure = own}, {}).failure; }
   /// Puts in `outputs` what a rank had in them at the latest confer().
   void recall(int64_t rank, std::span<const std::span<std::byte>> outputs) const;
 

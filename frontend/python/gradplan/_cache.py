@@ -15,6 +15,7 @@ from typing import Any
 from ._caller import warn
 from ._errors import Error
 from ._native import Plan, Settings, describe_host
+from ._source_names import SourceNames
 
 SIZE_LIMIT = 1 << 30
 _ENTRY_PATTERN = "[0-9a-f]" * 64 + ".gplan"
@@ -42,7 +43,10 @@ def _evict(directory: Path) -> None:
 
 def plan_for(state: list[Any], entries: list[Any], settings: Settings) -> Plan:
     """Takes the two parts of a trace."""
-    text = json.dumps({"state": state, "entries": entries}, ensure_ascii=False, separators=(",", ":"))
+    sources = SourceNames(entries)
+    text = json.dumps(
+        {"state": state, "entries": sources.shortened()}, ensure_ascii=False, separators=(",", ":")
+    )
     trace = text.encode(errors="replace")  # a file's name need not be Unicode
     key = hashlib.sha256(repr((describe_host().identity, *settings)).encode())
     key.update(trace)
@@ -54,7 +58,11 @@ def plan_for(state: list[Any], entries: list[Any], settings: Settings) -> Plan:
             os.utime(_directory() / name)
         return plan
 
-    plan = Plan.compile(trace, settings)
+    try:
+        plan = Plan.compile(trace, settings)
+    except Error as error:
+        sources.restore_in(error)
+        raise
     try:
         # Plans hold machine code, so nobody else may write here.
         _directory().mkdir(mode=0o700, parents=True, exist_ok=True)

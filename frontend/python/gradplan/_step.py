@@ -10,12 +10,13 @@ from . import _saving, _shards
 from ._arena import Arena
 from ._caller import find_caller, warn
 from ._capture import Call, capture
-from ._errors import CaptureError
+from ._errors import CaptureError, DataError
 from ._executable import ENTRY, Executable
 from ._native import StrPath
 from ._options import Options
 from ._peers import Peers
 from ._program import Program
+from ._source_names import SourceNames
 
 
 class _Unclaimed(NamedTuple):
@@ -72,7 +73,11 @@ class Step:
         executable, call = self._executable_for(args, kwargs)
         if not executable.is_claimed:
             return _Unclaimed(executable, executable.captured.bind(call).state)
-        return executable(call, self._arena, self._peers)
+        try:
+            return executable(call, self._arena, self._peers)
+        except DataError as error:
+            SourceNames([executable.captured.entry(ENTRY)]).restore_in(error)
+            raise
 
     def _executable_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Executable, Call]:
         call = Call(args, kwargs)

@@ -145,7 +145,7 @@ TEST_F(Io, RefusesEveryTruncationAndSurvivesEveryDamagedByte) {
 
 TEST_F(Io, NamesWhatItCannotRead) {
   EXPECT_TRUE(mentions(refusal("1,2,3\n"), "is not a .npy, safetensors or IDX file"));
-  EXPECT_TRUE(mentions(refusal("PK\3\4...."), "torch.save"));
+  EXPECT_TRUE(mentions(refusal("PK\5\6" + std::string(18, '\0')), "torch.save"));
   EXPECT_TRUE(mentions(refusal(npy("<U5", "(0,)", "")), "dtype '<U5'"));
   EXPECT_TRUE(mentions(refusal(npy("<f4", "(1,)", "12345")), "longer than its header says"));
   EXPECT_TRUE(mentions(refusal(npy("<f4", "(4294967296, 4294967296)", "")), "its shape is"));
