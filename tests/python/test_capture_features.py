@@ -236,9 +236,3 @@ def test_a_default_that_is_filled_in_once_is_allowed_unless_the_first_call_diffe
     with pytest.raises(gradplan.CaptureError, match="factor"):
         gradplan.compile_function(odd, (x,))
     assert odd.factor is None
-
-
-def test_saving_warns_of_what_only_python_checks(tmp_path):
-    step = gradplan.compile_function(lambda x, blend: x if blend > 0.5 else -x, (torch.ones(2), 0.1))
-    with pytest.warns(UserWarning, match="saved plan keeps what .* made of the example's blend"):
-        step.save(tmp_path / "step.gplan")

@@ -108,7 +108,7 @@ def test_weights_that_are_nan_already_replace_nothing(plan):
     assert_close(load_file("state"), WEIGHTS | BUFFERS)
 
 
-@pytest.mark.parametrize("dtype", ["f64", "bf16"])
+@pytest.mark.parametrize("dtype", ["f64", "bf16", "f16"])
 def test_a_buffer_of_any_float_type_may_not_overflow(dtype):
     Path("grow.gpir").write_text(
         f"""gpir 2
@@ -123,6 +123,36 @@ def test_a_buffer_of_any_float_type_may_not_overflow(dtype):
     gradplan_run("grow.gplan", "--steps", 1, "--save-state", "grown")
     assert "holds inf" in refusal("grow.gplan", "--steps", 200, "--state", "grown", "--save-state", "grown")
     assert [tensor.tolist() for tensor in load_file("grown").values()] == [[1000] * 3]
+
+
+def test_a_grad_scaler_may_skip_steps_but_not_for_ever():
+    module, scaler = nn.Linear(3, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+
+    def train(x, updates=True):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = module(x).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        if updates:
+            scaler.update()
+        return loss
+
+    partial_step = gradplan.compile_function(train, (X[:4], False), modules=module, optimizers=optimizer)
+    with pytest.raises(gradplan.Error, match="only a part of a GradScaler"):
+        partial_step.save("scaled.gplan")
+    gradplan.compile_function(train, X[:4], modules=module, optimizers=optimizer).save("scaled.gplan")
+    spoil_the_second_batch()
+    run = ("scaled.gplan", *DATA, "--save-state", "scaled", "--steps")
+    gradplan_run(*run, 7)
+    assert load_file("scaled")["weight"].isfinite().all() and not load_file("scaled")["weight"].equal(
+        module.weight
+    )
+    assert "ended with 'output' at nan" in refusal(*run, 8)
+    np.save("x.npy", X * math.nan)
+    assert "after 20 skipped steps" in refusal(*run, 100)
+    assert metadata("scaled")["step"] == "8"
 
 
 # What else a file holds
@@ -254,6 +284,23 @@ def test_tied_weights_load_as_save_model_writes_them(target):
     assert_close(dict(loaded.state_dict()), after_a_step(source))
     kept, dropped = ("decoder", "encoder") if target == "state" else ("encoder", "decoder")
     assert metadata(target)[f"{dropped}.weight"] == f"{kept}.weight"
+
+
+@pytest.mark.parametrize("dropped", [None, "encoder.weight", "decoder.weight"])
+def test_a_tied_weight_may_have_any_of_its_names_and_leaves_no_stale_copy(dropped):
+    save_autoencoder(is_tied=True)
+    source = Autoencoder()
+    save_file({name: each.clone() for name, each in source.state_dict().items() if name != dropped}, "state")
+    gradplan_run("auto.gplan", *DATA, *IN_PLACE)
+    assert_close(
+        load_file("state"), {name: each for name, each in after_a_step(source).items() if name != dropped}
+    )
+
+
+def test_weights_that_differ_cannot_be_tied():
+    save_autoencoder(is_tied=True)
+    save_model(Autoencoder(is_tied=False), "state")
+    assert "one tied tensor" in refusal("auto.gplan", *DATA, *IN_PLACE)
 
 
 def test_weights_that_the_file_ties_may_be_trained_apart():

@@ -2,7 +2,10 @@
 
 import copy
 import json
+from contextlib import nullcontext
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -83,24 +86,156 @@ def test_a_state_dict_need_not_hold_what_pytorch_leaves_out_of_it(tmp_path):
     assert_close(results["loss"], loss(module(x), label))
 
 
-def test_save_says_that_a_scheduler_stays_behind(tmp_path):
-    module = Classifier()
-    optimizer = torch.optim.SGD(module.parameters(), 0.1, 0.9)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-    step = gradplan.compile(module, batch(), optimizer=optimizer)
-    step(*batch())
-    scheduler.step()
-    with pytest.warns(UserWarning, match="schedulers are not saved") as caught:
+def test_each_step_is_saved_in_its_own_modes(tmp_path):
+    module, (x, label) = Classifier(), batch()
+    twin = copy.deepcopy(module)
+    module.head.requires_grad_(False)
+    train = gradplan.compile(module, (x, label), optimizer=torch.optim.SGD(module.parameters(), 0.1))
+    evaluate = gradplan.compile_function(lambda x, label: module(x, label), (x, label))
+    module.eval().requires_grad_(False).head.requires_grad_(True)
+    with torch.no_grad(), torch.autocast("cpu"):
+        in_bfloat16 = evaluate(x, label)
+    module.body.train()
+    gradplan.save(tmp_path / "a.gplan", {"train": train, "eval": evaluate})
+    assert module.body.training and not module.training and not torch.is_autocast_enabled("cpu")
+    assert [p.requires_grad for p in module.parameters()] == [False] * 3 + [True] * 2
+
+    run = partial(run_saved, tmp_path / "a.gplan", {"x": x, "label": label}, tmp_path, "--entry")
+    assert_close(run("eval")["output"], in_bfloat16, rtol=0, atol=0)
+    eager_step(twin, torch.optim.SGD(twin.body.parameters(), 0.1))(x, label)
+    assert_holds(run("train"), twin)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_saved_plan_checks_what_python_made_of_a_number(tmp_path):
+    def blended(x, blend, length):
+        return (blend * (2 * x if blend > 0.5 else x))[: int(length // 1)].sum()
+
+    gradplan.compile_function(blended, (torch.ones(4), 0.2, 2.5)).save(tmp_path / "a.gplan")
+    np.save(tmp_path / "x.npy", np.ones(4))
+    run = (tmp_path / "a.gplan", "--input", f"x={tmp_path}/x.npy", "--set")
+    assert programs.gradplan_run(*run, "blend=0.25", "length=2.9").stdout == "output: 0.5\n"
+    line = f"test_saving.py:{blended.__code__.co_firstlineno + 1}: "
+    for settings, cause in [
+        (("blend=0.9", "length=2"), "for blend=0.2, and would do otherwise for 0.9"),
+        (("blend=0.2", "length=3"), "for length=2.5, and would do otherwise for 3"),
+    ]:
+        message = programs.gradplan_run(*run, *settings, status=1).stderr
+        assert line in message and cause in message
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "allowed", "refused"),
+    [
+        ("SGD", {"momentum": 0.9}, {"momentum": 0}, ["momentum=-3", "lr=-0.1", "lr.1=-1"]),
+        ("SGD", {"momentum": 0.9, "dampening": 0.5}, {"momentum": 0.1}, ["momentum=0"]),
+        ("AdamW", {}, {"weight_decay": 0}, ["betas.1=999", "betas.0.1=1", "eps=-1", "weight_decay=-1"]),
+        ("Rprop", {}, {"lr": 0.2}, ["etas.0=1", "etas.1=1"]),
+    ],
+)
+def test_set_takes_only_what_the_optimizer_and_the_plan_can(kind, options, allowed, refused, tmp_path):
+    module, twin = Classifier(), Classifier()
+    ours, theirs = (
+        getattr(torch.optim, kind)(
+            [{"params": m.body.parameters(), **own}, {"params": m.head.parameters()}], **options
+        )
+        for m, own in ((module, {}), (twin, allowed))
+    )
+    settings = [f"--set={name}={value}" for name, value in allowed.items()]
+    state = run_step(
+        gradplan.compile(module, batch(), optimizer=ours), batch(), tmp_path, "--steps", 3, *settings
+    )
+    for _ in range(3):
+        eager_step(twin, theirs)(*batch())
+    assert_holds(state, twin)
+    inputs = [f"--input={name}={tmp_path / name}.npy" for name in ("x", "label")]
+    for setting in refused:
+        process = programs.gradplan_run(tmp_path / "step.gplan", *inputs, "--set", setting, status=1)
+        assert setting.partition("=")[0] in process.stderr
+
+
+class Remembering(nn.Linear):
+    memory = None
+
+    def __init__(self, remember):
+        super().__init__(4, 1)
+        self.remember = remember
+
+    def forward(self, x):
+        return self.remember(self, super().forward(x)).square().mean()
+
+
+def recurrent(self, y):
+    y = y if self.memory is None else y + self.memory
+    self.memory = y.detach()
+    return y
+
+
+def counting(self, y):
+    self.memory = (torch.zeros(()) if self.memory is None else self.memory) + 1
+    return y * self.memory
+
+
+def first_batch(self, y):
+    if self.memory is None:
+        self.memory = y.detach().std()
+    return y / self.memory
+
+
+def logging(self, y):
+    self.memory = (y.detach(), y.mean().item())
+    return y
+
+
+def caching(self, y):
+    if self.memory is None:
+        self.memory = torch.arange(6.0)[:, None].cos()
+    return y * self.memory
+
+
+def growing(self, y):
+    self.memory = y.detach() if self.memory is None else torch.cat([self.memory, y.detach()])
+    return y + self.memory.mean()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("remember", [recurrent, counting, first_batch, logging, caching])
+def test_what_a_step_leaves_for_the_next_is_carried_or_refused(remember, tmp_path):
+    module, x = Remembering(remember), batch()[0]
+    step = gradplan.compile(module, x, optimizer=torch.optim.SGD(module.parameters(), 0.01))
+    if remember not in (logging, caching):
+        with pytest.raises(gradplan.Error, match=r"not carry 'memory' .* call the step once"):
+            step.save(tmp_path / "a.gplan")
+        assert module.memory is None and not list(tmp_path.iterdir())
+        step(x)
+    memory = module.memory
+    results = run_step(step, [x], tmp_path, "--steps", 3)
+    assert module.memory is memory
+    assert_close(results["loss"], [step(x) for _ in range(3)][-1])
+
+
+def test_a_tensor_that_grows_is_refused(tmp_path):
+    step = gradplan.compile_function(Remembering(growing), batch()[0])
+    step(batch()[0])
+    with pytest.raises(gradplan.Error, match="not carry 'memory'"):
         step.save(tmp_path / "a.gplan")
-    assert caught[0].filename == __file__
-    assert inspected(tmp_path / "a.gplan")["hyperparameters"]["lr"] == 0.05
 
 
-def test_save_finds_a_scheduler_that_has_done_nothing_yet(tmp_path):
+@pytest.mark.parametrize("clears", [True, False])
+def test_gradients_that_pile_up_over_calls_are_refused(clears, tmp_path):
     module = Classifier()
-    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(torch.optim.SGD(module.parameters(), 0.1))
-    with pytest.warns(UserWarning, match="schedulers are not saved"):
-        gradplan.compile(module, batch(), optimizer=scheduler.optimizer).save(tmp_path / "a.gplan")
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+
+    def train(x, label):
+        if clears:
+            optimizer.zero_grad(set_to_none=False)
+        module(x, label).backward()
+        optimizer.step()
+
+    step = gradplan.compile_function(train, batch(), modules=module, optimizers=optimizer)
+    with nullcontext() if clears else pytest.raises(gradplan.Error, match=r"not carry '.*\.grad'"):
+        step.save(tmp_path / "a.gplan")
+    assert all(parameter.grad is None for parameter in module.parameters())
 
 
 def adversaries(g, d, make_step):

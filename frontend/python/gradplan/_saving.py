@@ -1,36 +1,34 @@
 """Joins steps and their current state into a plan file."""
 
-import gc
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from . import _cache
-from ._caller import find_caller, warn
-from ._capture import Captured, StateSlot
+from ._caller import find_caller
+from ._capture import StateSlot
+from ._draft import Draft
 from ._errors import Error
 from ._native import PRECISIONS, Plan, Settings, StrPath
+from ._saved_checks import add_checks, binding_assumptions
+from ._schedulers import Schedulers, keep_scheduler
 from ._shards import require_whole
-
-
-class Entry(NamedTuple):
-    captured: Captured
-    state: list[Tensor]  # in the order of captured.state
-    settings: Settings
 
 
 class Joined(NamedTuple):
     plan: Plan
     tensors: dict[str, Tensor]
+    aliases: dict[str, list[str]]
 
     def write(self, path: StrPath) -> None:
         require_whole(self.tensors.values())
-        values = [self._values_of(slot["name"]) for slot in self.plan.report()["state"]]
-        self.plan.save(path, [0 if each is None else each.data_ptr() for each in values])
+        names = [slot["name"] for slot in self.plan.report()["state"]]
+        values = list(map(self._values_of, names))
+        addresses = [0 if each is None else each.data_ptr() for each in values]
+        self.plan.save(path, addresses, [self.aliases.get(name, []) for name in names])
 
     def _values_of(self, name: str) -> Tensor | None:
         """Row-major, and on the CPU. None for the plan's own state, such as its random seed."""
@@ -41,7 +39,7 @@ class Joined(NamedTuple):
         return tensor.detach().cpu().contiguous()
 
 
-def _settings(entries: Mapping[str, Entry]) -> Settings:
+def _settings(entries: Mapping[str, Draft]) -> Settings:
     each = [entry.settings for entry in entries.values()]
     if len({(settings.target, settings.arch) for settings in each}) > 1:
         archs = ", ".join(f"'{name}' for {entry.settings.arch}" for name, entry in entries.items())
@@ -65,7 +63,7 @@ def _settings(entries: Mapping[str, Entry]) -> Settings:
     )
 
 
-def _declarations(entries: Mapping[str, Entry]) -> dict[int, dict[str, Any]]:
+def _declarations(entries: Mapping[str, Draft]) -> dict[int, dict[str, Any]]:
     """One for each tensor, by its id.
 
     A tensor is named by the first entry that knows it as a parameter, or else by the first that uses it. If
@@ -73,7 +71,7 @@ def _declarations(entries: Mapping[str, Entry]) -> dict[int, dict[str, Any]]:
     """
     owners: dict[int, tuple[str, StateSlot]] = {}
     for name, entry in entries.items():
-        for slot, tensor in zip(entry.captured.state, entry.state, strict=True):
+        for slot, tensor in entry.state.items():
             known = owners.get(id(tensor))
             if known is None or (slot.role == "parameter" and known[1].role != "parameter"):
                 owners[id(tensor)] = (name, slot)
@@ -96,30 +94,35 @@ def _renamed(part: Any, names: Mapping[str, str]) -> Any:
     return {key: _renamed(item, names) for key, item in part.items()}
 
 
-def join(entries: Mapping[str, Entry]) -> Joined:
+def complete(
+    entries: Mapping[str, Draft],
+    optimizers: Sequence[Optimizer],
+    schedulers: Schedulers | None,
+    max_steps: int | None,
+) -> None:
+    """Adds to the entries what Python does for a step: it checks the guards, and steps the schedulers."""
+    assumptions = {entry: binding_assumptions(entry, optimizers) for entry in entries.values()}
+    for entry in entries.values():
+        add_checks(entry, assumptions[entry])
+    for optimizer in optimizers:
+        keep_scheduler(optimizer, assumptions, schedulers, max_steps)
+
+
+def join(entries: Mapping[str, Draft]) -> Joined:
     declarations = _declarations(entries)
     tensors = {}
+    aliases: dict[str, list[str]] = {}
     traces = []
     for name, entry in entries.items():
         names = {}
-        for slot, tensor in zip(entry.captured.state, entry.state, strict=True):
+        for slot, tensor in entry.state.items():
             names[slot.name] = declarations[id(tensor)]["name"]
             tensors[names[slot.name]] = tensor
-        traces.append(_renamed(entry.captured.entry(name), names))
-    return Joined(_cache.plan_for(list(declarations.values()), traces, _settings(entries)), tensors)
-
-
-def _is_scheduled(optimizer: Optimizer) -> bool:
-    """Most schedulers leave `initial_lr` in their optimizer. ReduceLROnPlateau leaves no mark at all."""
-    if any("initial_lr" in group for group in optimizer.param_groups):
-        return True
-    schedulers = (each for each in gc.get_objects() if type(each) is ReduceLROnPlateau)
-    return any(scheduler.optimizer is optimizer for scheduler in schedulers)
-
-
-def warn_of_schedulers(optimizers: Iterable[Optimizer]) -> None:
-    if any(map(_is_scheduled, optimizers)):
-        warn(
-            "Python schedulers are not saved: the plan keeps the current learning rate. "
-            "gradplan-run --set lr=VALUE changes it"
-        )
+            if names[slot.name] in (slot.name, f"{name}.{slot.name}"):
+                prefix = names[slot.name].removesuffix(slot.name)
+                aliases.setdefault(
+                    names[slot.name], [prefix + each for each in entry.names.get(id(tensor), [])]
+                )
+        traces.append(_renamed(entry.entry(name), names))
+    aliases = {name: [each for each in others if each not in tensors] for name, others in aliases.items()}
+    return Joined(_cache.plan_for(list(declarations.values()), traces, _settings(entries)), tensors, aliases)

@@ -2,20 +2,24 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
 from . import _saving, _shards
 from ._arena import Arena
-from ._caller import find_caller, warn
-from ._capture import Call, capture
+from ._caller import find_caller
+from ._capture import Call, Captured, capture
+from ._draft import Draft
 from ._errors import CaptureError, DataError
 from ._executable import ENTRY, Executable
 from ._native import StrPath
+from ._next_step import require_repeatable
 from ._options import Options
 from ._peers import Peers
 from ._program import Program
+from ._schedulers import Schedulers, check_schedulers
 from ._source_names import SourceNames
 
 
@@ -39,7 +43,8 @@ class Step:
         self._peers = Peers()
         self._executables: list[Executable] = []  # the latest to run comes first
         self._arena.claim(program.tensors())
-        self._arena.exclusively(self._executable_for, args, kwargs)
+        first, _ = self._arena.exclusively(self._executable_for, args, kwargs)
+        self._modes = first.captured.modes  # then those of the latest call
         if options.settings.shards_optimizer:
             for optimizer in program.each_optimizer():
                 _shards.guard_state_dict(optimizer)
@@ -52,12 +57,14 @@ class Step:
 
     @property
     def report(self) -> dict[str, Any]:
-        """What `gradplan inspect --json` would print about the saved step."""
+        """What `gradplan inspect --json` would print about the plan for the example inputs."""
         return self._arena.exclusively(self._report)
 
-    def save(self, path: StrPath) -> None:
-        """Writes the plan for the example inputs as the entry `train`. It starts from the current state."""
-        save(path, {ENTRY: self})
+    def save(
+        self, path: StrPath, *, schedulers: Schedulers | None = None, max_steps: int | None = None
+    ) -> None:
+        """Writes the plan for the example inputs as the entry `train`. See `gradplan.save`."""
+        save(path, {ENTRY: self}, schedulers=schedulers, max_steps=max_steps)
 
     def gather_optimizer_state(self) -> None:
         """Makes sharded optimizer state whole until the next call. All ranks must call it."""
@@ -73,6 +80,7 @@ class Step:
         executable, call = self._executable_for(args, kwargs)
         if not executable.is_claimed:
             return _Unclaimed(executable, executable.captured.bind(call).state)
+        self._modes = executable.captured.modes
         try:
             return executable(call, self._arena, self._peers)
         except DataError as error:
@@ -88,8 +96,13 @@ class Step:
                     executables.insert(0, executables.pop(index))
                 return executable, call
         self._check_limit(call)
+        captured = self._capture(call, args, kwargs)
+        executables.insert(0, Executable(captured, self._options.settings_for(captured)))
+        return executables[0], call
+
+    def _capture(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
         program = self._program
-        captured = capture(
+        return capture(
             program.function,
             call,
             modules=program.modules,
@@ -99,8 +112,6 @@ class Step:
             first_output=program.first_output,
             replicas=self._options.replicas,
         )
-        executables.insert(0, Executable(captured, self._options.settings_for(captured)))
-        return executables[0], call
 
     def _check_limit(self, call: Call) -> None:
         count = len(self._executables)
@@ -114,32 +125,48 @@ class Step:
         )
 
     def _report(self) -> dict[str, Any]:
-        executable, call = self._executable_for(*self._example)
+        with self._modes.restored():
+            executable, call = self._executable_for(*self._example)
         report = executable.plan.report()
         report["hyperparameters"] |= executable.captured.hyperparameters(call)
         return report
 
-    def _entry(self) -> _saving.Entry:
-        """For the example inputs, as the modules are now."""
-        executable, call = self._executable_for(*self._example)
-        captured = executable.captured
-        return _saving.Entry(captured, captured.bind(call).state, executable.settings)
+    def _draft(self) -> Draft:
+        """For the example inputs. The modules may have been switched since, so it takes its own modes."""
+        with self._modes.restored():
+            executable, call = self._executable_for(*self._example)
+            require_repeatable(executable.captured, partial(self._capture, call, *self._example))
+        return Draft(executable.captured, call, executable.settings, self._program.modules)
 
 
-def save(path: StrPath, steps: Mapping[str, Step]) -> None:
-    """Writes the steps as the entries of one plan, which starts from the current state."""
+def save(
+    path: StrPath,
+    steps: Mapping[str, Step],
+    *,
+    schedulers: Schedulers | None = None,
+    max_steps: int | None = None,
+) -> None:
+    """Writes the steps as the entries of one plan, which starts from the current state.
+
+    schedulers: `{scheduler: n}` for one that advances after every n steps, and `{}` for none. By default the
+        plan keeps each optimizer's scheduler, and advances it after each step.
+    max_steps: how far to follow a scheduler that runs your own code, such as LambdaLR.
+    """
     if not isinstance(steps, Mapping) or not steps:
         raise TypeError("save takes a path and a dict of steps by entry name, such as {'train': step}")
     for name, step in steps.items():
         if not isinstance(name, str) or not name or not isinstance(step, Step):
             raise TypeError(f"save takes steps by entry name, not {name!r}: {type(step).__name__}")
-    entries = {name: step._arena.exclusively(step._entry) for name, step in steps.items()}
+    optimizers = list(
+        dict.fromkeys(each for step in steps.values() for each in step._program.each_optimizer())
+    )
+    check_schedulers(schedulers, optimizers)
+    if max_steps is not None and (type(max_steps) is not int or max_steps < 1):
+        raise ValueError(f"max_steps must be a whole number from 1, not {max_steps!r}")
+    entries = {name: step._arena.exclusively(step._draft) for name, step in steps.items()}
+    _saving.complete(entries, optimizers, schedulers, max_steps)
     joined = _saving.join(entries)
     # No call may change the state while it is written.
     arena = Arena()
     arena.claim(joined.tensors.values())
     arena.exclusively(joined.write, path)
-    for entry in entries.values():
-        for caveat in entry.captured.caveats:
-            warn(f"the saved plan {caveat}")
-    _saving.warn_of_schedulers(each for step in steps.values() for each in step._program.each_optimizer())

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "codegen/budget.h"
 #include "frontend/aten/trace.h"
@@ -132,11 +133,16 @@ Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan) {
   return guarded([&] { *out_plan = share(plan::load(path)); });
 }
 
-Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values) {
+Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values,
+                           const char* const* aliases) {
   return guarded([&] {
     plan::Plan saved = *plan->plan;
     for (size_t slot = 0; values != nullptr && slot < saved.state.size(); ++slot) {
       if (values[slot] != nullptr) start_from(saved.state[slot], values[slot]);
+    }
+    for (size_t slot = 0; aliases != nullptr && slot < saved.state.size(); ++slot) {
+      std::istringstream lines(aliases[slot]);
+      for (std::string name; std::getline(lines, name);) saved.state[slot].aliases.push_back(name);
     }
     plan::save(saved, path);
   });

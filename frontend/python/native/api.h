@@ -57,7 +57,9 @@ Outcome gradplan_compile(const char* trace, const CompileSettings* settings, Sha
                          int64_t* out_minimum_bytes);
 Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan);
 /// `values` is null, or has a pointer for each state slot: to its row-major first value, or null.
-Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values);
+/// `aliases` is null, or has a text for each state slot: its other names, one on each line.
+Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values,
+                           const char* const* aliases);
 /// Gives the text of `gradplan inspect --json`.
 Outcome gradplan_plan_report(const SharedPlan* plan);
 void gradplan_plan_free(SharedPlan* plan);

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial, reduce
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from .call import Call
+from .checks import require
 from .evaluating import Fingerprints, evaluate, nodes_behind
-from .graph import DATA, SETTINGS, Value
-from .locations import describe_here, refuse
-from .sources import INPUT, Sources
+from .graph import DATA, SETTINGS, Graph, Value
+from .internals import aten
+from .locations import describe_here, here, refuse
+from .serializing import Json, Pruner, write_entry
+from .sources import Source, Sources
 
 
 class Assumption:
@@ -20,24 +25,55 @@ class Assumption:
     def __init__(self, value: Value, sources: Sources) -> None:
         self._value = value
         behind = [sources.by_value[node.value] for node in nodes_behind(value) if node.value.serial == 0]
-        self._readers = {each.value: each.setting.read for each in behind if each.setting}
-        self._verified = [each.setting.example for each in behind if each.setting]
+        self.sources = behind
+        self._settings = {each.value: each.setting for each in behind if each.setting}
+        self._verified = [each.example for each in self._settings.values()]
         self.result = self._evaluate(self._verified)
-        names, where = " or ".join(each.name for each in behind), describe_here()
-        self._change = f"the value of {names}, which {where} needs while compiling"
-        is_argument = any(each.role == INPUT for each in behind)
-        self.caveat = f"keeps what {where} made of the example's {names}" if is_argument else None
+        self._location = here()
+        names = " or ".join(each.name for each in behind)
+        self._change = f"the value of {names}, which {describe_here()} needs while compiling"
 
     def _evaluate(self, numbers: list[float]) -> Tensor:
-        return evaluate(self._value, dict(zip(self._readers, numbers, strict=True)))
+        return evaluate(self._value, dict(zip(self._settings, numbers, strict=True)))
+
+    def holds_for(self, numbers: list[float]) -> bool:
+        """Takes a number for each of its sources."""
+        return torch.equal(self._evaluate(numbers), self.result)
 
     def __call__(self, call: Call) -> str | None:
-        numbers = [read(call) for read in self._readers.values()]
+        numbers = [each.read(call) for each in self._settings.values()]
         if numbers != self._verified:
-            if not torch.equal(self._evaluate(numbers), self.result):
+            if not self.holds_for(numbers):
                 return self._change
             self._verified = numbers
         return None
+
+    def as_check(self, settable: list[Source]) -> Json:
+        """This guard as an entry of the trace. Its other sources keep the values that it last held for."""
+        graph, flag = Graph(), (torch.bool, ())
+        numbers = dict(zip(self._settings, self._verified, strict=True))
+        expected = graph.constant(self.result, self._value.type)
+        alike = graph.apply(aten.eq.Tensor, (torch.bool, expected.shape), self._value, expected)
+        holds = graph.apply(aten.all.default, flag, alike)
+        # The plan may round otherwise than PyTorch did, so numbers that are known to be right always pass.
+        known = [graph.apply(aten.eq.Scalar, flag, each.value, numbers[each.value]) for each in settable]
+        is_known = reduce(partial(graph.apply, aten.logical_and.default, flag), known)
+        holds = graph.apply(aten.logical_or.default, flag, holds, is_known)
+
+        examples = " and ".join(f"{each.name}={numbers[each.value]}" for each in settable)
+        message = f"this line was compiled for {examples}, and would do otherwise for "
+        message += "{}" if len(settable) == 1 else "these values"
+        shown = settable[0].value if len(settable) == 1 else None
+        require(graph, holds, message + "; save a plan from such an example", shown)
+
+        fixed = {each.value for each in self.sources if each not in settable}
+        nodes = [
+            replace(node, op="constant", args={"values": numbers[node.value]})
+            if node.out[0] in fixed
+            else node
+            for node in nodes_behind(self._value)
+        ]
+        return write_entry(nodes + [replace(node, location=self._location) for node in graph.nodes], Pruner())
 
 
 def refuse_data(use: str) -> NoReturn:

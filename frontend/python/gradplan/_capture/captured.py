@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from .assumptions import Assumption
 from .call import Call
 from .graph import DTYPE_NAMES
 from .guards import Guard
+from .leftovers import Leftover
+from .modes import Modes
 from .replication import Replicas
 from .sources import Fetch, Source
 from .tf32 import Tf32
@@ -77,10 +81,15 @@ class Captured:
         replaced: list[Fetch],
         effects: list[Effect],
         result: Effect,
-        caveats: list[str],
+        assumptions: list[Assumption],
+        leftovers: list[Leftover],
+        left_gradients: list[Leftover],
+        stepped: list[Optimizer],
+        modes: Modes,
         replicas: Replicas,
         tf32: Tf32,
         scales_gradients: bool,
+        splits_scaling: bool,
     ) -> None:
         self.inputs = [Slot(each.name, *each.value.type) for each in inputs]
         """Every tensor and float argument in call order, then any `grad.NAME` left by an earlier call."""
@@ -93,12 +102,19 @@ class Captured:
             for s in state
         ]
         """What the entry touches, and the modules' other parameters and persistent buffers."""
-        self.caveats = caveats
-        """What the plan does otherwise than the step, when it runs without Python: "assumes that..."."""
+        self.assumptions = assumptions
+        self.leftovers = leftovers
+        """What the code assigns, but the plan does not keep as state."""
+        self.left_gradients = left_gradients
+        """Each `.grad` that the code looked for in vain, and then left behind."""
+        self.stepped = stepped
+        self.modes = modes
         self.replicas = replicas
         self.tf32 = tf32
         """Where PyTorch's flags allowed it throughout the step."""
         self.scales_gradients = scales_gradients
+        self.splits_scaling = splits_scaling
+        """Whether it has only a part of the way from a GradScaler's `unscale_` to its `update`."""
         self._entry, self._guards, self._replaced = entry, guards, replaced
         self._effects, self._result = effects, result
         self._fetch_inputs = [each.fetch for each in inputs]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import effects, trees
+from . import effects, leftovers, trees
 from .call import Call
 from .captured import Captured, Effect, Slot
 from .grad_scaler import ScalerCapture
@@ -15,6 +15,7 @@ from .gradients import Accumulator
 from .graph import Node, Value
 from .guards import GradientGuard, Guard
 from .locations import here, refuse
+from .modes import Modes
 from .optimizer_state import GroupsGuard
 from .optimizers import OptimizerCapture
 from .overlap import OverlapGuard
@@ -38,7 +39,8 @@ class Conclusion:
         self._written: set[Source] = set()
         self._optimizers: list[OptimizerCapture] = []
         self._scalers: list[ScalerCapture] = []
-        self._caveats: list[str] = []
+        self._leftovers: list[leftovers.Leftover] = []
+        self._left_gradients: list[leftovers.Leftover] = []
         recorder.gradients.finish_averaging()
         self._result = self._add_result(result, first_name)
         self._add_gradients()
@@ -99,6 +101,8 @@ class Conclusion:
             return
         effect = effects.add_gradient if accumulator.is_on_top else effects.set_gradient
         self._effects.append(partial(effect, source.fetch, self._add_output(f"grad.{source.name}", grad)))
+        if accumulator.found is False and source.role != INPUT:
+            self._left_gradients.append(leftovers.gradient(source.name, outside.example))
 
     def _add_write(self, outside: Outside) -> None:
         source = outside.source
@@ -118,6 +122,7 @@ class Conclusion:
         structure = trees.flatten(change.new, news, floats=False)
         is_alike = trees.flatten(change.old, olds, floats=False) == structure
         leaves: list[Effect] = []
+        was_read = False
         for index, new in enumerate(news):
             old = self._recorder.outside.get(id(olds[index])) if is_alike else None
             value = self._recorder.data_of(new)
@@ -129,8 +134,11 @@ class Conclusion:
                 leaves.append(partial(effects.renewed, old.source.fetch))
                 continue
             leaves.append(self._leaf(f"new.{change.name}", new))
-            if old or not is_alike:
-                self._caveats.append(f"does not carry '{change.name}' from one step to the next")
+            was_read |= old is not None
+        if was_read or not is_alike:
+            self._leftovers.append(
+                leftovers.assigned(change, list(map(self._recorder.data_of, news)), was_read)
+            )
         assert change.put is not None
         self._effects.append(partial(effects.assign, change.put, partial(effects.build, structure, leaves)))
 
@@ -148,10 +156,8 @@ class Conclusion:
         if (left := scaler.conclude()) is not None:
             flags = {key: (stage, self._add_output("found_inf", flag)) for key, (stage, flag) in left.items()}
             self._effects.append(scaler.hand_over(flags))
-        if scaler.spans_calls:
-            self._caveats.append("has only a part of a GradScaler's step() and update()")
 
-    def captured(self, call: Call, guards: list[Guard], listed: list[Source]) -> Captured:
+    def captured(self, call: Call, guards: list[Guard], listed: list[Source], modes: Modes) -> Captured:
         """For when the code's changes are undone. `listed` is state that the plan has even if unused."""
         recorder = self._recorder
         sources = list(recorder.sources.by_value.values())
@@ -171,7 +177,6 @@ class Conclusion:
         guards += [scaler.guard() for scaler in self._scalers]
         if self._written:
             guards.append(self._overlap_guard(call, used))
-        caveats = [each.caveat for each in recorder.assumptions.made if each.caveat] + self._caveats
         return Captured(
             entry=write_entry(nodes, pruner),
             inputs=inputs,
@@ -181,10 +186,15 @@ class Conclusion:
             replaced=self._replaced,
             effects=self._effects,
             result=self._result,
-            caveats=list(dict.fromkeys(caveats)),
+            assumptions=list(recorder.assumptions.made),
+            leftovers=self._leftovers,
+            left_gradients=self._left_gradients,
+            stepped=[each.optimizer for each in self._optimizers if each.stepped_at],
+            modes=modes,
             replicas=replicas,
             tf32=recorder.tf32.strictest(Tf32.now()),
             scales_gradients=bool(self._scalers),
+            splits_scaling=any(scaler.spans_calls for scaler in self._scalers),
         )
 
     def _overlap_guard(self, call: Call, used: list[Source]) -> Guard:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from . import internals, trees
 from .captured import Binding, Effect
-from .optimizer_state import ParameterState
+from .optimizer_state import ParameterState, count_step
 from .sources import Fetch
 
 Outputs = Sequence[Tensor]
@@ -68,6 +68,7 @@ def commit(
 ) -> None:
     """A skipped step makes no state. To ask waits for the device, so it asks only while some is missing."""
     setattr(optimizer, internals.STEP_WAS_CALLED, True)
+    count_step(optimizer)
     if skipped is not None and not all(state.is_started() for state in states) and outputs[skipped].item():
         return
     for state in states:

@@ -21,6 +21,16 @@ KERNEL_CHOICES = ("foreach", "fused", "capturable")
 """Options that choose among PyTorch's kernels, and mean nothing to a plan."""
 
 _kept: "WeakKeyDictionary[Optimizer, dict[Any, Any]]" = WeakKeyDictionary()
+_steps: "WeakKeyDictionary[Optimizer, int]" = WeakKeyDictionary()
+
+
+def steps_taken(optimizer: Optimizer) -> int:
+    """The calls of compiled steps that have stepped it."""
+    return _steps.get(optimizer, 0)
+
+
+def count_step(optimizer: Optimizer) -> None:
+    _steps[optimizer] = steps_taken(optimizer) + 1
 
 
 def kept_for(optimizer: Optimizer) -> dict[Any, Any]:

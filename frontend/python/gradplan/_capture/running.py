@@ -25,6 +25,7 @@ from .failures import is_our_bug
 from .graph import DTYPE_NAMES, type_of
 from .guards import ArgumentGuard, Guard, ModeGuard, StateGuard
 from .locations import collected_refusals, describe_origin, refuse
+from .modes import Modes
 from .optimizers import OptimizerCapture, require_an_update
 from .patching import Patches
 from .recorder import Recorder, require_ordinary
@@ -215,4 +216,5 @@ class Run:
             StateGuard(self._watcher),
         ]
         listed = [recorder.outside[id(tensor)].source for tensor in self._persistent]
-        return conclusion.captured(request.call, guards, listed)
+        modes = Modes(self._watcher.modules(), (held for held, _ in self._watcher.tensors.values()))
+        return conclusion.captured(request.call, guards, listed, modes)

@@ -31,6 +31,7 @@ class Change:
     undo: Callable[[], None]
     is_new_key: bool = False  # of a dict
     is_draw: bool = False  # from a random generator
+    get: Callable[[], Any] | None = None  # there whenever `put` is
 
     def set(self, value: Any) -> None:
         assert self.put is not None
@@ -51,7 +52,7 @@ class Place:
 
     def changes(self) -> Iterator[Change]:
         if self.put is not None and _differs(self.before, now := self.get()):
-            yield Change(self.name, self.before, now, self.put, partial(self.put, self.before))
+            yield Change(self.name, self.before, now, self.put, partial(self.put, self.before), get=self.get)
 
 
 CONTAINERS = (OrderedDict, dict, list, set, deque)
@@ -83,6 +84,9 @@ class Snapshot:
         views = views if items else views[:1]
         return views, list(map(self.name_of, items)) * len(views)
 
+    def _get(self, key: Any) -> Any:
+        return self._items().get(key, MISSING)
+
     def _put(self, key: Any, value: Any) -> None:
         if value is MISSING:
             self._base.pop(self._container, key, None)
@@ -104,7 +108,8 @@ class Snapshot:
         if self._is_dict or (self._base is list and len(before) == len(now)):
             for key, old, new in changed:
                 is_new_key = old is MISSING and not self._are_attributes
-                yield Change(self.name_of(key), old, new, partial(self._put, key), self._restore, is_new_key)
+                get, put = partial(self._get, key), partial(self._put, key)
+                yield Change(self.name_of(key), old, new, put, self._restore, is_new_key, get=get)
         elif changed:
             yield Change(self.name, before, now, None, self._restore)
 

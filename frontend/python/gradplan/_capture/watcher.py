@@ -89,6 +89,9 @@ class Watcher:
     def held(self, tensor: Tensor, name: str) -> tuple[Held, str]:
         return self.tensors.setdefault(id(tensor), (Held(tensor), name))
 
+    def modules(self) -> list[nn.Module]:
+        return [each.instance for each in self._objects.values() if isinstance(each.instance, nn.Module)]
+
     def watch(self, value: Any, name: str, mentioned: Collection[str] = ()) -> None:
         """Of a class or a Python module it follows only the `mentioned` names."""
         if isinstance(value, Tensor):
