@@ -165,6 +165,23 @@ def test_set_lr_scales_the_schedule():
     assert_follows(warm_up, 8, lr=0.05)
 
 
+def test_the_rate_may_be_a_tensor():
+    schedule = SCHEDULERS["cosine"]
+    Training(schedule, lr=torch.tensor(0.02, dtype=torch.float64)).save()
+    gradplan_run(*RUN, "--steps", 9)
+    assert_follows(schedule, 9)
+
+
+def test_a_scheduler_may_not_switch_a_term_on():
+    class Decaying(Halving):
+        def get_lr(self):
+            self.optimizer.param_groups[0]["weight_decay"] = 0.1 if self.last_epoch > 3 else 0
+            return super().get_lr()
+
+    with pytest.raises(gradplan.Error, match="changes weight_decay=0"):
+        Training(Decaying).save(max_steps=10)
+
+
 def test_a_scheduler_for_epochs_is_refused_until_its_interval_is_given():
     training = Training(warm_up).take(7, interval=3)
     with pytest.raises(gradplan.Error, match=r"advanced 2 times in 7 steps.*schedulers="):

@@ -39,7 +39,20 @@ def _with_own_groups(optimizer: Optimizer) -> Optimizer:
     return twin
 
 
-def settings_of(group: dict[str, Any]) -> Iterator[Key]:
+def twin_of(scheduler: LRScheduler) -> LRScheduler:
+    """It has an optimizer's groups to itself, and numbers in place of tensors."""
+    twin: LRScheduler = _copy_of(scheduler, {id(scheduler.optimizer): _with_own_groups(scheduler.optimizer)})
+    return twin
+
+
+def _require_same_switches(scheduler: LRScheduler, twin: LRScheduler) -> None:
+    for before, after in zip(scheduler.optimizer.param_groups, twin.optimizer.param_groups, strict=True):
+        for name, value in before.items():
+            if isinstance(value, int) and not is_setting(name, value) and after.get(name) != value:
+                refuse(f"{type(scheduler).__name__} changes {name}={value}, which is compiled in", KEEP_NONE)
+
+
+def _settings_of(group: dict[str, Any]) -> Iterator[Key]:
     """The options that are hyperparameters of a plan."""
     for name, value in group.items():
         if name != "params" and type(value) in (tuple, list):
@@ -50,10 +63,10 @@ def settings_of(group: dict[str, Any]) -> Iterator[Key]:
 
 def forecast(scheduler: LRScheduler, advances: int) -> list[Options]:
     """For each group, its options now and after each advance. They end early if the scheduler does."""
-    optimizer = _with_own_groups(scheduler.optimizer)
-    twin = _copy_of(scheduler, {id(scheduler.optimizer): optimizer})
+    twin = twin_of(scheduler)
+    optimizer = twin.optimizer
     columns: list[dict[Key, list[float]]] = [
-        {key: [] for key in settings_of(group)} for group in optimizer.param_groups
+        {key: [] for key in _settings_of(group)} for group in optimizer.param_groups
     ]
     with warnings.catch_warnings(action="ignore"):  # of steps that the optimizer has not taken
         for done in range(advances + 1):
@@ -67,6 +80,7 @@ def forecast(scheduler: LRScheduler, advances: int) -> list[Options]:
             except Exception as error:
                 problem = f"advance {done + 1} of {type(scheduler).__name__}.step() raises {error!r}"
                 refuse(problem, KEEP_NONE)
+    _require_same_switches(scheduler, twin)
     return [
         {key: torch.tensor(values, dtype=torch.float64, device="cpu") for key, values in column.items()}
         for column in columns

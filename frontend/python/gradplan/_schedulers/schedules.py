@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from . import stock
-from .forecast import forecast
+from .forecast import forecast, twin_of
 from .stock import LR, Key, Options
 
 _COMPARED_ADVANCES = 2000
@@ -107,6 +107,6 @@ class ByTable:
 
 
 def schedule_for(scheduler: LRScheduler, interval: int, max_steps: int | None) -> Schedule:
-    if stock.has_rule(scheduler) and (rule := ByRule(scheduler)).is_faithful:
+    if stock.has_rule(scheduler) and (rule := ByRule(twin_of(scheduler))).is_faithful:
         return rule
     return ByTable(scheduler, _LISTED_ADVANCES if max_steps is None else math.ceil(max_steps / interval))

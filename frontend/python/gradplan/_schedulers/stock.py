@@ -177,7 +177,9 @@ def has_rule(scheduler: Any) -> bool:
     """Not if it runs code of the user's, as a subclass or LambdaLR does."""
     is_stock = type(scheduler) in _RULES and vars(scheduler).get("_scale_fn_custom") is None
     can_recover = type(scheduler) is not lrs.ConstantLR or scheduler.factor != 0
-    return is_stock and can_recover and all(map(has_rule, members_of(scheduler)))
+    # PyTorch fails on reaching a joined scheduler in any later place of a sequence.
+    can_start = type(scheduler) is not lrs.SequentialLR or not any(map(members_of, members_of(scheduler)[1:]))
+    return is_stock and can_recover and can_start and all(map(has_rule, members_of(scheduler)))
 
 
 def advance(scheduler: Any, group: int, options: Options, position: Tensor) -> Options:
