@@ -49,6 +49,8 @@ fs::path weights_in(const std::string& folder) {
 }
 
 TensorFile parse_weights(const std::string& path, const SharedBytes& contents) {
+  user_check(is_safetensors(contents.text()) || is_gzip(contents.text()),
+             "'{}' is not a safetensors file or an index of shards{}", path, advice_for(contents.text()));
   TensorFile file = parse_tensor_file(path, contents);
   user_check(file.raw.size() == file.names().size(), "'{}' is not a safetensors file, as a state must be",
              path);

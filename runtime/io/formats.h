@@ -11,6 +11,9 @@ namespace gradplan::io {
 /// Tells the format from the contents.
 TensorFile parse_tensor_file(const std::string& path, SharedBytes contents);
 
+/// "; ..." with what to do about a file that people often have but that cannot be used, or nothing.
+std::string_view advice_for(std::string_view contents);
+
 bool is_gzip(std::string_view contents);
 SharedBytes decompress_gzip(const std::string& path, const SharedBytes& contents,
                             size_t max_bytes = max_held_bytes());

@@ -13,14 +13,15 @@ namespace {
 
 constexpr size_t kMaxRank = 64;
 
-/// What to do about a file that people often have, but that we do not read.
+}  // namespace
+
 std::string_view advice_for(std::string_view contents) {
+  if (is_npz(contents))
+    return "; it is a zip archive, as torch.save writes: use safetensors.torch.save_model";
   if (contents.starts_with('\x80')) return "; it looks like a pickle: use numpy.save or safetensors";
   if (contents.starts_with("version https://git-lfs")) return "; it is a Git LFS pointer: run git lfs pull";
   return "";
 }
-
-}  // namespace
 
 StoredTensor make_stored_tensor(std::string origin, const Encoding& encoding, Shape shape, SharedBytes data) {
   user_check(shape.size() <= kMaxRank, "{} has {} axes; the most is {}", origin, shape.size(), kMaxRank);

@@ -95,6 +95,20 @@ def test_an_evaluation_that_meets_nan_fails(plan):
     assert "'loss' at nan" in refusal(plan, *DATA, "--entry", "eval")
 
 
+def test_a_nan_loss_that_leaves_the_weights_finite_loses_no_training():
+    module, label = nn.Linear(3, 2), torch.tensor([-100] * 4 + [0, 1, 1, 0])
+    optimizer, loss = torch.optim.SGD(module.parameters(), 0.1), nn.CrossEntropyLoss()
+    gradplan.compile(module, (X[:4], label[:4]), optimizer=optimizer, loss=loss).save("ignoring.gplan")
+    np.save("label.npy", label)
+    data = ("--input", "input=x.npy", "--input", "target=label.npy")
+    assert "'loss' was nan at step 1" in refusal(
+        "ignoring.gplan", *data, "--steps", 2, "--save-state", "trained"
+    )
+    loss(module(X[4:]), label[4:]).backward()
+    optimizer.step()
+    assert_close(load_file("trained"), dict(module.state_dict()))
+
+
 def test_state_keeps_the_infinities_that_it_started_with(plan):
     gradplan_run(plan, "--entry", "track", "--steps", 0, "--save-state", "fresh")
     assert load_file("fresh")["lowest"].tolist() == [math.inf] * 2
@@ -151,7 +165,7 @@ def test_a_grad_scaler_may_skip_steps_but_not_for_ever():
     )
     assert "ended with 'output' at nan" in refusal(*run, 8)
     np.save("x.npy", X * math.nan)
-    assert "after 20 skipped steps" in refusal(*run, 100)
+    assert "after 20 such steps" in refusal(*run, 100)
     assert metadata("scaled")["step"] == "8"
 
 
@@ -230,6 +244,8 @@ def test_a_run_may_not_replace_a_part_of_a_sharded_model(plan):
 def test_a_folder_or_index_that_is_not_whole_is_explained(plan):
     index = write_shards()
     load = (plan, "--steps", 0, "--state")
+    torch.save(WEIGHTS, "weights.pt")
+    assert "as torch.save writes" in refusal(*load, "weights.pt")
     assert "no 'weight_map'" in refusal(*load, "folder/config.json")
     for place, cause in [
         ("model-2.safetensors", "lacks 'fc.bias', which"),

@@ -8,8 +8,9 @@
 namespace gradplan::run {
 namespace {
 
-/// A GradScaler skips a step that overflows, but so many in a row mean that the weights give nothing else.
-constexpr int64_t kMaxSkippedSteps = 20;
+/// A step that a GradScaler skips does no harm, and nor does a NaN loss with finite gradients, as when every
+/// label is ignored. But so many in a row mean that the weights give nothing else.
+constexpr int64_t kMaxBadLosses = 20;
 
 constexpr unsigned kNan = 1;
 constexpr unsigned kInfinity = 2;
@@ -70,7 +71,7 @@ Divergence::Divergence(runtime::Instance& instance, const plan::Entry& entry)
       const plan::Buffer& buffer = variant.buffers[argument.buffer];
       if (buffer.space != plan::Space::state || argument.access == plan::Access::read) continue;
       is_written_[buffer.slot] = true;
-      if (is_scalers(plan_.state[buffer.slot])) max_bad_losses_ = kMaxSkippedSteps;
+      if (is_scalers(plan_.state[buffer.slot])) skips_bad_steps_ = true;
     }
   }
 }
@@ -97,9 +98,9 @@ std::string Divergence::check_state() {
 
 std::string Divergence::check_loss(double loss) {
   bad_losses_ = std::isfinite(loss) ? 0 : bad_losses_ + 1;
-  if (bad_losses_ <= max_bad_losses_) return "";
+  if (bad_losses_ <= (skips_bad_steps_ || std::isnan(loss) ? kMaxBadLosses : 0)) return "";
   return fmt::format("the loss is {}{}", std::isnan(loss) ? std::abs(loss) : loss,
-                     bad_losses_ > 1 ? fmt::format(", after {} skipped steps,", bad_losses_ - 1) : "");
+                     bad_losses_ > 1 ? fmt::format(", after {} such steps,", bad_losses_ - 1) : "");
 }
 
 Divergence::Kinds Divergence::kinds_in(size_t slot) {

@@ -17,8 +17,10 @@ class Divergence {
   std::string admit_loaded_state();
   /// Finds a NaN or an infinity in a tensor that started with none.
   std::string check_state();
-  /// For each step of training.
+  /// For each step of training. A loss that is not finite passes only if the step may have left the state so.
   std::string check_loss(double loss);
+  /// Whether the entry has a GradScaler, for which such losses are routine.
+  bool skips_bad_steps() const { return skips_bad_steps_; }
 
  private:
   /// A bit for NaN, and one for an infinity of either sign.
@@ -32,7 +34,7 @@ class Divergence {
   const plan::Plan& plan_;
   std::vector<bool> is_written_;
   std::vector<Kinds> admitted_;
-  int64_t max_bad_losses_ = 0;
+  bool skips_bad_steps_ = false;
   int64_t bad_losses_ = 0;  ///< In a row.
 };
 

@@ -69,12 +69,7 @@ class Run {
     if (!team_.is_leader()) return;
     const std::optional<double> loss = steps > 0 ? results.loss() : std::nullopt;
     write_results(results.take());
-    // An infinite loss can be an evaluation's true result. Training gets here if a GradScaler skipped the
-    // step.
-    if (loss && (training_ ? !std::isfinite(*loss) : std::isnan(*loss))) {
-      throw runtime::SharedFailure(
-          fmt::format("the run ended with '{}' at {}; its files were written", results.loss_name(), *loss));
-    }
+    if (loss) require_sound_ending(results.loss_name(), *loss);
   }
 
  private:
@@ -189,7 +184,7 @@ class Run {
       const int64_t step = walk.position().step;
       if (training_) record_.position = walk.position();
       const std::optional<double> loss = results.loss();
-      if (training_ && loss) stop_for(divergence_->check_loss(*loss));
+      if (training_ && loss) check_loss(*loss);
       if (arguments_.save_every && step % *arguments_.save_every == 0 && done + 1 < steps) check_and_save();
       progress.advance(examples, loss);
     }
@@ -230,6 +225,27 @@ class Run {
       examples += walk.batch_of(rank).rows;
     }
     return examples;
+  }
+
+  void check_loss(double loss) {
+    stop_for(divergence_->check_loss(loss));
+    if (std::isfinite(loss)) return;
+    const std::string fault = team_.first_failure(divergence_->check_state());
+    if (!fault.empty()) stop_for(fmt::format("{}, and the loss is {}", fault, loss));
+    if (!first_nan_step_ && !divergence_->skips_bad_steps()) first_nan_step_ = record_.position.step;
+  }
+
+  /// For what has harmed no state, and so has not stopped the run.
+  void require_sound_ending(const std::string& name, double loss) const {
+    if (first_nan_step_) {
+      throw runtime::SharedFailure(
+          fmt::format("'{}' was nan at step {}; the state stayed finite, and the run's files were written",
+                      name, *first_nan_step_));
+    }
+    // An infinity, or the NaN of a single call, can be the true result of an entry that does not train.
+    if (training_ ? !std::isfinite(loss) : batching_.is_data_set() && std::isnan(loss))
+      throw runtime::SharedFailure(
+          fmt::format("the run ended with '{}' at {}; its files were written", name, loss));
   }
 
   void check_and_save() {
@@ -283,6 +299,7 @@ class Run {
   bool shuffled_;
   bool is_stopping_ = false;  ///< Some rank has had a signal.
   std::optional<int64_t> saved_step_;
+  std::optional<int64_t> first_nan_step_;
   Hyperparameters hyperparameters_;
   RunRecord record_;  ///< An entry that does not train passes the loaded position on unchanged.
   std::optional<runtime::Instance> instance_;
