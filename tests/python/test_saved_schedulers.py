@@ -132,6 +132,14 @@ def test_a_schedule_goes_on_from_where_it_was_saved_and_resumes(name):
     assert_follows(schedule, 19)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("schedule", [one_cycle, WITH_OWN_CODE["lambda"]])
+def test_a_plan_for_cuda_follows_its_schedule(schedule):
+    Training(schedule, target="cuda").save(max_steps=9)
+    gradplan_run(*RUN, "--steps", 9, simulate=True)
+    assert_follows(schedule, 9)
+
+
 def test_saving_leaves_the_scheduler_alone():
     training = Training(SCHEDULERS["sequential"]).take(2)
     before = training.scheduler.state_dict(), training.optimizer.state_dict()["param_groups"]
