@@ -175,6 +175,21 @@ def split(name: str, formula: str, value: Real, count: int, dtypes: list[str]) -
     return definition(name, f"{formula} as a sum of ever smaller parts.", lists)
 
 
+def digits_of_two_over_pi() -> str:
+    """As codegen/llvm/large_angles.cpp takes them."""
+
+    def pieces(bits: int, count: int) -> str:
+        with mp.workprec(bits * count + 64):
+            digits = int(mp.ldexp(2 / mp.pi, bits * count))
+        return ", ".join(hex(digits >> (bits * i) & ((1 << bits) - 1)) for i in reversed(range(count)))
+
+    return (
+        "/// The bits of 2 / pi from the point on, as integers of 28 bits and of 48.\n"
+        "inline const struct {\nstd::vector<double> for_f32;\nstd::vector<double> for_f64;\n"
+        f"}} kTwoOverPi{{.for_f32 = {{{pieces(28, 7)}}}, .for_f64 = {{{pieces(48, 25)}}}}};\n"
+    )
+
+
 def main() -> None:
     sections = [
         "// Written by tools/fit_math.py. Do not edit.\n#pragma once\n\n#include <vector>\n",
@@ -183,7 +198,8 @@ def main() -> None:
         "struct Coefficients {\nstd::vector<double> f32;\nstd::vector<double> f64;\n};\n",
         "// NOLINTBEGIN(modernize-use-std-numbers): some values are close to a named constant.\n",
         split("kLn2", "log(2)", mp.log(2), 2, ["f32", "f64"]),
-        split("kHalfPi", "pi / 2", mp.pi / 2, 3, ["f64"]),
+        split("kHalfPi", "pi / 2", mp.pi / 2, 3, ["f32", "f64"]),
+        digits_of_two_over_pi(),
         split("kTwoThirds", "2 / 3", mp.mpf(2) / 3, 2, ["f64"]),
         *map(polynomial, FITS),
         "// NOLINTEND(modernize-use-std-numbers)\n",

@@ -1,10 +1,13 @@
 #include "codegen/llvm/math.h"
 
+#include <llvm/IR/MDBuilder.h>
+
 #include <cmath>
 #include <limits>
 #include <numbers>
 
 #include "codegen/llvm/lanes.h"
+#include "codegen/llvm/large_angles.h"
 #include "codegen/llvm/math_coefficients.h"
 #include "support/error.h"
 
@@ -22,13 +25,14 @@ struct Format {
   double exp_overflow;    ///< exp is infinite from here up.
   double exp_negligible;  ///< From here down, exp adds nothing to 1.
   double erf_saturation;  ///< erf is 1 from here up.
+  double large_angle;     ///< Up to here, three parts of pi / 2 reduce an angle accurately.
 
   /// From here to twice this, the floats are the integers, and the low bits count them.
   double unit_spacing() const { return std::ldexp(1.0, fraction_bits); }
 };
 
 Format format_of(Real x) {
-  return x.is_f32() ? Format{23, 127, -104, 89, -20, 4} : Format{52, 1023, -746, 710, -40, 6};
+  return x.is_f32() ? Format{23, 127, -104, 89, -20, 4, 0x1p16} : Format{52, 1023, -746, 710, -40, 6, 0x1p45};
 }
 
 const std::vector<double>& for_type_of(Real x, const Coefficients& lists) {
@@ -191,15 +195,38 @@ Real log1p(Real x) {
   return select(equal(x, 0), x, with_log_special_cases(sum, result));
 }
 
+/// `usual`, but reduced with care in the lanes where x is large. That work is skipped if there are none.
+Angle with_large_angles(Real x, const Angle& usual) {
+  llvm::IRBuilderBase& builder = *x.builder;
+  const Mask is_large = abs(x) > format_of(x).large_angle;
+  llvm::BasicBlock* before = builder.GetInsertBlock();
+  auto* rare = llvm::BasicBlock::Create(builder.getContext(), "large_angle", before->getParent());
+  auto* after = llvm::BasicBlock::Create(builder.getContext(), "", before->getParent());
+  builder.CreateCondBr(x.type()->isVectorTy() ? builder.CreateOrReduce(is_large.value) : is_large.value, rare,
+                       after, llvm::MDBuilder(builder.getContext()).createUnlikelyBranchWeights());
+  builder.SetInsertPoint(rare);
+  const Angle large = reduce_large_angle(x);
+  const Real quarter_turns = select(is_large, large.quarter_turns, usual.quarter_turns);
+  const Real remainder = select(is_large, large.remainder, usual.remainder);
+  builder.CreateBr(after);
+  builder.SetInsertPoint(after);
+  const auto join = [&](Real from_before, Real from_rare) {
+    llvm::PHINode* joined = builder.CreatePHI(x.type(), 2);
+    joined->addIncoming(from_before.value, before);
+    joined->addIncoming(from_rare.value, rare);
+    return x.with(joined);
+  };
+  return {join(usual.quarter_turns, quarter_turns), join(usual.remainder, remainder)};
+}
+
 /// sin(x + quarter_turns * pi / 2)
 Real shifted_sine(Real x, int quarter_turns) {
-  // x = k pi / 2 + r. Floats are reduced in f64 too, which keeps them accurate far beyond 2^24.
-  const Real wide = x.to_f64();
-  const Integer k = nearest_integer(wide, 2 * std::numbers::inv_pi, quarter_turns);
-  Real remainder = wide;
-  for (const double part : kHalfPi.f64) remainder = fma(k.value, -part, remainder);
-  // The clamp acts only beyond kTrigRange, and keeps the result bounded there.
-  const Real r = at_least(at_most(x.like(remainder), 0.79), -0.79);
+  // x = k pi / 2 + r
+  Angle usual{nearest_integer(x, 2 * std::numbers::inv_pi, 0).value, x};
+  for (const double part : for_type_of(x, kHalfPi))
+    usual.remainder = fma(usual.quarter_turns, -part, usual.remainder);
+  const auto [whole, r] = with_large_angles(x, usual);
+  const Integer k = nearest_integer(whole, 1, quarter_turns);
   const Real z = r * r;
   const Real result =
       select(has_bit(k.biased, 0), fma(polynomial(kCos, z), z, 1), fma(polynomial(kSin, z), z * r, r));

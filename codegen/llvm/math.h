@@ -8,7 +8,7 @@ class Value;
 // Elementary functions, emitted inline at the builder's position.
 //
 // Each takes a float or a double, or a vector of either of any width, and returns the same type. The code has
-// no branch, call, table or gather. It uses only correctly rounded operations, whatever the builder's
+// no call, table or gather. It uses only correctly rounded operations, whatever the builder's
 // fast-math flags, so every target and width gives the same bits, NaN payloads aside. NaN, infinities, signed
 // zeros, subnormals and overflow give C's results. docs/numerics.md has the measured errors.
 namespace gradplan::codegen {
@@ -22,10 +22,9 @@ llvm::Value* emit_tanh(llvm::IRBuilderBase& builder, llvm::Value* x);
 llvm::Value* emit_logistic(llvm::IRBuilderBase& builder, llvm::Value* x);
 llvm::Value* emit_erf(llvm::IRBuilderBase& builder, llvm::Value* x);
 
-/// Accurate for |x| <= kTrigRange. A larger finite x gives some value in [-1, 1].
+/// These two branch around the work that only large angles need, so they leave the builder in a new block.
 llvm::Value* emit_sin(llvm::IRBuilderBase& builder, llvm::Value* x);
 llvm::Value* emit_cos(llvm::IRBuilderBase& builder, llvm::Value* x);
-constexpr double kTrigRange = 0x1p45;
 
 /// `x` and `y` have the same type. This is the slowest by far: multiply where `y` is a small constant.
 llvm::Value* emit_pow(llvm::IRBuilderBase& builder, llvm::Value* x, llvm::Value* y);

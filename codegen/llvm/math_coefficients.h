@@ -19,7 +19,19 @@ inline const Coefficients kLn2{.f32 = {0x1.62e43p-1, -0x1.05c61p-29},
 
 /// pi / 2 as a sum of ever smaller parts.
 inline const Coefficients kHalfPi{
+    .f32 = {0x1.921fb6p+0, -0x1.777a5cp-25, -0x1.ee59dap-50},
     .f64 = {0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54, -0x1.f1976b7ed8fbcp-110}};
+
+/// The bits of 2 / pi from the point on, as integers of 28 bits and of 48.
+inline const struct {
+  std::vector<double> for_f32;
+  std::vector<double> for_f64;
+} kTwoOverPi{.for_f32 = {0xa2f9836, 0xe4e4415, 0x29fc275, 0x7d1f534, 0xddc0db6, 0x295993c, 0x439041f},
+             .for_f64 = {0xa2f9836e4e44, 0x1529fc2757d1, 0xf534ddc0db62, 0x95993c439041, 0xfe5163abdebb,
+                         0xc561b7246e3a, 0x424dd2e00649, 0x2eea09d1921c, 0xfe1deb1cb129, 0xa73ee88235f5,
+                         0x2ebb4484e99c, 0x7026b45f7e41, 0x3991d6398353, 0x39f49c845f8b, 0xbdf9283b1ff8,
+                         0x97ffde05980f, 0xef2f118b5a0a, 0x6d1f6d367ecf, 0x27cb09b74f46, 0x3f669e5fea2d,
+                         0x7527bac7ebe5, 0xf17b3d0739f7, 0x8a5292ea6bfb, 0x5fb11f8d5d08, 0x56033046fc7b}};
 
 /// 2 / 3 as a sum of ever smaller parts.
 inline const Coefficients kTwoThirds{.f64 = {0x1.5555555555555p-1, 0x1.5555555555555p-55}};

@@ -10,6 +10,7 @@
 
 #include "frontend/ops/arguments.h"
 #include "frontend/ops/indexing.h"
+#include "ir/regions.h"
 #include "ir/special.h"
 
 namespace gradplan::ops {
@@ -18,6 +19,7 @@ namespace {
 using std::numbers::ln2;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kHuge = 0x1p28;  // From here on, x^2 + 1 and x^2 - 1 round to x^2.
 
 std::pair<Value, Value> promoted(const char* name, const Argument& x, const Argument& y) {
   const Values in = unify(Checker(name, {x, y}), {x, y}, result_type({x, y}));
@@ -29,8 +31,43 @@ std::pair<Value, Value> floats(const char* name, const Argument& x, const Argume
   return {in[0], in[1]};
 }
 
-/// The cosine of the angle whose sine is `x`.
-Value cosine_of(Value x) { return ir::sqrt((1.0 - x) * (1.0 + x)); }
+/// The cosine of the angle whose sine is `x`. The product is the more accurate, but at 1 and -1 its gradient
+/// would multiply zero by infinity.
+Value cosine_of(Value x) {
+  const Value plain = 1.0 - x * x;
+  const Value rising = 1.0 + x;
+  return ir::sqrt(ir::with_gradient_of((1.0 - x) * rising, plain));
+}
+
+/// sinh or cosh, given its formula for modest arguments. Beyond those it is half of exp|x|, which fits a
+/// float for a little longer than exp|x| does.
+Value hyperbolic(Value x, bool is_odd, Value (*formula)(Value)) {
+  constexpr double kModest = 20;
+  const Value is_far = ir::gt(ir::abs(x), kModest);
+  const Value near = formula(ir::select(is_far, 0.0, x));
+  const Value far = ir::exp(ir::abs(ir::select(is_far, x, 0.0)) - 1.0) * (std::numbers::e / 2);
+  return ir::select(is_far, is_odd ? far * ir::sign(x) : far, near);
+}
+
+Value modest_sinh(Value x) {
+  const Value rising = ir::expm1(x);
+  return (rising - ir::expm1(-x)) * 0.5;
+}
+
+/// The derivative of a sum of exponentials would cancel near zero.
+Value modest_cosh(Value x) {
+  const Value half = modest_sinh(x * 0.5);
+  return half * half * 2.0 + 1.0;
+}
+
+/// The logarithm of the sum of two powers. `unit` is the natural logarithm of their base.
+Value add_logarithms(const std::pair<Value, Value>& logarithms, double unit) {
+  const auto [a, b] = logarithms;
+  const Value ordered = ir::gt(a, b);
+  const Value larger = ir::select(ordered, a, b);
+  const Value gap = ir::select(ordered, b, a) - larger;
+  return larger + ir::softplus(ir::select(ir::eq(a, b) & ops::isinf(a), 0.0, gap) * unit) / unit;
+}
 
 /// Programs round such logarithms, so that of a power of the base must be an integer exactly.
 Value logarithm_to_base(Value x, double base) {
@@ -83,18 +120,9 @@ Value logit(Value x, std::optional<double> eps) {
   return ir::log(p) - ir::log1p(-p);
 }
 
-Value logaddexp(const Argument& x, const Argument& y) {
-  const auto [a, b] = floats("logaddexp", x, y);
-  const Value ordered = ir::gt(a, b);
-  const Value larger = ir::select(ordered, a, b);
-  const Value gap = ir::select(ordered, b, a) - larger;
-  return larger + ir::softplus(ir::select(ir::eq(a, b) & ops::isinf(a), 0.0, gap));
-}
-
+Value logaddexp(const Argument& x, const Argument& y) { return add_logarithms(floats("logaddexp", x, y), 1); }
 Value logaddexp2(const Argument& x, const Argument& y) {
-  const auto [a, b] = floats("logaddexp2", x, y);
-  const Value scaled = a * ln2;
-  return ops::logaddexp(scaled, b * ln2) / ln2;
+  return add_logarithms(floats("logaddexp2", x, y), ln2);
 }
 
 Value xlogy(const Argument& x, const Argument& y) {
@@ -143,20 +171,10 @@ Value sinc(Value x) {
   return ir::select(zero, 1.0 - near_zero * near_zero / 6.0, ir::sin(nonzero) / nonzero);
 }
 
-Value sinh(Value x) {
-  x = as_float(x);
-  const Value rising = ir::expm1(x);
-  return (rising - ir::expm1(-x)) * 0.5;
-}
-
-Value cosh(Value x) {
-  x = as_float(x);
-  const Value rising = ir::exp(x);
-  return (rising + ir::exp(-x)) * 0.5;
-}
+Value sinh(Value x) { return hyperbolic(as_float(x), true, modest_sinh); }
+Value cosh(Value x) { return hyperbolic(as_float(x), false, modest_cosh); }
 
 Value asinh(Value x) {
-  constexpr double kHuge = 0x1p28;  // From here on, 1 + x^2 rounds to x^2.
   x = as_float(x);
   const Value negative = ir::lt(x, 0.0);
   const Value size = ir::select(negative, -x, x);
@@ -169,9 +187,12 @@ Value asinh(Value x) {
 }
 
 Value acosh(Value x) {
-  const Value excess = as_float(x) - 1.0;
+  x = as_float(x);
+  const Value huge = ir::gt(x, kHuge);
+  const Value excess = ir::select(huge, 2.0, x) - 1.0;
   const Value root = ir::sqrt(excess);
-  return ir::log1p(excess + root * ir::sqrt(excess + 2.0));
+  const Value exact = ir::log1p(excess + root * ir::sqrt(excess + 2.0));
+  return ir::select(huge, ir::log(ir::select(huge, x, 1.0)) + ln2, exact);
 }
 
 Value atanh(Value x) {

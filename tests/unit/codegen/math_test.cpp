@@ -101,10 +101,26 @@ std::vector<T> special_values() {
   using Limits = std::numeric_limits<T>;
   const T integers_end = 2 / Limits::epsilon();
   std::vector<T> values{Limits::quiet_NaN()};
-  for (const T value : std::initializer_list<T>{
-           0, Limits::min(), Limits::epsilon() / 4, 0.5, 1, std::numbers::sqrt2_v<T>, 2, 3, 4, 6, 10,
-           integers_end / 2, integers_end, Limits::max(), std::log(Limits::max()), std::log(Limits::min()),
-           std::log(Limits::denorm_min()), std::log(Limits::denorm_min()) - std::numbers::ln2_v<T>}) {
+  for (const T value : std::initializer_list<T>{0,
+                                                Limits::min(),
+                                                Limits::epsilon() / 4,
+                                                0.5,
+                                                1,
+                                                std::numbers::sqrt2_v<T>,
+                                                2,
+                                                3,
+                                                4,
+                                                6,
+                                                10,
+                                                0x1p16,
+                                                0x1p45,
+                                                integers_end / 2,
+                                                integers_end,
+                                                Limits::max(),
+                                                std::log(Limits::max()),
+                                                std::log(Limits::min()),
+                                                std::log(Limits::denorm_min()),
+                                                std::log(Limits::denorm_min()) - std::numbers::ln2_v<T>}) {
     for (const T near : {value, std::nextafter(value, T{0}), std::nextafter(value, Limits::infinity())}) {
       values.insert(values.end(), {near, -near});
     }
@@ -127,6 +143,9 @@ Points<T> test_points(const MathFunction& function) {
   for (const T x : special_values<T>()) {
     for (const T y : is_pow ? special_values<T>() : std::vector<T>{0}) points.add(x, y);
   }
+  // The float and the double that come closest to a multiple of pi / 2.
+  if (function.is_periodic())
+    points.add(sizeof(T) == 4 ? std::ldexp(16367173.0, 72) : std::ldexp(6381956970095103.0, 797));
 
   std::mt19937_64 random(1);
   const auto uniform = [&](Exact low, Exact high) {
@@ -150,7 +169,7 @@ Points<T> test_points(const MathFunction& function) {
     points.add(any);
     points.add(moderate);
     if (function.is_periodic()) {
-      const Exact quarter_turns = std::round(std::exp2(uniform(0, std::log2(kTrigRange) - 1)));
+      const Exact quarter_turns = std::round(std::exp2(uniform(0, 62)));
       points.add(quarter_turns * std::numbers::pi_v<Exact> / 2);
     } else {
       points.add(uniform(lowest_log, highest_log));
@@ -187,7 +206,6 @@ void check_accuracy(const MathFunction& function, double bound) {
     const T x = points.x[i];
     if (function.is_periodic() && std::isfinite(x)) {
       ASSERT_LE(std::abs(results[i]), 1) << x;
-      if (std::abs(x) > kTrigRange) continue;
     }
     const Exact exact = function.reference(x, points.y[i]);
     worst = std::max(worst, ulps(results[i], exact));
@@ -216,12 +234,13 @@ class Math : public testing::TestWithParam<MathFunction> {};
 TEST_P(Math, F32IsAccurateAndTheSameAtEveryWidth) { check_accuracy<float>(GetParam(), GetParam().f32_ulps); }
 TEST_P(Math, F64IsAccurateAndTheSameAtEveryWidth) { check_accuracy<double>(GetParam(), GetParam().f64_ulps); }
 
-TEST_P(Math, PtxIsStraightLineAndCorrectlyRounded) {
+TEST_P(Math, PtxIsInlineAndCorrectlyRounded) {
   for (const std::string& ptx : {ptx_of<float>(GetParam(), 4), ptx_of<double>(GetParam(), 1)}) {
     // ptxas may fuse an add or a mul that names no rounding.
-    for (const char* banned : {"bra", "call", ".approx", ".full", ".ftz", "add.f", "sub.f", "mul.f"}) {
+    for (const char* banned : {"call", ".approx", ".full", ".ftz", "add.f", "sub.f", "mul.f"}) {
       EXPECT_EQ(ptx.find(banned), std::string::npos) << banned << " in\n" << ptx;
     }
+    EXPECT_EQ(ptx.find("bra") != std::string::npos, GetParam().is_periodic()) << ptx;
   }
 }
 
