@@ -31,22 +31,18 @@ Value linspace(const Call& call, DType dtype) {
   return ops::linspace(call.builder(), {dtype, call.result.shape}, start, bound("end"));
 }
 
-Value normal(const Call& call) {
-  const Value draw = call.generator().randn(call.result);
-  const Value deviation = ops::mul(draw, call.operand("std"));
-  return ops::detach(ops::add(deviation, call.operand("mean")));
-}
-
-Value uniform(const Call& call) {
-  const Value draw = call.generator().rand(call.result);
-  const ops::Argument low = call.operand("from");
-  return ops::lerp(low, call.operand("to"), draw);
+/// For a distribution with two parameters of these names.
+Lowering drawing(decltype(ops::normal)* function, const char* first, const char* second) {
+  return [=](const Call& call) {
+    const ops::Argument parameter = call.operand(first);
+    return function(call.generator(), call.result, parameter, call.operand(second));
+  };
 }
 
 Lowering randint(const char* low, const char* high) {
   return [=](const Call& call) {
     if (!call.has(high)) call.refuse("needs an upper bound");
-    return ops::randint(call.generator(), call.result.shape, call.optional<int64_t>(low).value_or(0),
+    return ops::randint(call.generator(), call.result, call.optional<int64_t>(low).value_or(0),
                         call.integer(high));
   };
 }
@@ -99,12 +95,11 @@ void add_random(OperatorTable& table) {
             [](const Call& call) { return call.generator().randn(call.result); });
   table.add(
       "normal_functional normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor normal.float_float",
-      normal);
-  table.add("log_normal", [](const Call& call) { return ops::exp(normal(call)); });
-  table.add("uniform", uniform);
+      drawing(ops::normal, "mean", "std"));
+  table.add("log_normal", drawing(ops::log_normal, "mean", "std"));
+  table.add("uniform", drawing(ops::uniform, "from", "to"));
   table.add("exponential", [](const Call& call) {
-    const Value draw = ops::exponential(call.generator(), call.result);
-    return ops::div(draw, call.operand("lambd"));
+    return ops::exponential(call.generator(), call.result, call.operand("lambd"));
   });
   table.add(
       "randint randint.generator randint.low randint.low_generator randint_like randint_like.generator "

@@ -8,6 +8,7 @@ gradplan_library(gp_ops
   ctc_loss.cpp
   cumulative.cpp
   division.cpp
+  domains.cpp
   elementwise.cpp
   grid_sample.cpp
   indexing.cpp

@@ -1,5 +1,6 @@
 #include "frontend/ops/arguments.h"
 #include "frontend/ops/indexing.h"
+#include "ir/conditions.h"
 #include "ir/indexing.h"
 
 namespace gradplan::ops {
@@ -9,6 +10,11 @@ std::pair<Value, Value> numbers(const char* name, const Arguments& arguments) {
   const Checker check(name, arguments);
   const DType dtype = result_type(arguments);
   check(dtype != DType::boolean, "does not take bool; convert it with 'to'");
+  if (const Argument& divisor = arguments[1]; !is_float(dtype)) {
+    const Value own =
+        materialize(check.builder(), divisor, {dtype, divisor.tensor ? divisor.tensor.shape() : Shape{}});
+    ir::require(ir::ne(own, 0.0), "integer division by zero");
+  }
   const Values both = unify(check, arguments, dtype);
   return {both[0], both[1]};
 }

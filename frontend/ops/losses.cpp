@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "frontend/ops/arguments.h"
+#include "frontend/ops/domains.h"
 #include "frontend/ops/indexing.h"
 
 namespace gradplan::ops {
@@ -169,6 +170,8 @@ Value binary_cross_entropy(Value probabilities, Value target, Value weight, Redu
   const Checker check("binary_cross_entropy", probabilities);
   check.floating(probabilities);
   check.companion("target", target, probabilities, probabilities.shape());
+  require_probability("the input of binary_cross_entropy", probabilities);
+  require_probability("the target of binary_cross_entropy", target);
   const Value fixed = ir::stop_gradient(probabilities);
   const Value certain = ir::lt(fixed * (1.0 - fixed), kLeastDivisor);
   const Value p = ir::select(certain, fixed, probabilities);

@@ -24,13 +24,14 @@ class Generator {
 
   explicit Generator(StepState& state) : state_(state) {}
 
-  /// Uniform in [0, 1), in steps of 2^-24.
+  /// Uniform in [0, 1), in steps of 2^-53 for f64. Other types are rounded from steps of 2^-24.
   ir::Value rand(const TensorType& type);
   ir::Value randn(const TensorType& type);
 
   ir::Builder& builder() const { return state_.builder(); }
 
  private:
+  /// Narrow floats come as f32.
   ir::Value draw(const char* name, const TensorType& type);
 
   StepState& state_;
@@ -40,12 +41,20 @@ class Generator {
   int64_t draws_ = 0;
 };
 
+// A parameter that no distribution has fails the call.
+
+/// In [low, high), once all three are rounded to the type.
+Value uniform(Generator& generator, const TensorType& type, const Argument& low, const Argument& high);
+/// These two give narrow floats as f32.
+Value normal(Generator& generator, const TensorType& type, const Argument& mean, const Argument& deviation);
+Value log_normal(Generator& generator, const TensorType& type, const Argument& mean,
+                 const Argument& deviation);
 /// Booleans that hold with these probabilities.
 Value bernoulli(Generator& generator, const Shape& shape, const Argument& p);
-/// Positive, with a mean of 1.
-Value exponential(Generator& generator, const TensorType& type);
-/// i64 numbers in [low, high).
-Value randint(Generator& generator, const Shape& shape, int64_t low, int64_t high);
+/// Positive, with a mean of 1 / rate.
+Value exponential(Generator& generator, const TensorType& type, const Argument& rate);
+/// Whole numbers in [low, high), also if the type has to round them.
+Value randint(Generator& generator, const TensorType& type, int64_t low, int64_t high);
 Value randperm(Generator& generator, int64_t n);
 /// Positions along the last axis of `weights`.
 Value multinomial(Generator& generator, Value weights, int64_t samples, bool replacement);

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "frontend/ops/arguments.h"
+#include "ir/conditions.h"
 #include "ir/indexing.h"
 
 namespace gradplan::ops {
@@ -57,6 +58,8 @@ Value embedding_bag(Value weight, Value indices, Value offsets, const BagOptions
   check(indices.rank() == 1 && offsets.rank() == 1, "the indices and offsets must be vectors");
   const int64_t count = indices.shape()[0];
   ir::check(offsets, count + 1, {}, "offset");
+  const Value first = ops::select(offsets, 0, 0);
+  ir::require(ir::eq(first, 0.0), "the first offset of embedding_bag must be 0, but is {}", first);
   Value rows = ops::embedding(weight, indices, -1);
   if (options.per_sample_weights) rows = rows * ir::broadcast(options.per_sample_weights, rows.shape(), {0});
 

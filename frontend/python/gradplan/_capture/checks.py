@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from . import internals
 from .graph import CONSTANTS, DATA, Graph, Node, Value
 from .internals import aten
-from .locations import is_model_code
+from .locations import is_model_code, refuse
 from .raising import Assertion, assertion_at
 from .trees import items_of
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 _FOLDER = str(Path(__file__).parent)
+_NO_MESSAGE = "the data fails this check"
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isfinite")
 _REDUCTIONS = {True: ("all", "_is_all_true"), False: ("any", "_is_any_true")}
 
@@ -47,6 +49,12 @@ def truth(recorder: "Recorder", condition: Value) -> bool:
     return assertion.passes_if
 
 
+def assert_true(recorder: "Recorder", condition: Value, message: str | None) -> None:
+    if is_on_trial(recorder):
+        refuse("an update cannot assert on data", "Assert before the update, or after it")
+    _require_truth(recorder.graph, condition, message or _NO_MESSAGE, True)
+
+
 def _asking_frame() -> FrameType:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_FOLDER):
@@ -58,16 +66,14 @@ def _asking_frame() -> FrameType:
 def _require_assertion(
     recorder: "Recorder", condition: Value, assertion: Assertion, frame: FrameType
 ) -> None:
-    texts = assertion.texts
-    message = texts[0] if len(texts) == 1 else "the data fails this check"
-    if (rule := _rule_of_distribution(frame)) is None:
-        require_truth(recorder.graph, condition, message, assertion.passes_if)
-        return
-    valid, value = (recorder.data_of(frame.f_locals[name]) for name in ("valid", "value"))
-    if valid.shape == value.shape:
-        require(recorder.graph, valid, rule + ", but is {}", value)
-    else:
-        require(recorder.graph, valid, rule + ", but does not")
+    rule = _rule_of_distribution(frame)
+    if rule is not None:
+        valid, value = frame.f_locals["valid"], frame.f_locals["value"]
+        if valid.shape == value.shape and not any(map(internals.is_transformed, (valid, value))):
+            require(recorder.graph, recorder.data_of(valid), rule + ", but is {}", recorder.data_of(value))
+            return
+    message = rule or (assertion.texts[0] if len(assertion.texts) == 1 else _NO_MESSAGE)
+    _require_truth(recorder.graph, condition, message, assertion.passes_if)
 
 
 def _rule_of_distribution(frame: FrameType) -> str | None:
@@ -91,7 +97,7 @@ def _operands(value: Value) -> list[Value]:
     return items_of(Value, value.node.args) if value.node else []
 
 
-def require_truth(graph: Graph, condition: Value, message: str, expected: bool = True) -> None:
+def _require_truth(graph: Graph, condition: Value, message: str, expected: bool) -> None:
     """Of one element. If that sums up a comparison of a tensor, the error names the element at fault."""
     while _family(condition) in ("reshape", *_REDUCTIONS[expected]):
         condition = _operands(condition)[0]

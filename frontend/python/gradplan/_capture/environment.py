@@ -1,7 +1,6 @@
 """Patches what the captured code may call and no PyTorch mode sees."""
 
 import importlib
-import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,15 +14,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from . import branches, custom_functions, distributed, host_random, internals
-from .internals import aten
+from . import branches, custom_functions, distributed, host_math, host_random, internals
 from .locations import here, is_model_code, refuse
 from .patching import Patches
 from .recorder import Recorder
-from .tensors import Number, require_defined
 
-_MATH = ("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "erf")
-_BOUNDED = ("tanh", "erf")
 _TENSOR_TYPES = ("Float", "Double", "BFloat16", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
 
@@ -34,11 +29,7 @@ def patch_environment(patches: Patches, recorder: Recorder) -> None:
     _patch_compilers(patches)
     distributed.patch(patches, recorder)
     host_random.patch(patches)
-    for name in _MATH:
-        patches.function(math, name, partial(_math, getattr(aten, name).default))
-    patches.function(
-        math, "pow", lambda pow, x, y: (1.0 * x) ** y if Number in (type(x), type(y)) else pow(x, y)
-    )
+    host_math.patch(patches)
     # With momentum=None, batch norms call float() on their counter.
     patches.attribute(nn.modules.batchnorm, "float", lambda counter: 1.0 * counter.item())
 
@@ -79,15 +70,6 @@ def patch_replacements(patches: Patches, replacements: Mapping[Any, Callable[...
 
 def _is_function_class(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, torch.autograd.Function)
-
-
-def _math(overload: internals.Overload, original: Callable[..., Any], x: Any, *more: Any) -> Any:
-    if type(x) is not Number or more:
-        return original(x, *more)
-    result = x.apply(overload, torch.float64)
-    if original.__name__ not in _BOUNDED:
-        require_defined(result, [x], f"math.{original.__name__} has no finite result for {{}}")
-    return result
 
 
 def _enter_saved_tensors_hooks(_: Any, hooks: Any) -> None:

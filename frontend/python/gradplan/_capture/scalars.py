@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from . import checks
 from .graph import CONSTANTS, Value
 from .locations import describe_here, refuse
 from .operators import Arguments, Operator
@@ -50,7 +51,9 @@ class Scalars:
         self.pending: dict[float, tuple[Value, str]] = {}
 
     def placeholder(self, value: Value) -> Any:
-        if value.depends_on == CONSTANTS or value.dtype == torch.bool:
+        if value.dtype == torch.bool:
+            return checks.truth(self._recorder, value)  # under torch.func, `if` comes this way
+        if value.depends_on == CONSTANTS:
             return self._recorder.assumptions.tensor(value, "this number").item()
         # No program holds these by chance.
         count = len(self.pending)

@@ -84,10 +84,7 @@ def _truth(recorder: "Recorder", operator: Operator, arguments: Arguments) -> An
 
 @_handles("_assert_async _assert_async.msg")
 def _assert(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
-    if checks.is_on_trial(recorder):
-        refuse("an update cannot assert on data", "Assert before the update, or after it")
-    message = arguments.get("assert_msg") or "the assertion is false"
-    checks.require_truth(recorder.graph, only_element(recorder, arguments["self"]), message)
+    checks.assert_true(recorder, only_element(recorder, arguments["self"]), arguments.get("assert_msg"))
 
 
 @_handles("_assert_tensor_metadata record_stream")
@@ -185,11 +182,19 @@ def _dropout(recorder: "Recorder", operator: Operator, arguments: Arguments) -> 
     x, p = arguments["input"], arguments["p"]
     if type(p) is not Number:
         return NotImplemented
+    with recorder.interception.resume():
+        is_probability = (p >= 0) & (p <= 1)
+    checks.require(
+        recorder.graph,
+        recorder.data_of(is_probability),
+        "dropout's p must be from 0 to 1, but is {}",
+        p.value,
+    )
     if not arguments["train"]:
         return x
     with recorder.interception.resume():
         kept = torch.rand(x.shape, dtype=torch.promote_types(x.dtype, torch.float32)) >= p
-        return x * torch.where(kept, 1 / (1 - p), x.new_zeros(()))
+        return x * torch.where(kept, 1 / (1 - p + (p == 1)), x.new_zeros(()))
 
 
 @_handles("broadcast_tensors")
