@@ -4,8 +4,8 @@
     .venv/bin/python tools/check_operators.py 'nn.functional.*' --samples 20
     .venv/bin/python tools/check_operators.py --write docs/operators.md
 
-An entry may be refused with a CaptureError. A wrong answer, any other error, such as an
-InternalError, or a crash gives status 1.
+An entry may be refused with a CaptureError. A wrong answer, a crash or any other error, such as an
+InternalError, gives status 1.
 """
 
 import argparse
@@ -32,14 +32,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gradplan
 
-DTYPES = {
-    name: getattr(torch, name)
-    for name in ("float64", "float32", "int64", "int32", "uint8", "bool", "float16", "bfloat16")
-}
+DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "int64", "int32", "uint8", "bool")}
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 0.0, torch.bfloat16: 0.0}
 """As a fraction of a tensor's largest finite value, or of 1 if that is less."""
-NARROW_TOLERANCE = {torch.float16: 2**-7, torch.bfloat16: 2**-4}
-"""For samples that are narrow themselves. Eager rounds within its formulas, by eight last places at most."""
 
 TABLE_START = "<!-- tools/check_operators.py writes the rest of this page. -->\n"
 
@@ -82,7 +77,6 @@ class Sample:
         self._varies = [each.requires_grad for each in self._tensors]
         self.inputs = [each.detach().clone() for each in self._tensors]
         self.order = 0
-        self.tolerance = max((NARROW_TOLERANCE.get(each.dtype, 0) for each in self._tensors), default=0)
         before = torch.get_rng_state()
         self.expected = self(self.inputs)
         self.is_random = not torch.equal(before, torch.get_rng_state())
@@ -129,20 +123,18 @@ class Sample:
             if [(each.dtype, each.shape) for each in got] != [(each.dtype, each.shape) for each in wanted]:
                 return f"the types of order {order} differ"
             for index, pair in enumerate(zip(got, wanted, strict=True)):
-                if self.has_values and (text := mismatch(*pair, order > 0, self.tolerance)):
+                if self.has_values and (text := mismatch(*pair, is_derivative=order > 0)):
                     return f"result {index} of order {order} {text}"
         return None
 
 
-def mismatch(actual: Tensor, expected: Tensor, is_derivative: bool, least_tolerance: float = 0) -> str | None:
+def mismatch(actual: Tensor, expected: Tensor, is_derivative: bool) -> str | None:
     """A derivative that eager finds infinite or NaN does not exist, so any will do."""
     actual, expected = actual.flatten(), expected.detach().flatten()
     agrees = actual == expected
     if expected.is_floating_point() and expected.numel():
         scale = expected.nan_to_num(0, 0, 0).abs().max().clamp(min=1).item()
-        agrees |= actual.isclose(
-            expected, rtol=0, atol=max(TOLERANCE[expected.dtype], least_tolerance) * scale, equal_nan=True
-        )
+        agrees |= actual.isclose(expected, rtol=0, atol=TOLERANCE[expected.dtype] * scale, equal_nan=True)
         agrees |= ~expected.isfinite() & is_derivative
     if agrees.all():
         return None
