@@ -5,7 +5,7 @@ add_subdirectory(plan)
 # What this machine offers. The compiler takes its defaults from it.
 gradplan_library(gp_cores cpu/cores.cpp cpu/features.cpp)
 
-gradplan_library(gp_runtime arguments.cpp initializer.cpp instance.cpp outcome.cpp state_transfer.cpp trace.cpp cpu/executor.cpp cpu/thread_pool.cpp)
+gradplan_library(gp_runtime arguments.cpp initializer.cpp instance.cpp outcome.cpp state_transfer.cpp trace.cpp cpu/executor.cpp cpu/shared_pools.cpp cpu/thread_pool.cpp)
 target_link_libraries(gp_runtime PUBLIC gp_io gp_plan gp_cores PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
 target_sources(gp_runtime PRIVATE replicas/callbacks.cpp replicas/communicator.cpp replicas/fingerprint.cpp replicas/mpi.cpp
                                   replicas/replicas.cpp)

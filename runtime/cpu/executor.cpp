@@ -11,7 +11,7 @@
 #include "runtime/cpu/cores.h"
 #include "runtime/cpu/exchange_queue.h"
 #include "runtime/cpu/features.h"
-#include "runtime/cpu/thread_pool.h"
+#include "runtime/cpu/shared_pools.h"
 #include "runtime/launch_order.h"
 #include "runtime/plan/report.h"
 #include "runtime/trace.h"
@@ -80,7 +80,8 @@ class CpuExecutor final : public Executor {
         trace_(trace),
         code_(load_code(plan)),
         memory_(plan, options, threads),
-        pool_(threads, memory_.scratch, plan::scratch_bytes_per_thread(plan)),
+        scratch_stride_(plan::scratch_bytes_per_thread(plan)),
+        pools_(SharedPools::of_size(threads)),
         exchanges_(options.communicator.get(), most_collectives(plan)) {
     for (const plan::Entry& entry : plan.entries) {
       auto& programs = programs_.emplace_back();
@@ -104,10 +105,13 @@ class CpuExecutor final : public Executor {
     Program& program = programs_[entry][variant];
     program.arguments.bind(inputs, outputs);
     exchanges_.abandon();
-    run_launches(source, program, 0, source.commit_point);
+    const SharedPools::Loan loan(*pools_);
+    loan.pool().use_scratch(memory_.scratch, scratch_stride_);
+    run_launches(loan.pool(), source, program, 0, source.commit_point);
     plan::Status status;
     if (!source.checks.empty()) std::memcpy(&status, memory_.addresses.status, sizeof status);
-    if (status.check == 0) run_launches(source, program, source.commit_point, source.launches.size());
+    if (status.check == 0)
+      run_launches(loan.pool(), source, program, source.commit_point, source.launches.size());
     exchanges_.wait_for(INT64_MAX);
     return status;
   }
@@ -150,7 +154,8 @@ class CpuExecutor final : public Executor {
     if (program.shares_a_stream || std::ranges::any_of(variant.loops, holds_it)) exchanges_.wait_for(index);
   }
 
-  void run_launches(const plan::Variant& variant, Program& program, int64_t first, int64_t end) {
+  void run_launches(ThreadPool& pool, const plan::Variant& variant, Program& program, int64_t first,
+                    int64_t end) {
     for_each_launch(variant, first, end, [&](size_t index) {
       const Call& call = program.calls[index];
       const auto launch = [&] {
@@ -161,7 +166,7 @@ class CpuExecutor final : public Executor {
           exchanges_.advance();
         }
         if (call.kernel != nullptr) {
-          pool_.run(call.kernel, program.arguments.of_launch(index).data(), call.tiles);
+          pool.run(call.kernel, program.arguments.of_launch(index).data(), call.tiles);
         } else {
           exchange(variant, program, index);
         }
@@ -178,7 +183,8 @@ class CpuExecutor final : public Executor {
   Trace& trace_;
   Pages code_;
   Memory memory_;
-  ThreadPool pool_;
+  int64_t scratch_stride_;
+  std::shared_ptr<SharedPools> pools_;
   ExchangeQueue exchanges_;
   std::vector<std::vector<Program>> programs_;
 };

@@ -49,10 +49,8 @@ void wake(std::atomic<uint32_t>& asleep) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads, std::byte* scratch, int64_t scratch_stride)
+ThreadPool::ThreadPool(int threads)
     : shares_(threads),
-      scratch_(scratch),
-      scratch_stride_(scratch_stride),
       spin_time_(threads <= available_cores() ? kSpinTime : kCrowdedSpinTime),
       process_(getpid()) {
   static_assert(std::atomic<Tiles>::is_always_lock_free);

@@ -21,11 +21,17 @@ namespace gradplan::runtime {
 /// then sleep.
 class ThreadPool {
  public:
-  /// `threads` counts the caller. Thread i's scratch is at scratch + i * scratch_stride.
-  ThreadPool(int threads, std::byte* scratch, int64_t scratch_stride);
+  /// `threads` counts the caller.
+  explicit ThreadPool(int threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
+
+  /// In the following launches, thread i's scratch is at scratch + i * stride.
+  void use_scratch(std::byte* scratch, int64_t stride) {
+    scratch_ = scratch;
+    scratch_stride_ = stride;
+  }
 
   /// Runs each of the tiles, fewer than 2^32, exactly once. Their writes are visible to the caller and to
   /// later launches. Allocates nothing.
@@ -62,8 +68,8 @@ class ThreadPool {
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
-  std::byte* scratch_;
-  int64_t scratch_stride_;
+  std::byte* scratch_ = nullptr;  ///< Like a share's kernel, it is read only after claiming a tile.
+  int64_t scratch_stride_ = 0;
   std::chrono::microseconds spin_time_;
   std::atomic<bool> stopping_ = false;
   pid_t process_;

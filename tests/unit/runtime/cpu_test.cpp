@@ -8,12 +8,13 @@
 
 #include "runtime/cpu/cores.h"
 #include "runtime/cpu/features.h"
-#include "runtime/cpu/thread_pool.h"
+#include "runtime/cpu/shared_pools.h"
 #include "tests/unit/runtime/hand_made.h"
 
 namespace gradplan::test {
 namespace {
 
+using runtime::SharedPools;
 using runtime::ThreadPool;
 
 constexpr int kMaxThreads = 7;
@@ -30,8 +31,9 @@ void count_visits(void* const* arguments, void* scratch, int64_t first, int64_t 
 
 class Pool {
  public:
-  explicit Pool(int threads)
-      : pool_(threads, reinterpret_cast<std::byte*>(scratch.data()), sizeof(Scratch)) {}
+  explicit Pool(int threads) : pool_(threads) {
+    pool_.use_scratch(reinterpret_cast<std::byte*>(scratch.data()), sizeof(Scratch));
+  }
 
   void run(plan::CpuKernelFunction kernel, void* argument, int64_t tiles) {
     pool_.run(kernel, &argument, tiles);
@@ -95,6 +97,15 @@ TEST(ThreadPool, AbsentWorkersBlockNoLaunch) {
   int status = -1;
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
+}
+
+TEST(SharedPools, OneServesEveryPlanUntilCallsOverlap) {
+  const auto first = SharedPools::of_size(3);
+  const auto second = SharedPools::of_size(3);
+  const ThreadPool* const only = &SharedPools::Loan(*first).pool();
+  const SharedPools::Loan running(*second);
+  EXPECT_EQ(&running.pool(), only);
+  EXPECT_NE(&SharedPools::Loan(*first).pool(), only);
 }
 
 TEST(Cores, FollowTheAffinityMask) {
