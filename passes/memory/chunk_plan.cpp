@@ -36,12 +36,12 @@ bool is_free(const Op& op) { return op.def->kind == OpKind::source || is_view(op
 
 class Planner {
  public:
-  explicit Planner(const ChunkContext& context) : context_(context), effort_(context.settings.memory) {
-    for (const auto& op : context.block) {
-      positions_.emplace(op.get(), positions_.size());
-      for (const Value use : uses_of(*op)) users_[use].push_back(op.get());
-    }
-  }
+  explicit Planner(const ChunkContext& context)
+      : context_(context),
+        effort_(context.settings.memory),
+        positions_(context.index.positions),
+        is_in_loop_(context.block.size()),
+        first_phases_(context.block.size()) {}
 
   ChunkPlan plan(const Op& seed, const Dimension& dimension) {
     spread_cut(seed, dimension);
@@ -49,6 +49,7 @@ class Planner {
     assign_phases();
     find_results();
     for (ChunkPlan::Phase& phase : plan_.phases) choose_trips(phase);
+    if (plan_.worth == 0) return std::move(plan_);
     anchor_unchunked_values();
     find_results();
     return std::move(plan_);
@@ -80,7 +81,9 @@ class Planner {
                      [&](const Dimension& each) { return each.result_axis == own.operand_axes[i]; });
       }
       if (own.result_axis == kWhole || op.def->kind == OpKind::source) continue;
-      for (const Op* user : users_[op.result()]) {
+      const auto users = context_.index.users.find(op.result());
+      if (users == context_.index.users.end()) continue;
+      for (const Op* user : users->second) {
         const size_t i = std::ranges::find(user->operands, op.result()) - user->operands.begin();
         try_to_cut(*user, [&](const Dimension& each) { return each.operand_axes[i] == own.result_axis; });
       }
@@ -88,44 +91,45 @@ class Planner {
   }
 
   void drop_small_sources(double small_bytes) {
-    std::unordered_set<const Op*> in_loops;
-    for (const auto& op : context_.block) {
-      if (!is_cut(*op)) continue;
-      bool stays = !is_free(*op) && !is_partial(*op) && bytes_of(op->result()) > small_bytes;
-      for (size_t i = 0; i < op->operands.size(); ++i)
-        stays |= plan_.flows(*op, i) && in_loops.contains(&op->operands[i].op());
-      if (stays) in_loops.insert(op.get());
-      if (!stays && !is_free(*op)) plan_.cuts.erase(op.get());
-      // These cost nothing to copy into the loops, and are there already for the ops outside.
-      if (!stays && is_free(*op)) copied_.insert(op.get());
+    std::vector<size_t> cut;
+    for (const auto& entry : plan_.cuts) cut.push_back(positions_.at(entry.first));
+    std::ranges::sort(cut);
+    for (const size_t position : cut) {
+      const Op& op = *context_.block[position];
+      bool stays = !is_free(op) && !is_partial(op) && bytes_of(op.result()) > small_bytes;
+      for (size_t i = 0; i < op.operands.size(); ++i)
+        stays |= plan_.flows(op, i) && is_in_loop_[context_.index.uses[position][i].source];
+      is_in_loop_[position] = stays;
+      // A free op costs nothing to copy into the loops, and is there already for the ops outside.
+      if (!stays && !is_free(op)) plan_.cuts.erase(&op);
     }
   }
 
   /// Also finds the anchors: the values that a later phase reads, since they take too long to compute again.
   void assign_phases() {
     std::unordered_map<const Op*, double> repeat_times;
-    for (const auto& op : context_.block) {
-      int64_t& phase = plan_.first_phases[op.get()];
-      const bool in_loop = is_cut(*op) && !copied_.contains(op.get());
-      double time = arithmetic_time(*op);
+    for (size_t position = 0; position < context_.block.size(); ++position) {
+      const Op& op = *context_.block[position];
+      int64_t& phase = first_phases_[position];
+      const bool in_loop = is_in_loop_[position];
+      double time = in_loop ? arithmetic_time(op) : 0;
       double read = 0;
-      const Values uses = uses_of(*op);
+      const std::vector<BlockIndex::Use>& uses = context_.index.uses[position];
       for (size_t i = 0; i < uses.size(); ++i) {
-        const Op* source = &uses[i].op();
-        if (!positions_.contains(source)) continue;
-        const bool flows = in_loop && plan_.flows(*op, i);
-        const bool waits = !flows && is_cut(*source) && !copied_.contains(source);
-        phase = std::max(phase, plan_.first_phases[source] + (waits ? 1 : 0));
-        if (flows && !anchors_.contains(source)) time += repeat_times[source];
-        if (flows && anchors_.contains(source)) read += bytes_of(uses[i]);
+        const auto& [value, source] = uses[i];
+        if (source < 0) continue;
+        const bool flows = in_loop && plan_.flows(op, i);
+        phase = std::max(phase, first_phases_[source] + (!flows && is_in_loop_[source] ? 1 : 0));
+        if (flows && !anchors_.contains(&value.op())) time += repeat_times[&value.op()];
+        if (flows && anchors_.contains(&value.op())) read += bytes_of(value);
       }
       if (!in_loop) continue;
-      const double bytes = bytes_of(op->result());
-      repeat_times[op.get()] = time + std::max(read - bytes, 0.0) * context_.settings.traits.byte_time;
-      if (is_partial(*op) ||
-          repeat_times[op.get()] >
-              effort_.recompute_price * std::max(bytes, 4.0 * static_cast<double>(op->type().elements())))
-        anchors_.insert(op.get());
+      const double bytes = bytes_of(op.result());
+      repeat_times[&op] = time + std::max(read - bytes, 0.0) * context_.settings.traits.byte_time;
+      if (is_partial(op) ||
+          repeat_times[&op] >
+              effort_.recompute_price * std::max(bytes, 4.0 * static_cast<double>(op.type().elements())))
+        anchors_.insert(&op);
       plan_.phases.resize(std::max(std::ssize(plan_.phases), phase + 1));
     }
   }
@@ -133,13 +137,12 @@ class Planner {
   /// Works back from the last phase, since what a phase hands on is what later ones and the other ops need.
   void find_results() {
     std::vector<std::set<size_t>> results(plan_.phases.size());
-    const auto hand_on = [&](Value value) {
-      const Op* op = &value.op();
-      if (is_cut(*op) && !copied_.contains(op)) results[plan_.first_phases[op]].insert(positions_[op]);
+    const auto hand_on = [&](int64_t source) {
+      if (source >= 0 && is_in_loop_[source]) results[first_phases_[source]].insert(source);
     };
-    for (const auto& op : context_.block) {
-      if (is_cut(*op) && !copied_.contains(op.get())) continue;
-      for (const Value use : uses_of(*op)) hand_on(use);
+    for (size_t position = 0; position < context_.block.size(); ++position) {
+      if (is_in_loop_[position]) continue;
+      for (const BlockIndex::Use& use : context_.index.uses[position]) hand_on(use.source);
     }
     for (int64_t index = std::ssize(plan_.phases) - 1; index >= 0; --index) {
       ChunkPlan::Phase& phase = plan_.phases[index];
@@ -147,13 +150,14 @@ class Planner {
         phase.results.push_back(context_.block[position]->result());
       for (std::set<size_t> pending = results[index]; !pending.empty();
            pending.erase(std::prev(pending.end()))) {
-        const Op& op = *phase.ops.emplace_back(context_.block[*pending.rbegin()].get());
+        const size_t position = *pending.rbegin();
+        const Op& op = *phase.ops.emplace_back(context_.block[position].get());
         for (size_t i = 0; i < op.operands.size(); ++i) {
-          const Op* source = &op.operands[i].op();
-          if (plan_.flows(op, i) && (plan_.first_phases[source] == index || !anchors_.contains(source))) {
-            pending.insert(positions_[source]);
+          const auto& [value, source] = context_.index.uses[position][i];
+          if (plan_.flows(op, i) && (first_phases_[source] == index || !anchors_.contains(&value.op()))) {
+            pending.insert(source);
           } else {
-            hand_on(op.operands[i]);
+            hand_on(source);
           }
         }
       }
@@ -260,7 +264,8 @@ class Planner {
     for (int64_t index = 0; index < std::ssize(plan_.phases); ++index) {
       ChunkPlan::Phase& phase = plan_.phases[index];
       for (const Op* op : phase.ops) {
-        if (phase.trips == 1 && plan_.first_phases[op] == index && !copied_.contains(op) &&
+        const size_t position = positions_.at(op);
+        if (phase.trips == 1 && first_phases_[position] == index && is_in_loop_[position] &&
             context_.stored.contains(op->result()))
           anchors_.insert(op);
       }
@@ -270,15 +275,27 @@ class Planner {
 
   const ChunkContext& context_;
   const MemoryEffort& effort_;
-  std::unordered_map<const Op*, size_t> positions_;
-  ValueMap<std::vector<const Op*>> users_;
+  const std::unordered_map<const Op*, size_t>& positions_;
+  std::vector<bool> is_in_loop_;  ///< By position, as is the next.
+  std::vector<int64_t> first_phases_;
   ChunkPlan plan_;
   int64_t parts_ = 0;
-  std::unordered_set<const Op*> copied_;
   std::unordered_set<const Op*> anchors_;
 };
 
 }  // namespace
+
+BlockIndex::BlockIndex(const Block& block) {
+  for (const auto& op : block) {
+    std::vector<Use>& own = uses.emplace_back();
+    for (const Value use : uses_of(*op)) {
+      const auto source = positions.find(&use.op());
+      own.push_back({use, source != positions.end() ? static_cast<int64_t>(source->second) : -1});
+      users[use].push_back(op.get());
+    }
+    positions.emplace(op.get(), positions.size());
+  }
+}
 
 bool ChunkPlan::flows(const Op& user, size_t index) const {
   const int64_t axis = cuts.at(&user).operand_axes[index];
