@@ -15,6 +15,7 @@
 #include "runtime/plan/peak.h"
 #include "runtime/plan/report.h"
 #include "support/budget_error.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -70,7 +71,9 @@ class Search {
     if (!start) start = run(source_, each, {}, "commit");
     std::unique_ptr<ir::Function> fused = run(*start, each, "commit", "bucket");
     if (!seen_.insert(fingerprint(*fused)).second) return;
+    std::optional<Activity> activity("schedule");
     Ladder& ladder = ladders_.emplace_back(std::move(fused), settings_for(options_, each));
+    activity.reset();
     Form form = measure(ladder, ladder.schedules.count() - 1);
     ladder.smallest = form.use;
     offer_as_smallest(std::move(form));
@@ -190,10 +193,11 @@ ir::Module optimize(ir::Module module, const Options& options) {
   passes::Settings settings =
       settings_for(options, options.forces_rewrites ? effort(kAnyOverhead, 256, true) : MemoryEffort());
   settings.forces_rewrites = options.forces_rewrites;
+  std::optional<Activity> activity("passes");
   passes::run_pipeline(result, settings);
-  if (!options.memory_budget ||
-      plan::peak_bytes(plan_without_code(result, options)) <= *options.memory_budget)
-    return result;
+  if (!options.memory_budget) return result;
+  activity.emplace("budget");
+  if (plan::peak_bytes(plan_without_code(result, options)) <= *options.memory_budget) return result;
 
   std::deque<Search> searches;
   std::vector<MemoryUse> uses;

@@ -26,6 +26,8 @@
 #include "runtime/plan/report.h"
 #include "runtime/plan/validate.h"
 
+#include "support/compile_monitor.h"
+
 namespace gradplan::codegen {
 namespace {
 
@@ -94,8 +96,9 @@ class Compilation {
 
   /// It comes last, since it takes whatever memory the budget has left.
   void use_streams(const Options& options) {
-    if (backend_.is_cuda())
-      plan_streams(plan_, options.streams, options.memory_budget, traits_of(plan_.target));
+    if (!backend_.is_cuda()) return;
+    const Activity activity("streams");
+    plan_streams(plan_, options.streams, options.memory_budget, traits_of(plan_.target));
   }
 
   plan::Plan without_code() && { return std::move(plan_); }
@@ -138,6 +141,7 @@ class Compilation {
   }
 
   plan::Plan finish() && {
+    const Activity activity("LLVM");
     if (backend_.is_cuda()) {
       const std::string ptx = assembly();
       const auto bytes = std::as_bytes(std::span(ptx));
@@ -166,17 +170,22 @@ class Compilation {
     Unit& unit = units_.emplace_back();
     unit.entry = function.name;
     Program& program = unit.program;
+    const Activity whole("kernels");
+    std::optional<Activity> activity("stages");
     std::vector<Stage> stages =
         lower_to_stages(plan_.state, function, program, plan_.constants, traits_of(plan_.target));
+    activity.emplace("tiles");
     if (backend_.is_cuda()) {
       cuda::schedule(program, std::move(stages), gpu_);
     } else {
       cpu::schedule(program, std::move(stages), machine_);
     }
+    activity.emplace("sharing");
     overwrite_operands(program);
     if (backend_.is_cuda()) cuda::share_launches(program, peak_share_);
     for (const Kernel& kernel : program.kernels)
       unit.kernel_numbers.push_back(kernel.has_code() ? number_of(program, kernel) : kNone);
+    activity.emplace("arena");
     plan_.arena_bytes =
         std::max(plan_.arena_bytes, plan_memory(program, unit.kernel_numbers, plan::alignment(plan_.target)));
     if (!backend_.is_cuda()) overlap_collectives(program.variant);
@@ -219,6 +228,7 @@ class Compilation {
     const auto work = [&] {
       const Backend backend = Backend::cpu(plan_.arch);
       while (true) {
+        stop_if_cancelled();
         const LeakedOnError<llvm::LLVMContext> context;
         const LeakedOnError module(backend.new_module(*context));
         // Emitting adds to the programs' pools of expressions, so it goes in order.
@@ -236,7 +246,13 @@ class Compilation {
     while (helpers.size() + 1 <
            std::min<size_t>(blobs.size(), llvm::hardware_concurrency().compute_thread_count()))
       helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));
-    work();
+    try {
+      work();
+    } catch (...) {
+      const std::scoped_lock lock(emitting);
+      next = blobs.size();  // The helpers stop too.
+      throw;
+    }
     for (std::future<void>& helper : helpers) helper.get();
     for (size_t i = 0; i < plan_.kernels.size(); ++i) {
       const CodeBlob& blob = blobs[i / kKernelsPerBatch];

@@ -23,6 +23,7 @@
 #include "passes/simplify/reassociate.h"
 #include "passes/simplify/simplify.h"
 #include "passes/winograd/winograd.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::passes {
 namespace {
@@ -86,11 +87,13 @@ constexpr std::array kPipeline{
 std::span<const Pass> pipeline() { return kPipeline; }
 
 void run_pass(const Pass& pass, ir::Module& module, const Settings& settings) {
+  std::optional<Activity> activity(pass.name);
   if (pass.run_on_module != nullptr) {
     pass.run_on_module(module, settings);
   } else {
     for (const auto& function : module.functions) pass.run(*function, settings);
   }
+  activity.emplace("verify");
   try {
     ir::verify(module);
   } catch (const UserError& error) {

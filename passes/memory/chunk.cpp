@@ -12,6 +12,7 @@
 #include "passes/dependencies.h"
 #include "passes/memory/chunk_plan.h"
 #include "passes/simplify/prune_scans.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::passes {
 namespace {
@@ -248,6 +249,7 @@ void apply(Function& function, const Choice& choice) {
 
 void chunk(Function& function, const Settings& settings) {
   for (int round = 0; round < kMaxRounds && settings.memory.chunk_overhead > 0; ++round) {
+    stop_if_cancelled();
     const ValueSet stored = choose_stored_values(function);
     double peak = peak_of(function.body, stored);
     if (peak < static_cast<double>(settings.memory.min_bytes)) return;

@@ -5,6 +5,8 @@
 #include <optional>
 #include <ranges>
 
+#include "support/compile_monitor.h"
+
 namespace gradplan::passes {
 namespace {
 
@@ -123,6 +125,7 @@ void Rematerializer::descend(double max_share) {
     double best_worth = 0;
     size_t played = 0;
     for (Step& step : candidates(now, choices)) {
+      stop_if_cancelled();
       if (best && played % kBatch == 0) break;
       ++played;
       take(step, choices);

@@ -13,6 +13,7 @@
 #include "runtime/plan/page/page.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/report.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::commands {
 namespace {
@@ -33,10 +34,12 @@ ir::Module load(const Model& model, std::string_view last_pass = {}) {
   const bool is_ir = name.ends_with(".gpir");
   user_check(!is_ir || model.sizes.empty(),
              "--size applies to a description; the shapes in '{}' are already fixed", model.path);
+  std::optional<Activity> activity("frontend");
   const SharedBytes file = map_file(model.path);
   ir::Module module = is_ir ? ir::parse(file.text(), model.path)
                             : frontend::read_description(file.text(), model.path, model.sizes);
   forget_folders(module);
+  activity.reset();
   if (last_pass.empty() || last_pass == passes::pipeline().back().name)
     return codegen::optimize(std::move(module), model.options);
   if (last_pass != kFrontend) passes::run_pipeline(module, codegen::settings_for(model.options), last_pass);
@@ -45,10 +48,13 @@ ir::Module load(const Model& model, std::string_view last_pass = {}) {
 
 }  // namespace
 
-void compile(const Model& model, const std::string& plan_path) {
+void compile(const Model& model, const std::string& plan_path, bool times_passes) {
   user_check(!is_same_file(model.path, plan_path), "the plan would overwrite its model, '{}'", model.path);
   check_writable(plan_path);
+  CompileMonitor monitor;
+  const CompileMonitor::Attachment attachment(monitor);
   plan::save(codegen::compile(load(model), model.options), plan_path);
+  if (times_passes) write_standard_output(monitor.timings());
 }
 
 void dump(const Model& model, const std::string& after, const std::string& form) {

@@ -17,7 +17,7 @@ struct Model {
 /// The name that `--after` gives the IR before any pass.
 constexpr std::string_view kFrontend = "frontend";
 
-void compile(const Model& model, const std::string& plan_path);
+void compile(const Model& model, const std::string& plan_path, bool times_passes);
 /// `after` is a pass, or empty for all of them.
 void dump(const Model& model, const std::string& after, const std::string& form);
 /// With a page to write, it prints only JSON, and only if asked.

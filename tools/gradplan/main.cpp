@@ -166,7 +166,9 @@ int parse_and_run(int argc, char** argv) {
   CLI::App& compile = *app.add_subcommand("compile", "Compile a model to a plan");
   add_model_options(compile, model);
   compile.add_option("-o,--output", plan_path, "The .gplan file to write")->required()->type_name("PLAN");
-  compile.callback([&] { commands::compile(parse_model(model), plan_path); });
+  bool times_passes = false;
+  compile.add_flag("--time-passes", times_passes, "Print the seconds of each phase and pass");
+  compile.callback([&] { commands::compile(parse_model(model), plan_path, times_passes); });
 
   std::string after;
   std::string form = "ir";

@@ -5,6 +5,7 @@ ctypes releases the GIL for every call.
 
 import ctypes
 import json
+import logging
 import os
 import weakref
 from array import array
@@ -17,10 +18,13 @@ from typing import Any, Literal, NamedTuple
 
 from ._caller import find_caller
 from ._errors import BudgetError, CaptureError, DataError, Error, InternalError
+from ._progress import run_watched
 from ._version import __version__
 
 StrPath = str | os.PathLike[str]
 PRECISIONS = ("f32", "tf32", "bf16")
+
+_log = logging.getLogger("gradplan")
 
 _FILE_NAME = "libgradplan_python.so"
 _OUT = POINTER(c_void_p)
@@ -29,7 +33,11 @@ _FALLIBLE: dict[str, list[Any]] = {
     "operators": [],
     "resolve_arch": [c_bool, c_char_p],
     "parse_bytes": [c_char_p, POINTER(c_int64)],
-    "compile": [c_char_p, c_void_p, _OUT, POINTER(c_int64)],
+    "monitor_create": [_OUT],
+    "monitor_doing": [c_void_p],
+    "monitor_timings": [c_void_p],
+    "monitor_cancel": [c_void_p],
+    "compile": [c_char_p, c_void_p, c_void_p, _OUT, POINTER(c_int64)],
     "plan_load": [c_char_p, _OUT],
     "plan_save": [c_void_p, c_char_p, c_void_p, c_void_p],
     "plan_report": [c_void_p],
@@ -75,7 +83,7 @@ def _library() -> ctypes.CDLL:
     library.gradplan_text.restype = c_char_p
     for name, arguments in _FALLIBLE.items():
         getattr(library, f"gradplan_{name}").argtypes = arguments
-    for kind in ("plan", "communicator", "runner", "guest", "arena"):
+    for kind in ("monitor", "plan", "communicator", "runner", "guest", "arena"):
         free = getattr(library, f"gradplan_{kind}_free")
         free.argtypes, free.restype = [c_void_p], None
     return library
@@ -187,18 +195,44 @@ class _CompileSettings(ctypes.Structure):
         return cls(**fields)
 
 
+class _Monitor(_Owner):
+    def __init__(self) -> None:
+        handle = c_void_p()
+        _check(_library().gradplan_monitor_create(byref(handle)))
+        super().__init__(handle, _library().gradplan_monitor_free)
+
+    def doing(self) -> str:
+        _check(_library().gradplan_monitor_doing(self._handle))
+        return _text()
+
+    def timings(self) -> str:
+        _check(_library().gradplan_monitor_timings(self._handle))
+        return _text()
+
+    def cancel(self) -> None:
+        _check(_library().gradplan_monitor_cancel(self._handle))
+
+
 class Plan(_Owner):
     def __init__(self, handle: c_void_p) -> None:
         super().__init__(handle, _library().gradplan_plan_free)
 
     @staticmethod
     def compile(trace: bytes, settings: Settings) -> "Plan":
-        handle, minimum, packed = c_void_p(), c_int64(), _CompileSettings.of(settings)
-        outcome = _library().gradplan_compile(trace, byref(packed), byref(handle), byref(minimum))
-        if outcome == _BUDGET_ERROR:
-            raise BudgetError(f"{find_caller()}: {_text()}", minimum.value)
-        _check(outcome, CaptureError)
-        return Plan(handle)
+        monitor, packed, caller = _Monitor(), _CompileSettings.of(settings), find_caller()
+
+        def work() -> Plan:
+            handle, minimum = c_void_p(), c_int64()
+            results = byref(handle), byref(minimum)
+            outcome = _library().gradplan_compile(trace, byref(packed), monitor._handle, *results)
+            if outcome == _BUDGET_ERROR:
+                raise BudgetError(f"{caller}: {_text()}", minimum.value)
+            _check(outcome, CaptureError)
+            return Plan(handle)
+
+        plan = run_watched(work, monitor.doing, monitor.cancel)
+        _log.debug("compiled the step of %s\n%s", caller, monitor.timings())
+        return plan
 
     @staticmethod
     def load(path: StrPath) -> "Plan":

@@ -47,7 +47,9 @@ Outcome guarded(const auto& body) noexcept { return runtime::outcome_of(body, te
 plan::Target target_for(bool cuda) { return cuda ? plan::Target::cuda : plan::Target::cpu; }
 
 plan::Plan compile_trace(std::string_view trace, codegen::Options options, const int64_t* layouts) {
+  std::optional<Activity> activity("frontend");
   ir::Module module = aten::read_trace(trace);
+  activity.reset();
 
   for (const StateVariable& variable : module.state) {
     if (layouts == nullptr) break;
@@ -55,6 +57,7 @@ plan::Plan compile_trace(std::string_view trace, codegen::Options options, const
     layouts += variable.type.rank();
   }
   plan::Plan plan = codegen::compile(codegen::optimize(std::move(module), options), options);
+  activity.emplace("verify");
   if (const auto fault = plan::find_fault(plan)) internal_error("malformed plan: {}", *fault);
   return plan;
 }
@@ -107,9 +110,28 @@ Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes) {
   });
 }
 
-Outcome gradplan_compile(const char* trace, const CompileSettings* settings, SharedPlan** out_plan,
-                         int64_t* out_minimum_bytes) {
+Outcome gradplan_monitor_create(CompileMonitor** out_monitor) {
+  return guarded([&] { *out_monitor = new CompileMonitor(); });
+}
+
+Outcome gradplan_monitor_doing(const CompileMonitor* monitor) {
+  return guarded([&] { text = monitor->doing(); });
+}
+
+Outcome gradplan_monitor_timings(const CompileMonitor* monitor) {
+  return guarded([&] { text = monitor->timings(); });
+}
+
+Outcome gradplan_monitor_cancel(CompileMonitor* monitor) {
+  return guarded([&] { monitor->cancel(); });
+}
+
+void gradplan_monitor_free(CompileMonitor* monitor) { delete monitor; }
+
+Outcome gradplan_compile(const char* trace, const CompileSettings* settings, CompileMonitor* monitor,
+                         SharedPlan** out_plan, int64_t* out_minimum_bytes) {
   return guarded([&] {
+    const CompileMonitor::Attachment attachment(*monitor);
     codegen::Options options{target_for(settings->for_cuda), settings->arch, settings->max_threads};
     if (settings->memory_budget >= 0) options.memory_budget = settings->memory_budget;
     options.streams = settings->streams;

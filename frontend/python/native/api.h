@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "runtime/outcome.h"
+#include "support/compile_monitor.h"
 
 struct gp_replicas;
 
@@ -52,9 +53,17 @@ Outcome gradplan_describe_host();
 Outcome gradplan_resolve_arch(bool for_cuda, const char* arch);
 Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes);
 
+/// Any thread may use a monitor while another compiles with it.
+Outcome gradplan_monitor_create(CompileMonitor** out_monitor);
+/// These two give the texts of CompileMonitor.
+Outcome gradplan_monitor_doing(const CompileMonitor* monitor);
+Outcome gradplan_monitor_timings(const CompileMonitor* monitor);
+Outcome gradplan_monitor_cancel(CompileMonitor* monitor);
+void gradplan_monitor_free(CompileMonitor* monitor);
+
 /// Outcome::budget_error sets `out_minimum_bytes`.
-Outcome gradplan_compile(const char* trace, const CompileSettings* settings, SharedPlan** out_plan,
-                         int64_t* out_minimum_bytes);
+Outcome gradplan_compile(const char* trace, const CompileSettings* settings, CompileMonitor* monitor,
+                         SharedPlan** out_plan, int64_t* out_minimum_bytes);
 Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan);
 /// `values` is null, or has a pointer for each state slot: to its row-major first value, or null.
 /// `aliases` is null, or has a text for each state slot: its other names, one on each line.
