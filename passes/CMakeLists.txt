@@ -9,6 +9,7 @@ gradplan_library(gp_passes
   autodiff/region_rules.cpp
   checks/check_finite.cpp
   checks/trace_nan.cpp
+  fusion/bound_operands.cpp
   fusion/fuse.cpp
   fusion/split_reductions.cpp
   fusion/split_sorts.cpp

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 #include <span>
 
 namespace gradplan::codegen::cuda {
@@ -17,6 +18,14 @@ struct Trip {
   double launched = 0;
 };
 
+int64_t count_buffers(std::span<const Stage> stages) {
+  std::set<BufferId> buffers;
+  for (const Stage& stage : stages) {
+    for (const Access& access : accesses(stage)) buffers.insert(access.buffer);
+  }
+  return std::ssize(buffers);
+}
+
 }  // namespace
 
 void choose_small_loops(std::vector<Stage>& stages, const Machine& machine) {
@@ -26,15 +35,18 @@ void choose_small_loops(std::vector<Stage>& stages, const Machine& machine) {
     if (stage.mark && stage.mark->opens) {
       open.push_back({.opening = i, .launched = machine.launch_time});
     } else if (stage.mark) {
-      const Trip trip = open.back();
+      Trip trip = open.back();
       open.pop_back();
+      const std::span<Stage> loop = std::span(stages).subspan(trip.opening, i + 1 - trip.opening);
+      // The schedule may add a buffer of partial sums for each one that is here.
+      if (2 * count_buffers(loop) > kMaxParameters) trip.in_block = INFINITY;
       const auto trips = static_cast<double>(stage.mark->trips);
       if (!open.empty()) {
         open.back().in_block += trips * trip.in_block;
         open.back().launched += trips * std::min(trip.launched, trip.in_block);
       }
       if (trip.in_block > trip.launched) continue;
-      for (Stage& inner : std::span(stages).subspan(trip.opening, i + 1 - trip.opening)) {
+      for (Stage& inner : loop) {
         inner.is_contraction = false;
         if (inner.mark) inner.mark->is_in_kernel = true;
       }

@@ -15,6 +15,8 @@ namespace gradplan::codegen {
 namespace {
 
 constexpr size_t kMaxStages = 12;
+// A GPU's kernel takes only so many parameters.
+constexpr size_t kMaxArguments = 256;
 // How many of a buffer's latest readers are tried as siblings.
 constexpr size_t kMaxSiblings = 3;
 // A buffer is large if it has this share of the largest, and this many bytes.
@@ -124,6 +126,7 @@ class KernelFormer {
                                   ? reads_from(stage, candidate.node)
                                   : before.contains(candidate.node);
       if (!merged && may_follow && kernel.stages.size() < kMaxStages) merged = append_stage(kernel, stage);
+      if (merged && arguments(program_, *merged).size() > kMaxArguments) continue;
       if (!merged || !is_gain(*merged, kernel, own) || graph_.reaches_any(candidate.node, before)) continue;
       kernel = std::move(*merged);
       return candidate.node;

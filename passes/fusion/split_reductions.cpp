@@ -5,6 +5,7 @@
 #include "ir/axes.h"
 #include "ir/indexing.h"
 #include "ir/rewriter.h"
+#include "passes/fusion/bound_operands.h"
 #include "passes/fusion/split_sorts.h"
 #include "passes/layout/choose_layouts.h"
 
@@ -116,6 +117,7 @@ Value reduce_in_two(const OpDef& def, Value x, const Ints& axes, const TargetTra
 void split_reductions(Function& function, const TargetTraits& traits) {
   rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) -> std::optional<Values> {
     if (old.is(kArgsort)) return Values{sort_in_parallel(old, operands[0], traits)};
+    if (old.is(kConcat)) return Values{concat_in_groups(old, operands)};
     if (!old.is(kReduceSum) && !old.is(kReduceMax) && !old.is(kReduceMin)) return std::nullopt;
     const Ints& axes = old.attributes.ints("axes");
     return Values{traits.shuns_launches ? reduce_in_two(*old.def, operands[0], axes, traits)

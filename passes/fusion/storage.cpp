@@ -8,6 +8,7 @@
 #include "ir/mix.h"
 #include "ir/regions.h"
 #include "passes/cost.h"
+#include "passes/fusion/bound_operands.h"
 #include "passes/lower/mix_precision.h"
 
 namespace gradplan::passes {
@@ -98,6 +99,7 @@ class StorageChooser {
       }
     }
     store_masks(ops);
+    bound_stored_operands(function, stored_);
     return std::move(stored_);
   }
 
