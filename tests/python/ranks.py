@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import traceback
+import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
@@ -51,6 +52,7 @@ def compile_in_turn(lock):
 def be_rank(pipe, rank, count, folder, environment, function, arguments):
     os.environ.update(environment, LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    warnings.filterwarnings("error", category=FutureWarning, module="gradplan")
     compile_in_turn(folder / "lock")
     try:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=count)

@@ -52,6 +52,27 @@ class Stream:
         assert self.driver.cuStreamWaitEvent(c_void_p(self.cuda_stream), event, 0) == 0
 
 
+@dataclass
+class Generator:
+    """What a call uses of the GPU's torch.Generator, and what torch.cuda seeds it through."""
+
+    seed: int = 0
+    offset: int = 0
+
+    def manual_seed(self, seed):
+        self.seed, self.offset = seed, 0
+
+    def initial_seed(self):
+        return self.seed
+
+    def get_offset(self):
+        return self.offset
+
+    def set_offset(self, offset):
+        assert offset % 4 == 0
+        self.offset = offset
+
+
 class Gpu:
     def __init__(self):
         self.driver = ctypes.CDLL(str(STAND_INS / "libsimulated_cuda.so"))
@@ -122,6 +143,7 @@ def gpu(simulator, monkeypatch):
     monkeypatch.setattr(_gpu, "empty", gpu.empty)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(torch.cuda, "default_generators", (Generator(),))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: gpu.stream)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)

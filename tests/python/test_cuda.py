@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from ctypes import byref, c_size_t, c_uint64
 from functools import partial
 
 import pytest
@@ -168,6 +169,56 @@ def test_too_little_memory_in_pytorchs_allocator(gpu, monkeypatch):
     monkeypatch.setattr(_gpu, "empty", empty)
     with pytest.raises(gradplan.Error, match=r"test_cuda.py:\d+: too little GPU memory"):
         step(*map(gpu.put, batch()))
+
+
+def test_the_driver_gets_the_memory_that_pytorch_has_cached(gpu, monkeypatch):
+    (step, _, _), (eager, _, _) = on_both(gpu, SGD)
+    cached = []
+
+    def empty_cache():
+        while cached:
+            assert gpu.driver.cuMemFree_v2(cached.pop()) == 0
+
+    def fill_cache():
+        free = c_size_t()
+        gpu.driver.cuMemGetInfo_v2(byref(free), byref(c_size_t()))
+        cached.append(c_uint64())
+        assert gpu.driver.cuMemAlloc_v2(byref(cached[-1]), free) == 0
+
+    def empty_from_cache(*arguments):
+        empty_cache()
+        tensor = gpu.empty(*arguments)
+        fill_cache()
+        return tensor
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
+    monkeypatch.setattr(_gpu, "empty", empty_from_cache)
+    inputs = list(map(gpu.put, batch()))
+    fill_cache()
+    for _ in range(3):
+        assert_close(gpu.get(step(*inputs)), eager(*batch()))
+    assert cached, "a step that is warm leaves the cache alone"
+    empty_cache()
+
+
+def test_the_gpus_generator_governs_a_step_and_the_cpus_is_left_alone(gpu):
+    ones = gpu.put(torch.ones(64))
+    step = gradplan.compile_function(F.dropout, ones)
+    (generator,), cpu_state = torch.cuda.default_generators, torch.get_rng_state()
+
+    def draws(seed, offset=0):
+        generator.manual_seed(seed)
+        generator.set_offset(offset)
+        return [(gpu.get(step(ones)).tolist(), generator.get_offset()) for _ in range(2)]
+
+    first, second = draws(1)
+    assert first[0] != second[0]
+    assert draws(1) == [first, second]
+    assert draws(1, offset=first[1])[0] == second
+    assert draws(2)[0] != first
+    assert torch.equal(torch.get_rng_state(), cpu_state)
+    with pytest.raises(gradplan.CaptureError, match="cannot reseed"):
+        gradplan.compile_function(lambda x: (torch.cuda.manual_seed(0), F.dropout(x)), ones)
 
 
 def test_a_module_on_the_cpu_is_copied_around_each_call(simulator):

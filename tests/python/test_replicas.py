@@ -2,16 +2,20 @@
 
 import contextlib
 import copy
+import gc
 import hashlib
 import os
+import pickle
 import re
 import runpy
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam
 
 import gradplan
+import simulated_gpu
 from eager_reference import assert_matches, in_float64
 from following import assert_close
 from programs import ROOT
@@ -346,6 +351,17 @@ class Wide(nn.Module):
         return F.cross_entropy(self.layers(x), label)
 
 
+USES_OF_A_TENSOR = (
+    torch.clone,
+    torch.Tensor.zero_,
+    torch.Tensor.numpy,
+    copy.deepcopy,
+    pickle.dumps,
+    lambda x: x.data[0].fill_(1),
+    lambda x: torch._foreach_mul_([x], 2),
+)
+
+
 def shard(rank, path, options):
     count = dist.get_world_size()
     module, twin = Wide(), Wide()
@@ -366,6 +382,9 @@ def shard(rank, path, options):
         for use in (optimizer.state_dict, partial(step.save, path.with_suffix(".gplan"))):
             with pytest.raises(gradplan.Error, match="gather_optimizer_state"):
                 use()
+        for use in USES_OF_A_TENSOR:
+            with pytest.raises(RuntimeError, match="gather_optimizer_state"):
+                use(optimizer.state[module.layers[0].weight]["exp_avg"])
         step.gather_optimizer_state()
         assert_close(optimizer.state_dict()["state"], twin_optimizer.state_dict()["state"])
     sharded = [slot["shard"] for slot in step.report["state"] if "shard" in slot]
@@ -383,6 +402,24 @@ def test_sharded_optimizer_follows_eager_and_resumes_on_other_ranks(tmp_path):
 @pytest.mark.cuda
 def test_sharded_optimizer_on_simulated_gpus(tmp_path):
     assert_agree(on_ranks(3, shard, tmp_path / "state.pt", {"target": "cuda"}, simulate=True))
+
+
+def replace_sharded_state(rank):
+    module, twin = Wide(), Wide()
+    optimizer, twin_optimizer = Adam(module.parameters()), Adam(twin.parameters())
+    step = gradplan.compile(module, own_batch(rank), optimizer=optimizer, replicas=2, shard_optimizer=True)
+    eager = averaging_step(twin, twin_optimizer)
+    for _ in range(2):
+        assert_close(step(*own_batch(rank)), eager(*own_batch(rank)))
+        assert_close(module.state_dict(), twin.state_dict())
+        for state in (*optimizer.state.values(), *twin_optimizer.state.values()):
+            state["exp_avg"].data = torch.ones_like(state["exp_avg"])
+            state["exp_avg_sq"] = torch.ones_like(state["exp_avg_sq"])
+    return digest(module.parameters())
+
+
+def test_sharded_state_can_be_replaced_whole():
+    assert_agree(on_ranks(2, replace_sharded_state))
 
 
 def training_step(**options):
@@ -431,6 +468,81 @@ def test_ranks_stop_when_one_is_killed(target):
         None,
         gradplan.Error,
     ]
+
+
+def lose_a_rank_within_a_step(rank):
+    """The step has two plans, and each holds a graph. Rank 1 dies once it has agreed to run one."""
+    _, step = training_step(replicas=2, target="cuda")
+    for rows in (6, 6, 4, 4):
+        step(*own_batch(rank, rows=rows))
+    if rank == 1:
+        all_gather, exchanges = dist.all_gather, []
+
+        def die_after_the_second(*arguments, **options):
+            exchanges.append(all_gather(*arguments, **options))
+            if len(exchanges) == 2:
+                exchanges[-1].wait()
+                time.sleep(1)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return exchanges[-1]
+
+        dist.all_gather = die_after_the_second
+    with pytest.raises(gradplan.Error, match="NCCL cannot reach the other GPUs"):
+        step(*own_batch(rank))
+    return True
+
+
+@pytest.mark.cuda
+def test_nccl_is_aborted_when_a_rank_dies_within_a_step():
+    assert on_ranks(2, lose_a_rank_within_a_step, simulate=True) == [True, None]
+
+
+def drop_steps_at_different_times(rank):
+    """The stand-in for NCCL keeps files open for each communicator."""
+    open_files = []
+    for _ in range(3):
+        module, step = training_step(replicas=2, target="cuda")
+        for _ in range(2):
+            step(*own_batch(rank))
+        if rank == 0:
+            del step
+            gc.collect()
+        dist.barrier()
+        step = None
+        gc.collect()
+        open_files.append(len(list(Path("/proc/self/fd").iterdir())))
+    assert len(set(open_files)) == 1
+    return digest(module.parameters())
+
+
+@pytest.mark.cuda
+def test_a_rank_drops_a_step_alone_and_the_next_step_reuses_its_link():
+    assert_agree(on_ranks(2, drop_steps_at_different_times, simulate=True))
+
+
+def start_with_a_group_for_cuda_alone(rank):
+    """As `init_process_group()` makes on a machine with GPUs. The module is not on the current one."""
+    dist.group.WORLD = dist.new_group(backend="cuda:gloo")
+    torch.cuda._lazy_init = lambda: None
+    simulated_gpu.DEVICE = torch.device("cuda", 2 + rank)
+    addresses = iter(range(2**20, 2**30, 2**20))
+
+    def move(tensor):
+        return simulated_gpu.on_gpu_at(next(addresses), tensor)
+
+    module, x = simulated_gpu.move_module(nn.Linear(4, 3), move), move(torch.ones(2, 4))
+    step = gradplan.compile(module, x, loss=torch.sum, replicas=2, arch="sm_80")
+    with (
+        mock.patch.object(torch.Tensor, "to", side_effect=InterruptedError) as to,
+        pytest.raises(InterruptedError),
+    ):
+        step(x)
+    return to.call_args.args
+
+
+@pytest.mark.cuda
+def test_host_bytes_travel_on_the_steps_gpu_if_the_group_serves_no_cpu():
+    assert on_ranks(2, start_with_a_group_for_cuda_alone) == [(torch.device("cuda", gpu),) for gpu in (2, 3)]
 
 
 def differ(rank):

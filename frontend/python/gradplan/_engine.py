@@ -59,11 +59,6 @@ def _tensor_at(address: int, count: int, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype=dtype)
 
 
-def carrier_for(group: Any, tensor: Tensor) -> Tensor:
-    """The tensor, or a copy on a device that the group serves: one for NCCL alone takes no CPU tensor."""
-    return tensor.cuda() if tensor.is_cpu and dist.get_backend(group) == dist.Backend.NCCL else tensor
-
-
 def _let_group_threads_finish() -> None:
     """A thread of gloo frees a collective's tensors after `wait` has returned, for which it takes the GIL.
 
@@ -78,12 +73,27 @@ class Engine:
         atexit.unregister(_let_group_threads_finish)
         atexit.register(_let_group_threads_finish)
         self.group = group
+        self.gpu = torch.device("cuda")  # the step's, which need not be PyTorch's current one
+        self._device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._table = _Table(None, self.rank, self.size, _Start(self._start), _Finish(self._finish))
         self.communicator = Communicator(self._table)
         self._work: Any = None
         self._copy_back: tuple[Tensor, Tensor] | None = None
         self._failure: BaseException | None = None
+
+    def carrier(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy on a device that the group serves: one for NCCL alone takes no CPU tensor."""
+        if tensor.device.type in self._device_types:
+            return tensor
+        return tensor.to(self.gpu if tensor.is_cpu else "cpu")
+
+    def all_gather(self, own: Tensor) -> Tensor:
+        """A row for each rank."""
+        carrier = self.carrier(own)
+        rows = carrier.new_empty(self.size, *own.shape)
+        dist.all_gather(list(rows), carrier, self.group)
+        return rows.to(own.device)
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -120,7 +130,7 @@ class Engine:
         target = _tensor_at(
             exchange.target, exchange.count * (self.size if kind == _ALL_GATHER else 1), dtype
         )
-        carrier = carrier_for(group, target)
+        carrier = self.carrier(target)
         self._copy_back = None if carrier is target else (target, carrier)
         if kind == _ALL_REDUCE:
             return dist.all_reduce(carrier, op, group, async_op=True)
@@ -129,9 +139,10 @@ class Engine:
         source = _tensor_at(
             exchange.source, exchange.count * (1 if kind == _ALL_GATHER else self.size), dtype
         )
+        source = self.carrier(source)
         if kind == _ALL_GATHER:
-            return dist.all_gather_into_tensor(carrier, carrier_for(group, source), group, async_op=True)
-        return dist.reduce_scatter_tensor(carrier, carrier_for(group, source), op, group, async_op=True)
+            return dist.all_gather(list(carrier.chunk(self.size)), source, group, async_op=True)
+        return dist.reduce_scatter(carrier, list(source.chunk(self.size)), op, group, async_op=True)
 
     def _finish(self, _: int, may_block: int, is_done: Any) -> int:
         try:

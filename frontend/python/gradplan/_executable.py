@@ -12,6 +12,7 @@ from . import _cache, _shards
 from ._arena import Arena
 from ._caller import find_caller
 from ._capture import Call, Captured, Slot
+from ._capture.internals import has_memory
 from ._engine import Engine
 from ._errors import Error
 from ._gpu_runner import GpuRunner
@@ -43,6 +44,9 @@ class _CpuRunner:
 
     def new_output(self, slot: Slot) -> Tensor:
         return torch.empty(slot.shape, dtype=slot.dtype, device="cpu")
+
+    def draw_seed(self, seed: Tensor) -> None:
+        seed.random_()
 
     def addresses(self, arena: Arena) -> "array[int]":
         return array("Q", [arena.address(self._runner.arena_bytes)])
@@ -92,12 +96,12 @@ class Executable:
         binding = captured.bind(call)
         inputs = [self._row_major_input(binding.inputs[index], index) for index in self._input_order]
         state = binding.state + self._own_state
-        engine = self._join(peers, state) if self._has_collectives else None
+        engine = self._join(peers, state, inputs) if self._has_collectives else None
         layouts, copied = self._lay_out(state)
-        if self._own_state:
-            self._reseed()
         ordered = [state[index] for index in self._state_order]
         runner = self._runner_for(layouts, ordered, inputs, engine)
+        if self._own_state:
+            self._reseed(runner)
         outputs = list(map(runner.new_output, captured.outputs))
 
         addresses = runner.addresses(arena)
@@ -120,10 +124,10 @@ class Executable:
         state = [slot.to_json() for slot in self.captured.state]
         return _cache.plan_for(state, [self.captured.entry(ENTRY)], settings)
 
-    def _join(self, peers: Peers, state: list[Tensor]) -> Engine:
+    def _join(self, peers: Peers, state: list[Tensor], inputs: list[Tensor]) -> Engine:
         """Also puts this rank's parts in place of the tensors that are sharded."""
-        engine = peers.engine(self.captured.replicas)
-        peers.start_alike(self.captured, state[: len(self.captured.state)])
+        engine = peers.engine(self.captured.replicas, state + inputs)
+        peers.start_alike(engine, self.captured, state[: len(self.captured.state)])
         for index, length in self._shard_lengths.items():
             state[index] = _shards.part_of(state[index], length, engine)
         return engine
@@ -134,13 +138,14 @@ class Executable:
         for index, tensor in enumerate(state):
             if not tensor.is_cpu and not (self._is_for_cuda and tensor.is_cuda):
                 self._refuse_device(tensor, self.captured.state[index].name)
+            if not has_memory(tensor):
+                _shards.require_whole([tensor])
             is_aligned = tensor.is_cpu or tensor.data_ptr() % _GPU_ALIGNMENT == 0
             if is_aligned and tensor.is_contiguous():
                 continue
             if is_aligned and (layout := _dense_layout(tensor)):
                 layouts[index] = layout
             else:
-                _shards.require_whole([tensor])
                 state[index] = self._row_major_copy(tensor, index)
                 copied.append(index)
         return layouts, copied
@@ -183,11 +188,11 @@ class Executable:
                 self._copies[index] = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         return self._copies[index].copy_(tensor.detach())
 
-    def _reseed(self) -> None:
+    def _reseed(self, runner: _CpuRunner | GpuRunner) -> None:
         """A call's random numbers depend on PyTorch's generator alone, so its seed and state govern them."""
         for tensor in self._own_state:
             tensor.zero_()
         for seed in self._seeds:
-            seed.random_()
+            runner.draw_seed(seed)
             if mask := seed_mask(self.captured.replicas):
                 seed.bitwise_xor_(mask)

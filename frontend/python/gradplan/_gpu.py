@@ -1,13 +1,37 @@
 """All that a call needs from torch.cuda. No test without a GPU can run this file, so it stays small."""
 
+import hashlib
+
 import torch
 
 from ._caller import find_caller
 from ._errors import Error
 
+_OFFSET_STEP = 4  # a CUDA generator's offset is a multiple of this
+
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=torch.device("cuda", device))
+
+
+def draw_seed(device: int) -> int:
+    """Advances the GPU's generator as a random operator does: on the host, where its state lies."""
+    generator = torch.cuda.default_generators[device]
+    offset = generator.get_offset()
+    generator.set_offset(offset + _OFFSET_STEP)
+    digest = hashlib.sha256(f"{generator.initial_seed()} {offset}".encode()).digest()
+    return int.from_bytes(digest[:8]) >> 1
+
+
+def _require_no_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise Error(f"{find_caller()}: a step is a CUDA graph already, and cannot be captured in another")
+
+
+def release_cached_memory() -> None:
+    """The driver, cuBLASLt and NCCL cannot use the free memory that PyTorch's allocator keeps."""
+    _require_no_capture()
+    torch.cuda.empty_cache()
 
 
 class Block:
@@ -26,8 +50,7 @@ class Block:
 
     def stream(self) -> int:
         """The handle of the current stream, whose next work may use the block."""
-        if torch.cuda.is_current_stream_capturing():
-            raise Error(f"{find_caller()}: a step is a CUDA graph already, and cannot be captured in another")
+        _require_no_capture()
         stream = torch.cuda.current_stream(self._device)
         if stream != self._stream:
             stream.wait_stream(self._stream)

@@ -16,6 +16,7 @@ from ._errors import Error
 from ._native import Company, Guest, Home, Plan
 
 HOST = -1  # what Tensor.get_device() gives
+_ALLOCATING_CALLS = 2  # the first loads kernels and joins the replicas, and the second makes the graph
 
 
 def _home(slot: StateSlot | None, device: int) -> Home:
@@ -45,6 +46,9 @@ class GpuRunner:
         slots = [*state, *[None] * (len(devices) - len(state))]
         homes = [*map(_home, slots, devices), *[Home.DEVICE if gpus else Home.HOST] * outputs]
         own_gpu = int(os.environ.get("LOCAL_RANK", "0")) if company.communicator else 0
+        self._allocating_calls = _ALLOCATING_CALLS if gpus else 0
+        if gpus:
+            _gpu.release_cached_memory()
         self._guest = Guest(plan, company, gpus[0] if gpus else own_gpu, homes)
 
         self._counters: dict[float, list[int]] = defaultdict(list)
@@ -57,6 +61,13 @@ class GpuRunner:
             return torch.empty(slot.shape, dtype=slot.dtype, device="cpu")
         return _gpu.empty(slot.shape, slot.dtype, self._device)
 
+    def draw_seed(self, seed: Tensor) -> None:
+        """From the generator that eager would use."""
+        if self._device == HOST:
+            seed.random_()
+        else:
+            seed.fill_(_gpu.draw_seed(self._device))
+
     def addresses(self, arena: Arena) -> "array[int]":
         """What comes before those of the tensors."""
         if self._device == HOST:
@@ -65,6 +76,9 @@ class GpuRunner:
         return array("Q", [1, block.address, block.stream()])
 
     def run(self, addresses: "array[int]") -> None:
+        if self._allocating_calls:
+            self._allocating_calls -= 1
+            _gpu.release_cached_memory()
         self._guest.run(addresses)
 
     def finish(self, state: Sequence[Tensor]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._caller import find_caller
 from ._capture import Captured, Replicas
-from ._engine import Engine, carrier_for
+from ._engine import Engine
 from ._errors import Error
 from ._shards import is_sharded
 
@@ -29,7 +29,8 @@ class Peers:
         self._engine: Engine | None = None
         self._has_started = False
 
-    def engine(self, replicas: Replicas) -> Engine:
+    def engine(self, replicas: Replicas, tensors: Sequence[Tensor]) -> Engine:
+        """For a call on these tensors."""
         count = replicas.count
         if not dist.is_initialized():
             raise Error(
@@ -44,32 +45,30 @@ class Peers:
                 f"{find_caller()}: the step is for {count} replicas, but the process group has {size} "
                 f"rank{'s' * (size != 1)}"
             )
+        self._engine.gpu = next((each.device for each in tensors if each.is_cuda), self._engine.gpu)
         return self._engine
 
-    def start_alike(self, captured: Captured, state: Sequence[Tensor]) -> None:
+    def start_alike(self, engine: Engine, captured: Captured, state: Sequence[Tensor]) -> None:
         """Before the step first trains, gives every rank the state of rank 0."""
         if self._has_started or not captured.replicas.first_shared:
             return
-        group = self.engine(captured.replicas).group
         pairs = zip(captured.state, state, strict=True)
         shared = [(slot, tensor) for slot, tensor in pairs if slot.name in captured.replicas.first_shared]
         _expect_same(
-            group, [(slot.name, slot.dtype, slot.shape, is_sharded(tensor)) for slot, tensor in shared]
+            engine, [(slot.name, slot.dtype, slot.shape, is_sharded(tensor)) for slot, tensor in shared]
         )
         for _, tensor in shared:
             if not is_sharded(tensor):
-                carrier = carrier_for(group, tensor.detach()).contiguous()
-                dist.broadcast(carrier.view(-1).view(torch.uint8), group_src=0, group=group)
+                carrier = engine.carrier(tensor.detach()).contiguous()
+                dist.broadcast(carrier.view(-1).view(torch.uint8), group_src=0, group=engine.group)
                 tensor.data.copy_(carrier)
         self._has_started = True
 
 
-def _expect_same(group: dist.ProcessGroup, description: object) -> None:
+def _expect_same(engine: Engine, description: object) -> None:
     """It gathers as many bytes as the runtime does before a call, so a rank that is there instead notices."""
     digest = hashlib.sha256(repr(description).encode()).digest()[:8]
-    own = carrier_for(group, torch.tensor(list(digest), dtype=torch.uint8, device="cpu"))
-    everyone = own.new_empty(group.size(), len(digest))
-    dist.all_gather_into_tensor(everyone.view(-1), own, group)
+    everyone = engine.all_gather(torch.tensor(list(digest), dtype=torch.uint8, device="cpu"))
     for rank, row in enumerate(everyone):
         if not torch.equal(row, everyone[0]):
             raise Error(

@@ -1,30 +1,36 @@
 """Optimizer state of which each rank holds a part.
 
-The optimizer keeps its tensor, but hollow: every element is one NaN. The part hangs on it.
+The optimizer keeps its tensor, but with no memory, so that PyTorch refuses to read or write it. The part
+hangs on it.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ._caller import find_caller
+from ._capture import internals
 from ._engine import Engine
 from ._errors import Error
 
 _ATTRIBUTE = "_gradplan_shard"
+_REFUSAL = (
+    "this rank holds only its part of the optimizer's state. First call step.gather_optimizer_state() on "
+    "every rank"
+)
 
 
 class _Shard(NamedTuple):
     part: Tensor
-    group: Any
+    engine: Engine
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, _ATTRIBUTE)
+    """An assignment to `.data` makes it whole again."""
+    return hasattr(tensor, _ATTRIBUTE) and not internals.has_memory(tensor)
 
 
 def part_of(tensor: Tensor, length: int, engine: Engine) -> Tensor:
@@ -33,10 +39,8 @@ def part_of(tensor: Tensor, length: int, engine: Engine) -> Tensor:
         with torch.inference_mode(False):
             own = tensor.detach().reshape(-1)[engine.rank * length :][:length]
             part = torch.cat([own, own.new_zeros(length - len(own))])
-            tensor.data = tensor.new_full((), torch.nan if tensor.is_floating_point() else 0).expand(
-                tensor.shape
-            )
-        setattr(tensor, _ATTRIBUTE, _Shard(part, engine.group))
+        internals.release_memory(tensor, _REFUSAL)
+        setattr(tensor, _ATTRIBUTE, _Shard(part, engine))
     shard: _Shard = getattr(tensor, _ATTRIBUTE)
     return shard.part
 
@@ -44,10 +48,8 @@ def part_of(tensor: Tensor, length: int, engine: Engine) -> Tensor:
 def gather(tensors: Iterable[Tensor]) -> None:
     """Makes them whole again. Every rank must call it."""
     for tensor in filter(is_sharded, tensors):
-        part, group = getattr(tensor, _ATTRIBUTE)
-        whole = part.new_empty(group.size() * len(part))
-        dist.all_gather_into_tensor(whole, part, group)
-        tensor.data = whole[: tensor.numel()].view(tensor.shape)
+        part, engine = getattr(tensor, _ATTRIBUTE)
+        tensor.data = engine.all_gather(part).view(-1)[: tensor.numel()].view(tensor.shape)
         delattr(tensor, _ATTRIBUTE)
 
 
@@ -61,10 +63,7 @@ def state_of(optimizer: Optimizer) -> Iterator[Tensor]:
 
 def require_whole(tensors: Iterable[Tensor]) -> None:
     if any(map(is_sharded, tensors)):
-        raise Error(
-            f"{find_caller()}: this rank holds only its part of the optimizer's state. First call "
-            "step.gather_optimizer_state() on every rank"
-        )
+        raise Error(f"{find_caller()}: {_REFUSAL}")
 
 
 def guard_state_dict(optimizer: Optimizer) -> None:

@@ -3,6 +3,7 @@
 Every function of torch.distributed ends in a method of its process group, so those are what is patched.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -18,10 +19,8 @@ from .locations import refuse
 from .patching import Patches
 from .recorder import Recorder
 
-_REFUSED = (
-    "allgather_coalesced allgather_into_tensor_coalesced allreduce_coalesced alltoall alltoall_base barrier "
-    "gather monitored_barrier recv recv_anysource reduce reduce_scatter_tensor_coalesced send"
-)
+# A method with one of these in its name exchanges data. Releases add and rename them, so they are not listed.
+_EXCHANGES = re.compile("gather|scatter|reduce|broadcast|all_?to_?all|barrier|send|recv")
 
 
 def patch(patches: Patches, recorder: Recorder) -> None:
@@ -33,15 +32,16 @@ def patch(patches: Patches, recorder: Recorder) -> None:
         "allreduce": _all_reduce,
         "broadcast": _broadcast,
         "allgather": _all_gather,
-        internals.ALL_GATHER_INTO_TENSOR: _all_gather_into_tensor,
+        **dict.fromkeys(internals.ALL_GATHER_INTO_TENSOR, _all_gather_into_tensor),
         "reduce_scatter": _reduce_scatter,
-        internals.REDUCE_SCATTER_TENSOR: _reduce_scatter_tensor,
+        **dict.fromkeys(internals.REDUCE_SCATTER_TENSOR, _reduce_scatter_tensor),
         "scatter": _scatter,
     }
-    for name, call in calls.items():
-        patches.function(dist.ProcessGroup, name, partial(_own_call, recorder, call))
-    for name in filter(partial(hasattr, dist.ProcessGroup), _REFUSED.split()):
-        patches.function(dist.ProcessGroup, name, partial(_refuse_call, name))
+    for name in dir(dist.ProcessGroup):
+        if name in calls:
+            patches.function(dist.ProcessGroup, name, partial(_own_call, recorder, calls[name]))
+        elif _EXCHANGES.search(name) and not name.startswith("__"):
+            patches.function(dist.ProcessGroup, name, partial(_refuse_call, name))
 
 
 def _wrapper_forward(

@@ -54,3 +54,7 @@ def patch(patches: Patches) -> None:
     for owner in (torch, torch.random):
         for name in ("manual_seed", "seed", "set_rng_state"):
             patches.function(owner, name, _refuse_seeding)
+    for owner in (torch.cuda, torch.cuda.random):
+        for name in ("manual_seed", "seed", "set_rng_state"):
+            patches.function(owner, name, _refuse_seeding)
+            patches.function(owner, f"{name}_all", _refuse_seeding)

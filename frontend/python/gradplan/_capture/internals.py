@@ -121,6 +121,14 @@ def tensor_without_data(cls: Any, like: Tensor, device: torch.device, requires_g
     return tensor
 
 
+def release_memory(tensor: Tensor, message: str) -> None:
+    """From now on, whatever reads or writes its elements gets a RuntimeError with this text."""
+    _C._set_storage_access_error_msg(tensor, message)
+
+
+has_memory: Callable[[Tensor], bool] = _C._has_storage
+
+
 def take_layout(tensor: Tensor, source: Tensor) -> None:
     """Gives one tensor without data the shape and strides of another."""
     _C.TensorBase.data.__set__(tensor, source)
@@ -281,8 +289,10 @@ CHECKPOINT_GENERATORS = [
     for name in ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl")
     if hasattr(torch.utils.checkpoint, name)
 ]
-# The methods of a process group behind all_gather_into_tensor and reduce_scatter_tensor.
-ALL_GATHER_INTO_TENSOR, REDUCE_SCATTER_TENSOR = "_allgather_base", "_reduce_scatter_base"
+# The methods of a process group behind all_gather_into_tensor and reduce_scatter_tensor. PyTorch 2.13 added
+# the second of each pair, and kept the first.
+ALL_GATHER_INTO_TENSOR = ("_allgather_base", "all_gather_single")
+REDUCE_SCATTER_TENSOR = ("_reduce_scatter_base", "reduce_scatter_single")
 ONCE_DIFFERENTIABLE_ERROR = (_C._functions, "DelayedError")
 AUTOGRAD_ENGINE = (torch.autograd.Variable, "_execution_engine")
 

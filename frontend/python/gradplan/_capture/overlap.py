@@ -3,11 +3,12 @@
 from torch import Tensor
 
 from .call import Call
+from .internals import has_memory
 from .sources import INPUT, Source
 
 
 def _extent(tensor: Tensor) -> tuple[int, int]:
-    if tensor.is_meta or not tensor.numel():
+    if tensor.is_meta or not tensor.numel() or not has_memory(tensor):
         return 0, 0
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
@@ -36,7 +37,8 @@ class OverlapGuard:
         return None
 
     def __call__(self, call: Call) -> str | None:
-        addresses = [fetch(call).data_ptr() for fetch in self._state]
+        state = list(filter(has_memory, [fetch(call) for fetch in self._state]))  # a sharded tensor has none
+        addresses = list(map(Tensor.data_ptr, state))
         storages = [fetch(call).untyped_storage().data_ptr() for fetch in self._arguments]
         if (
             addresses == self._addresses
@@ -47,5 +49,5 @@ class OverlapGuard:
         if (names := self.find(call)) is not None:
             return "whether {} shares memory with {}".format(*names)
         self._addresses = addresses
-        self._storages = {fetch(call).untyped_storage().data_ptr() for fetch in self._state}
+        self._storages = {tensor.untyped_storage().data_ptr() for tensor in state}
         return None
