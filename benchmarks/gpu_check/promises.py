@@ -20,9 +20,7 @@ def _trainer(session: Session, name: str, streams: int = 4) -> tuple[gradplan.St
     workload = load(name, "tiny")
     module, inputs = workload.module.to(session.device), [x.to(session.device) for x in workload.inputs]
     optimizer = workload.optimizer(module.parameters())
-    step = gradplan.compile(
-        module, inputs, optimizer=optimizer, target="cuda", precision=session.precision, streams=streams
-    )
+    step = gradplan.compile(module, inputs, optimizer=optimizer, target="cuda", streams=streams)
     return step, module, inputs
 
 

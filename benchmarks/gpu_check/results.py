@@ -11,15 +11,22 @@ def _line(record: dict[str, Any]) -> str:
     figures = [
         f"{key}={value:.3g}" if isinstance(value, float) else f"{key}={value}"
         for key, value in record.items()
-        if key not in ("check", "name", "failed") and not isinstance(value, list | dict)
+        if key not in ("check", "name", "failed", "skipped") and not isinstance(value, list | dict)
     ]
     verdict = f"FAILED: {record['failed']}" if record.get("failed") else "ok"
+    verdict = f"skipped: {record['skipped']}" if record.get("skipped") else verdict
     return " ".join([f"{record['check']:<9} {record['name']:<28}", *figures, verdict])
 
 
 @dataclass(frozen=True)
 class Results:
     path: Path
+    start: int  # what lies before it in the file is from earlier commands
+
+    @staticmethod
+    def appending_to(path: Path) -> "Results":
+        path.touch()
+        return Results(path, path.stat().st_size)
 
     def add(self, check: str, name: str, failed: str | None = None, **figures: Any) -> None:
         """Any process may call it."""
@@ -29,7 +36,7 @@ class Results:
         print(_line(record), flush=True)
 
     def records(self) -> list[dict[str, Any]]:
-        lines = self.path.read_text().splitlines(keepends=True)
+        lines = self.path.read_bytes()[self.start :].decode().splitlines(keepends=True)
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
     def failures(self) -> list[dict[str, Any]]:
@@ -37,5 +44,8 @@ class Results:
 
     def summary(self) -> str:
         records, failures = self.records(), self.failures()
-        shown = [each for each in records if each["check"] in ("machine", "race") and not each["failed"]]
-        return "\n".join([*map(_line, shown + failures), f"{len(failures)} of {len(records)} failed"])
+        skipped = [each for each in records if each.get("skipped")]
+        headlines = [each for each in records if each["check"] in ("machine", "train", "race")]
+        shown = [each for each in headlines if each not in failures + skipped] + failures
+        count = f"{len(failures)} of {len(records)} failed, and {len(skipped)} were skipped"
+        return "\n".join([*map(_line, shown), count])

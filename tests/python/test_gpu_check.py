@@ -3,16 +3,22 @@
 import json
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+from benchmarks.gpu_check import accuracy, saved_plans
 
 from programs import BUILD_DIR, ROOT
+from simulated_gpu import simulator  # noqa: F401
+
+# ruff: noqa: F811 (fixtures are imported, and then named as parameters)
 
 pytestmark = pytest.mark.cuda
 
 
 def rehearse(folder, *arguments, **variables):
-    command = [ROOT / "tools/gpu-check", *arguments, "--rehearse", "--out", folder, "--workloads", "mlp"]
+    places = "--out", folder, "--cache", os.environ["GRADPLAN_CACHE_DIR"]
+    command = [ROOT / "tools/gpu-check", *arguments, "--rehearse", *places, "--workloads", "mlp"]
     environment = os.environ | {"GRADPLAN_BUILD_DIR": str(BUILD_DIR)} | variables
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
     lines = [line for path in sorted(folder.iterdir()) for line in path.read_text().splitlines()]
@@ -23,18 +29,39 @@ def test_the_checks_pass(tmp_path):
     done, records = rehearse(tmp_path, "first", "kernels")
     assert done.returncode == 0, done.stdout + done.stderr
     assert records["accuracy", "mlp tiny f32"]["error"] < 1e-4
-    assert records["race", "mlp"]["systems"].keys() >= {"gradplan", "eager"}
-    kernels = records["kernels", "mlp"]["kernels"]
-    assert sum(each["launches"] for each in kernels) == records["compile", "mlp tiny"]["launches"]
+    assert records["cublaslt", "f16"]["by_cublaslt"] > 0
+    kernels = records["kernels", "mlp default"]["kernels"]
+    assert sum(each["launches"] for each in kernels) == records["compile", "mlp default tiny"]["launches"]
+
+
+def test_a_cnn_trains_on_tensor_cores_and_races(tmp_path):
+    done, records = rehearse(tmp_path, "train", "race", "--precision", "default", "f16")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for precision in ("default", "f16"):
+        trained = records["train", precision]
+        assert trained["mma"] > 0
+        assert trained["losses"] == pytest.approx(trained["eagers_losses"], rel=5e-3)
+        assert records["race", f"mlp {precision}"].keys() >= {"gradplan_ms", "eager_ms"}
+
+
+def test_it_fails_if_cublaslt_never_ran(simulator, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADPLAN_CUBLASLT", "/no/such/library.so")
+    monkeypatch.setenv("PATH", f"{BUILD_DIR / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.setattr(accuracy, "compare", lambda *_: {"failed": None})  # it is slow without the library
+    figures = saved_plans.library_runs(SimpleNamespace(device="cpu", folder=tmp_path), "bf16")
+    assert figures == {"products": 1, "by_cublaslt": 0, "failed": "cuBLASLt never ran"}
 
 
 def test_a_failure_is_reported_and_the_rest_goes_on(tmp_path):
     done, records = rehearse(tmp_path, "sanitize", GRADPLAN_SIMULATOR_MEMORY="100")
     assert done.returncode == 1
-    assert "too little GPU memory" in records["sanitizer", "mlp synccheck"]["failed"]
+    assert "too little GPU memory" in records["sanitizer", "mlp default synccheck"]["failed"]
 
 
-def test_a_part_stops_in_time(tmp_path):
-    done, records = rehearse(tmp_path, "full", "--minutes", "0")
+def test_a_command_stops_in_time_and_keeps_what_earlier_ones_found(tmp_path):
+    (tmp_path / "first.jsonl").write_text('{"check": "earlier", "name": "", "failed": "then"}\n')
+    done, records = rehearse(tmp_path, "--minutes", "0")
     assert done.returncode == 1
-    assert "cut short" in records["part", "full"]["failed"]
+    assert "cut short" in records["part", "first"]["failed"]
+    assert ("earlier", "") in records
+    assert "earlier" not in done.stdout
