@@ -46,6 +46,7 @@ gradplan_library(gp_passes
   simplify/reassociate.cpp
   simplify/simplify.cpp
   winograd/correlation.cpp
+  winograd/permission.cpp
   winograd/transforms.cpp
   winograd/winograd.cpp)
 target_link_libraries(gp_passes PUBLIC gp_ir)

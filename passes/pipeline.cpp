@@ -22,6 +22,7 @@
 #include "passes/replicas/shard_optimizer.h"
 #include "passes/simplify/reassociate.h"
 #include "passes/simplify/simplify.h"
+#include "passes/winograd/permission.h"
 #include "passes/winograd/winograd.h"
 #include "support/compile_monitor.h"
 
@@ -38,6 +39,9 @@ constexpr std::array kPipeline{
          [](ir::Function& function, const Settings& settings) {
            if (settings.checks_finite) check_finite(function);
          }},
+    Pass{"permit-winograd",
+         "Mark the convolutions where nothing can tell Winograd's method from a direct sum", nullptr,
+         [](ir::Module& module, const Settings& /*settings*/) { permit_winograd(module); }},
     Pass{"roll-loops", "Turn long runs of repeated ops into scans", for_any_target<roll_loops>},
     Pass{"nest-scans", "Make a long scan two short ones, if memory is tight",
          [](ir::Function& function, const Settings& settings) {

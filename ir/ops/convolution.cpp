@@ -33,6 +33,7 @@ Types infer_convolution(const Op& op, const Roles& roles) {
                     x[1] / groups == weight[1];
   expect(fits, op, "the input {}, the weight {} and the output {} do not fit together in {} group(s)",
          to_string(x), to_string(weight), to_string(y), groups);
+  expect_flag(op, "winograd");
   const Ints& stride = expect_sizes(op, "stride", spatial, 1);
   const Ints& dilation = expect_sizes(op, "dilation", spatial, 1);
   expect_sizes(op, "padding", spatial, -kMaxElements);
@@ -72,11 +73,12 @@ Value transpose_convolution(const Op& op, size_t index, Value cotangent, const R
   std::array<Value, 3> values;
   values[roles[1 - index]] = op.operands[1 - index];
   values[roles[2]] = cotangent;
-  const ConvGeometry geometry = conv_geometry(op);
-  const Shape& shape = op.operands[index].shape();
-  if (roles[index] == kX) return conv_input_grad(values[kY], values[kWeight], geometry, shape);
-  if (roles[index] == kWeight) return conv_weight_grad(values[kX], values[kY], geometry, shape);
-  return conv(values[kX], values[kWeight], geometry, shape);
+  const auto like_op = [&](const OpDef& def, Role a, Role b) {
+    return apply(def, {values[a], values[b]}, op.attributes, op.operands[index].type());
+  };
+  if (roles[index] == kX) return like_op(kConvInputGrad, kY, kWeight);
+  if (roles[index] == kWeight) return like_op(kConvWeightGrad, kX, kY);
+  return like_op(kConv, kX, kWeight);
 }
 
 OpDef convolution(std::string_view name, Roles roles) {
@@ -87,7 +89,8 @@ OpDef convolution(std::string_view name, Roles roles) {
       .attributes = {{"stride", AttributeKind::ints},
                      {"dilation", AttributeKind::ints},
                      {"padding", AttributeKind::ints},
-                     {"groups", AttributeKind::integer}},
+                     {"groups", AttributeKind::integer},
+                     {"winograd", AttributeKind::integer}},
       .declares_type = true,
       .infer = [roles](const Op& op) { return infer_convolution(op, roles); },
       .evaluate = [roles](const Op& op, Tensors in) { return evaluate_convolution(op, in, roles); },
@@ -101,7 +104,8 @@ Value build(const OpDef& def, Value a, Value b, const ConvGeometry& geometry, co
                {{"stride", geometry.stride},
                 {"dilation", geometry.dilation},
                 {"padding", geometry.padding},
-                {"groups", geometry.groups}},
+                {"groups", geometry.groups},
+                {"winograd", int64_t{0}}},
                TensorType{a.dtype(), shape});
 }
 

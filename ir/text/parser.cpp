@@ -18,6 +18,12 @@ constexpr size_t kMaxRegionDepth = 32;
 /// A value, or a bare number that still needs a type.
 using ParsedOperand = std::variant<Value, Attribute>;
 
+void add_attributes_of_version_2(const OpDef& def, Attributes& attributes) {
+  if (&def == &kReport) attributes.set("shows", "");
+  if (&def == &kConv || &def == &kConvInputGrad || &def == &kConvWeightGrad)
+    attributes.set("winograd", int64_t{0});
+}
+
 class Parser {
  public:
   Parser(std::string_view text, const std::string& file) : lexer_(text, file) {}
@@ -310,7 +316,7 @@ class Parser {
     }
     Attributes attributes =
         (def.regions == 0 || !def.attributes.empty()) && accept("{") ? parse_attributes(def) : Attributes();
-    if (version_ == 1 && &def == &kReport) attributes.set("shows", "");
+    if (version_ == 1) add_attributes_of_version_2(def, attributes);
     std::vector<Result> stated;
     if (accept(":")) {
       parse_items([&] {

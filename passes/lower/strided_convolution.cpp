@@ -97,7 +97,11 @@ Value phase_of(const Op& op, Value weight, size_t spatial, int64_t phase, const 
     geometry.dilation[spatial] = dilation / common;
     geometry.padding[spatial] = offset / stride;
     const Value taps = slice_axis(weight, axis, tap, weight.shape()[axis], stride / common);
-    return conv_input_grad(op.operands[0], taps, geometry, shape);
+    Attributes attributes = op.attributes;
+    attributes.set("stride", geometry.stride);
+    attributes.set("dilation", geometry.dilation);
+    attributes.set("padding", geometry.padding);
+    return apply(kConvInputGrad, {op.operands[0], taps}, attributes, TensorType{taps.dtype(), shape});
   }
   return constant(weight.builder(), {weight.dtype(), shape}, 0.0);
 }

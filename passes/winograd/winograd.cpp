@@ -26,8 +26,9 @@ constexpr double kTransformTime = 24;
 constexpr double kPasses = 3;
 constexpr double kMinGain = 1.15;
 
-bool is_eligible(const Op& op) {
+bool is_eligible(const Op& op, const Settings& settings) {
   if (op.def->kind != OpKind::contraction || op.is(kDot) || op.type().rank() != 4) return false;
+  if (op.attributes.integer("winograd") == 0 && !settings.forces_rewrites) return false;
   const Correlation c(op);
   return c.geometry.stride[1] == c.stride && c.stride <= 2 && c.geometry.dilation == Ints{1, 1} &&
          c.weight_shape[2] == c.weight_shape[3] && c.taps >= 2 && c.taps < kMaxWinogradPoints &&
@@ -70,7 +71,7 @@ int64_t choose_side(const Op& op, double sharing, const Settings& settings) {
 
 /// Puts a convolution in a loop over its batch if its transformed images would be large.
 std::optional<Values> in_chunks(const Op& op, const Values& operands, const Settings& settings) {
-  if (!is_eligible(op) || choose_side(op, 1, settings) == 0) return std::nullopt;
+  if (!is_eligible(op, settings) || choose_side(op, 1, settings) == 0) return std::nullopt;
   const Correlation c(op);
   const bool sums = op.is(kConvWeightGrad);
   const double bytes = std::max(bytes_of(operands[0]), bytes_of(sums ? operands[1] : op.result()));
@@ -125,12 +126,13 @@ class Rewrite {
 
  private:
   /// Lists the eligible ops, and how often each runs on one weight.
-  static void collect(const Block& block, double trips, std::vector<std::pair<const Op*, double>>& found) {
+  void collect(const Block& block, double trips, std::vector<std::pair<const Op*, double>>& found) const {
     std::unordered_set<const Op*> own;
     for (const auto& op : block) {
       own.insert(op.get());
       if (is_loop(*op)) collect(op->regions[0], static_cast<double>(op->attributes.integer("trips")), found);
-      if (is_eligible(*op)) found.emplace_back(op.get(), own.contains(&op->operands[1].op()) ? 1 : trips);
+      if (is_eligible(*op, settings_))
+        found.emplace_back(op.get(), own.contains(&op->operands[1].op()) ? 1 : trips);
     }
   }
 
