@@ -44,11 +44,11 @@ gradplan_library(gp_kernel
 target_link_libraries(gp_kernel PUBLIC gp_passes PRIVATE gp_packing)
 
 gradplan_library(gp_streams
-  streams/assign.cpp
-  streams/elbow_room.cpp
-  streams/hazards.cpp
-  streams/plan_streams.cpp
-  streams/tasks.cpp)
+  cuda/streams/assign.cpp
+  cuda/streams/elbow_room.cpp
+  cuda/streams/hazards.cpp
+  cuda/streams/plan_streams.cpp
+  cuda/streams/tasks.cpp)
 target_link_libraries(gp_streams PUBLIC gp_plan PRIVATE gp_kernel gp_packing)
 
 gradplan_library(gp_codegen
@@ -67,9 +67,9 @@ gradplan_library(gp_codegen
   cuda/shared_tile.cpp
   cuda/threads.cpp
   cuda/warp_product.cpp
-  emit/division.cpp
-  emit/point_emitter.cpp
-  emit/scalar_ops.cpp
-  emit/tile_emitter.cpp
-  emit/walk_emitter.cpp)
+  llvm/division.cpp
+  llvm/point_emitter.cpp
+  llvm/scalar_ops.cpp
+  llvm/tile_emitter.cpp
+  llvm/walk_emitter.cpp)
 target_link_libraries(gp_codegen PUBLIC gp_kernel gp_plan PRIVATE gp_llvm gp_streams)

@@ -10,12 +10,11 @@
 #include "ir/rewriter.h"
 #include "passes/memory/schedule.h"
 #include "passes/pipeline.h"
-#include "runtime/base/units.h"
-
-#include "runtime/plan/peak.h"
-#include "runtime/plan/report.h"
+#include "plan/peak.h"
+#include "plan/report.h"
 #include "support/budget_error.h"
 #include "support/compile_monitor.h"
+#include "support/units.h"
 
 namespace gradplan::codegen {
 namespace {

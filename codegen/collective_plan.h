@@ -1,7 +1,7 @@
 #pragma once
 
 #include "passes/memory/packing.h"
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 /// What the memory plan does for the launches that are collectives.
 namespace gradplan::codegen {

@@ -18,14 +18,13 @@
 #include "codegen/cuda/emit.h"
 #include "codegen/cuda/schedule.h"
 #include "codegen/cuda/share_launches.h"
+#include "codegen/cuda/streams/plan_streams.h"
 #include "codegen/kernel/lower.h"
 #include "codegen/kernel/overwrite_operands.h"
 #include "codegen/kernel/print.h"
 #include "codegen/memory_plan.h"
-#include "codegen/streams/plan_streams.h"
-#include "runtime/plan/report.h"
-#include "runtime/plan/validate.h"
-
+#include "plan/report.h"
+#include "plan/validate.h"
 #include "support/compile_monitor.h"
 
 namespace gradplan::codegen {

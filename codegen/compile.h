@@ -7,7 +7,7 @@
 
 #include "ir/ir.h"
 #include "passes/target_traits.h"
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 #include "support/precision.h"
 
 namespace gradplan::codegen {

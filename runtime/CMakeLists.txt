@@ -1,6 +1,4 @@
-add_subdirectory(base)
 add_subdirectory(io)
-add_subdirectory(plan)
 
 # What this machine offers. The compiler takes its defaults from it.
 gradplan_library(gp_cores cpu/cores.cpp cpu/features.cpp)

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 namespace gradplan::runtime {
 

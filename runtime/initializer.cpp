@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/base/random.h"
 #include "support/error.h"
+#include "support/random.h"
 
 namespace gradplan::runtime {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "plan/plan.h"
 #include "runtime/io/host_tensor.h"
-#include "runtime/plan/plan.h"
 
 namespace gradplan::runtime {
 

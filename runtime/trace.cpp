@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "runtime/plan/collectives.h"
-#include "runtime/plan/explain.h"
+#include "plan/collectives.h"
+#include "plan/explain.h"
 
 namespace gradplan::runtime {
 

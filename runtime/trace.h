@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 namespace gradplan::runtime {
 

@@ -46,6 +46,6 @@ build_sanitized() {
   local flags="$2 -fno-sanitize-recover=all -gline-tables-only -D_GLIBCXX_ASSERTIONS -Wno-deprecated-declarations"
   cmake -S . -B "$1" -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_C_COMPILER=clang-22 \
     -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_CXX_FLAGS="$flags" \
-    -DGRADPLAN_SIMULATOR_DIR="$GRADPLAN_BUILD_DIR/tests/simulator" >/dev/null &&
+    -DGRADPLAN_SIMULATOR_DIR="$GRADPLAN_BUILD_DIR/simulator" >/dev/null &&
     cmake --build "$1" --target "${@:3}"
 }

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "codegen/cpu/stage_emitters.h"
-#include "codegen/emit/scalar_ops.h"
+#include "codegen/llvm/scalar_ops.h"
 
 namespace gradplan::codegen::cpu {
 namespace {

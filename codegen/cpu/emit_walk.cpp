@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "codegen/cpu/stage_emitters.h"
-#include "codegen/emit/walk_emitter.h"
 #include "codegen/kernel/walk.h"
+#include "codegen/llvm/walk_emitter.h"
 
 namespace gradplan::codegen::cpu {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "codegen/cpu/machine.h"
-#include "codegen/emit/point_emitter.h"
 #include "codegen/kernel/loops.h"
+#include "codegen/llvm/point_emitter.h"
 
 /// The CPU's code for a stage that covers `extents` positions of each axis.
 namespace gradplan::codegen::cpu {

@@ -12,8 +12,8 @@
 #include "codegen/cuda/block_product.h"
 #include "codegen/cuda/emitters.h"
 #include "codegen/cuda/warp_product.h"
-#include "codegen/emit/scalar_ops.h"
 #include "codegen/kernel/attention_stage.h"
+#include "codegen/llvm/scalar_ops.h"
 
 namespace gradplan::codegen::cuda {
 namespace {

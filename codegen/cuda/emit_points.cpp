@@ -5,7 +5,7 @@
 #include "codegen/cuda/emitters.h"
 #include "codegen/cuda/machine.h"
 #include "codegen/cuda/thread_map.h"
-#include "codegen/emit/scalar_ops.h"
+#include "codegen/llvm/scalar_ops.h"
 
 namespace gradplan::codegen::cuda {
 namespace {

@@ -5,8 +5,8 @@
 #include "codegen/cuda/emitters.h"
 #include "codegen/cuda/machine.h"
 #include "codegen/cuda/thread_map.h"
-#include "codegen/emit/walk_emitter.h"
 #include "codegen/kernel/walk.h"
+#include "codegen/llvm/walk_emitter.h"
 
 namespace gradplan::codegen::cuda {
 namespace {

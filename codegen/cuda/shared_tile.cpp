@@ -6,7 +6,7 @@
 #include <ranges>
 
 #include "codegen/cuda/block_product.h"
-#include "codegen/emit/scalar_ops.h"
+#include "codegen/llvm/scalar_ops.h"
 
 namespace gradplan::codegen::cuda {
 namespace {

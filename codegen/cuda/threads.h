@@ -1,7 +1,7 @@
 #pragma once
 
-#include "codegen/emit/point_emitter.h"
 #include "codegen/kernel/loops.h"
+#include "codegen/llvm/point_emitter.h"
 
 /// How the threads of a block divide work and talk to each other.
 namespace gradplan::codegen::cuda {

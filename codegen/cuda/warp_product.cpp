@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "codegen/cuda/machine.h"
-#include "codegen/emit/scalar_ops.h"
+#include "codegen/llvm/scalar_ops.h"
 
 namespace gradplan::codegen::cuda {
 namespace {

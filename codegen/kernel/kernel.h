@@ -5,7 +5,7 @@
 #include <span>
 
 #include "codegen/kernel/block_stages.h"
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 namespace gradplan::ir {
 enum class AttentionPart : uint8_t;

@@ -3,11 +3,11 @@
 #include <cstring>
 #include <utility>
 
+#include "plan/plan_file.h"
+#include "plan/report.h"
 #include "runtime/c/gradplan.h"
 #include "runtime/instance.h"
 #include "runtime/outcome.h"
-#include "runtime/plan/plan_file.h"
-#include "runtime/plan/report.h"
 #include "runtime/replicas/callbacks.h"
 
 using namespace gradplan;

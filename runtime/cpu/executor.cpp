@@ -5,16 +5,16 @@
 #include <algorithm>
 #include <cstring>
 
+#include "plan/report.h"
 #include "runtime/arguments.h"
-#include "runtime/base/pages.h"
-#include "runtime/base/strides.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/cpu/exchange_queue.h"
 #include "runtime/cpu/features.h"
 #include "runtime/cpu/shared_pools.h"
 #include "runtime/launch_order.h"
-#include "runtime/plan/report.h"
 #include "runtime/trace.h"
+#include "support/pages.h"
+#include "support/strides.h"
 
 namespace gradplan::runtime {
 namespace {

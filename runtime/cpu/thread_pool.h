@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 namespace gradplan::runtime {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 namespace gradplan::runtime::cuda {
 

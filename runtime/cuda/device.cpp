@@ -4,7 +4,7 @@
 #include <charconv>
 #include <ranges>
 
-#include "runtime/base/units.h"
+#include "support/units.h"
 
 namespace gradplan::runtime::cuda {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "plan/plan.h"
 #include "runtime/cuda/driver.h"
-#include "runtime/plan/plan.h"
 
 namespace gradplan::runtime::cuda {
 

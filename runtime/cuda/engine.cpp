@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/plan/collectives.h"
+#include "plan/collectives.h"
 
 namespace gradplan::runtime::cuda {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "plan/report.h"
 #include "runtime/cuda/engine.h"
 #include "runtime/cuda/regions.h"
-#include "runtime/plan/report.h"
 #include "runtime/replicas/replicas.h"
 
 namespace gradplan::runtime {

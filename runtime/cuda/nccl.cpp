@@ -10,8 +10,8 @@
 #include <thread>
 #include <utility>
 
-#include "runtime/base/hash.h"
 #include "runtime/cuda/shared_library.h"
+#include "support/hash.h"
 
 namespace gradplan::runtime::cuda {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/base/strides.h"
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
+#include "support/strides.h"
 
 namespace gradplan::runtime::cuda {
 

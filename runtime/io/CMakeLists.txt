@@ -1,3 +1,3 @@
 gradplan_library(gp_io checkpoint.cpp encoding.cpp gzip.cpp host_tensor.cpp idx.cpp npy.cpp npz.cpp safetensors.cpp
                        tensor_file.cpp zip.cpp)
-target_link_libraries(gp_io PUBLIC gp_base PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
+target_link_libraries(gp_io PUBLIC gp_support PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)

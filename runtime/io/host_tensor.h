@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/base/strides.h"
+#include "support/strides.h"
 #include "support/tensor_type.h"
 
 namespace gradplan::io {

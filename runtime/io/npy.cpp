@@ -5,9 +5,9 @@
 #include <cstring>
 #include <optional>
 
-#include "runtime/base/strides.h"
 #include "runtime/io/formats.h"
 #include "support/error.h"
+#include "support/strides.h"
 
 namespace gradplan::io {
 namespace {

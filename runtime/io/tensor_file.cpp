@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/base/units.h"
 #include "runtime/io/formats.h"
 #include "support/error.h"
 #include "support/suggest.h"
+#include "support/units.h"
 
 namespace gradplan::io {
 namespace {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/file.h"
 #include "runtime/io/encoding.h"
 #include "runtime/io/host_tensor.h"
+#include "support/file.h"
 
 namespace gradplan::io {
 

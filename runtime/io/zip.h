@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/shared_bytes.h"
+#include "support/shared_bytes.h"
 
 namespace gradplan::io {
 

@@ -1,6 +1,6 @@
 #include "runtime/replicas/callbacks.h"
 
-#include "runtime/plan/collectives.h"
+#include "plan/collectives.h"
 
 namespace gradplan::runtime {
 namespace {

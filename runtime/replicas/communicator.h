@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 namespace gradplan::runtime {
 

@@ -1,7 +1,7 @@
 #include "runtime/replicas/fingerprint.h"
 
-#include "runtime/base/hash.h"
-#include "runtime/plan/explain.h"
+#include "plan/explain.h"
+#include "support/hash.h"
 
 namespace gradplan::runtime {
 namespace {

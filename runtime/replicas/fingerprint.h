@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 /// Hashes by which replicas compare their plans. They leave out what may differ from one machine to the next
 /// without changing a result: paths, first values and the number of threads.

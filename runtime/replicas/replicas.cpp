@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/base/hash.h"
-#include "runtime/base/units.h"
-#include "runtime/plan/collectives.h"
+#include "plan/collectives.h"
 #include "runtime/replicas/fingerprint.h"
 #include "runtime/state_transfer.h"
+#include "support/hash.h"
+#include "support/units.h"
 
 namespace gradplan::runtime {
 namespace {

@@ -4,7 +4,7 @@ target_link_libraries(gp_libfuzzer PRIVATE gp_support)
 target_link_options(gp_libfuzzer INTERFACE -fsanitize=fuzzer)
 add_library(gp_token_mutator OBJECT token_mutator.cpp)
 add_library(gp_replay OBJECT replay.cpp)
-target_link_libraries(gp_replay PUBLIC gp_base)
+target_link_libraries(gp_replay PUBLIC gp_support)
 
 # gradplan_fuzz_target(NAME LIBRARY [MUTATOR])
 function(gradplan_fuzz_target name library)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/base/shared_bytes.h"
+#include "support/shared_bytes.h"
 
 namespace gradplan::fuzz {
 

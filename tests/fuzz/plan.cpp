@@ -2,10 +2,10 @@
 #include <array>
 #include <cstring>
 
-#include "runtime/base/hash.h"
-#include "runtime/plan/page/page.h"
-#include "runtime/plan/plan_file.h"
-#include "runtime/plan/report.h"
+#include "plan/page/page.h"
+#include "plan/plan_file.h"
+#include "plan/report.h"
+#include "support/hash.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace gradplan::fuzz {

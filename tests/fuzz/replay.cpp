@@ -1,7 +1,7 @@
 // Runs a fuzz target on the named files, with no libFuzzer, and prints "accepted" or "refused" for each.
 
-#include "runtime/base/file.h"
 #include "support/error.h"
+#include "support/file.h"
 #include "tests/fuzz/fuzz.h"
 
 int main(int argc, char** argv) {

@@ -15,9 +15,8 @@ import torch
 import torch.distributed as dist
 
 from gradplan import _cache
-from programs import BUILD_DIR
+from programs import STAND_INS
 
-STAND_INS = BUILD_DIR / "tests" / "simulator"
 IS_THOROUGH = bool(os.environ.get("GRADPLAN_REPLICA_CHECK"))
 PATIENCE = 4 * 3600 if IS_THOROUGH else 600  # seconds, after which the ranks are taken to hang
 

@@ -13,10 +13,9 @@ import torch
 from torch import nn
 
 from gradplan import _gpu
-from programs import BUILD_DIR
+from programs import STAND_INS
 
 DEVICE = torch.device("cuda", 0)
-STAND_INS = BUILD_DIR / "tests" / "simulator"
 
 
 def on_gpu_at(address, like):

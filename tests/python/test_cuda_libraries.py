@@ -8,11 +8,9 @@ import pytest
 import torch
 
 import gradplan
-from programs import BUILD_DIR, gradplan_run
+from programs import STAND_INS, gradplan_run
 
 pytestmark = pytest.mark.cuda
-
-STAND_INS = BUILD_DIR / "tests" / "simulator"
 
 
 def test_pips_copy_is_found_behind_one_that_does_not_start(tmp_path, monkeypatch):

@@ -8,12 +8,12 @@
 #include "ir/regions.h"
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
-#include "runtime/base/file.h"
-#include "runtime/base/units.h"
-#include "runtime/plan/page/page.h"
-#include "runtime/plan/plan_file.h"
-#include "runtime/plan/report.h"
+#include "plan/page/page.h"
+#include "plan/plan_file.h"
+#include "plan/report.h"
 #include "support/compile_monitor.h"
+#include "support/file.h"
+#include "support/units.h"
 
 namespace gradplan::commands {
 namespace {

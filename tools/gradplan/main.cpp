@@ -2,12 +2,12 @@
 #include <algorithm>
 
 #include "passes/pipeline.h"
-#include "runtime/base/units.h"
+#include "plan/collectives.h"
+#include "plan/validate.h"
 #include "runtime/cpu/cores.h"
-#include "runtime/plan/collectives.h"
-#include "runtime/plan/validate.h"
 #include "support/parse_number.h"
 #include "support/suggest.h"
+#include "support/units.h"
 #include "tools/gradplan/commands.h"
 
 namespace gradplan {

@@ -1,6 +1,6 @@
 #include <cstdio>
 
-#include "runtime/base/file.h"
+#include "support/file.h"
 #include "tools/gradplan/buffer_table.h"
 #include "tools/gradplan/commands.h"
 

@@ -4,7 +4,7 @@
 
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
-#include "runtime/base/file.h"
+#include "support/file.h"
 
 namespace gradplan {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/base/units.h"
-#include "runtime/plan/collectives.h"
+#include "plan/collectives.h"
+#include "support/units.h"
 
 namespace gradplan::run {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 #include "tools/run/inputs.h"
 
 namespace gradplan::run {

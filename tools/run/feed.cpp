@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/base/hash.h"
-#include "runtime/base/strides.h"
+#include "support/hash.h"
+#include "support/strides.h"
 
 namespace gradplan::run {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/pages.h"
+#include "support/pages.h"
 #include "tools/run/walk.h"
 
 namespace gradplan::run {

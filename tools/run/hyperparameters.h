@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
+#include "plan/plan.h"
 #include "runtime/io/host_tensor.h"
-#include "runtime/plan/plan.h"
 #include "tools/run/run.h"
 #include "tools/run/run_record.h"
 

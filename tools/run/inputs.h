@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "plan/plan.h"
 #include "runtime/io/tensor_file.h"
-#include "runtime/plan/plan.h"
 #include "tools/run/run.h"
 
 namespace gradplan::run {

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/plan/plan.h"
+#include "plan/plan.h"
 
 namespace gradplan::run {
 

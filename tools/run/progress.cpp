@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "runtime/base/units.h"
+#include "support/units.h"
 
 namespace gradplan::run {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/base/file.h"
+#include "support/file.h"
 #include "tools/run/progress.h"
 
 namespace gradplan::run {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "runtime/base/pages.h"
 #include "runtime/io/host_tensor.h"
+#include "support/pages.h"
 #include "tools/run/walk.h"
 
 namespace gradplan::run {

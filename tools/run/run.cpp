@@ -7,12 +7,12 @@
 #include <numeric>
 #include <system_error>
 
-#include "runtime/base/units.h"
+#include "plan/collectives.h"
+#include "plan/plan_file.h"
+#include "plan/report.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/instance.h"
-#include "runtime/plan/collectives.h"
-#include "runtime/plan/plan_file.h"
-#include "runtime/plan/report.h"
+#include "support/units.h"
 #include "tools/run/destinations.h"
 #include "tools/run/divergence.h"
 #include "tools/run/feed.h"

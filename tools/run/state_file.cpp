@@ -4,9 +4,9 @@
 
 #include <set>
 
-#include "runtime/base/units.h"
 #include "runtime/initializer.h"
 #include "support/suggest.h"
+#include "support/units.h"
 #include "tools/run/progress.h"
 #include "tools/run/state_names.h"
 

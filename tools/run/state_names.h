@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "plan/plan.h"
 #include "runtime/io/tensor_file.h"
-#include "runtime/plan/plan.h"
 
 /// Which tensor of a state file is which of a plan's state. The names differ where a wrapper has put a prefix
 /// on them, and where a tied weight has several.

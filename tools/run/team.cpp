@@ -7,10 +7,10 @@
 #include <cstring>
 #include <utility>
 
-#include "runtime/base/hash.h"
-#include "runtime/base/units.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/replicas/mpi.h"
+#include "support/hash.h"
+#include "support/units.h"
 #include "tools/run/progress.h"
 #include "tools/run/signals.h"
 

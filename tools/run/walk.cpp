@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "runtime/base/random.h"
+#include "support/random.h"
 
 namespace gradplan::run {
 

@@ -10,16 +10,15 @@
 #include "frontend/aten/trace.h"
 #include "frontend/python/native/identity.h"
 #include "frontend/python/native/runner.h"
-
-#include "runtime/base/pages.h"
-#include "runtime/base/units.h"
+#include "plan/plan_file.h"
+#include "plan/report.h"
+#include "plan/validate.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/guest.h"
-#include "runtime/plan/plan_file.h"
-#include "runtime/plan/report.h"
-#include "runtime/plan/validate.h"
 #include "runtime/replicas/callbacks.h"
 #include "support/budget_error.h"
+#include "support/pages.h"
+#include "support/units.h"
 
 namespace gradplan::python {
 

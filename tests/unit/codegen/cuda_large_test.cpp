@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "ir/indexing.h"
-#include "tests/simulator/sample/sparse_launch.h"
+#include "simulator/sample/sparse_launch.h"
 #include "tests/unit/codegen/cases.h"
 
 namespace gradplan::test {

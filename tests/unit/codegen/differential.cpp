@@ -11,10 +11,10 @@
 
 #include "codegen/budget.h"
 #include "ir/text/text.h"
+#include "plan/report.h"
+#include "plan/validate.h"
 #include "runtime/cpu/features.h"
 #include "runtime/instance.h"
-#include "runtime/plan/report.h"
-#include "runtime/plan/validate.h"
 #include "support/budget_error.h"
 #include "support/failed_condition.h"
 

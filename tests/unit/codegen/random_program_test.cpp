@@ -22,7 +22,7 @@
 #include "ir/mix.h"
 #include "ir/regions.h"
 #include "ir/text/text.h"
-#include "runtime/base/random.h"
+#include "support/random.h"
 #include "tests/unit/codegen/differential.h"
 #include "tests/unit/codegen/shrink.h"
 

@@ -9,7 +9,7 @@
 #include "ir/rewriter.h"
 #include "ir/text/text.h"
 #include "passes/autodiff/differentiate.h"
-#include "runtime/base/random.h"
+#include "support/random.h"
 
 namespace gradplan::test {
 namespace {

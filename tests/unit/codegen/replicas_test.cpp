@@ -11,8 +11,8 @@
 #include "codegen/budget.h"
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
+#include "plan/validate.h"
 #include "runtime/instance.h"
-#include "runtime/plan/validate.h"
 #include "runtime/replicas/callbacks.h"
 #include "tests/unit/codegen/differential.h"
 

@@ -5,11 +5,11 @@
 #include <random>
 #include <set>
 
-#include "codegen/streams/assign.h"
-#include "codegen/streams/elbow_room.h"
+#include "codegen/cuda/streams/assign.h"
+#include "codegen/cuda/streams/elbow_room.h"
+#include "plan/report.h"
+#include "plan/validate.h"
 #include "runtime/instance.h"
-#include "runtime/plan/report.h"
-#include "runtime/plan/validate.h"
 #include "tests/unit/codegen/differential.h"
 
 namespace gradplan::codegen {

@@ -3,7 +3,7 @@
 #include <initializer_list>
 
 #include "ir/ops.h"
-#include "runtime/base/random.h"
+#include "support/random.h"
 
 namespace gradplan::test {
 

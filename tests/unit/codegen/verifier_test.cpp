@@ -9,11 +9,11 @@
 #include "codegen/kernel/lower.h"
 #include "codegen/kernel/overwrite_operands.h"
 #include "codegen/memory_plan.h"
-#include "runtime/base/hash.h"
-#include "runtime/plan/plan_file.h"
-#include "runtime/plan/tables.h"
-#include "runtime/plan/validate.h"
-#include "runtime/plan/verify.h"
+#include "plan/plan_file.h"
+#include "plan/tables.h"
+#include "plan/validate.h"
+#include "plan/verify.h"
+#include "support/hash.h"
 #include "tests/unit/codegen/differential.h"
 
 namespace gradplan::test {

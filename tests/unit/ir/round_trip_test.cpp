@@ -3,7 +3,7 @@
 #include "frontend/json/description.h"
 #include "passes/autodiff/differentiate.h"
 #include "passes/pipeline.h"
-#include "runtime/base/file.h"
+#include "support/file.h"
 #include "tests/unit/ir/tensors.h"
 
 namespace gradplan::ir {

@@ -22,7 +22,7 @@ if(CUDAToolkit_FOUND)
     SIMULATED_DRIVER="${GRADPLAN_SIMULATOR_DIR}/libsimulated_cuda.so"
     SIMULATED_CUBLASLT="${GRADPLAN_SIMULATOR_DIR}/libsimulated_cublaslt.so")
 endif()
-gradplan_unit_test(units_test SOURCES units_test.cpp LIBRARIES gp_base)
+gradplan_unit_test(units_test SOURCES units_test.cpp LIBRARIES gp_support)
 
 gradplan_unit_test(c_api_test SOURCES c_api_test.cpp LIBRARIES gradplan_c gp_hand_made_plans GTest::gmock)
 

@@ -5,8 +5,8 @@
 #include <array>
 #include <thread>
 
+#include "plan/plan_file.h"
 #include "runtime/c/gradplan.h"
-#include "runtime/plan/plan_file.h"
 #include "tests/unit/runtime/hand_made.h"
 
 namespace gradplan::test {

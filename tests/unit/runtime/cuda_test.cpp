@@ -5,12 +5,12 @@
 #include <numeric>
 #include <thread>
 
-#include "runtime/base/file.h"
+#include "plan/validate.h"
 #include "runtime/cuda/shared_library.h"
 #include "runtime/guest.h"
 #include "runtime/initializer.h"
-#include "runtime/plan/validate.h"
-#include "tests/simulator/driver/driver.h"
+#include "simulator/driver/driver.h"
+#include "support/file.h"
 #include "tests/unit/runtime/hand_made.h"
 
 namespace gradplan::test {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "plan/plan_file.h"
 #include "runtime/initializer.h"
-#include "runtime/plan/plan_file.h"
 #include "tests/unit/runtime/hand_made.h"
 
 namespace gradplan::test {

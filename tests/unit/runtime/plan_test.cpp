@@ -1,11 +1,11 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "runtime/base/hash.h"
-#include "runtime/plan/peak.h"
-#include "runtime/plan/plan_file.h"
-#include "runtime/plan/report.h"
-#include "runtime/plan/validate.h"
+#include "plan/peak.h"
+#include "plan/plan_file.h"
+#include "plan/report.h"
+#include "plan/validate.h"
+#include "support/hash.h"
 #include "tests/unit/runtime/hand_made.h"
 
 namespace gradplan::test {

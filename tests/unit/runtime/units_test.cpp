@@ -1,4 +1,4 @@
-#include "runtime/base/units.h"
+#include "support/units.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "codegen/cuda/streams/tasks.h"
+
+namespace gradplan::codegen {
+
+struct Placement {
+  int64_t stream = 0;
+  std::vector<int64_t> waits;  ///< Tasks on other streams.
+};
+
+/// Spreads tasks over at most `streams` streams, each of which keeps their listed order. The critical path
+/// gets stream 0, and collectives have the last stream to themselves if there is more than one. `wait_time`
+/// is what it costs to follow a task on another stream.
+///
+/// Every task then starts after those that it must follow, and with any one wait left out that would be
+/// false.
+std::vector<Placement> assign_streams(std::span<const Task> tasks, int64_t streams, double wait_time);
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,78 @@
+#include "plan/explain.h"
+
+#include <algorithm>
+#include <map>
+
+#include "plan/peak.h"
+
+namespace gradplan::plan {
+namespace {
+
+struct Part {
+  const Location* origin;
+  long double amount;
+  int64_t index;
+};
+
+std::vector<LineShare> group_by_line(std::vector<Part> parts) {
+  std::ranges::stable_sort(parts, std::greater<>(), &Part::amount);
+  std::vector<LineShare> shares;
+  std::map<std::string, size_t> places;
+  for (const Part& part : parts) {
+    const auto [place, is_new] = places.emplace(source_line(*part.origin), shares.size());
+    if (is_new) shares.push_back({.source = place->first, .largest = part.index});
+    LineShare& share = shares[place->second];
+    share.amount = static_cast<int64_t>(std::min<long double>(share.amount + part.amount, INT64_MAX));
+    ++share.parts;
+  }
+  std::ranges::stable_sort(shares, std::greater<>(), &LineShare::amount);
+  return shares;
+}
+
+}  // namespace
+
+std::vector<long double> runs_of_launches(const Variant& variant) {
+  std::vector<long double> runs(variant.launches.size(), 1);
+  for (const Loop& loop : variant.loops) {
+    for (int64_t index = loop.first; index < loop.end; ++index) runs[index] *= loop.trips;
+  }
+  return runs;
+}
+
+int64_t moved_bytes(const Launch& launch) {
+  int64_t bytes = 0;
+  for (int64_t i = 0; i < std::ssize(launch.arguments); ++i) {
+    const Argument& argument = launch.arguments[i];
+    if (launch.product && launch.product->workspace == i) continue;
+    bytes =
+        std::min(bytes + (argument.end - argument.begin) * (argument.access == Access::read_write ? 2 : 1),
+                 INT64_MAX / 2);
+  }
+  return bytes;
+}
+
+std::string source_line(const Location& origin) {
+  if (origin == Location{}) return "no source";
+  return to_string(origin.line > 0 ? Location{origin.file, origin.line} : origin);
+}
+
+std::vector<LineShare> peak_by_line(const Variant& variant) {
+  std::vector<Part> parts;
+  for (const Buffer* buffer : peak_of(variant).buffers)
+    parts.push_back(
+        {&buffer->origin, static_cast<long double>(buffer->bytes), buffer - variant.buffers.data()});
+  return group_by_line(std::move(parts));
+}
+
+std::vector<LineShare> recomputation_by_line(const Variant& variant) {
+  const std::vector<long double> runs = runs_of_launches(variant);
+  std::vector<Part> parts;
+  for (int64_t index = 0; index < std::ssize(runs); ++index) {
+    const Launch& launch = variant.launches[index];
+    if (launch.recomputed_flops > 0)
+      parts.push_back({&launch.origin, runs[index] * launch.recomputed_flops, index});
+  }
+  return group_by_line(std::move(parts));
+}
+
+}  // namespace gradplan::plan

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+
+/// Which lines of the user's source a well-formed variant spends its memory and its recomputation on.
+namespace gradplan::plan {
+
+/// How often each launch runs in a step. Nested loops can exceed any integer.
+std::vector<long double> runs_of_launches(const Variant& variant);
+
+/// Counts each argument once for reading and once for writing, as if the launch's own reuse were all in
+/// cache.
+int64_t moved_bytes(const Launch& launch);
+
+/// "model.py:12", or the node's name if the origin has no line.
+std::string source_line(const Location& origin);
+
+struct LineShare {
+  std::string source;  ///< As source_line() gives it.
+  int64_t amount = 0;
+  int64_t parts = 0;
+  int64_t largest = 0;  ///< The index of the part with the most.
+};
+
+/// The bytes of the arena buffers that are alive at the peak, largest share first.
+std::vector<LineShare> peak_by_line(const Variant& variant);
+
+/// A step's recomputed operations, largest share first. The parts are launches.
+std::vector<LineShare> recomputation_by_line(const Variant& variant);
+
+}  // namespace gradplan::plan

@@ -1,0 +1,233 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/error.h"
+#include "support/shared_bytes.h"
+#include "support/state.h"
+#include "support/tensor_type.h"
+
+/// A compiled plan as plain data: what the compiler hands to the runtime. docs/plan-format.md describes the
+/// file.
+namespace gradplan::plan {
+
+enum class Target : uint8_t { cpu, cuda };
+
+/// The arena, each buffer in it and each thread's scratch start at a multiple of this.
+constexpr int64_t alignment(Target target) { return target == Target::cuda ? 256 : 64; }
+
+/// An input or output, bound at call time to a pointer aligned to its element, or on CUDA to 16 bytes.
+struct Slot {
+  std::string name;
+  TensorType type;
+  std::vector<int64_t> strides;  ///< In elements.
+
+  bool operator==(const Slot&) const = default;
+};
+
+struct StateSlot {
+  StateVariable variable;
+  std::vector<int64_t> strides;  ///< In elements.
+  /// If not empty, the first value in row-major order, in place of the variable's initializer.
+  SharedBytes initial;
+  std::vector<std::string> aliases;  ///< The other names that a tied tensor has in PyTorch's `state_dict`.
+
+  bool operator==(const StateSlot&) const = default;
+};
+
+enum class Space : uint8_t { state, input, output, constant, arena, status };
+
+/// Memory that launches touch.
+struct Buffer {
+  std::string name;
+  Space space = Space::arena;
+  int64_t slot = 0;    ///< For state, inputs and outputs: which one.
+  int64_t offset = 0;  ///< For the arena and the constants: where, in bytes.
+  int64_t bytes = 0;
+  int64_t first = 0;  ///< The first and last launch that touch it. Outside them, its arena bytes are free.
+  int64_t last = 0;
+  Location origin;
+  TensorType type;          ///< For messages.
+  bool is_carried = false;  ///< A loop passes a value in it from one trip to the next.
+
+  bool operator==(const Buffer&) const = default;
+};
+
+/// What a launch does to a buffer. One that reads back only what it has written itself just writes.
+enum class Access : uint8_t { read, write, read_write };
+
+struct Argument {
+  int64_t buffer = 0;
+  Access access = Access::read;
+  int64_t begin = 0;  ///< The launch touches none of the buffer's bytes before `begin`, or from `end` on.
+  int64_t end = 0;
+  int64_t version = 0;  ///< The value meant: the one left by this many of the launches that write the buffer.
+
+  bool operator==(const Argument&) const = default;
+};
+
+/// A CPU kernel. It runs the tiles [first_tile, end_tile), which are independent of all other tiles.
+using CpuKernelFunction = void (*)(void* const* arguments, void* scratch, int64_t first_tile,
+                                   int64_t end_tile);
+
+/// Generated code. On CUDA a tile is a block, and the parameters are one device pointer per argument.
+struct Kernel {
+  std::string name;
+  int64_t tiles = 1;
+  int64_t scratch_bytes = 0;  ///< CPU: per thread. CUDA: dynamic shared memory.
+  int64_t code_offset = 0;    ///< CPU: the function's place in Plan::code.
+  int64_t block_threads = 0;  ///< CUDA.
+
+  bool operator==(const Kernel&) const = default;
+};
+
+/// One operand of a library product. Its element (batch, row, column) is at
+/// offset + batch * batch_stride + row * row_stride + column * column_stride, in elements, within its buffer.
+/// One of row_stride and column_stride is 1, and the other is at least that axis's size.
+struct Matrix {
+  int64_t offset = 0;
+  int64_t batch_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  bool operator==(const Matrix&) const = default;
+};
+
+/// c[batch,m,n] = a[batch,m,k] x b[batch,k,n] + bias[n] + addend[batch,m,n], summed in f32. The launch's
+/// arguments 0, 1 and 2 are a, b and c. a and b are both f32, bf16 or f16, and c is f32 or of their type. c's
+/// column_stride is 1. cuBLASLt runs it where it can; the launch's kernel is the fallback.
+struct LibraryProduct {
+  int64_t batch = 1;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  Matrix a;
+  Matrix b;
+  Matrix c;
+  bool allows_tf32 = false;
+  // These are the numbers of arguments, or -1 for none.
+  int64_t bias = -1;       ///< Dense, and of c's type.
+  int64_t addend = -1;     ///< Laid out as c, which it may be.
+  int64_t workspace = -1;  ///< For the library to write as it likes.
+
+  bool operator==(const LibraryProduct&) const = default;
+};
+
+/// An exchange among all the replicas. Each gets the same bits from an `all_reduce`.
+struct Collective {
+  /// The first two work in place on a *bucket*: their arguments, which follow each other in the arena with no
+  /// gaps but for alignment. The others read argument 0 and write argument 1, and the larger of the two has a
+  /// part for each replica.
+  enum class Kind : uint8_t { all_reduce, broadcast, all_gather, reduce_scatter };
+  enum class Combiner : uint8_t { sum, max, min };
+
+  Kind kind = Kind::all_reduce;
+  Combiner combiner = Combiner::sum;
+  DType dtype = DType::u8;
+  int64_t count = 0;  ///< The elements of the bucket with its gaps, or of one part.
+  int64_t root = 0;   ///< The replica that a broadcast comes from.
+
+  bool is_in_place() const { return kind == Kind::all_reduce || kind == Kind::broadcast; }
+  bool operator==(const Collective&) const = default;
+};
+
+struct Launch {
+  int64_t kernel = 0;
+  std::vector<Argument> arguments;
+  std::optional<LibraryProduct> product;
+  int64_t stream = 0;
+  int64_t flops = 0;
+  Location origin;
+  int64_t recomputed_flops = 0;  ///< The part of `flops` that repeats earlier work to save memory.
+  std::vector<int64_t> waits;    ///< Earlier launches on other streams that must end before it starts.
+  std::optional<Collective> collective;  ///< If set, the launch is this, and `kernel` is -1.
+
+  bool operator==(const Launch&) const = default;
+};
+
+/// The launches from `first` up to `end` run `trips` times. A trip starts when the one before has ended on
+/// every stream. Two loops are nested or apart.
+struct Loop {
+  int64_t first = 0;
+  int64_t end = 0;
+  int64_t trips = 0;
+
+  bool operator==(const Loop&) const = default;
+};
+
+/// A check that the elements of a tensor are in range, are finite, or meet some other condition.
+struct Check {
+  std::string subject;  ///< What an element is to the user, such as "label".
+  Shape shape;
+  int64_t limit =
+      0;  ///< Valid integers are 0 to limit - 1. Otherwise it is 0, and for finite floats see NonFinite.
+  Location origin;
+  /// For another condition, the type of the status's value. `subject` is then the whole message, as
+  /// describe_failed_condition() takes it.
+  std::optional<DType> shows;
+
+  bool operator==(const Check&) const = default;
+};
+
+/// The buffer in Space::status. A variant with checks writes all of it on every call. If `check` is not zero,
+/// the call has left all state as it was, and its outputs mean nothing.
+struct Status {
+  int64_t check = 0;  ///< 1 + the index of the first check that failed.
+  /// The first bad element, in row-major order. In a variant with a collective, that times Plan::replicas,
+  /// plus the first replica that has one.
+  int64_t position = 0;
+  int64_t value = 0;
+};
+
+/// One of the model's named sizes, as `--size` sets it.
+struct Size {
+  std::string name;
+  int64_t value = 0;
+
+  bool operator==(const Size&) const = default;
+};
+
+/// An entry compiled for one set of shapes.
+struct Variant {
+  std::vector<Slot> inputs;
+  std::vector<Slot> outputs;
+  std::vector<Buffer> buffers;
+  std::vector<Launch> launches;  ///< In order.
+  std::vector<Check> checks;
+  int64_t commit_point = 0;  ///< The status is final before this launch, and no earlier one writes state.
+  int64_t live_bytes = 0;
+  std::vector<Size> sizes;  ///< What it was compiled with, for messages. May be empty.
+  std::vector<Loop> loops;  ///< By their first launch, and an outer loop before an inner one.
+
+  bool operator==(const Variant&) const = default;
+};
+
+struct Entry {
+  std::string name;
+  std::vector<Variant> variants;  ///< The first has the main shapes.
+
+  bool operator==(const Entry&) const = default;
+};
+
+struct Plan {
+  Target target = Target::cpu;
+  std::string arch;  ///< "x86-64-v3", "x86-64-v4", "sm_80"...
+  std::vector<std::string>
+      cpu_features;         ///< Instruction sets that the code needs: "avx2", "fma", "avx512f"...
+  int64_t max_threads = 1;  ///< CPU: how many threads have scratch.
+  int64_t arena_bytes = 0;
+  std::vector<StateSlot> state;
+  std::vector<Kernel> kernels;
+  std::vector<Entry> entries;
+  std::vector<std::byte> constants;
+  std::vector<std::byte> code;  ///< CPU: position-independent machine code. CUDA: PTX text, with no NUL.
+  int64_t replicas = 1;         ///< How many processes run each variant that has a collective.
+
+  bool operator==(const Plan&) const = default;
+};
+
+}  // namespace gradplan::plan
