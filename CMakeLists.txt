@@ -15,6 +15,7 @@ add_subdirectory(passes)
 add_subdirectory(plan)
 add_subdirectory(runtime)
 add_subdirectory(codegen)
+add_subdirectory(driver)
 add_subdirectory(tools)
 
 if(SKBUILD)

@@ -34,10 +34,10 @@ void for_any_target(ir::Function& function, const Settings& /*settings*/) {
   Run(function);
 }
 
-constexpr std::array kPipeline{
+constexpr std::array kLowering{
     Pass{"check-finite", "Check the losses and the gradients, if that is asked for",
          [](ir::Function& function, const Settings& settings) {
-           if (settings.checks_finite) check_finite(function);
+           if (settings.options.check_finite) check_finite(function);
          }},
     Pass{"permit-winograd",
          "Mark the convolutions where nothing can tell Winograd's method from a direct sum", nullptr,
@@ -53,7 +53,7 @@ constexpr std::array kPipeline{
     Pass{"reassociate", "Reorder linear maps where that saves work", for_any_target<reassociate>},
     Pass{"differentiate", "Expand each grad into ordinary ops",
          [](ir::Function& function, const Settings& settings) {
-           differentiate(function, settings.traces_nan ? kBackwardMark : "");
+           differentiate(function, settings.options.trace_nan ? kBackwardMark : "");
          }},
     Pass{"replicate", "Average the parameters' gradients over the replicas", nullptr, replicate},
     Pass{"simplify", "Fold constants, merge equal ops and apply algebraic rules", for_any_target<simplify>},
@@ -61,7 +61,7 @@ constexpr std::array kPipeline{
          shard_optimizer},
     Pass{"trace-nan", "Check each op for the first NaN, if that is asked for",
          [](ir::Function& function, const Settings& settings) {
-           if (settings.traces_nan) trace_nan(function);
+           if (settings.options.trace_nan) trace_nan(function);
          }},
     Pass{"lower", "Replace composites and strided input gradients with primitives", lower},
     // The bodies of related composites, such as softmax and cross entropy, have much in common.
@@ -70,6 +70,9 @@ constexpr std::array kPipeline{
     Pass{"recompute-checkpoints", "Compute a checkpoint's values again for their later uses",
          for_any_target<recompute_checkpoints>},
     Pass{"commit", "Make every update depend on every check", for_any_target<commit>},
+};
+
+constexpr std::array kFusion{
     Pass{"chunk", "Work on the largest values chunk by chunk", chunk},
     Pass{"mix-precision", "Compute in f32, and round to bf16 or f16 where the program or the precision says",
          mix_precision},
@@ -83,12 +86,25 @@ constexpr std::array kPipeline{
          }},
     Pass{"fuse", "Choose the values to store, and fuse the rest into their users", for_any_target<fuse>},
     Pass{"bucket", "Merge collectives, and start each as early as it can", bucket_collectives},
+};
+
+constexpr std::array kOrdering{
     Pass{"schedule", "Order the stored values, and recompute some, to save memory", schedule},
 };
 
+constexpr std::array kPhases{&kLoweringPhase, &kFusionPhase, &kOrderingPhase};
+
 }  // namespace
 
-std::span<const Pass> pipeline() { return kPipeline; }
+const Phase kLoweringPhase{"lowering", kLowering};
+const Phase kFusionPhase{"fusion", kFusion};
+const Phase kOrderingPhase{"ordering", kOrdering};
+
+std::vector<Pass> pipeline() {
+  std::vector<Pass> passes;
+  for (const Phase* phase : kPhases) passes.insert(passes.end(), phase->passes.begin(), phase->passes.end());
+  return passes;
+}
 
 void run_pass(const Pass& pass, ir::Module& module, const Settings& settings) {
   std::optional<Activity> activity(pass.name);
@@ -105,12 +121,18 @@ void run_pass(const Pass& pass, ir::Module& module, const Settings& settings) {
   }
 }
 
-void run_pipeline(ir::Module& module, const Settings& settings, std::string_view last,
-                  std::string_view after) {
-  bool has_started = after.empty();
-  for (const Pass& pass : kPipeline) {
-    if (has_started) run_pass(pass, module, settings);
-    has_started |= pass.name == after;
+void run_phase(const Phase& phase, ir::Module& module, const Settings& settings) {
+  const Activity activity(phase.name);
+  for (const Pass& pass : phase.passes) run_pass(pass, module, settings);
+}
+
+void run_pipeline(ir::Module& module, const Settings& settings) {
+  for (const Phase* phase : kPhases) run_phase(*phase, module, settings);
+}
+
+void run_through(std::string_view last, ir::Module& module, const Settings& settings) {
+  for (const Pass& pass : pipeline()) {
+    run_pass(pass, module, settings);
     if (pass.name == last) return;
   }
 }

@@ -2,6 +2,7 @@
 
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "ir/ir.h"
 #include "passes/settings.h"
@@ -16,15 +17,24 @@ struct Pass {
   void (*run_on_module)(ir::Module&, const Settings&) = nullptr;
 };
 
-/// The passes from a frontend's IR to the fused IR that code generation takes, in order.
-std::span<const Pass> pipeline();
+/// A run of passes. The search for a memory budget repeats the later phases with more effort.
+struct Phase {
+  std::string_view name;
+  std::span<const Pass> passes;
+};
+
+extern const Phase kLoweringPhase;  ///< To primitives, with the derivatives, in one transaction.
+extern const Phase kFusionPhase;    ///< To the values that are stored, with their types and layouts.
+extern const Phase kOrderingPhase;  ///< To the order in which they are computed.
+
+/// The passes of all phases, from a frontend's IR to the fused IR that code generation takes.
+std::vector<Pass> pipeline();
 
 /// Runs one pass on every function, and verifies the result.
 void run_pass(const Pass& pass, ir::Module& module, const Settings& settings);
-
-/// Runs the pipeline up to and including the pass named `last`, or to its end. It starts after the
-/// pass named `after`, if there is one.
-void run_pipeline(ir::Module& module, const Settings& settings, std::string_view last = {},
-                  std::string_view after = {});
+void run_phase(const Phase& phase, ir::Module& module, const Settings& settings);
+void run_pipeline(ir::Module& module, const Settings& settings);
+/// Runs the pipeline up to and including the pass named `last`.
+void run_through(std::string_view last, ir::Module& module, const Settings& settings);
 
 }  // namespace gradplan::passes

@@ -1,54 +1,54 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 namespace gradplan::passes {
 
+/// How much time the passes may spend to save memory. The default spends next to none.
+struct MemoryEffort {
+  double chunk_overhead = 0.03;  ///< The most that a loop over chunks may add to the time of what it holds.
+  /// A later loop computes a value again, instead of reading it, if that takes fewer flops for each byte.
+  double recompute_price = 12;
+  double recompute_share = 0.02;         ///< The most that other recomputation may add to the time of a step.
+  int64_t min_bytes = int64_t{2} << 20;  ///< Nothing smaller is worth any time.
+  bool nests_scans = false;
+  bool allows_winograd = true;  ///< Its transformed images are larger than the images.
+};
+
 /// What target-neutral decisions need to know of a target. None of it depends on the machine at hand or on
 /// the number of threads, so neither do results.
 struct TargetTraits {
+  // Tiles.
   int64_t min_tiles = 0;            ///< A large kernel should have at least this many independent tiles.
   int64_t small_work = 0;           ///< A kernel with fewer operations than this need not be parallel.
   int64_t max_serial_terms = 0;     ///< The longest reduction that one tile does alone.
   int64_t max_serial_sort = 0;      ///< The most elements that one thread puts in order alone.
   int64_t max_tile_bytes = 0;       ///< The most memory that the stages of a tile pass to each other.
   int64_t contiguous_elements = 0;  ///< How much of a tensor's innermost axis a tile should hold.
-  double elements_per_test = 0;  ///< The work of a scatter that pays for one more tile testing a destination.
-  double byte_time = 0;    ///< How many flops a large product does while one byte moves to or from memory.
-  double launch_time = 0;  ///< And how many while a kernel starts, and its last tiles end.
-  double cache_bytes = 0;  ///< A value up to this size is still in cache when the next kernel reads it.
-  bool gains_from_winograd = false;
   int64_t vector_elements = 1;  ///< A tile starts at a multiple of this, so that its accesses can be wide.
-  /// Its products read tiles straight from their operands, which may be narrow, and it has attention kernels.
-  bool has_tensor_cores = false;
-  /// A launch costs so much that a reduction takes two at most, and small kernels share one.
-  bool shuns_launches = false;
+
+  // Costs. Time is counted in the flops that a large product would do meanwhile.
+  double elements_per_test = 0;  ///< The work of a scatter that pays for one more tile testing a destination.
+  double byte_time = 0;          ///< To move one byte to or from memory.
+  double launch_time = 0;        ///< For a kernel to start, and its last tiles to end.
+  double cache_bytes = 0;        ///< A value up to this size is still in cache when the next kernel reads it.
+  double min_winograd_gain = HUGE_VAL;  ///< Winograd's method is used where it is this many times faster.
+  int64_t min_winograd_channels = 8;
+  int64_t min_band_rows = 64;  ///< A shorter band of causal attention reuses its keys too little.
+  /// A smaller result of a product stays in cache, so storing it narrow would save nothing.
+  int64_t min_narrowed_bytes = int64_t{1} << 20;
+  /// From this size on, a tensor's guarded load is cheaper to skip than to do and discard.
+  int64_t min_skipped_elements = INT64_MAX;
+  MemoryEffort effort_without_budget;
+
+  // Abilities.
+  bool has_narrow_products = false;    ///< Its products read 16-bit operands where they lie.
+  bool has_attention_kernels = false;  ///< It computes attention without storing the scores.
+  /// Its products read their operands with no packing, so the operands' own layouts decide their speed.
+  bool reads_operands_unpacked = false;
+  bool has_concurrent_kernels = false;   ///< Independent kernels may run side by side.
+  bool reduces_in_two_launches = false;  ///< A launch costs so much that no reduction takes more.
 };
-
-inline constexpr TargetTraits kCpuTraits{.min_tiles = 16,
-                                         .small_work = 1 << 15,
-                                         .max_serial_terms = 1 << 14,
-                                         .max_serial_sort = INT64_MAX,
-                                         .max_tile_bytes = 384 << 10,
-                                         .contiguous_elements = 32,
-                                         .elements_per_test = 8,
-                                         .byte_time = 10,
-                                         .launch_time = 3e5,
-                                         .cache_bytes = 8 << 20,
-                                         .gains_from_winograd = true};
-
-inline constexpr TargetTraits kCudaTraits{.min_tiles = 256,
-                                          .small_work = 1 << 14,
-                                          .max_serial_terms = 1 << 16,
-                                          .max_serial_sort = 256,
-                                          .max_tile_bytes = 32 << 10,
-                                          .contiguous_elements = 32,
-                                          .elements_per_test = 1.0 / 64,
-                                          .byte_time = 15,
-                                          .launch_time = 6e8,
-                                          .cache_bytes = 16 << 20,
-                                          .vector_elements = 4,
-                                          .has_tensor_cores = true,
-                                          .shuns_launches = true};
 
 }  // namespace gradplan::passes

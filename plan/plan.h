@@ -19,6 +19,8 @@ enum class Target : uint8_t { cpu, cuda };
 
 /// The arena, each buffer in it and each thread's scratch start at a multiple of this.
 constexpr int64_t alignment(Target target) { return target == Target::cuda ? 256 : 64; }
+/// Each constant starts at a multiple of this, which serves every target.
+constexpr int64_t kMaxAlignment = 256;
 
 /// An input or output, bound at call time to a pointer aligned to its element, or on CUDA to 16 bytes.
 struct Slot {

@@ -36,7 +36,7 @@ class Blocker {
  public:
   Blocker(Program& program, const Kernel& kernel, const Machine& machine)
       : stage_(kernel.stages[0]), machine_(machine), order_(reduction_order(program, stage_)) {
-    const ir::Ints grid_granules = tile_granules(program, kernel, passes::kCpuTraits);
+    const ir::Ints grid_granules = tile_granules(program, kernel, machine.traits);
     for (const Axis& axis : stage_.axes) {
       granules_.push_back(axis.grid_axis != kNone ? grid_granules[axis.grid_axis] : axis.extent);
       whole_.tile.push_back(axis.extent);
@@ -63,7 +63,7 @@ class Blocker {
     // Cutting across a convolution's taps would copy the same part of the image once for each.
     std::erase_if(order_, [&](int64_t axis) { return is_tap(axis); });
     wanted_tiles_ =
-        std::clamp<int64_t>(work(kernel) / passes::kCpuTraits.small_work, 1, passes::kCpuTraits.min_tiles);
+        std::clamp<int64_t>(work(kernel) / machine.traits.small_work, 1, machine.traits.min_tiles);
   }
 
   Blocking choose() const {

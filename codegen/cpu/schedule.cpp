@@ -16,8 +16,6 @@
 namespace gradplan::codegen::cpu {
 namespace {
 
-using passes::kCpuTraits;
-
 // Light kernels are cut finer than contractions, since that costs them nothing.
 constexpr int64_t kMaxLightTiles = 64;
 
@@ -41,8 +39,8 @@ class Scheduler {
       schedule_contraction(std::move(kernel));
       return;
     }
-    const int64_t tiles = std::clamp<int64_t>(work(kernel) / kCpuTraits.small_work, 1, kMaxLightTiles);
-    choose_tiles(program_, kernel, tiles, kCpuTraits);
+    const int64_t tiles = std::clamp<int64_t>(work(kernel) / machine_.traits.small_work, 1, kMaxLightTiles);
+    choose_tiles(program_, kernel, tiles, machine_.traits);
     move_to_scratch(program_, kernel, is_private_, machine_.l2_bytes);
     program_.kernels.push_back(std::move(kernel));
   }
@@ -139,7 +137,7 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
     if (stage.is_contraction) choose_register_tile(program, stage, machine);
     stage.is_contraction = stage.register_tile.has_value();
   }
-  form_kernels(program, std::move(stages), kCpuTraits);
+  form_kernels(program, std::move(stages), machine.traits);
   Scheduler scheduler(program, machine);
   for (Kernel& kernel : std::exchange(program.kernels, {})) scheduler.schedule(std::move(kernel));
   skew_planes(program);

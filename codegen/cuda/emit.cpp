@@ -74,6 +74,18 @@ void emit_parts(const TileContext& launch, std::span<const Kernel> parts, Value*
       });
 }
 
+/// Declares how the kernel uses each argument, and its size in bytes. Memory checkers can then tell the
+/// buffers within the arena apart.
+std::string arguments_comment(const Program& program, const Kernel& kernel, const std::string& name) {
+  std::string comment = "// gradplan.arguments " + name;
+  for (const plan::Argument& argument : arguments(program, kernel)) {
+    comment += fmt::format(" {}{}:{}", argument.access != plan::Access::write ? "r" : "",
+                           argument.access != plan::Access::read ? "w" : "",
+                           program.buffers[argument.buffer].bytes());
+  }
+  return comment;
+}
+
 }  // namespace
 
 void emit_kernel(Program& program, const Kernel& kernel, const std::string& name, const Backend& backend,
@@ -101,16 +113,7 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
   }
   emit_parts(context, kernel.each_part(), block_number(builder));
   builder.CreateRetVoid();
-}
-
-std::string arguments_comment(const Program& program, const Kernel& kernel, const std::string& name) {
-  std::string comment = "// gradplan.arguments " + name;
-  for (const plan::Argument& argument : arguments(program, kernel)) {
-    comment += fmt::format(" {}{}:{}", argument.access != plan::Access::write ? "r" : "",
-                           argument.access != plan::Access::read ? "w" : "",
-                           program.buffers[argument.buffer].bytes());
-  }
-  return comment + "\n";
+  module.appendModuleInlineAsm(arguments_comment(program, kernel, name));
 }
 
 }  // namespace gradplan::codegen::cuda

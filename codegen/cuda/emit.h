@@ -10,8 +10,4 @@ namespace gradplan::codegen::cuda {
 void emit_kernel(Program& program, const Kernel& kernel, const std::string& name, const Backend& backend,
                  llvm::Module& module);
 
-/// A PTX comment that declares how the kernel uses each argument, and its size in bytes. Memory checkers can
-/// then tell the buffers within the arena apart.
-std::string arguments_comment(const Program& program, const Kernel& kernel, const std::string& name);
-
 }  // namespace gradplan::codegen::cuda

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "passes/target_traits.h"
 #include "support/precision.h"
 #include "support/tensor_type.h"
 
@@ -21,6 +22,24 @@ constexpr int64_t kMaxSharedBytes = 99 << 10;
 /// A kernel's parameters may take 4096 bytes, and each is a pointer.
 constexpr int64_t kMaxParameters = 512;
 
+inline constexpr passes::TargetTraits kTraits{.min_tiles = 256,
+                                              .small_work = 1 << 14,
+                                              .max_serial_terms = 1 << 16,
+                                              .max_serial_sort = 256,
+                                              .max_tile_bytes = 32 << 10,
+                                              .contiguous_elements = 32,
+                                              .vector_elements = 4,
+                                              .elements_per_test = 1.0 / 64,
+                                              .byte_time = 15,
+                                              .launch_time = 6e8,
+                                              .cache_bytes = 16 << 20,
+                                              .min_skipped_elements = 1 << 14,
+                                              .has_narrow_products = true,
+                                              .has_attention_kernels = true,
+                                              .reads_operands_unpacked = true,
+                                              .has_concurrent_kernels = true,
+                                              .reduces_in_two_launches = true};
+
 /// The rows, columns and terms of a block's tiles in a product.
 using ProductShape = std::array<int64_t, 3>;
 
@@ -33,6 +52,7 @@ struct Machine {
   double latency = 600;                       ///< Of global memory.
   double bytes_per_cycle = 24;                ///< Between one multiprocessor and L2, while all are busy.
   std::optional<ProductShape> product_shape;  ///< If set, the only one to use.
+  passes::TargetTraits traits = kTraits;
 
   /// How a product of operands of this type is done.
   Precision precision_of(DType operands, bool is_convolution) const {

@@ -18,8 +18,6 @@
 namespace gradplan::codegen::cuda {
 namespace {
 
-using passes::kCudaTraits;
-
 constexpr int64_t kMaxThreads = 256;
 // A block that has the GPU to itself takes as many as still leaves each 128 registers.
 constexpr int64_t kMaxLoopThreads = 512;
@@ -83,7 +81,7 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
     const std::vector<Store>& stores = kernel.stages[0].stores;
     return stores.empty() ? calls.end() : calls.find(stores[0].buffer);
   };
-  form_kernels(program, std::move(stages), kCudaTraits,
+  form_kernels(program, std::move(stages), machine.traits,
                [&](const Kernel& kernel) { return call_of(kernel) != calls.end(); });
   close_small_loops(program);
   std::vector<bool> is_private = find_private_buffers(program);
@@ -93,7 +91,7 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
       std::tie(kernel.product, kernel.product_arguments) =
           std::tie(call->second.product, call->second.arguments);
     if (kernel.stages[0].box.empty()) {
-      choose_tiles(program, kernel, blocks_wanted(kernel, machine), kCudaTraits);
+      choose_tiles(program, kernel, blocks_wanted(kernel, machine), machine.traits);
     } else {
       tile_as_box(kernel);
       keep_results_in_scratch(program, kernel);
@@ -102,7 +100,7 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
     kernel.threads = threads_wanted(kernel);
     const auto room = [&] {
       const int64_t used = scratch_layout(program, kernel).bytes + exchange_bytes(kernel, kernel.threads);
-      return std::clamp<int64_t>(kModestSharedBytes - used, 0, kCudaTraits.max_tile_bytes);
+      return std::clamp<int64_t>(kModestSharedBytes - used, 0, machine.traits.max_tile_bytes);
     };
     move_to_scratch(program, kernel, is_private, room());
     transpose_through_scratch(program, kernel, room());

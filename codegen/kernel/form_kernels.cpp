@@ -99,7 +99,8 @@ class KernelFormer {
       if (writers_.contains(access.buffer)) found.push_back({writers_[access.buffer], true, type.bytes()});
       if (type.elements() < stage.points()) continue;
       // To chain all that read one hyperparameter would keep them from running side by side.
-      if (traits_.shuns_launches && type.elements() == 1 && all_readers_[access.buffer] > kMaxSiblings)
+      if (traits_.has_concurrent_kernels && type.elements() == 1 &&
+          all_readers_[access.buffer] > kMaxSiblings)
         continue;
       for (const int64_t reader :
            readers_[access.buffer] | std::views::reverse | std::views::take(kMaxSiblings)) {

@@ -29,7 +29,7 @@ class FunctionLowering {
                    std::vector<std::byte>& constants, const passes::TargetTraits& traits)
       : slots_(state),
         program_(program),
-        context_{.program = program, .constants = constants, .is_gpu = traits.has_tensor_cores} {}
+        context_{.program = program, .constants = constants, .traits = traits} {}
 
   std::vector<Stage> lower(const ir::Function& function) {
     spent_ = spent_by_collectives(function);

@@ -18,9 +18,6 @@ using ir::Ints;
 using ir::Op;
 using ir::Value;
 
-// A smaller buffer stays in cache, so a load that is thrown away costs less than its guard.
-constexpr int64_t kMinSkippedElements = int64_t{1} << 14;
-
 /// The sizes of the axes that a reduction or contraction sums over.
 Shape reduced_shape(const Op& op) {
   if (op.is(ir::kWindowSum) || op.is(ir::kResample)) return {passes::reduction_terms(op)};
@@ -45,7 +42,7 @@ BufferId add_constant(LoweringContext& context, std::string name, const TensorTy
                       const Location& origin, std::span<const std::byte> bytes) {
   const BufferId id = context.program.add_temporary(std::move(name), type, origin);
   std::vector<std::byte>& constants = context.constants;
-  constants.resize(round_up(std::ssize(constants), plan::alignment(plan::Target::cuda)));
+  constants.resize(round_up(std::ssize(constants), plan::kMaxAlignment));
   context.program.buffers[id].space = plan::Space::constant;
   context.program.buffers[id].slot = std::ssize(constants);
   constants.insert(constants.end(), bytes.begin(), bytes.end());
@@ -104,7 +101,7 @@ class ElementBuilder {
 
   const Expr* load(BufferId buffer, const Indices& at, const Expr* guard) {
     const Shape& shape = program_.buffers[buffer].type.shape;
-    const bool saves_traffic = context_.is_gpu && element_count(shape) >= kMinSkippedElements;
+    const bool saves_traffic = element_count(shape) >= context_.traits.min_skipped_elements;
     const bool safe = !saves_traffic && std::ranges::equal(at, shape, [](const Index& i, int64_t size) {
       return i.range().within(size);
     });
@@ -502,7 +499,8 @@ Stage build_stage(LoweringContext& context, Value value, BufferId target) {
     split_axis(program, stage, split->first, split->second);
 
   const auto is_affine_load = [&](const Expr* expr) {
-    if (expr->op == &ir::kConvert && is_narrow(expr->operands[0]->dtype) && context.is_gpu)
+    if (expr->op == &ir::kConvert && is_narrow(expr->operands[0]->dtype) &&
+        context.traits.has_narrow_products)
       expr = expr->operands[0];
     return expr->kind == Expr::Kind::load && program.address(expr).is_affine();
   };

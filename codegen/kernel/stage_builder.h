@@ -3,6 +3,7 @@
 #include <map>
 
 #include "codegen/kernel/kernel.h"
+#include "passes/target_traits.h"
 
 namespace gradplan::codegen {
 
@@ -19,8 +20,7 @@ struct LoweringContext {
   ir::ValueMap<BufferId> buffers;
   /// A loop's rows that have not been copied to their own buffers, and are read where they lie.
   std::map<BufferId, Row> rows;
-  /// Its contractions read 16-bit floats where they lie, and to skip a load is cheaper than to do it.
-  bool is_gpu = false;
+  const passes::TargetTraits& traits;
 };
 
 /// The buffer among the plan's constants that holds a `tensor` op's elements.

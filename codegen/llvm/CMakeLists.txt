@@ -1,3 +1,11 @@
-gradplan_library(gp_llvm backend.cpp code_blob.cpp large_angles.cpp math.cpp opaque_masks.cpp)
+gradplan_library(gp_llvm
+  backend.cpp
+  division.cpp
+  large_angles.cpp
+  math.cpp
+  point_emitter.cpp
+  scalar_ops.cpp
+  tile_emitter.cpp
+  walk_emitter.cpp)
+target_link_libraries(gp_llvm PUBLIC gp_kernel ${GRADPLAN_LLVM_LIBRARIES})
 target_include_directories(gp_llvm SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})
-target_link_libraries(gp_llvm PUBLIC gp_support ${GRADPLAN_LLVM_LIBRARIES})

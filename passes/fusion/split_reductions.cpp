@@ -120,8 +120,8 @@ void split_reductions(Function& function, const TargetTraits& traits) {
     if (old.is(kConcat)) return Values{concat_in_groups(old, operands)};
     if (!old.is(kReduceSum) && !old.is(kReduceMax) && !old.is(kReduceMin)) return std::nullopt;
     const Ints& axes = old.attributes.ints("axes");
-    return Values{traits.shuns_launches ? reduce_in_two(*old.def, operands[0], axes, traits)
-                                        : reduce_in_parts(*old.def, operands[0], axes, traits)};
+    return Values{traits.reduces_in_two_launches ? reduce_in_two(*old.def, operands[0], axes, traits)
+                                                 : reduce_in_parts(*old.def, operands[0], axes, traits)};
   });
 }
 

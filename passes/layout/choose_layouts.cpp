@@ -93,9 +93,9 @@ void choose_layouts(Function& function, const TargetTraits& traits) {
   for (const Op* op : ops) {
     for (const Value image : images_of(*op)) wish(image, kChannels);
     // A narrow copy of a weight is made anyway, so it may as well match the image.
-    if (op->is(kConv) && op->operands[1].is(kConvert) && traits.has_tensor_cores)
+    if (op->is(kConv) && op->operands[1].is(kConvert) && traits.reads_operands_unpacked)
       wish(op->operands[1], kChannels);
-    if (op->is(kConvWeightGrad) && traits.has_tensor_cores) wish(op->result(), kChannels);
+    if (op->is(kConvWeightGrad) && traits.reads_operands_unpacked) wish(op->result(), kChannels);
     if (!op->is(kMix)) continue;
     if (op->type().rank() > 0) innermost.emplace(op->result(), op->type().rank() - 1);
     if (!op->attributes.ints("axes").empty()) wish(op->operands[0], op->type().rank() - 1);
@@ -115,7 +115,7 @@ void choose_layouts(Function& function, const TargetTraits& traits) {
       const bool chosen = innermost.contains(result) && op->def->kind != OpKind::source && !op->is(kScan);
       result->layout = chosen ? layout_with_innermost(result.rank(), innermost[result]) : Ints();
     }
-    if (traits.has_tensor_cores && op->is(kTranspose) && op->type().rank() > 0) store_transposed(*op);
+    if (traits.reads_operands_unpacked && op->is(kTranspose) && op->type().rank() > 0) store_transposed(*op);
     if (op->is(kOutput) || op->is(kWrite)) op->operands[0]->layout.clear();
     for (int64_t i = 0; is_loop(*op) && i < op->attributes.integer("carried"); ++i) {
       for (const Value value : {op->result(i), op->regions[0][i]->result(), yielded_by(op->regions[0])[i]})

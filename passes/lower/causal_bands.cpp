@@ -9,10 +9,8 @@ namespace {
 
 using namespace ir;
 
-// Four bands do five eighths of the work. Each is a kernel of its own, and a short one reuses its keys too
-// little.
+// Four bands do five eighths of the work. Each is a kernel of its own.
 constexpr int64_t kMaxBands = 4;
-constexpr int64_t kMinRows = 64;
 
 int64_t row_axis(Value x) { return x.rank() - 2; }
 int64_t rows_of(Value x) { return x.shape()[row_axis(x)]; }
@@ -32,8 +30,8 @@ std::optional<Values> in_causal_bands(const Op& op, const Settings& settings) {
   Scoring scoring = scoring_of(op, in);
   const int64_t queries = rows_of(in[0]);
   const int64_t keys = rows_of(in[1]);
-  const int64_t unit = settings.forces_rewrites ? 1 : kMinRows;
-  const int64_t height = round_up(ceil_div(std::min(queries, keys), kMaxBands), unit);
+  const int64_t height =
+      round_up(ceil_div(std::min(queries, keys), kMaxBands), settings.traits.min_band_rows);
   if (!scoring.causal || scoring.mask || height == 0 || queries < 2 * height || keys < 2 * height)
     return std::nullopt;
 

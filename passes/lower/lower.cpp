@@ -20,9 +20,9 @@ void lower(Function& function, const Settings& settings) {
   // As a folder it also sees the composites that a body builds.
   rewriter.builder().folder = [&, &builder = rewriter.builder()](const Op& op) -> std::optional<Values> {
     user_check(!op.is(kGrad), op.location, "grad: run the differentiate pass first");
-    if (traits.has_tensor_cores && fits_attention_kernels(op))
+    if (traits.has_attention_kernels && fits_attention_kernels(op))
       return op.is(kAttentionPart) ? std::nullopt : std::optional(as_attention_parts(op));
-    if (traits.shuns_launches && op.is(kMoments)) {
+    if (traits.reduces_in_two_launches && op.is(kMoments)) {
       if (std::optional<Values> results = moments_in_more_parts(op, traits)) return results;
     }
     if (std::optional<Values> bands = in_causal_bands(op, settings)) return bands;
@@ -33,7 +33,7 @@ void lower(Function& function, const Settings& settings) {
     if (op.is(kConvInputGrad)) {
       if (const Value dense = remove_stride(op)) return Values{dense};
     }
-    if (traits.has_tensor_cores && (op.is(kConv) || op.is(kConvInputGrad))) {
+    if (traits.reads_operands_unpacked && (op.is(kConv) || op.is(kConvInputGrad))) {
       const Value weight = with_channels_innermost(op.operands[1]);
       if (weight != op.operands[1]) return builder.add_like(op, {op.operands[0], weight});
     }

@@ -16,8 +16,6 @@ namespace {
 
 using namespace ir;
 
-// A smaller result stays in cache, so rounding it would save nothing.
-constexpr int64_t kMinRoundedBytes = int64_t{1} << 20;
 // A slice is rounded by itself if it is less than this share of its operand.
 constexpr int64_t kMaxSliceShare = 4;
 
@@ -62,8 +60,8 @@ class Mixer {
 
   void choose_rounding(const Op& product) {
     const bool is_convolution = !product.is(kDot) && !product.is(kAttentionPart);
-    const bool is_allowed = settings_.traits.has_tensor_cores && product.type().dtype == DType::f32 &&
-                            settings_.precision.of(is_convolution) == Precision::bf16;
+    const bool is_allowed = settings_.traits.has_narrow_products && product.type().dtype == DType::f32 &&
+                            settings_.options.precision.of(is_convolution) == Precision::bf16;
     const std::optional<DType> declared = narrow_type_of(product.result());
     if (!is_allowed && !declared) return;
     const DType dtype = factor_types_[&product] = declared.value_or(DType::bf16);
@@ -73,10 +71,10 @@ class Mixer {
       smallest = std::min(smallest, factor.type().elements());
     }
     // An f16 result that the program does not round, such as attention's unscaled scores, might overflow.
-    if (!settings_.traits.has_tensor_cores || dtype == DType::f16) return;
+    if (!settings_.traits.has_narrow_products || dtype == DType::f16) return;
     // A result that is smaller than both operands is a weight's gradient, which is worth its bits.
     const TensorType& type = product.type();
-    if (type.elements() < smallest || (type.bytes() < kMinRoundedBytes && !settings_.forces_rewrites)) return;
+    if (type.elements() < smallest || type.bytes() < settings_.traits.min_narrowed_bytes) return;
     if (product.is(kAttentionPart) && part_of(product) == AttentionPart::norm) return;
     const std::vector<const Op*>& users = users_[product.result()];
     const bool has_bias = users.size() == 1 && users[0]->is(kAdd) && users[0]->operands[1].is(kBroadcast);

@@ -61,11 +61,12 @@ void replicate(const Module& module, Function& function, int64_t replicas) {
 
 void replicate(Module& module, const Settings& settings) {
   for (const StateVariable& variable : module.state) {
-    user_check(!variable.is_sharded() || variable.type.elements() ==
-                                             ceil_div(element_count(variable.whole_shape), settings.replicas),
-               "the state '{}' is not sharded for --replicas {}", variable.name, settings.replicas);
+    user_check(!variable.is_sharded() ||
+                   variable.type.elements() ==
+                       ceil_div(element_count(variable.whole_shape), settings.options.replicas),
+               "the state '{}' is not sharded for --replicas {}", variable.name, settings.options.replicas);
   }
-  for (const auto& function : module.functions) replicate(module, *function, settings.replicas);
+  for (const auto& function : module.functions) replicate(module, *function, settings.options.replicas);
 }
 
 }  // namespace gradplan::passes

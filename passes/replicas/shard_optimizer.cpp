@@ -176,17 +176,19 @@ class Sharder {
 }  // namespace
 
 void shard_optimizer(Module& module, const Settings& settings) {
-  if (!settings.shards_optimizer || settings.replicas == 1) return;
+  if (!settings.options.shard_optimizer || settings.options.replicas == 1) return;
   std::set<std::string> names;
   for (StateVariable& variable : module.state) {
     const int64_t elements = variable.type.elements();
     if (variable.role != StateRole::optimizer || variable.is_sharded() || elements < kMinShardedElements ||
         variable.initializer.kind != Initializer::Kind::constant)
       continue;
-    variable.whole_shape = std::exchange(variable.type.shape, {ceil_div(elements, settings.replicas)});
+    variable.whole_shape =
+        std::exchange(variable.type.shape, {ceil_div(elements, settings.options.replicas)});
     names.insert(variable.name);
   }
-  for (const auto& function : module.functions) Sharder(module, *function, names, settings.replicas).run();
+  for (const auto& function : module.functions)
+    Sharder(module, *function, names, settings.options.replicas).run();
 }
 
 }  // namespace gradplan::passes

@@ -18,17 +18,15 @@ namespace {
 
 using namespace ir;
 
-constexpr int64_t kMinChannels = 8;
 constexpr int64_t kMaxTrips = 256;
 // The time to transform one element, and how often it moves: it is written, which reads its line, and then
 // read.
 constexpr double kTransformTime = 24;
 constexpr double kPasses = 3;
-constexpr double kMinGain = 1.15;
 
-bool is_eligible(const Op& op, const Settings& settings) {
+bool is_eligible(const Op& op) {
   if (op.def->kind != OpKind::contraction || op.is(kDot) || op.type().rank() != 4) return false;
-  if (op.attributes.integer("winograd") == 0 && !settings.forces_rewrites) return false;
+  if (op.attributes.integer("winograd") == 0) return false;
   const Correlation c(op);
   return c.geometry.stride[1] == c.stride && c.stride <= 2 && c.geometry.dilation == Ints{1, 1} &&
          c.weight_shape[2] == c.weight_shape[3] && c.taps >= 2 && c.taps < kMaxWinogradPoints &&
@@ -49,10 +47,9 @@ int64_t choose_side(const Op& op, double sharing, const Settings& settings) {
     return move_time(elements * static_cast<double>(byte_size(op.type().dtype)), settings.traits);
   };
   const auto filters = static_cast<double>(element_count(c.weight_shape));
-  double best =
-      settings.forces_rewrites ? HUGE_VAL : (arithmetic_time(op) + kPasses * moved(filters)) / kMinGain;
+  double best = (arithmetic_time(op) + kPasses * moved(filters)) / settings.traits.min_winograd_gain;
   int64_t best_side = 0;
-  if (!settings.forces_rewrites && std::min(c.inputs, c.outputs) < kMinChannels) return 0;
+  if (std::min(c.inputs, c.outputs) < settings.traits.min_winograd_channels) return 0;
   for (int64_t side = 2; side + c.taps - 1 <= kMaxWinogradPoints; ++side) {
     const auto planes = static_cast<double>(c.groups * (side + c.taps - 1) * (side + c.taps - 1));
     const auto tiles = static_cast<double>(c.tiles(side));
@@ -71,7 +68,7 @@ int64_t choose_side(const Op& op, double sharing, const Settings& settings) {
 
 /// Puts a convolution in a loop over its batch if its transformed images would be large.
 std::optional<Values> in_chunks(const Op& op, const Values& operands, const Settings& settings) {
-  if (!is_eligible(op, settings) || choose_side(op, 1, settings) == 0) return std::nullopt;
+  if (!is_eligible(op) || choose_side(op, 1, settings) == 0) return std::nullopt;
   const Correlation c(op);
   const bool sums = op.is(kConvWeightGrad);
   const double bytes = std::max(bytes_of(operands[0]), bytes_of(sums ? operands[1] : op.result()));
@@ -131,8 +128,7 @@ class Rewrite {
     for (const auto& op : block) {
       own.insert(op.get());
       if (is_loop(*op)) collect(op->regions[0], static_cast<double>(op->attributes.integer("trips")), found);
-      if (is_eligible(*op, settings_))
-        found.emplace_back(op.get(), own.contains(&op->operands[1].op()) ? 1 : trips);
+      if (is_eligible(*op)) found.emplace_back(op.get(), own.contains(&op->operands[1].op()) ? 1 : trips);
     }
   }
 
@@ -183,8 +179,7 @@ class Rewrite {
 }  // namespace
 
 void use_winograd(Function& function, const Settings& settings) {
-  if (!settings.memory.allows_winograd || (!settings.traits.gains_from_winograd && !settings.forces_rewrites))
-    return;
+  if (!settings.memory.allows_winograd) return;
   if (!Rewrite(function, settings).is_needed()) return;
   rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) {
     return in_chunks(old, operands, settings);

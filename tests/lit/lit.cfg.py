@@ -27,3 +27,4 @@ elif os.environ.get("CI"):
     lit_config.fatal("the build found no CUDA toolkit")
 config.environment["PATH"] = os.pathsep.join([*map(str, folders), config.environment["PATH"]])
 config.environment["GRADPLAN_BUILD_DIR"] = str(BUILD_DIR)
+config.environment["GRADPLAN_CACHE_DIR"] = str(BUILD_DIR / "tests" / "lit" / "cache")

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,11 +69,15 @@ def test_the_log_has_the_time_of_each_pass(caplog):
     assert "  differentiate\n" in caplog.text
 
 
+def thread_count():
+    return len(list(Path("/proc/self/task").iterdir()))
+
+
 def test_more_plans_start_no_more_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     step = gradplan.compile_function(lambda x: (x @ x.T).sum(), (torch.ones(200, 64),), max_threads=3)
     step(torch.ones(200, 64))
-    before = len(os.listdir("/proc/self/task"))
+    before = thread_count()
     for rows in range(201, 205):
         assert step(torch.ones(rows, 64)) == rows * rows * 64
-    assert len(os.listdir("/proc/self/task")) <= before + 1  # the compiler's may still be ending
+    assert thread_count() <= before + 1  # the compiler's may still be ending

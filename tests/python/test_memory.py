@@ -10,11 +10,28 @@ import gradplan
 import programs
 from backends import Model, describe
 from eager_reference import assert_matches, collect, in_eager
+from gradplan import _cache
+
+EVERY_REWRITE_PAYS = {
+    "min_winograd_gain": 0,
+    "min_winograd_channels": 1,
+    "min_band_rows": 1,
+    "chunk_overhead": 1e9,
+    "recompute_price": 256,
+    "recompute_share": 3,
+    "min_saved_bytes": 0,
+    "nests_scans": 1,
+}
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_workload_has_eagers_gradients_with_every_rewrite_forced(name, monkeypatch):
-    monkeypatch.setenv("GRADPLAN_FORCE_REWRITES", "1")
+    plan_for = _cache.plan_for
+    monkeypatch.setattr(
+        _cache,
+        "plan_for",
+        lambda state, entries, settings: plan_for(state, entries, {**settings, "costs": EVERY_REWRITE_PAYS}),
+    )
     workload = load(name, "tiny")
     expected = in_eager(workload.module, workload.inputs)
     step = gradplan.compile(workload.module, workload.inputs)

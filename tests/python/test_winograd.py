@@ -16,8 +16,7 @@ SHAPE = (4, CHANNELS, 24, 24)
 
 
 @pytest.fixture(autouse=True)
-def by_default(monkeypatch):
-    monkeypatch.delenv("GRADPLAN_FORCE_REWRITES", raising=False)
+def seeded():
     torch.manual_seed(0)
 
 

@@ -4,7 +4,7 @@
 #include <cctype>
 #include <filesystem>
 
-#include "codegen/budget.h"
+#include "driver/driver.h"
 #include "ir/regions.h"
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
@@ -26,7 +26,7 @@ void forget_folders(ir::Module& module) {
   }
 }
 
-ir::Module load(const Model& model, std::string_view last_pass = {}) {
+ir::Module load(const Model& model) {
   std::string name = model.path;
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
   user_check(!name.ends_with(".gplan"),
@@ -34,15 +34,11 @@ ir::Module load(const Model& model, std::string_view last_pass = {}) {
   const bool is_ir = name.ends_with(".gpir");
   user_check(!is_ir || model.sizes.empty(),
              "--size applies to a description; the shapes in '{}' are already fixed", model.path);
-  std::optional<Activity> activity("frontend");
+  const Activity activity("frontend");
   const SharedBytes file = map_file(model.path);
   ir::Module module = is_ir ? ir::parse(file.text(), model.path)
                             : frontend::read_description(file.text(), model.path, model.sizes);
   forget_folders(module);
-  activity.reset();
-  if (last_pass.empty() || last_pass == passes::pipeline().back().name)
-    return codegen::optimize(std::move(module), model.options);
-  if (last_pass != kFrontend) passes::run_pipeline(module, codegen::settings_for(model.options), last_pass);
   return module;
 }
 
@@ -53,21 +49,26 @@ void compile(const Model& model, const std::string& plan_path, bool times_passes
   check_writable(plan_path);
   CompileMonitor monitor;
   const CompileMonitor::Attachment attachment(monitor);
-  plan::save(codegen::compile(load(model), model.options), plan_path);
+  plan::save(driver::Compiler(model.options).compile(load(model)), plan_path);
   if (times_passes) write_standard_output(monitor.timings());
 }
 
 void dump(const Model& model, const std::string& after, const std::string& form) {
-  const ir::Module module = load(model, after);
+  const driver::Compiler compiler(model.options);
+  ir::Module module = load(model);
+  if (after.empty() || after == passes::pipeline().back().name) {
+    module = compiler.optimize(std::move(module));
+  } else if (after != kFrontend) {
+    passes::run_through(after, module, compiler.settings());
+  }
   if (form == "ir" || form == "dot") {
     write_standard_output(form == "ir" ? ir::print(module) : ir::print_graphviz(module));
     return;
   }
   using enum codegen::Listing;
-  write_standard_output(codegen::listing(module, model.options,
-                                         form == "kernels" ? kernels
-                                         : form == "llvm"  ? llvm
-                                                           : assembly));
+  write_standard_output(compiler.listing(module, form == "kernels" ? kernels
+                                                 : form == "llvm"  ? llvm
+                                                                   : assembly));
 }
 
 void inspect(const std::string& plan_path, bool as_json, const std::optional<std::string>& page_path) {

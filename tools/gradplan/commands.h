@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "codegen/compile.h"
 #include "frontend/json/description.h"
+#include "support/compile_options.h"
 
 /// The commands of `gradplan`, after their arguments are parsed. Each throws UserError.
 namespace gradplan::commands {
@@ -11,7 +11,7 @@ namespace gradplan::commands {
 struct Model {
   std::string path;
   frontend::SizeOverrides sizes;
-  codegen::Options options;
+  CompileOptions options;
 };
 
 /// The name that `--after` gives the IR before any pass.

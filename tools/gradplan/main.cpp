@@ -1,9 +1,8 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "driver/options.h"
 #include "passes/pipeline.h"
-#include "plan/collectives.h"
-#include "plan/validate.h"
 #include "runtime/cpu/cores.h"
 #include "support/parse_number.h"
 #include "support/suggest.h"
@@ -13,22 +12,11 @@
 namespace gradplan {
 namespace {
 
-constexpr int64_t kMaxThreads = 4096;
-
-/// The options that `compile` and `dump` share, as they were typed.
+/// What `compile` and `dump` share.
 struct ModelArguments {
   std::string path;
-  std::string target;
-  std::string arch;
-  std::string precision;
-  std::optional<std::string> memory_budget;
-  std::optional<std::string> max_threads;
-  std::optional<std::string> replicas;
-  bool shards_optimizer = false;
   std::vector<std::string> sizes;
-  bool check_finite = false;
-  bool trace_nan = false;
-  std::optional<std::string> streams;
+  CompileOptions options{.max_threads = available_cores()};
 };
 
 CLI::Validator one_of(const std::vector<std::string>& choices) {
@@ -40,53 +28,39 @@ CLI::Validator one_of(const std::vector<std::string>& choices) {
   return {check, CLI::detail::join(choices, "|")};
 }
 
+void add_option(CLI::App& command, const driver::Option& option, CompileOptions& options) {
+  using enum driver::Option::Kind;
+  std::string name = "--" + option.name;
+  std::ranges::replace(name, '_', '-');
+  const auto set = [name, &option, &options](const std::string& value) {
+    try {
+      option.set(options, value);
+    } catch (const UserError& error) {
+      throw CLI::ValidationError(name, error.what());
+    }
+  };
+  if (option.kind == flag) {
+    command.add_flag_callback(name, [set] { set("true"); }, option.help);
+    return;
+  }
+  command.add_option_function<std::string>(name, set, option.help)
+      ->type_name(option.kind == count   ? "N"
+                  : option.kind == bytes ? "BYTES"
+                  : option.kind == text  ? "NAME"
+                                         : CLI::detail::join(option.choices, "|"));
+}
+
 void add_model_options(CLI::App& command, ModelArguments& arguments) {
   command.add_option("MODEL", arguments.path, "A .json description or .gpir text IR")
       ->required()
       ->type_name("");
-  command.add_option("--target", arguments.target, "What runs the plan (default: cpu)")
-      ->type_name("")
-      ->check(one_of({"cpu", "cuda"}));
-  command
-      .add_option("--arch", arguments.arch,
-                  "x86-64-v3, x86-64-v4, sm_80, sm_90... (default: this CPU's, or sm_80)")
-      ->type_name("NAME");
-  command
-      .add_option("--precision", arguments.precision,
-                  "How far products may round their operands (default: f32)")
-      ->type_name("")
-      ->check(one_of({kPrecisionNames.begin(), kPrecisionNames.end()}));
   command.add_option("--size", arguments.sizes, "Set a named size; each further value adds a variant")
       ->type_name("NAME=N[,N...]")
       ->allow_extra_args(false);
-  command
-      .add_option_function<std::string>(
-          "--memory-budget", [&](const std::string& text) { arguments.memory_budget = text; },
-          "Refuse a plan that needs more, such as 2GiB")
-      ->type_name("BYTES");
-  command
-      .add_option_function<std::string>(
-          "--max-threads", [&](const std::string& text) { arguments.max_threads = text; },
-          "The most CPU threads that may run it (default: the available cores)")
-      ->type_name("N");
-  command.add_flag("--check-finite", arguments.check_finite,
-                   "Fail a step whose loss or gradient is infinite or NaN");
-  command.add_flag("--trace-nan", arguments.trace_nan,
-                   "Fail a step that gives a NaN, and name the op that made it (slow)");
-  command
-      .add_option_function<std::string>(
-          "--streams", [&](const std::string& text) { arguments.streams = text; },
-          "The most CUDA streams that a step may use (default: 4)")
-      ->type_name("N");
-  CLI::Option* replicas = command
-                              .add_option_function<std::string>(
-                                  "--replicas", [&](const std::string& text) { arguments.replicas = text; },
-                                  "Train in N processes, each on its own batch (default: 1)")
-                              ->type_name("N");
-  command
-      .add_flag("--shard-optimizer", arguments.shards_optimizer,
-                "Give each replica a part of the optimizer's state")
-      ->needs(replicas);
+  for (const driver::Option& option : driver::all_options()) {
+    if (!option.help.empty()) add_option(command, option, arguments.options);
+  }
+  command.get_option("--shard-optimizer")->needs("--replicas");
 }
 
 /// A size that is not a whole number is a fault of the model, like one that is zero.
@@ -105,35 +79,8 @@ frontend::SizeOverrides::value_type parse_size(const std::string& text, const st
   return size;
 }
 
-int64_t parse_count(const char* option, const std::string& text, int64_t highest) {
-  const int64_t count = parse_number<int64_t>(text).value_or(0);
-  if (count < 1 || count > highest)
-    throw CLI::ValidationError(option, fmt::format("'{}' is not a whole number from 1 to {}", text, highest));
-  return count;
-}
-
 commands::Model parse_model(const ModelArguments& arguments) {
-  commands::Model model{.path = arguments.path};
-  const bool is_cuda =
-      arguments.target == "cuda" || (arguments.target.empty() && arguments.arch.starts_with("sm_"));
-  model.options = {is_cuda ? plan::Target::cuda : plan::Target::cpu, arguments.arch, available_cores()};
-  model.options.precision = parse_precision(arguments.precision).value_or(Precision::f32);
-  model.options.checks_finite = arguments.check_finite;
-  model.options.traces_nan = arguments.trace_nan;
-  if (arguments.max_threads)
-    model.options.max_threads = parse_count("--max-threads", *arguments.max_threads, kMaxThreads);
-  if (arguments.streams)
-    model.options.streams = parse_count("--streams", *arguments.streams, plan::kMaxStreams);
-  if (arguments.replicas)
-    model.options.replicas = parse_count("--replicas", *arguments.replicas, plan::kMaxReplicas);
-  model.options.shards_optimizer = arguments.shards_optimizer;
-  if (arguments.memory_budget) {
-    model.options.memory_budget = parse_bytes(*arguments.memory_budget);
-    if (!model.options.memory_budget) {
-      throw CLI::ValidationError("--memory-budget", fmt::format("'{}' is not a size such as 512MiB or 2GB",
-                                                                *arguments.memory_budget));
-    }
-  }
+  commands::Model model{.path = arguments.path, .options = arguments.options};
   for (const std::string& size : arguments.sizes) model.sizes.push_back(parse_size(size, model.path));
   return model;
 }
@@ -143,9 +90,9 @@ void dump(ModelArguments arguments, const std::string& after, const std::string&
     throw CLI::ValidationError("--after",
                                fmt::format("goes with --emit ir or dot; {} comes after every pass", form));
   }
-  if (form == "ptx" && arguments.target == "cpu")
+  if (form == "ptx" && arguments.options.target == "cpu")
     throw CLI::ValidationError("--emit", "ptx needs --target cuda");
-  if (form == "ptx") arguments.target = "cuda";
+  if (form == "ptx") arguments.options.target = "cuda";
   commands::dump(parse_model(arguments), after, form);
 }
 

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "driver/targets.h"
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
 #include "support/file.h"
@@ -15,7 +16,8 @@ int parse_and_run(int argc, char** argv) {
   std::string target = "cpu";
   bool locations = false;
   app.add_option("FILE", path, "A .gpir file, or - for standard input")->required();
-  app.add_option("--target", target, "The target to decide for")->check(CLI::IsMember({"cpu", "cuda"}));
+  app.add_option("--target", target, "The target to decide for")
+      ->check(CLI::IsMember(driver::target_names()));
   std::string precision = "f32";
   app.add_option("--precision", precision, "How far products may round")
       ->check(CLI::IsMember({"f32", "tf32", "bf16"}));
@@ -30,7 +32,8 @@ int parse_and_run(int argc, char** argv) {
   int64_t replicas = 1;
   app.add_option("--replicas", replicas, "How many replicas train together")->check(CLI::Range(1, 1 << 16));
   std::map<const CLI::Option*, const passes::Pass*> flags;
-  for (const passes::Pass& pass : passes::pipeline()) {
+  const std::vector<passes::Pass> pipeline = passes::pipeline();
+  for (const passes::Pass& pass : pipeline) {
     flags[app.add_flag("--" + std::string(pass.name))
               ->description(std::string(pass.summary))
               ->group("Passes")] = &pass;
@@ -42,12 +45,13 @@ int parse_and_run(int argc, char** argv) {
   }
 
   ir::Module module = ir::parse(map_file(path == "-" ? "/dev/stdin" : path).text(), path);
-  passes::Settings settings(target == "cuda" ? passes::kCudaTraits : passes::kCpuTraits, effort);
-  settings.precision = parse_precision(precision).value_or(Precision::f32);
-  settings.checks_finite = true;
-  settings.traces_nan = app.count("--trace-nan") > 0;
-  settings.replicas = replicas;
-  settings.shards_optimizer = true;
+  passes::Settings settings(driver::make_target({.target = target})->traits(),
+                            {.replicas = replicas,
+                             .shard_optimizer = true,
+                             .check_finite = true,
+                             .trace_nan = app.count("--trace-nan") > 0,
+                             .precision = parse_precision(precision).value_or(Precision::f32)});
+  settings.memory = effort;
   for (const CLI::Option* option : app.parse_order()) {
     if (flags.contains(option)) passes::run_pass(*flags[option], module, settings);
   }

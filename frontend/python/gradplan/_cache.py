@@ -14,7 +14,7 @@ from typing import Any
 
 from ._caller import warn
 from ._errors import Error
-from ._native import Plan, Settings, describe_host
+from ._native import Plan, Settings, describe_host, to_json
 from ._source_names import SourceNames
 
 SIZE_LIMIT = 1 << 30
@@ -48,7 +48,7 @@ def plan_for(state: list[Any], entries: list[Any], settings: Settings) -> Plan:
         {"state": state, "entries": sources.shortened()}, ensure_ascii=False, separators=(",", ":")
     )
     trace = text.encode(errors="replace")  # a file's name need not be Unicode
-    key = hashlib.sha256(repr((describe_host().identity, *settings)).encode())
+    key = hashlib.sha256(describe_host().identity.encode() + to_json(settings))
     key.update(trace)
     name = f"{key.hexdigest()}.gplan"
     # Path.home() raises RuntimeError for a user with no home.

@@ -67,8 +67,8 @@ class Executable:
     def __init__(self, captured: Captured, settings: Settings) -> None:
         self.captured = captured
         self.is_claimed = False  # whether its arena knows all of its state
-        self.settings = settings._replace(replicas=captured.replicas.count)
-        self._is_for_cuda = settings.target == "cuda"
+        self.settings = {**settings, "replicas": captured.replicas.count}
+        self._is_for_cuda = settings["target"] == "cuda"
         self._runners: dict[Hashable, _CpuRunner | GpuRunner] = {}
         self._copies: dict[int, Tensor] = {}
         self.plan = self._compile(self.settings)
@@ -159,9 +159,8 @@ class Executable:
         if (runner := self._runners.get(key)) is not None:
             return runner
         slots = [*self.captured.state, *[None] * len(self._own_state)]
-        row_major = [range(len(slot.shape) if slot else 0) for slot in slots]
-        axes = tuple(axis for index in self._state_order for axis in layouts.get(index, row_major[index]))
-        plan = self._compile(self.settings._replace(layouts=axes)) if layouts else self.plan
+        named = {self.captured.state[index].name: layout for index, layout in layouts.items()}
+        plan = self._compile({**self.settings, "state_layouts": named}) if layouts else self.plan
         company = Company(engine.communicator if engine else None, self.captured.replicas.has_own_calls)
         runner = self._runners[key] = (
             GpuRunner(plan, company, [slots[i] for i in self._state_order], len(self._output_order), devices)

@@ -9,12 +9,12 @@ import logging
 import os
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_int64, c_void_p
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ._caller import find_caller
 from ._errors import BudgetError, CaptureError, DataError, Error, InternalError
@@ -22,7 +22,7 @@ from ._progress import run_watched
 from ._version import __version__
 
 StrPath = str | os.PathLike[str]
-PRECISIONS = ("f32", "tf32", "bf16")
+Settings = Mapping[str, Any]  # the compiler's options by name, which driver/options.cpp declares
 
 _log = logging.getLogger("gradplan")
 
@@ -31,13 +31,14 @@ _OUT = POINTER(c_void_p)
 _FALLIBLE: dict[str, list[Any]] = {
     "describe_host": [],
     "operators": [],
-    "resolve_arch": [c_bool, c_char_p],
+    "describe_options": [],
+    "resolve_target": [c_char_p],
     "parse_bytes": [c_char_p, POINTER(c_int64)],
     "monitor_create": [_OUT],
     "monitor_doing": [c_void_p],
     "monitor_timings": [c_void_p],
     "monitor_cancel": [c_void_p],
-    "compile": [c_char_p, c_void_p, c_void_p, _OUT, POINTER(c_int64)],
+    "compile": [c_char_p, c_char_p, c_void_p, _OUT, POINTER(c_int64)],
     "plan_load": [c_char_p, _OUT],
     "plan_save": [c_void_p, c_char_p, c_void_p, c_void_p],
     "plan_report": [c_void_p],
@@ -137,62 +138,32 @@ def operators() -> frozenset[str]:
     return frozenset(_text().split())
 
 
-def resolve_arch(target: str, arch: str) -> str:
-    """Checks an arch. An empty one stands for the default."""
-    _check(_library().gradplan_resolve_arch(target == "cuda", _c_string(arch)))
-    return _text()
+class Option(NamedTuple):
+    kind: str  # "flag", "count", "bytes", "choice" or "text"
+    highest: int
+    choices: list[str]
+
+
+@cache
+def options() -> dict[str, Option]:
+    _check(_library().gradplan_describe_options())
+    return {name: Option(**fields) for name, fields in json.loads(_text()).items()}
+
+
+def to_json(settings: Settings) -> bytes:
+    return json.dumps(settings, ensure_ascii=False, sort_keys=True).encode(errors="replace")
+
+
+def resolve_target(settings: Settings) -> dict[str, str]:
+    """The target and the arch, checked, with the default for either that is missing."""
+    _check(_library().gradplan_resolve_target(to_json(settings)))
+    return dict(zip(("target", "arch"), _text().split(), strict=True))
 
 
 def parse_bytes(text: str) -> int:
     count = c_int64()
     _check(_library().gradplan_parse_bytes(_c_string(text), byref(count)), ValueError)
     return count.value
-
-
-class Settings(NamedTuple):
-    """All that the compiler is told besides the trace."""
-
-    target: Literal["cpu", "cuda"]
-    arch: str
-    max_threads: int
-    memory_budget: int | None
-    layouts: tuple[int, ...] = ()  # each state slot's axes from the outermost in; none if all are row-major
-    forces_rewrites: bool = False
-    checks_finite: bool = False
-    traces_nan: bool = False
-    streams: int = 1
-    replicas: int = 1
-    shards_optimizer: bool = False
-    precision: tuple[str, str] = ("f32", "f32")  # of products, and of convolutions
-
-
-class _CompileSettings(ctypes.Structure):
-    _fields_ = (
-        ("arch", c_char_p),
-        ("layouts", POINTER(c_int64)),
-        ("memory_budget", c_int64),
-        ("max_threads", c_int64),
-        ("streams", c_int64),
-        ("replicas", c_int64),
-        ("precision", c_int32 * 2),
-        ("for_cuda", c_bool),
-        ("forces_rewrites", c_bool),
-        ("checks_finite", c_bool),
-        ("traces_nan", c_bool),
-        ("shards_optimizer", c_bool),
-    )
-
-    @classmethod
-    def of(cls, settings: Settings) -> "_CompileSettings":
-        fields, layouts = settings._asdict(), settings.layouts
-        fields.update(
-            arch=_c_string(settings.arch),
-            layouts=(c_int64 * len(layouts))(*layouts) if layouts else None,
-            memory_budget=-1 if settings.memory_budget is None else settings.memory_budget,
-            precision=tuple(map(PRECISIONS.index, settings.precision)),
-            for_cuda=fields.pop("target") == "cuda",
-        )
-        return cls(**fields)
 
 
 class _Monitor(_Owner):
@@ -219,12 +190,12 @@ class Plan(_Owner):
 
     @staticmethod
     def compile(trace: bytes, settings: Settings) -> "Plan":
-        monitor, packed, caller = _Monitor(), _CompileSettings.of(settings), find_caller()
+        monitor, caller = _Monitor(), find_caller()
 
         def work() -> Plan:
             handle, minimum = c_void_p(), c_int64()
             results = byref(handle), byref(minimum)
-            outcome = _library().gradplan_compile(trace, byref(packed), monitor._handle, *results)
+            outcome = _library().gradplan_compile(trace, to_json(settings), monitor._handle, *results)
             if outcome == _BUDGET_ERROR:
                 raise BudgetError(f"{caller}: {_text()}", minimum.value)
             _check(outcome, CaptureError)

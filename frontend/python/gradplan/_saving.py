@@ -12,7 +12,7 @@ from ._caller import find_caller
 from ._capture import StateSlot
 from ._draft import Draft
 from ._errors import Error
-from ._native import PRECISIONS, Plan, Settings, StrPath
+from ._native import Plan, Settings, StrPath, options
 from ._saved_checks import add_checks, binding_assumptions
 from ._schedulers import Schedulers, keep_scheduler
 from ._shards import require_whole
@@ -41,26 +41,25 @@ class Joined(NamedTuple):
 
 def _settings(entries: Mapping[str, Draft]) -> Settings:
     each = [entry.settings for entry in entries.values()]
-    if len({(settings.target, settings.arch) for settings in each}) > 1:
-        archs = ", ".join(f"'{name}' for {entry.settings.arch}" for name, entry in entries.items())
+    if len({(settings["target"], settings["arch"]) for settings in each}) > 1:
+        archs = ", ".join(f"'{name}' for {entry.settings['arch']}" for name, entry in entries.items())
         raise Error(f"{find_caller()}: a plan has one target and arch, but these steps differ: {archs}")
-    if len({settings.replicas for settings in each} - {1}) > 1:
-        counts = ", ".join(f"'{name}' for {entry.settings.replicas}" for name, entry in entries.items())
+    if len({settings["replicas"] for settings in each} - {1}) > 1:
+        counts = ", ".join(f"'{name}' for {entry.settings['replicas']}" for name, entry in entries.items())
         raise Error(f"{find_caller()}: a plan has one number of replicas, but these steps differ: {counts}")
 
-    def strictest(kind: int) -> str:
-        return min((settings.precision[kind] for settings in each), key=PRECISIONS.index)
-
-    budgets = [settings.memory_budget for settings in each if settings.memory_budget is not None]
-    return each[0]._replace(
-        max_threads=max(settings.max_threads for settings in each),
-        memory_budget=min(budgets, default=None),
-        checks_finite=any(settings.checks_finite for settings in each),
-        traces_nan=any(settings.traces_nan for settings in each),
-        precision=(strictest(0), strictest(1)),
-        replicas=max(settings.replicas for settings in each),
-        shards_optimizer=any(settings.shards_optimizer for settings in each),
-    )
+    # The plan serves every step: it has the least budget, the strictest precision and the most of all else.
+    joined = dict(each[0])
+    for name, option in options().items():
+        if given := [settings[name] for settings in each if name in settings]:
+            joined[name] = min(given) if option.kind == "bytes" else max(given)
+    products = [settings.get("precision", "f32") for settings in each]
+    convolutions = [
+        settings.get("convolution_precision", settings.get("precision", "f32")) for settings in each
+    ]
+    for name, asked in ("precision", products), ("convolution_precision", convolutions):
+        joined[name] = min(asked, key=options()[name].choices.index)
+    return joined
 
 
 def _declarations(entries: Mapping[str, Draft]) -> dict[int, dict[str, Any]]:

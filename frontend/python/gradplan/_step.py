@@ -45,7 +45,7 @@ class Step:
         self._arena.claim(program.tensors())
         first, _ = self._arena.exclusively(self._executable_for, args, kwargs)
         self._modes = first.captured.modes  # then those of the latest call
-        if options.settings.shards_optimizer:
+        if options.settings.get("shard_optimizer"):
             for optimizer in program.each_optimizer():
                 _shards.guard_state_dict(optimizer)
 

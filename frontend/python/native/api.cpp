@@ -6,13 +6,14 @@
 #include <algorithm>
 #include <sstream>
 
-#include "codegen/budget.h"
+#include "driver/driver.h"
+#include "driver/identity.h"
+#include "driver/options.h"
+#include "driver/targets.h"
 #include "frontend/aten/trace.h"
-#include "frontend/python/native/identity.h"
 #include "frontend/python/native/runner.h"
 #include "plan/plan_file.h"
 #include "plan/report.h"
-#include "plan/validate.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/guest.h"
 #include "runtime/replicas/callbacks.h"
@@ -43,22 +44,9 @@ thread_local std::string text;
 
 Outcome guarded(const auto& body) noexcept { return runtime::outcome_of(body, text); }
 
-plan::Target target_for(bool cuda) { return cuda ? plan::Target::cuda : plan::Target::cpu; }
-
-plan::Plan compile_trace(std::string_view trace, codegen::Options options, const int64_t* layouts) {
-  std::optional<Activity> activity("frontend");
-  ir::Module module = aten::read_trace(trace);
-  activity.reset();
-
-  for (const StateVariable& variable : module.state) {
-    if (layouts == nullptr) break;
-    options.state_layouts[variable.name].assign(layouts, layouts + variable.type.rank());
-    layouts += variable.type.rank();
-  }
-  plan::Plan plan = codegen::compile(codegen::optimize(std::move(module), options), options);
-  activity.emplace("verify");
-  if (const auto fault = plan::find_fault(plan)) internal_error("malformed plan: {}", *fault);
-  return plan;
+ir::Module read_trace(std::string_view trace) {
+  const Activity activity("frontend");
+  return aten::read_trace(trace);
 }
 
 SharedPlan* share(plan::Plan plan) {
@@ -94,11 +82,18 @@ Outcome gradplan_operators() {
 }
 
 Outcome gradplan_describe_host() {
-  return guarded([] { text = fmt::format("{} {}", build_identity(), available_cores()); });
+  return guarded([] { text = fmt::format("{} {}", driver::compiler_identity(), available_cores()); });
 }
 
-Outcome gradplan_resolve_arch(bool for_cuda, const char* arch) {
-  return guarded([&] { text = codegen::arch_of({target_for(for_cuda), arch}); });
+Outcome gradplan_describe_options() {
+  return guarded([] { text = driver::describe_options(); });
+}
+
+Outcome gradplan_resolve_target(const char* options) {
+  return guarded([&] {
+    const CompileOptions parsed = driver::parse_options(options);
+    text = fmt::format("{} {}", driver::target_name(parsed), driver::make_target(parsed)->empty_plan().arch);
+  });
 }
 
 Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes) {
@@ -127,22 +122,12 @@ Outcome gradplan_monitor_cancel(CompileMonitor* monitor) {
 
 void gradplan_monitor_free(CompileMonitor* monitor) { delete monitor; }
 
-Outcome gradplan_compile(const char* trace, const CompileSettings* settings, CompileMonitor* monitor,
+Outcome gradplan_compile(const char* trace, const char* options, CompileMonitor* monitor,
                          SharedPlan** out_plan, int64_t* out_minimum_bytes) {
   return guarded([&] {
     const CompileMonitor::Attachment attachment(*monitor);
-    codegen::Options options{target_for(settings->for_cuda), settings->arch, settings->max_threads};
-    if (settings->memory_budget >= 0) options.memory_budget = settings->memory_budget;
-    options.streams = settings->streams;
-    options.replicas = settings->replicas;
-    options.precision = {static_cast<Precision>(settings->precision[0]),
-                         static_cast<Precision>(settings->precision[1])};
-    options.forces_rewrites = settings->forces_rewrites;
-    options.checks_finite = settings->checks_finite;
-    options.traces_nan = settings->traces_nan;
-    options.shards_optimizer = settings->shards_optimizer;
     try {
-      *out_plan = share(compile_trace(trace, options, settings->layouts));
+      *out_plan = share(driver::Compiler(driver::parse_options(options)).compile(read_trace(trace)));
     } catch (const BudgetError& error) {
       *out_minimum_bytes = error.minimum_bytes();
       throw;

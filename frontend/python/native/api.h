@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -20,23 +19,6 @@ class Runner;
 
 using runtime::Outcome;
 
-/// See codegen::Options.
-struct CompileSettings {
-  const char* arch;
-  /// Null, or each state slot's axes in memory from the outermost to the innermost, one slot after another.
-  const int64_t* layouts;
-  int64_t memory_budget;  ///< Negative for none.
-  int64_t max_threads;
-  int64_t streams;
-  int64_t replicas;
-  std::array<int32_t, 2> precision;  ///< The Precision of products, and of convolutions.
-  bool for_cuda;
-  bool forces_rewrites;
-  bool checks_finite;
-  bool traces_nan;
-  bool shards_optimizer;
-};
-
 extern "C" {
 
 /// This alone never changes, so that the package can refuse another release's library.
@@ -47,10 +29,12 @@ const char* gradplan_text();
 
 /// Gives the text of the operators that a trace may hold, one on each line.
 Outcome gradplan_operators();
-/// Gives the text "IDENTITY CORES". The identity differs between any two builds of this library or its LLVM.
+/// Gives the text "IDENTITY CORES". The identity differs between any two compilers.
 Outcome gradplan_describe_host();
-/// Gives the text of the arch that a plan would have. An empty one means the default.
-Outcome gradplan_resolve_arch(bool for_cuda, const char* arch);
+/// Gives the text of driver::describe_options(). The functions below take options as JSON.
+Outcome gradplan_describe_options();
+/// Gives the text "TARGET ARCH" of a plan with these options.
+Outcome gradplan_resolve_target(const char* options);
 Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes);
 
 /// Any thread may use a monitor while another compiles with it.
@@ -62,7 +46,7 @@ Outcome gradplan_monitor_cancel(CompileMonitor* monitor);
 void gradplan_monitor_free(CompileMonitor* monitor);
 
 /// Outcome::budget_error sets `out_minimum_bytes`.
-Outcome gradplan_compile(const char* trace, const CompileSettings* settings, CompileMonitor* monitor,
+Outcome gradplan_compile(const char* trace, const char* options, CompileMonitor* monitor,
                          SharedPlan** out_plan, int64_t* out_minimum_bytes);
 Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan);
 /// `values` is null, or has a pointer for each state slot: to its row-major first value, or null.

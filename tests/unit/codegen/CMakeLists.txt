@@ -1,11 +1,11 @@
-gradplan_unit_test(llvm_test SOURCES backend_test.cpp math_test.cpp LIBRARIES gp_llvm GTest::gmock)
+gradplan_unit_test(llvm_test SOURCES backend_test.cpp math_test.cpp LIBRARIES gp_cpu gp_cuda gp_llvm GTest::gmock)
 target_compile_definitions(llvm_test PRIVATE
   GRADPLAN_PTXAS="$<$<BOOL:${CUDAToolkit_FOUND}>:${CUDAToolkit_BIN_DIR}/ptxas>")
 
 # Compiles programs in process, runs them, and compares them with the interpreter.
 gradplan_library(gp_differential differential.cpp reference.cpp)
 target_compile_options(gp_differential PRIVATE -O1)
-target_link_libraries(gp_differential PUBLIC gp_codegen gp_runtime GTest::gtest)
+target_link_libraries(gp_differential PUBLIC gp_driver gp_runtime GTest::gtest)
 if(CUDAToolkit_FOUND)
   add_dependencies(gp_differential simulator)
   target_compile_definitions(gp_differential PUBLIC
@@ -27,4 +27,4 @@ gradplan_unit_test(extremes_test SOURCES extremes_test.cpp LIBRARIES gp_differen
 gradplan_unit_test(verifier_test SOURCES verifier_test.cpp LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(replicas_test SOURCES replicas_test.cpp LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(rewrites_test SOURCES budget_test.cpp winograd_test.cpp LIBRARIES gp_differential)
-gradplan_unit_test(streams_test SOURCES streams_test.cpp LIBRARIES gp_differential gp_streams GTest::gmock)
+gradplan_unit_test(streams_test SOURCES streams_test.cpp LIBRARIES gp_differential GTest::gmock)

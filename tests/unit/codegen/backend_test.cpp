@@ -36,9 +36,9 @@ class BackendTest : public testing::Test {
   std::string assembly(const Backend& backend, const std::string& text) {
     return backend.assembly(*module_of(backend, text));
   }
-  CodeBlob machine_code(const std::string& text) {
-    const Backend backend = Backend::cpu("x86-64-v3");
-    return backend.machine_code(*module_of(backend, text));
+  cpu::CodeBlob machine_code(const std::string& text) {
+    const Backend backend = cpu::make_backend("x86-64-v3");
+    return cpu::link_blob(backend.object_file(*module_of(backend, text)));
   }
   void expect_refused(const std::string& text, const std::string& message) {
     EXPECT_THAT([&] { machine_code(text); }, ThrowsMessage<InternalError>(HasSubstr(message)));
@@ -49,23 +49,24 @@ class BackendTest : public testing::Test {
 };
 
 TEST_F(BackendTest, UnknownArchsGetASuggestion) {
-  EXPECT_THAT([] { Backend::cpu("x86_64-v3"); },
+  EXPECT_THAT([] { cpu::make_backend("x86_64-v3"); },
               ThrowsMessage<UserError>(HasSubstr("did you mean 'x86-64-v3'")));
-  EXPECT_THAT([] { Backend::cuda("sm90"); }, ThrowsMessage<UserError>(HasSubstr("did you mean 'sm_90'")));
-  EXPECT_THAT([] { Backend::cpu("sm_80"); }, ThrowsMessage<UserError>(HasSubstr("for target cpu")));
+  EXPECT_THAT([] { cuda::make_backend("sm90"); },
+              ThrowsMessage<UserError>(HasSubstr("did you mean 'sm_90'")));
+  EXPECT_THAT([] { cpu::make_backend("sm_80"); }, ThrowsMessage<UserError>(HasSubstr("for target cpu")));
 }
 
 TEST_F(BackendTest, DescribesEachCpuArch) {
-  const Backend v3 = Backend::cpu("x86-64-v3");
-  const Backend v4 = Backend::cpu("x86-64-v4");
-  EXPECT_EQ(v3.vector_bytes(), 32);
-  EXPECT_EQ(v3.vector_registers(), 16);
-  EXPECT_EQ(v4.vector_bytes(), 64);
-  EXPECT_EQ(v4.vector_registers(), 32);
-  EXPECT_THAT(v3.cpu_features(), testing::AllOf(Contains("avx2"), Contains("fma"), Not(Contains("avx512f"))));
-  EXPECT_THAT(v4.cpu_features(), testing::IsSupersetOf(v3.cpu_features()));
-  EXPECT_THAT(v4.cpu_features(), Contains("avx512f"));
-  EXPECT_EQ(host_arch(), __builtin_cpu_supports("avx512vl") ? "x86-64-v4" : "x86-64-v3");
+  const cpu::Arch& v3 = cpu::find_arch("x86-64-v3");
+  const cpu::Arch& v4 = cpu::find_arch("x86-64-v4");
+  EXPECT_EQ(v3.vector_bytes, 32);
+  EXPECT_EQ(v3.vector_registers, 16);
+  EXPECT_EQ(v4.vector_bytes, 64);
+  EXPECT_EQ(v4.vector_registers, 32);
+  EXPECT_THAT(features_of(v3), testing::AllOf(Contains("avx2"), Contains("fma"), Not(Contains("avx512f"))));
+  EXPECT_THAT(features_of(v4), testing::IsSupersetOf(features_of(v3)));
+  EXPECT_THAT(features_of(v4), Contains("avx512f"));
+  EXPECT_EQ(cpu::host_arch(), __builtin_cpu_supports("avx512vl") ? "x86-64-v4" : "x86-64-v3");
 }
 
 TEST_F(BackendTest, UsesTheWidestRegistersAndWholeUnalignedLoads) {
@@ -76,8 +77,8 @@ TEST_F(BackendTest, UsesTheWidestRegistersAndWholeUnalignedLoads) {
       store <16 x float> %y, ptr %p, align 4
       ret void
     })";
-  EXPECT_THAT(assembly(Backend::cpu("x86-64-v3"), text), HasSubstr("vmovups\t32(%rdi), %ymm"));
-  EXPECT_THAT(assembly(Backend::cpu("x86-64-v4"), text), HasSubstr("vmovups\t(%rdi), %zmm"));
+  EXPECT_THAT(assembly(cpu::make_backend("x86-64-v3"), text), HasSubstr("vmovups\t32(%rdi), %ymm"));
+  EXPECT_THAT(assembly(cpu::make_backend("x86-64-v4"), text), HasSubstr("vmovups\t(%rdi), %zmm"));
 }
 
 TEST_F(BackendTest, BlobsRunWithConstantsCallsAndLargeFrames) {
@@ -118,12 +119,12 @@ TEST_F(BackendTest, InvalidIrAndLlvmErrorsAreInternalErrors) {
 /// Compiles on a thread of its own, and owns LLVM's objects as the compiler does.
 void compile_on_another_thread(const std::string& text) {
   std::async(std::launch::async, [&] {
-    const Backend backend = Backend::cpu("x86-64-v3");
+    const Backend backend = cpu::make_backend("x86-64-v3");
     const LeakedOnError<llvm::LLVMContext> context;
     const LeakedOnError module(backend.new_module(*context));
     llvm::SMDiagnostic error;
     ASSERT_FALSE(llvm::parseAssemblyInto({text, "test"}, &*module, nullptr, error));
-    backend.machine_code(*module);
+    cpu::link_blob(backend.object_file(*module));
   }).get();
 }
 
@@ -138,7 +139,7 @@ TEST_F(BackendTest, AFatalErrorIsAnExceptionAndLlvmStillWorks) {
 }
 
 TEST_F(BackendTest, LlvmWithoutMemoryThrowsBadAlloc) {
-  const Backend backend = Backend::cpu("x86-64-v3");
+  const Backend backend = cpu::make_backend("x86-64-v3");
   llvm::SmallVector<char, 0> bytes;
   EXPECT_THROW(bytes.reserve(size_t{1} << 60), std::bad_alloc);
 }
@@ -161,7 +162,7 @@ const std::string kReverseKernel = R"(
   })";
 
 TEST_F(BackendTest, PtxNamesItsAddressSpaces) {
-  const std::string ptx = assembly(Backend::cuda("sm_80"), kReverseKernel);
+  const std::string ptx = assembly(cuda::make_backend("sm_80"), kReverseKernel);
   for (const char* access : {"ld.global", "st.shared", "ld.shared", "st.global"}) {
     EXPECT_THAT(ptx, HasSubstr(access));
   }
@@ -171,7 +172,7 @@ TEST_F(BackendTest, PtxHasTheLowestVersionOfItsArch) {
   const std::map<std::string, std::string> versions{{"sm_80", "7.0"}, {"sm_86", "7.1"},  {"sm_89", "7.8"},
                                                     {"sm_90", "7.8"}, {"sm_100", "8.6"}, {"sm_120", "8.7"}};
   for (const auto& [arch, version] : versions) {
-    EXPECT_THAT(assembly(Backend::cuda(arch), kReverseKernel),
+    EXPECT_THAT(assembly(cuda::make_backend(arch), kReverseKernel),
                 HasSubstr(fmt::format(".version {}\n.target {}\n", version, arch)));
   }
 }

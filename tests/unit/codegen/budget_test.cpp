@@ -80,9 +80,9 @@ const std::vector<Case> kNetworks{
        descend(p, scan(start.builder(), 103, {start}, {}, cell)[0], weights);
      }}};
 
-plan::Plan plan_for(const std::string& text, codegen::Options target, std::optional<int64_t> budget) {
+plan::Plan plan_for(const std::string& text, CompileOptions target, std::optional<int64_t> budget) {
   target.memory_budget = budget;
-  return codegen::plan_without_code(fused_module(text, target), target);
+  return driver::Compiler(target).without_code(fused_module(text, target));
 }
 
 class Budgets : public testing::TestWithParam<Case> {};
@@ -90,7 +90,7 @@ class Budgets : public testing::TestWithParam<Case> {};
 TEST_P(Budgets, AreMetWithTheSameResults) {
   const std::string text = GetParam().text();
   const Reference reference = run_reference(text, 0);
-  for (codegen::Options target : runnable_targets()) {
+  for (CompileOptions target : runnable_targets()) {
     const BudgetRange range = budget_range(text, target);
     EXPECT_LT(plan_for(text, target, range.smallest).arena_bytes,
               plan_for(text, target, {}).arena_bytes * 2 / 3);

@@ -22,14 +22,18 @@ std::string text_of(const Build& build) {
   });
 }
 
-std::string kernels_of(const std::string& text, const codegen::Options& options) {
-  return codegen::listing(fused_module(text, options), options, codegen::Listing::kernels);
+std::map<std::string, double> with_tiles(const codegen::cuda::ProductShape& shape) {
+  return {{"product_rows", shape[0]}, {"product_columns", shape[1]}, {"product_terms", shape[2]}};
+}
+
+std::string kernels_of(const std::string& text, const CompileOptions& options) {
+  return driver::Compiler(options).listing(fused_module(text, options), codegen::Listing::kernels);
 }
 
 class InPrecision : public testing::TestWithParam<Precision> {
  protected:
-  static codegen::Options gpu() {
-    codegen::Options options = runnable_targets().back();
+  static CompileOptions gpu() {
+    CompileOptions options = runnable_targets().back();
     options.precision = GetParam();
     return options;
   }
@@ -38,7 +42,7 @@ class InPrecision : public testing::TestWithParam<Precision> {
   static double bound() { return GetParam() == Precision::bf16 ? 0x1p-5 : 0x1p-8; }
 
   /// Fails unless the kernels have each of `words`, and the results are the interpreter's.
-  static void expect_right(const Build& build, const codegen::Options& options,
+  static void expect_right(const Build& build, const CompileOptions& options,
                            const std::vector<std::string>& words) {
     const std::string text = text_of(build);
     SCOPED_TRACE(text);
@@ -64,8 +68,8 @@ TEST_P(InPrecision, EveryTileShapeWithRaggedEdges) {
   const int64_t layouts = std::getenv("GRADPLAN_EVERY_LAYOUT") != nullptr ? 8 : 1;
   auto way = static_cast<int64_t>(GetParam());
   for (const codegen::cuda::ProductShape& shape : codegen::cuda::product_shapes(dtype)) {
-    codegen::Options options = gpu();
-    options.product_shape = shape;
+    CompileOptions options = gpu();
+    options.costs = with_tiles(shape);
     for (int64_t i = 0; i < layouts; ++i, ++way) {
       // Multiples of 8 are copied in vectors. The others are primes or nearly, so no smaller box divides
       // them.
@@ -117,8 +121,7 @@ TEST_P(InPrecision, LongProductsAreSummedInParts) {
 }
 
 TEST_P(InPrecision, LibraryProductsAndTheirFallbacks) {
-  codegen::Options options = gpu();
-  options.forces_rewrites = true;
+  const CompileOptions options = with_every_rewrite(gpu());
   const std::vector<std::pair<Build, std::string>> cases{
       {[](Program& p) { p.out({p.product({3, 12, 400}, {3, 400, 9}, "bmk,bkn->bmn")}); }, "library product"},
       {[](Program& p) { p.out({product(p, 0, 19, 16, 400) + broadcast(p.in({16}), {19, 16}, {1})}); },
@@ -180,8 +183,8 @@ INSTANTIATE_TEST_SUITE_P(, InPrecision, testing::Values(Precision::f32, Precisio
 
 TEST(HalfProducts, EveryLayoutAndTheLibrary) {
   for (int64_t way = 0; way < 8; ++way) {
-    codegen::Options options = runnable_targets().back();
-    options.forces_rewrites = way >= 4;
+    CompileOptions options = runnable_targets().back();
+    if (way >= 4) options = with_every_rewrite(options);
     const std::string text = text_of([&](Program& p) {
       const int64_t terms = 400 + way % 3;
       const Value a = convert(p.in(way % 2 == 0 ? Shape{24, terms} : Shape{terms, 24}), DType::f16);
@@ -200,8 +203,8 @@ TEST(HalfProducts, EveryLayoutAndTheLibrary) {
 
 TEST(DoubleProducts, EveryLayout) {
   for (int64_t way = 0; way < 4; ++way) {
-    codegen::Options options = runnable_targets().back();
-    options.product_shape = {32 << way / 2, 64, 8};
+    CompileOptions options = runnable_targets().back();
+    options.costs = with_tiles({32 << way / 2, 64, 8});
     const std::string text =
         text_of([&](Program& p) { p.out({product(p, way, 70, 66 + way, 30, DType::f64)}); });
     expect_matches(text, run_reference(text, 0), options);

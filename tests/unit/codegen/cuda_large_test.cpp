@@ -38,8 +38,8 @@ class LargeLaunch {
 
  private:
   static plan::Plan compile(void (*build)(Program&), Precision precision) {
-    const codegen::Options options{.target = plan::Target::cuda, .precision = precision};
-    return codegen::compile(fused_module(Case{"", build}.text(), options), options);
+    const CompileOptions options{.target = "cuda", .precision = precision};
+    return driver::Compiler(options).generate(fused_module(Case{"", build}.text()), options);
   }
 
   const plan::Variant& variant() const { return plan_.entries[0].variants[0]; }

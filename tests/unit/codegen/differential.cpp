@@ -9,10 +9,11 @@
 #include <cstring>
 #include <deque>
 
-#include "codegen/budget.h"
+#include "driver/driver.h"
+#include "ir/ops.h"
+#include "ir/regions.h"
 #include "ir/text/text.h"
 #include "plan/report.h"
-#include "plan/validate.h"
 #include "runtime/cpu/features.h"
 #include "runtime/instance.h"
 #include "support/budget_error.h"
@@ -121,15 +122,15 @@ Run run_plan(const std::shared_ptr<const plan::Plan>& plan, const Reference& ref
   return run;
 }
 
-std::vector<codegen::Options> find_targets() {
-  std::vector<codegen::Options> targets{{.arch = "x86-64-v3", .max_threads = kMaxThreads}};
+std::vector<CompileOptions> find_targets() {
+  std::vector<CompileOptions> targets{{.target = "cpu", .arch = "x86-64-v3", .max_threads = kMaxThreads}};
   if (std::ranges::all_of(std::array{"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
                           cpu_supports))
-    targets.push_back({.arch = "x86-64-v4", .max_threads = kMaxThreads});
+    targets.push_back({.target = "cpu", .arch = "x86-64-v4", .max_threads = kMaxThreads});
 #ifdef SIMULATED_DRIVER
   setenv("GRADPLAN_CUDA_DRIVER", SIMULATED_DRIVER, 1);
   setenv("GRADPLAN_CUBLASLT", SIMULATED_CUBLASLT, 1);
-  targets.push_back({.target = plan::Target::cuda, .arch = "sm_80"});
+  targets.push_back({.target = "cuda", .arch = "sm_80"});
 #endif
   return targets;
 }
@@ -143,14 +144,38 @@ std::string program_text(const std::function<void(ir::Module&, ir::Builder&)>& b
   return ir::print(module, {.locations = false});
 }
 
-ir::Module fused_module(const std::string& text, const codegen::Options& target) {
-  return codegen::optimize(ir::parse(text, "test.gpir"), target);
+CompileOptions with_every_rewrite(CompileOptions options) {
+  options.costs.insert({{"min_winograd_gain", 0},
+                        {"min_winograd_channels", 1},
+                        {"min_band_rows", 1},
+                        {"min_narrowed_bytes", 0},
+                        {"chunk_overhead", 1e9},
+                        {"recompute_price", 256},
+                        {"recompute_share", 3},
+                        {"min_saved_bytes", 0},
+                        {"nests_scans", 1}});
+  if (options.target == "cuda")
+    options.costs.insert({{"multiprocessors", 1}, {"launch_cycles", 0}, {"latency_cycles", 0}});
+  return options;
 }
 
-BudgetRange budget_range(const std::string& text, codegen::Options target) {
+bool has_every_rewrite(const CompileOptions& options) { return options.costs.contains("min_winograd_gain"); }
+
+ir::Module fused_module(const std::string& text, const CompileOptions& target) {
+  ir::Module module = ir::parse(text, "test.gpir");
+  for (const auto& function : module.functions) {
+    for (ir::Op* op : ir::all_ops(function->body)) {
+      if (has_every_rewrite(target) && op->def->kind == ir::OpKind::contraction && !op->is(ir::kDot))
+        op->attributes.set("winograd", int64_t{1});
+    }
+  }
+  return driver::Compiler(target).optimize(std::move(module));
+}
+
+BudgetRange budget_range(const std::string& text, CompileOptions target) {
   target.memory_budget.reset();
   BudgetRange range{.ample =
-                        plan::peak_bytes(codegen::plan_without_code(fused_module(text, target), target))};
+                        plan::peak_bytes(driver::Compiler(target).without_code(fused_module(text, target)))};
   try {
     target.memory_budget = 0;
     fused_module(text, target);
@@ -160,15 +185,15 @@ BudgetRange budget_range(const std::string& text, codegen::Options target) {
   return range;
 }
 
-const std::vector<codegen::Options>& runnable_targets() {
-  static const std::vector<codegen::Options> targets = find_targets();
+const std::vector<CompileOptions>& runnable_targets() {
+  static const std::vector<CompileOptions> targets = find_targets();
   return targets;
 }
 
 std::string find_difference(const std::string& text, const Reference& reference,
-                            const codegen::Options& target) {
-  const auto plan = std::make_shared<const plan::Plan>(codegen::compile(fused_module(text, target), target));
-  if (const auto fault = plan::find_fault(*plan)) return *fault;
+                            const CompileOptions& target) {
+  const auto plan =
+      std::make_shared<const plan::Plan>(driver::Compiler(target).generate(fused_module(text, target)));
   const Run run = run_plan(plan, reference, 1);
   if (run.failure != reference.outcome.failure)
     return fmt::format("the failed check is '{}', not '{}'", run.failure, reference.outcome.failure);
@@ -179,14 +204,14 @@ std::string find_difference(const std::string& text, const Reference& reference,
     const std::string mismatch = find_mismatch(from_host(run.tensors.at(name)), expected, bound);
     if (!mismatch.empty()) return fmt::format("in {}, {}", name, mismatch);
   }
-  for (int threads = 2; target.target == plan::Target::cpu && threads <= kMaxThreads; ++threads) {
+  for (int threads = 2; target.target == "cpu" && threads <= kMaxThreads; ++threads) {
     if (run_plan(plan, reference, threads) != run)
       return fmt::format("{} threads give other bits than 1", threads);
   }
   return "";
 }
 
-void expect_matches(const std::string& text, const Reference& reference, const codegen::Options& target) {
+void expect_matches(const std::string& text, const Reference& reference, const CompileOptions& target) {
   SCOPED_TRACE(target.arch);
   try {
     EXPECT_EQ(find_difference(text, reference, target), "");
@@ -197,12 +222,11 @@ void expect_matches(const std::string& text, const Reference& reference, const c
 
 Attempts try_every_target(const std::string& text) {
   Attempts attempts;
-  for (const codegen::Options& target :
-       {codegen::Options{.arch = "x86-64-v3"}, codegen::Options{.arch = "x86-64-v4"},
-        codegen::Options{plan::Target::cuda, "sm_80"}}) {
+  for (const CompileOptions& target :
+       {CompileOptions{.arch = "x86-64-v3"}, CompileOptions{.arch = "x86-64-v4"},
+        CompileOptions{.target = "cuda"}}) {
     try {
-      const auto fault = plan::find_fault(codegen::compile(fused_module(text, target), target));
-      if (fault) internal_error("malformed plan: {}", *fault);
+      driver::Compiler(target).generate(fused_module(text, target));
     } catch (const UserError& error) {
       attempts.refusal = error.what();
     } catch (const std::exception& error) {

@@ -60,7 +60,7 @@ std::unique_ptr<llvm::Module> build(const Backend& backend, llvm::LLVMContext& c
       llvm::Function::Create(llvm::FunctionType::get(builder.getVoidTy(), {pointer, pointer, pointer}, false),
                              llvm::Function::ExternalLinkage, "apply", *module);
   backend.prepare_function(*apply);
-  if (backend.is_cuda()) apply->setCallingConv(llvm::CallingConv::PTX_Kernel);
+  if (module->getTargetTriple().isNVPTX()) apply->setCallingConv(llvm::CallingConv::PTX_Kernel);
   builder.SetInsertPoint(llvm::BasicBlock::Create(context, "", apply));
   const llvm::Align align(sizeof(T));
   llvm::Value* x = builder.CreateAlignedLoad(type, apply->getArg(0), align);
@@ -85,7 +85,7 @@ struct Points {
 template <class T>
 std::vector<T> evaluate(const MathFunction& function, const Backend& backend, int width, Points<T> points) {
   llvm::LLVMContext context;
-  const MappedBlob blob(backend.machine_code(*build<T>(backend, context, function, width)));
+  const MappedBlob blob(cpu::link_blob(backend.object_file(*build<T>(backend, context, function, width))));
   auto* apply = blob.function<void(const T*, const T*, T*)>("apply");
   const int64_t count = std::ssize(points.x);
   while (points.x.size() % width != 0) points.add(0);
@@ -200,7 +200,7 @@ Exact ulps(T result, Exact exact) {
 template <class T>
 void check_accuracy(const MathFunction& function, double bound) {
   const Points<T> points = test_points<T>(function);
-  const std::vector<T> results = evaluate(function, Backend::cpu("x86-64-v3"), 1, points);
+  const std::vector<T> results = evaluate(function, cpu::make_backend("x86-64-v3"), 1, points);
   Exact worst = 0;
   for (size_t i = 0; i < results.size(); ++i) {
     const T x = points.x[i];
@@ -214,8 +214,8 @@ void check_accuracy(const MathFunction& function, double bound) {
   fmt::print("{:8} f{}: {:.2f} ULP\n", function.name, 8 * sizeof(T), worst);
 
   for (const std::string& arch : runnable_archs()) {
-    const Backend backend = Backend::cpu(arch);
-    for (const int width : {3, static_cast<int>(backend.vector_bytes() / sizeof(T))}) {
+    const Backend backend = cpu::make_backend(arch);
+    for (const int width : {3, static_cast<int>(cpu::find_arch(arch).vector_bytes / sizeof(T))}) {
       EXPECT_TRUE(std::ranges::equal(evaluate(function, backend, width, points), results, same<T>))
           << width << " lanes on " << arch;
     }
@@ -224,7 +224,7 @@ void check_accuracy(const MathFunction& function, double bound) {
 
 template <class T>
 std::string ptx_of(const MathFunction& function, int width) {
-  const Backend backend = Backend::cuda("sm_80");
+  const Backend backend = cuda::make_backend("sm_80");
   llvm::LLVMContext context;
   return backend.assembly(*build<T>(backend, context, function, width));
 }
@@ -266,7 +266,7 @@ void check_exact_powers() {
     points.add(base * base, 0.5);
     expected.push_back(static_cast<T>(base));
   }
-  EXPECT_EQ(evaluate(kFunctions.back(), Backend::cpu(host_arch()), 4, points), expected);
+  EXPECT_EQ(evaluate(kFunctions.back(), cpu::make_backend(cpu::host_arch()), 4, points), expected);
 }
 
 TEST(Pow, SmallIntegerResultsAreExact) {

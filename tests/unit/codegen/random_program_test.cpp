@@ -78,16 +78,16 @@ std::string isolated(const std::function<std::string()>& find) {
 
 /// One way to compile a program.
 struct Trial {
-  codegen::Options options;
+  CompileOptions options;
   /// The budget's place, in thirds, between the smallest that compiles and what the plan takes without one.
   std::optional<int64_t> budget_thirds;
 };
 
 std::string to_string(const Trial& trial) {
-  const codegen::Options& options = trial.options;
+  const CompileOptions& options = trial.options;
   return fmt::format("--arch {} --streams {}{}{}{}{}", options.arch, options.streams,
-                     options.checks_finite ? " --check-finite" : "", options.traces_nan ? " --trace-nan" : "",
-                     options.forces_rewrites ? ", with rewrites forced" : "",
+                     options.check_finite ? " --check-finite" : "", options.trace_nan ? " --trace-nan" : "",
+                     has_every_rewrite(options) ? ", with every rewrite" : "",
                      trial.budget_thirds ? fmt::format(", with the smallest budget and {}/3 of the rest",
                                                        *trial.budget_thirds)
                                          : "");
@@ -99,17 +99,20 @@ std::vector<Trial> trials_for(uint64_t seed) {
   const auto any_streams = [&] { return std::array{1, 2, 3, 4, 4, 8}.at(random.below(6)); };
   const std::string wanted = setting("GRADPLAN_TEST_TARGET", "");
   std::vector<Trial> trials;
-  for (const codegen::Options& target : runnable_targets()) {
-    if (wanted.empty() || wanted == (target.target == plan::Target::cuda ? "cuda" : "cpu"))
+  for (const CompileOptions& target : runnable_targets()) {
+    if (wanted.empty() || wanted == target.target)
       trials.emplace_back(target).options.streams = any_streams();
   }
   internal_check(!trials.empty(), "the target '{}' cannot be run here", wanted);
   Trial varied = trials[random.below(trials.size())];
   varied.options.streams = any_streams();
-  varied.options.checks_finite = random.below(4) == 0;
-  varied.options.traces_nan = random.below(12) == 0;
-  varied.options.forces_rewrites = random.below(5) == 0;
-  if (!varied.options.forces_rewrites) varied.budget_thirds = random.below(3);
+  varied.options.check_finite = random.below(4) == 0;
+  varied.options.trace_nan = random.below(12) == 0;
+  if (random.below(5) == 0) {
+    varied.options = with_every_rewrite(varied.options);
+  } else {
+    varied.budget_thirds = random.below(3);
+  }
   trials.push_back(varied);
   return trials;
 }
@@ -181,16 +184,15 @@ TEST(RandomPrograms, MatchThroughConvolutions) { compare_programs(Family::convol
 
 // Rounded operands move every kink, so no value is compared. The verifier and the simulator still judge.
 TEST(RandomPrograms, RunOnTensorCoresWithNoFault) {
-  codegen::Options options = runnable_targets().back();
-  if (options.target != plan::Target::cuda) GTEST_SKIP() << "the simulator is not built";
+  CompileOptions options = runnable_targets().back();
+  if (options.target != "cuda") GTEST_SKIP() << "the simulator is not built";
   for (const uint64_t seed : seeds(5)) {
     options.precision = seed % 3 == 0 ? Precision::tf32 : Precision::bf16;
-    options.forces_rewrites = seed % 2 == 0;
+    const Trial trial{seed % 2 == 0 ? with_every_rewrite(options) : options};
     const std::string text = random_program(seed, Family::ordinary);
     Reference reference = run_reference(text, seed);
     for (const auto& entry : reference.outcome.tensors) reference.ill_conditioned.insert(entry.first);
-    EXPECT_EQ(find_difference(text, reference, Trial{options}), "") << "GRADPLAN_TEST_SEED=" << seed << "\n"
-                                                                    << text;
+    EXPECT_EQ(find_difference(text, reference, trial), "") << "GRADPLAN_TEST_SEED=" << seed << "\n" << text;
   }
 }
 

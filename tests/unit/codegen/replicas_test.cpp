@@ -8,7 +8,7 @@
 #include <future>
 #include <random>
 
-#include "codegen/budget.h"
+#include "driver/driver.h"
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
 #include "plan/validate.h"
@@ -128,9 +128,9 @@ class Threads {
   std::barrier<> barrier_{kRanks};
 };
 
-std::shared_ptr<const plan::Plan> compiled(codegen::Options options) {
+std::shared_ptr<const plan::Plan> compiled(CompileOptions options) {
   options.replicas = kRanks;
-  auto plan = std::make_shared<plan::Plan>(codegen::compile(fused_module(kModel, options), options));
+  auto plan = std::make_shared<plan::Plan>(driver::Compiler(options).generate(fused_module(kModel, options)));
   EXPECT_EQ(plan::find_fault(*plan).value_or(""), "");
   return plan;
 }
@@ -223,7 +223,7 @@ void expect_interpreters_results(const std::shared_ptr<const plan::Plan>& plan) 
   Data data;
   const std::vector<Result> results = run_ranks({plan, plan, plan}, data);
   ir::Module module = ir::parse(kModel, "test.gpir");
-  passes::run_pipeline(module, codegen::settings_for({.replicas = kRanks}), "replicate");
+  passes::run_through("replicate", module, driver::Compiler({.replicas = kRanks}).settings());
   std::vector<ir::NamedTensors> expected = ir::interpret(*module.functions[0], data.inputs, data.state);
   for (size_t rank = 0; rank < kRanks; ++rank) {
     ASSERT_EQ(results[rank].failure, "");
@@ -240,11 +240,11 @@ void expect_interpreters_results(const std::shared_ptr<const plan::Plan>& plan) 
 TEST(Replicas, DoWhatTheInterpreterDoes) { expect_interpreters_results(plain()); }
 
 TEST(Replicas, DoSoInChunksAndWithRecomputation) {
-  expect_interpreters_results(compiled({.forces_rewrites = true}));
+  expect_interpreters_results(compiled(with_every_rewrite({})));
 }
 
 TEST(Replicas, DoSoWithAShardedOptimizer) {
-  const auto plan = compiled({.shards_optimizer = true});
+  const auto plan = compiled({.shard_optimizer = true});
   EXPECT_EQ(plan->state[runtime::find_state(*plan, "m")].variable.type.shape, Shape{108});
   expect_interpreters_results(plan);
 }

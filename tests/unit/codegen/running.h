@@ -9,21 +9,23 @@
 #include <string_view>
 #include <vector>
 
-#include "codegen/llvm/backend.h"
+#include "codegen/cpu/archs.h"
+#include "codegen/cpu/code_blob.h"
+#include "codegen/cuda/archs.h"
 #include "support/error.h"
 
 // What tests need to try generated code: on this CPU, or in the toolkit's assembler.
 namespace gradplan::codegen {
 
 inline std::vector<std::string> runnable_archs() {
-  if (host_arch() == "x86-64-v4") return {"x86-64-v3", "x86-64-v4"};
+  if (cpu::host_arch() == "x86-64-v4") return {"x86-64-v3", "x86-64-v4"};
   return {"x86-64-v3"};
 }
 
 /// A blob in executable memory.
 class MappedBlob {
  public:
-  explicit MappedBlob(CodeBlob blob)
+  explicit MappedBlob(cpu::CodeBlob blob)
       : blob_(std::move(blob)),
         base_(mmap(nullptr, blob_.bytes.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
     internal_check(base_ != MAP_FAILED, "mmap failed");
@@ -40,7 +42,7 @@ class MappedBlob {
   }
 
  private:
-  CodeBlob blob_;
+  cpu::CodeBlob blob_;
   void* base_;
 };
 

@@ -190,17 +190,17 @@ TEST_P(Schedules, MatchTheInterpreter) {
   const std::string text = GetParam().text();
   SCOPED_TRACE(text);
   const Reference reference = run_reference(text, 0);
-  for (const codegen::Options& target : runnable_targets()) expect_matches(text, reference, target);
+  for (const CompileOptions& target : runnable_targets()) expect_matches(text, reference, target);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Schedules, testing::ValuesIn(kCases), testing::PrintToStringParamName());
 
 /// Fails unless, for each list of words, some line of some case's kernels has them all.
-void expect_reached(const codegen::Options& target, const std::vector<std::vector<std::string>>& wanted) {
+void expect_reached(const CompileOptions& target, const std::vector<std::vector<std::string>>& wanted) {
   std::vector<std::string> lines;
   for (const Case& each : kCases) {
     std::istringstream text(
-        codegen::listing(fused_module(each.text(), target), target, codegen::Listing::kernels));
+        driver::Compiler(target).listing(fused_module(each.text(), target), codegen::Listing::kernels));
     for (std::string line; std::getline(text, line);) lines.push_back(line);
   }
   for (const std::vector<std::string>& words : wanted) {
@@ -225,7 +225,7 @@ TEST(ScheduleCases, ReachEverySchedule) {
                                     {"kernel pack"}});
   }
   expect_reached(
-      {.target = plan::Target::cuda, .arch = "sm_80"},
+      {.target = "cuda"},
       {{"scratch"}, {"scratch", ".transposed"}, {"part grid"}, {"  repeat"}, {"sum_parts"}, {"block("}});
 }
 

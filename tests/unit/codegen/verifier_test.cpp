@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <random>
 
+#include "codegen/cuda/machine.h"
 #include "codegen/cuda/schedule.h"
 #include "codegen/kernel/lower.h"
 #include "codegen/kernel/overwrite_operands.h"
@@ -51,8 +52,8 @@ func @step(%x: f32[1024,1024], %rows: f32[3,1024,1024], %seed: f32[1024,1024]) {
 class Verifier : public testing::Test {
  protected:
   static const Plan& compiled() {
-    const codegen::Options options{.target = Target::cuda, .arch = "sm_80", .streams = 1};
-    static const Plan plan = codegen::compile(fused_module(kModel, options), options);
+    const CompileOptions options{.target = "cuda", .streams = 1};
+    static const Plan plan = driver::Compiler(options).generate(fused_module(kModel, options));
     return plan;
   }
 
@@ -202,11 +203,11 @@ func @step(%x: f32[1024,1024]) {
   return %y
 }
 )",
-                                         {Target::cuda, "sm_80"});
+                                         {.target = "cuda"});
   codegen::Program program;
   std::vector<std::byte> constants;
   codegen::cuda::schedule(
-      program, codegen::lower_to_stages({}, *module.functions[0], program, constants, passes::kCudaTraits),
+      program, codegen::lower_to_stages({}, *module.functions[0], program, constants, codegen::cuda::kTraits),
       {});
   codegen::overwrite_operands(program);
   ASSERT_EQ(program.kernels.size(), 5U);

@@ -26,12 +26,13 @@ class Winograd : public testing::TestWithParam<Case> {};
 TEST_P(Winograd, MatchesTheDirectConvolution) {
   const std::string text = GetParam().text();
   const Reference reference = run_reference(text, 0);
-  for (codegen::Options target : runnable_targets()) {
-    if (target.target != plan::Target::cpu) continue;
-    target.forces_rewrites = true;
-    EXPECT_NE(
-        codegen::listing(fused_module(text, target), target, codegen::Listing::kernels).find("kernel mix"),
-        std::string::npos);
+  for (CompileOptions target : runnable_targets()) {
+    if (target.target != "cpu") continue;
+    target = with_every_rewrite(target);
+    EXPECT_NE(driver::Compiler(target)
+                  .listing(fused_module(text, target), codegen::Listing::kernels)
+                  .find("kernel mix"),
+              std::string::npos);
     expect_matches(text, reference, target);
   }
 }

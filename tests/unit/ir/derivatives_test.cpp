@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "codegen/cpu/machine.h"
 #include "ir/axes.h"
 #include "passes/autodiff/differentiate.h"
 #include "passes/pipeline.h"
@@ -151,8 +152,8 @@ TEST(Derivatives, AreNotTriviallyZero) {
 TEST(Derivatives, SurviveThePipeline) {
   for_each_probe([](Probe& probe) {
     const NamedTensors expected = run(probe.module, probe.point);
-    passes::Settings settings(passes::kCpuTraits);
-    settings.replicas = replicas_of(probe.module);
+    passes::Settings settings(codegen::cpu::kTraits);
+    settings.options.replicas = replicas_of(probe.module);
     passes::run_pipeline(probe.module, settings);
     expect_near(run(probe.module, probe.point), expected, 1e-11);
   });
@@ -204,7 +205,7 @@ Reals derivative_at(const std::string& op, const Reals& point, int order = 1) {
     for (int i = 0; i < order; ++i) f = grad({f}, {x}, {full_like(f, 1)})[0];
     output("f", f);
   }
-  passes::run_pipeline(module, passes::kCpuTraits);
+  passes::run_pipeline(module, codegen::cpu::kTraits);
   const Tensor x = generate(type, [&](const Ints& at) { return Scalar{.real = point[at[0]]}; });
   const NamedTensors outputs = run(module, {{"a", x}});
   Reals values;

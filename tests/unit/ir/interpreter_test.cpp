@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "codegen/cpu/machine.h"
 #include "ir/axes.h"
 #include "passes/pipeline.h"
 #include "tests/unit/ir/tensors.h"
@@ -40,7 +41,7 @@ std::string evaluate(const std::string& body, const Tensor& a, const Tensor& b =
   Module module = parse_function(fmt::format("%a: {}, %b: {}", to_string(a.type), to_string(b.type)),
                                  body + "\nreturn %r");
   std::string result = spell(run(module, {{"a", a}, {"b", b}}).at("r"));
-  passes::run_pipeline(module, passes::kCpuTraits);
+  passes::run_pipeline(module, codegen::cpu::kTraits);
   EXPECT_EQ(spell(run(module, {{"a", a}, {"b", b}}).at("r")), result) << body;
   return result;
 }
@@ -205,7 +206,7 @@ TEST(Interpreter, AFailedCheckLeavesTheStateAsItWas) {
       check %label {limit = 10, ignored = [-100], subject = "label"}
     })",
                         "test.gpir");
-  for (int round = 0; round < 2; ++round, passes::run_pipeline(module, passes::kCpuTraits)) {
+  for (int round = 0; round < 2; ++round, passes::run_pipeline(module, codegen::cpu::kTraits)) {
     NamedTensors state{{"calls", i64({0})}};
     interpret(*module.functions[0], {{"label", i64({0, -100, 9})}}, state);
     try {

@@ -1,6 +1,7 @@
 #include <array>
 #include <bit>
 
+#include "codegen/cpu/machine.h"
 #include "passes/pipeline.h"
 #include "tests/unit/ir/tensors.h"
 
@@ -55,7 +56,7 @@ Reals draw(Key key, const Shape& shape, bool compiled = false) {
                                  fmt::format("%stream = constant {{value = {}}} : i64[]\n"
                                              "%r = random %seed, %counter, %stream : f32{}\nreturn %r",
                                              key.stream, to_string(Attribute(shape))));
-  if (compiled) passes::run_pipeline(module, passes::kCpuTraits);
+  if (compiled) passes::run_pipeline(module, codegen::cpu::kTraits);
   const auto scalar = [](int64_t value) { return Tensor({DType::i64, {}}, {.integer = value}); };
   const NamedTensors outputs = run(module, {{"seed", scalar(key.seed)}, {"counter", scalar(key.counter)}});
   Reals values;

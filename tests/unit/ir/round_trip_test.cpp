@@ -1,5 +1,6 @@
 // Text that was printed parses to a module that prints the same and means the same.
 
+#include "codegen/cpu/machine.h"
 #include "frontend/json/description.h"
 #include "passes/autodiff/differentiate.h"
 #include "passes/pipeline.h"
@@ -64,7 +65,7 @@ void check_after_every_pass(Module module, const passes::TargetTraits& traits) {
 
 TEST(RoundTrip, TheExamplesAfterEveryPass) {
   // So low that even these small tensors have their reductions split.
-  passes::TargetTraits traits = passes::kCpuTraits;
+  passes::TargetTraits traits = codegen::cpu::kTraits;
   traits.max_serial_terms = 32;
   for (const std::string name : {"fashion_mnist", "gradient_penalty"}) {
     SCOPED_TRACE(name);
@@ -105,9 +106,9 @@ TEST(RoundTrip, AwkwardNames) {
                                  "007", "1e5", "18446744073709551616", "inf", "nan", "-1", "// comment", "%x",
                                  "{}", "return", "größe", "\xff", ""}) {
     SCOPED_TRACE(quote(name));
-    check_after_every_pass(named_throughout(name), passes::kCpuTraits);
+    check_after_every_pass(named_throughout(name), codegen::cpu::kTraits);
   }
-  check_after_every_pass(named_throughout(std::string("a\0b", 3)), passes::kCpuTraits);
+  check_after_every_pass(named_throughout(std::string("a\0b", 3)), codegen::cpu::kTraits);
 }
 
 TEST(RoundTrip, NumbersKeepEveryBit) {

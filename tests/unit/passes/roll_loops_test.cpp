@@ -1,6 +1,7 @@
 // Loops as Python leaves them: rolling one changes no value and no gradient.
 
 #include "passes/loops/roll_loops.h"
+#include "codegen/cpu/machine.h"
 
 #include "ir/axes.h"
 #include "ir/indexing.h"
@@ -181,7 +182,9 @@ TEST(RollLoops, KeepsValuesAndGradients) {
     const NamedTensors expected = run(unrolled, inputs);
     for (const bool nests : {false, true}) {
       Module rolled = with_two_derivatives(loop);
-      passes::run_pipeline(rolled, {passes::kCpuTraits, {.nests_scans = nests}});
+      passes::Settings settings(codegen::cpu::kTraits);
+      settings.memory.nests_scans = nests;
+      passes::run_pipeline(rolled, settings);
       expect_near(run(rolled, inputs), expected, 1e-8);
     }
   }

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace gradplan::codegen {
+namespace gradplan::codegen::cpu {
 
 /// Machine code and its constants. It runs from any page-aligned, read-only mapping, with no loader, and
 /// refers to nothing outside itself.
@@ -20,4 +20,4 @@ struct CodeBlob {
 /// writable data, or a relocation that depends on the load address.
 CodeBlob link_blob(std::string_view object);
 
-}  // namespace gradplan::codegen
+}  // namespace gradplan::codegen::cpu

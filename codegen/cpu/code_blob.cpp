@@ -1,4 +1,4 @@
-#include "codegen/llvm/code_blob.h"
+#include "codegen/cpu/code_blob.h"
 
 #include <llvm/Object/ELF.h>
 #include <llvm/Support/Endian.h>
@@ -10,7 +10,7 @@
 #include "support/error.h"
 #include "support/tensor_type.h"
 
-namespace gradplan::codegen {
+namespace gradplan::codegen::cpu {
 namespace {
 
 namespace elf = llvm::ELF;
@@ -100,4 +100,4 @@ class Linker {
 
 CodeBlob link_blob(std::string_view object) { return Linker(object).link(); }
 
-}  // namespace gradplan::codegen
+}  // namespace gradplan::codegen::cpu

@@ -1,4 +1,4 @@
-#include "codegen/budget.h"
+#include "driver/budget_search.h"
 
 #include <algorithm>
 #include <array>
@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "codegen/plan_builder.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/memory/schedule.h"
@@ -16,7 +17,7 @@
 #include "support/compile_monitor.h"
 #include "support/units.h"
 
-namespace gradplan::codegen {
+namespace gradplan::driver {
 namespace {
 
 using passes::MemoryEffort;
@@ -38,6 +39,11 @@ constexpr std::array kEfforts{effort(0, 0, false),    effort(0.03, 12, false),
 
 // These are always compared. The others cost more time, and are only tried until one fits.
 constexpr size_t kCheapEfforts = 2;
+
+plan::Plan plan_without_code(const ir::Module& module, const codegen::Target& target,
+                             const passes::Settings& settings) {
+  return std::move(codegen::PlanBuilder(module, target, settings.options).plan());
+}
 
 /// Tells apart the results of different efforts.
 ir::Ints fingerprint(const ir::Function& function) {
@@ -62,16 +68,24 @@ class Search {
  public:
   /// The pipeline takes the state from that of `module` to `final_state`.
   Search(const ir::Module& module, const ir::Function& source, const std::vector<StateVariable>& final_state,
-         const Options& options)
-      : source_(source), source_state_(module.state), options_(options), alone_{.state = final_state} {}
+         const codegen::Target& target, const passes::Settings& settings)
+      : source_(source),
+        source_state_(module.state),
+        target_(target),
+        settings_(settings),
+        alone_{.state = final_state} {}
 
   void add_ladder(const MemoryEffort& each) {
+    settings_.memory = each;
     std::unique_ptr<ir::Function>& start = committed_[each.nests_scans];
-    if (!start) start = run(source_, each, {}, "commit");
-    std::unique_ptr<ir::Function> fused = run(*start, each, "commit", "bucket");
+    if (!start) {
+      alone_.state = source_state_;
+      start = run(passes::kLoweringPhase, source_);
+    }
+    std::unique_ptr<ir::Function> fused = run(passes::kFusionPhase, *start);
     if (!seen_.insert(fingerprint(*fused)).second) return;
     std::optional<Activity> activity("schedule");
-    Ladder& ladder = ladders_.emplace_back(std::move(fused), settings_for(options_, each));
+    Ladder& ladder = ladders_.emplace_back(std::move(fused), settings_);
     activity.reset();
     Form form = measure(ladder, ladder.schedules.count() - 1);
     ladder.smallest = form.use;
@@ -105,7 +119,7 @@ class Search {
   Form measure(std::unique_ptr<ir::Function> function, double time) {
     alone_.functions.clear();
     alone_.functions.push_back(std::move(function));
-    const MemoryUse use = plan::memory_use(plan_without_code(alone_, options_));
+    const MemoryUse use = plan::memory_use(plan_without_code(alone_, target_, settings_));
     return {std::move(alone_.functions[0]), use, time};
   }
 
@@ -125,18 +139,17 @@ class Search {
     return measure(ladder.schedules.build(rung), ladder.schedules.time(rung));
   }
 
-  std::unique_ptr<ir::Function> run(const ir::Function& function, const MemoryEffort& each,
-                                    std::string_view after, std::string_view last) {
+  std::unique_ptr<ir::Function> run(const passes::Phase& phase, const ir::Function& function) {
     alone_.functions.clear();
     alone_.functions.push_back(ir::clone(function));
-    if (after.empty()) alone_.state = source_state_;
-    passes::run_pipeline(alone_, settings_for(options_, each), last, after);
+    passes::run_phase(phase, alone_, settings_);
     return std::move(alone_.functions[0]);
   }
 
   const ir::Function& source_;
   const std::vector<StateVariable>& source_state_;
-  const Options& options_;
+  const codegen::Target& target_;
+  passes::Settings settings_;
   ir::Module alone_;
   std::map<bool, std::unique_ptr<ir::Function>> committed_;  ///< By whether its scans are nested.
   std::set<ir::Ints> seen_;
@@ -151,58 +164,36 @@ int64_t combined_peak(const std::vector<MemoryUse>& uses) {
     all.arena = std::max(all.arena, use.arena);
     all.workspaces = std::max(all.workspaces, use.workspaces);
     all.constants =
-        (use.constants > 0 ? round_up(all.constants, plan::alignment(plan::Target::cuda)) : all.constants) +
-        use.constants;
+        (use.constants > 0 ? round_up(all.constants, plan::kMaxAlignment) : all.constants) + use.constants;
   }
   return all.total();
 }
 
-[[noreturn]] void refuse(const ir::Module& smallest, const Options& options) {
-  const plan::Plan plan = plan_without_code(smallest, options);
+[[noreturn]] void refuse(const plan::Plan& plan, int64_t budget) {
   const MemoryUse use = plan::memory_use(plan);
   throw BudgetError(fmt::format("the memory budget of {} is too small: the smallest that compiles is {} ({} "
                                 "bytes), of which {} is state. Its largest tensors at the peak are:{}",
-                                format_bytes(*options.memory_budget), format_bytes(use.total()), use.total(),
+                                format_bytes(budget), format_bytes(use.total()), use.total(),
                                 format_bytes(use.state), plan::largest_at_peak(plan, kListedTensors)),
                     use.total());
 }
 
 }  // namespace
 
-passes::Settings settings_for(const Options& options, const MemoryEffort& effort) {
-  passes::Settings settings(traits_of(options.target), effort);
-  settings.replicas = options.replicas;
-  settings.shards_optimizer = options.shards_optimizer;
-  settings.precision = options.precision;
-  settings.checks_finite = options.checks_finite;
-  settings.traces_nan = options.traces_nan;
-  // Time is counted in a product's flops, and tensor cores do more of those while anything else happens.
-  const Precision fastest = std::max(options.precision.products, options.precision.convolutions);
-  const double speed =
-      !settings.traits.has_tensor_cores ? 1 : std::array{1, 4, 8}.at(static_cast<size_t>(fastest));
-  settings.traits.byte_time *= speed;
-  settings.traits.launch_time *= speed;
-  return settings;
-}
-
-ir::Module optimize(ir::Module module, const Options& options) {
+ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
+                      const passes::Settings& settings) {
+  const int64_t budget = settings.options.memory_budget.value_or(INT64_MAX);
   ir::Module result{.state = module.state};
-  for (auto& function : module.functions)
-    result.functions.push_back(options.memory_budget ? ir::clone(*function) : std::move(function));
-  passes::Settings settings =
-      settings_for(options, options.forces_rewrites ? effort(kAnyOverhead, 256, true) : MemoryEffort());
-  settings.forces_rewrites = options.forces_rewrites;
-  std::optional<Activity> activity("passes");
+  for (const auto& function : module.functions) result.functions.push_back(ir::clone(*function));
   passes::run_pipeline(result, settings);
-  if (!options.memory_budget) return result;
-  activity.emplace("budget");
-  if (plan::peak_bytes(plan_without_code(result, options)) <= *options.memory_budget) return result;
+  const Activity activity("budget");
+  if (plan::peak_bytes(plan_without_code(result, target, settings)) <= budget) return result;
 
   std::deque<Search> searches;
   std::vector<MemoryUse> uses;
   std::vector<Form> free_forms;
   for (size_t i = 0; i < module.functions.size(); ++i) {
-    Search& search = searches.emplace_back(module, *module.functions[i], result.state, options);
+    Search& search = searches.emplace_back(module, *module.functions[i], result.state, target, settings);
     free_forms.push_back(search.measure(std::move(result.functions[i]), 0));
     search.offer_as_smallest({ir::clone(*free_forms[i].function), free_forms[i].use, 0});
     uses.push_back(search.best.use);
@@ -213,12 +204,12 @@ ir::Module optimize(ir::Module module, const Options& options) {
       searches[i].add_ladder(kEfforts.at(tried));
       uses[i] = searches[i].best.use;
     }
-    is_possible = combined_peak(uses) <= *options.memory_budget;
+    is_possible = combined_peak(uses) <= budget;
   }
   for (size_t i = 0; i < searches.size(); ++i) {
     const auto fits = [&](const MemoryUse& use) {
       uses[i] = use;
-      return combined_peak(uses) <= *options.memory_budget;
+      return combined_peak(uses) <= budget;
     };
     if (is_possible && fits(free_forms[i].use)) {
       searches[i].best = std::move(free_forms[i]);
@@ -228,8 +219,8 @@ ir::Module optimize(ir::Module module, const Options& options) {
     uses[i] = searches[i].best.use;
     result.functions[i] = std::move(searches[i].best.function);
   }
-  if (!is_possible) refuse(result, options);
+  if (!is_possible) refuse(plan_without_code(result, target, settings), budget);
   return result;
 }
 
-}  // namespace gradplan::codegen
+}  // namespace gradplan::driver

@@ -1,4 +1,4 @@
-#include "codegen/llvm/opaque_masks.h"
+#include "codegen/cpu/opaque_masks.h"
 
 #include <llvm/IR/IRBuilder.h>
 #include <llvm/IR/InlineAsm.h>
@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <map>
 
-namespace gradplan::codegen {
+namespace gradplan::codegen::cpu {
 namespace {
 
 constexpr unsigned kMaskOperand = 1;
@@ -55,4 +55,4 @@ void make_masks_opaque(llvm::Module& module) {
   }
 }
 
-}  // namespace gradplan::codegen
+}  // namespace gradplan::codegen::cpu

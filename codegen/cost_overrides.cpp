@@ -1,0 +1,26 @@
+#include "codegen/cost_overrides.h"
+
+#include "support/error.h"
+
+namespace gradplan::codegen {
+
+void CostOverrides::apply(passes::TargetTraits& traits) {
+  apply("byte_time", traits.byte_time);
+  apply("launch_time", traits.launch_time);
+  apply("cache_bytes", traits.cache_bytes);
+  apply("min_winograd_gain", traits.min_winograd_gain);
+  apply("min_winograd_channels", traits.min_winograd_channels);
+  apply("min_band_rows", traits.min_band_rows);
+  apply("min_narrowed_bytes", traits.min_narrowed_bytes);
+  apply("chunk_overhead", traits.effort_without_budget.chunk_overhead);
+  apply("recompute_price", traits.effort_without_budget.recompute_price);
+  apply("recompute_share", traits.effort_without_budget.recompute_share);
+  apply("min_saved_bytes", traits.effort_without_budget.min_bytes);
+  apply("nests_scans", traits.effort_without_budget.nests_scans);
+}
+
+void CostOverrides::check_all_applied() const {
+  if (!left_.empty()) user_error("this target has no cost trait '{}'", left_.begin()->first);
+}
+
+}  // namespace gradplan::codegen

@@ -1,0 +1,32 @@
+gradplan_library(gp_cuda
+  alignment.cpp
+  archs.cpp
+  attention.cpp
+  bank_conflicts.cpp
+  block_product.cpp
+  block_stages.cpp
+  emit.cpp
+  emit_attention.cpp
+  emit_points.cpp
+  emit_product.cpp
+  emit_walk.cpp
+  library_product.cpp
+  link_ptx.cpp
+  pad_rows.cpp
+  schedule.cpp
+  share_launches.cpp
+  shared_tile.cpp
+  small_loops.cpp
+  split_terms.cpp
+  streams/assign.cpp
+  streams/elbow_room.cpp
+  streams/hazards.cpp
+  streams/plan_streams.cpp
+  streams/tasks.cpp
+  target.cpp
+  thread_map.cpp
+  threads.cpp
+  transposes.cpp
+  warp_cost.cpp
+  warp_product.cpp)
+target_link_libraries(gp_cuda PUBLIC gp_codegen PRIVATE gp_llvm gp_packing)

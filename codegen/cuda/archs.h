@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string_view>
+
+#include "codegen/llvm/backend.h"
+
+namespace gradplan::codegen::cuda {
+
+/// Its PTX runs on every later GPU too.
+constexpr std::string_view kOldestArch = "sm_80";
+
+/// Throws UserError unless it is sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120.
+void check_arch(std::string_view arch);
+
+/// It writes the lowest PTX version that has the arch, so that the oldest drivers load it.
+Backend make_backend(std::string_view arch);
+
+}  // namespace gradplan::codegen::cuda

@@ -1,0 +1,19 @@
+gradplan_library(gp_kernel
+  attention_stage.cpp
+  collective_stage.cpp
+  expr.cpp
+  form_kernels.cpp
+  index.cpp
+  kernel.cpp
+  loops.cpp
+  lower.cpp
+  merge_stages.cpp
+  mix.cpp
+  overwrite_operands.cpp
+  print.cpp
+  reorder.cpp
+  stage_builder.cpp
+  tiling.cpp
+  update_in_place.cpp
+  walk.cpp)
+target_link_libraries(gp_kernel PUBLIC gp_passes)

@@ -1,0 +1,47 @@
+#include "driver/driver.h"
+
+#include "codegen/generate_code.h"
+#include "codegen/plan_builder.h"
+#include "driver/budget_search.h"
+#include "driver/targets.h"
+#include "passes/pipeline.h"
+#include "plan/report.h"
+#include "plan/validate.h"
+#include "support/compile_monitor.h"
+
+namespace gradplan::driver {
+
+Compiler::Compiler(const CompileOptions& options)
+    : target_(make_target(options)), settings_(target_->traits(), options) {}
+
+plan::Plan Compiler::compile(ir::Module module) const { return generate(optimize(std::move(module))); }
+
+ir::Module Compiler::optimize(ir::Module module) const {
+  if (settings_.options.memory_budget) return fit_budget(module, *target_, settings_);
+  passes::run_pipeline(module, settings_);
+  return module;
+}
+
+plan::Plan Compiler::generate(const ir::Module& module) const {
+  codegen::PlanBuilder builder(module, *target_, settings_.options);
+  builder.overlap_launches();
+  target_->link(codegen::generate_code(builder.kernels(), *target_), builder.plan());
+
+  const Activity activity("verify");
+  if (const auto fault = plan::find_fault(builder.plan())) internal_error("malformed plan: {}", *fault);
+  internal_check(plan::peak_bytes(builder.plan()) <= settings_.options.memory_budget.value_or(INT64_MAX),
+                 "the plan exceeds its budget");
+  return std::move(builder.plan());
+}
+
+plan::Plan Compiler::without_code(const ir::Module& module) const {
+  return std::move(codegen::PlanBuilder(module, *target_, settings_.options).plan());
+}
+
+std::string Compiler::listing(const ir::Module& module, codegen::Listing kind) const {
+  codegen::PlanBuilder builder(module, *target_, settings_.options);
+  builder.overlap_launches();
+  return codegen::listing(builder, *target_, kind);
+}
+
+}  // namespace gradplan::driver
