@@ -1,6 +1,9 @@
 """A failure while compiling is a refusal, an exception of the user's own, or a bug of ours."""
 
+import pickle
+import re
 import runpy
+import typing
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from torch import nn
 
 import gradplan
 from gradplan._capture import graph, shadows
+from gradplan._errors import Reason
 from programs import ROOT
 
 X = torch.ones(2, 3)
@@ -21,6 +25,10 @@ def checks_its_input(x):
     raise LookupError("mine")
 
 
+def mentions_meta_tensors(x):
+    raise RuntimeError("no meta tensors, please")
+
+
 def writes_to_a_leaf(x):
     x.clone().requires_grad_().add_(1)
 
@@ -29,6 +37,7 @@ def writes_to_a_leaf(x):
     "function",
     [
         checks_its_input,
+        mentions_meta_tensors,
         writes_to_a_leaf,
         lambda x: {}[x.shape],
         lambda x, settings=Settings(): settings.missing,  # noqa: B008
@@ -79,6 +88,54 @@ def test_the_operator_sweep_fails_on_an_internal_error(monkeypatch):
 def test_what_only_eager_can_run_is_a_refusal():
     with pytest.raises(gradplan.CaptureError, match=r"test_blame.py:\d+: .*histogram"):
         gradplan.compile_function(lambda x: torch.histogram(x, 2), (X,))
+
+
+@pytest.mark.parametrize("swallowed", [(), RuntimeError])
+def test_a_derivative_that_pytorch_cannot_take_without_data_is_a_refusal(swallowed):
+    def function(x):
+        product = torch.ones(2, 3).scatter_reduce(0, torch.zeros(2, 3, dtype=torch.int64), x, "prod")
+        try:
+            return torch.autograd.grad(product.sum(), x, create_graph=True)
+        except swallowed:
+            return x
+
+    line = function.__code__.co_firstlineno + 3
+    with pytest.raises(gradplan.CaptureError, match=rf"test_blame.py:{line}: .*without data") as caught:
+        gradplan.compile_function(function, (X.clone().requires_grad_(),))
+    assert caught.value.reason == "operator"
+
+
+def uses_the_compilers_unknown_argument():
+    index = torch.zeros(2, 3, dtype=torch.int64)
+    gradplan.compile_function(lambda x: x.scatter_reduce(0, index, x, "prod"), (X,))
+
+
+def needs_a_second_plan():
+    gradplan.compile_function(torch.relu, (X,), max_plans=1)(X[0])
+
+
+def returns_no_loss():
+    gradplan.compile(nn.Linear(3, 2), (X,))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "reason"),
+    [
+        (uses_the_compilers_unknown_argument, "operator"),
+        (needs_a_second_plan, "too_many_plans"),
+        (returns_no_loss, "usage"),
+    ],
+)
+def test_a_refusal_has_a_reason_that_survives_pickling(attempt, reason):
+    with pytest.raises(gradplan.CaptureError) as caught:
+        attempt()
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy), copy.reason) == (gradplan.CaptureError, str(caught.value), reason)
+
+
+def test_the_docs_list_every_reason():
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/from-pytorch.md").read_text(), re.MULTILINE)
+    assert set(listed) == set(typing.get_args(Reason))
 
 
 def test_an_optimizer_of_other_parameters_is_refused():

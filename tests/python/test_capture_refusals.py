@@ -21,11 +21,11 @@ from following import assert_close
 CASES = {}
 
 
-def refused(message):
+def refused(reason, message):
     """The line at fault ends in `# here`."""
 
     def register(function):
-        CASES[function.__name__] = function, message
+        CASES[function.__name__] = function, reason, message
         return function
 
     return register
@@ -46,20 +46,20 @@ class Net(nn.Module):
         return self.layer(x)
 
 
-@refused("depends on a tensor's data.*torch.where")
+@refused("data_dependence", "depends on a tensor's data.*torch.where")
 def branch(net, x):
     if net(x).sum() > 0:  # here
         return x
     return -x
 
 
-@refused("depends on a tensor's data")
+@refused("data_dependence", "depends on a tensor's data")
 def branch_on_an_item(net, x):
     while x.sum().item() > 0:  # here
         x = x - 1
 
 
-@refused("depends on a tensor's data")
+@refused("data_dependence", "depends on a tensor's data")
 def swallowed_refusal(net, x):
     try:
         return x * bool(x.any())  # here
@@ -67,82 +67,82 @@ def swallowed_refusal(net, x):
         return x
 
 
-@refused("shape of what this mask selects.*mask instead")
+@refused("data_dependence", "shape of what this mask selects.*mask instead")
 def mask(net, x):
     return net(x)[x > 0].sum()  # here
 
 
-@refused("shape of nonzero")
+@refused("data_dependence", "shape of nonzero")
 def nonzero(net, x):
     return torch.where(x > 0)  # here
 
 
-@refused("depends on a tensor's data")
+@refused("data_dependence", "depends on a tensor's data")
 def size_from_data(net, x):
     return torch.zeros((x > 0).sum())  # here
 
 
-@refused("slice.* depends on a tensor's data")
+@refused("data_dependence", "slice.* depends on a tensor's data")
 def slice_from_data(net, x):
     return x[: x.argmax()]  # here
 
 
-@refused("num_classes")
+@refused("data_dependence", "num_classes")
 def classes_from_data(net, x):
     return F.one_hot(x.argmax(1))  # here
 
 
-@refused(r"numpy\(\) depends")
+@refused("data_dependence", r"numpy\(\) depends")
 def numpy(net, x):
     return x.detach().cpu().numpy()  # here
 
 
-@refused(r"call .item\(\)")
+@refused("data_dependence", r"call .item\(\)")
 def python_float(net, x):
     return float(x.sum())  # here
 
 
-@refused("depends on a tensor's data")
+@refused("data_dependence", "depends on a tensor's data")
 def legacy_constructor_of_items(net, x):
     return torch.Tensor([x.sum().item()])  # here
 
 
-@refused(r"aten\.\w*linalg_eig.* is not supported.*replace=")
+@refused("operator", r"aten\.\w*linalg_eig.* is not supported.*replace=")
 def unknown_operator(net, x):
     return torch.linalg.eigvalsh(x.t() @ x)  # here
 
 
-@refused("int16.*not supported")
+@refused("dtype", "int16.*not supported")
 def unsupported_dtype(net, x):
     return x.short()  # here
 
 
-@refused("hook cannot run")
+@refused("autograd", "hook cannot run")
 def tensor_hook(net, x):
     net(x).register_hook(print)  # here
 
 
-@refused("module's backward hook")
+@refused("autograd", "module's backward hook")
 def module_hook(net, x):
     layer = nn.Tanh()
     layer.register_full_backward_hook(print)
     return layer(net(x))  # here
 
 
-@refused("changes 'calls' in Python.*buffer")
+@refused("side_effect", "changes 'calls' in Python.*buffer")
 def counter(net, x):
     y = net(x)
     net.calls += 1  # here
     return y
 
 
-@refused("changes 'history' in Python")
+@refused("side_effect", "changes 'history' in Python")
 def history(net, x):
     net.history.append(net(x).sum().item())  # here
     return x
 
 
-@refused("changes 'extra' in Python")
+@refused("side_effect", "changes 'extra' in Python")
 def layer_made_on_the_way(net, x):
     net.extra = nn.Tanh()  # here
     return net.extra(x)
@@ -152,79 +152,79 @@ TOTALS = {"calls": 0}
 LOG = {}
 
 
-@refused(r"changes 'TOTALS\['calls'\]' in Python")
+@refused("side_effect", r"changes 'TOTALS\['calls'\]' in Python")
 def global_counter(net, x):
     TOTALS["calls"] += 1  # here
     return x * TOTALS["calls"]
 
 
-@refused(r"changes 'LOG\[0\]' in Python")
+@refused("side_effect", r"changes 'LOG\[0\]' in Python")
 def growing_dict(net, x):
     LOG[len(LOG)] = 1  # here
     return x
 
 
-@refused("iterator")
+@refused("side_effect", "iterator")
 def iterator(net, x):
     return x * next(net.tickets)  # here
 
 
-@refused("Python's random generator.*torch.rand")
+@refused("side_effect", "Python's random generator.*torch.rand")
 def python_random(net, x):
     return x * random.random()  # here
 
 
-@refused("random generator")
+@refused("side_effect", "random generator")
 def python_random_imported_by_name(net, x):
     return x * gauss(0, 1)  # here
 
 
-@refused("NumPy's random generator")
+@refused("side_effect", "NumPy's random generator")
 def numpy_random(net, x):
     return x + torch.from_numpy(np.random.randn(4))  # here
 
 
-@refused("random generator 'generator'")
+@refused("side_effect", "random generator 'generator'")
 def own_numpy_generator(net, x):
     return x * net.generator.normal()  # here
 
 
-@refused("system's random generator")
+@refused("side_effect", "system's random generator")
 def unseeded_numpy_generator(net, x):
     return x * np.random.default_rng().normal()  # here
 
 
-@refused("reseed")
+@refused("side_effect", "reseed")
 def reseeding(net, x):
     torch.manual_seed(0)  # here
 
 
-@refused("torch.Generator")
+@refused("side_effect", "torch.Generator")
 def torch_generator(net, x):
     return torch.randn(3, generator=torch.Generator())  # here
 
 
-@refused("address of a tensor's data.*replace=")
+@refused("native_code", "address of a tensor's data.*replace=")
 def pointer(net, x):
     return net.layer.weight.data_ptr()  # here
 
 
-@refused("address of a tensor's data.*replace=")
+@refused("native_code", "address of a tensor's data.*replace=")
 def native_code_takes_the_pointer(net, x):
     return torch.utils.dlpack.to_dlpack(x)  # here
 
 
-@refused("scheduler cannot step")
+@refused("optimizer", "scheduler cannot step")
 def scheduler(net, x):
     net.scheduler.step()  # here
 
 
-@refused("SGD that the compiler was not given")
+@refused("usage", "SGD that the compiler was not given")
 def unlisted_optimizer(net, x):
     torch.optim.SGD(net.parameters()).step()  # here
 
 
-@refused("once_differentiable")
+@refused("autograd", "once_differentiable")
 def twice_through_once_differentiable(net, x):
     class Twice(Function):
         @staticmethod
@@ -240,7 +240,7 @@ def twice_through_once_differentiable(net, x):
     torch.autograd.grad(Twice.apply(h).sin().sum(), h, create_graph=True)[0].sum().backward()  # here
 
 
-@refused("changes a tensor from outside")
+@refused("autograd", "changes a tensor from outside")
 def backward_with_an_effect(net, x):
     class Counting(Function):
         @staticmethod
@@ -255,7 +255,7 @@ def backward_with_an_effect(net, x):
     Counting.apply(net(x)).sum().backward()
 
 
-@refused("computes different things")
+@refused("autograd", "computes different things")
 def backward_that_changes_its_mind(net, x):
     gains = [1.0, 2.0]
 
@@ -287,7 +287,7 @@ def line_at_fault(function):
 
 @pytest.mark.parametrize("name", CASES)
 def test_refusal(name):
-    function, message = CASES[name]
+    function, reason, message = CASES[name]
     net = Net()
     before = repr(python_state(net))
     with pytest.raises(gradplan.CaptureError, match=message) as refusal:
@@ -295,6 +295,7 @@ def test_refusal(name):
             lambda x: function(net, x), (torch.randn(3, 4),), modules=net, optimizers=net.optimizer
         )
     assert str(refusal.value).startswith(f"{__file__}:{line_at_fault(function)}: ")
+    assert refusal.value.reason == reason
     assert repr(python_state(net)) == before
     net(torch.randn(3, 4)).sum().backward()  # eager works as before
 
@@ -337,8 +338,11 @@ def test_arguments_that_come_to_share_memory():
 
     x = torch.zeros(3)
     step = gradplan.compile_function(function, (x, torch.zeros(3)))
-    with pytest.raises(gradplan.CaptureError, match="writes to 'a', which shares its memory with 'b'"):
+    with pytest.raises(
+        gradplan.CaptureError, match="writes to 'a', which shares its memory with 'b'"
+    ) as caught:
         step(x, x)
+    assert caught.value.reason == "aliasing"
     assert not x.any()
 
 

@@ -1,12 +1,33 @@
 """The exceptions that gradplan raises."""
 
+from typing import Literal
+
+Reason = Literal[
+    "operator",
+    "dtype",
+    "data_dependence",
+    "side_effect",
+    "aliasing",
+    "autograd",
+    "optimizer",
+    "native_code",
+    "replicas",
+    "usage",
+    "too_many_plans",
+]
+"""Why code is unsupported. docs/from-pytorch.md describes each."""
+
 
 class Error(Exception):
     """The base of every error that gradplan raises."""
 
 
 class CaptureError(Error):
-    """Code that cannot be compiled. The message names the file and line, and a way out."""
+    """Code that gradplan does not support. The message names the file and line, and a way out."""
+
+    def __init__(self, message: str, reason: Reason = "operator") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class InternalError(Error):

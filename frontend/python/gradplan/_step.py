@@ -121,7 +121,8 @@ class Step:
         raise CaptureError(
             f"{find_caller()}: the step has {count} plan{'s' * (count > 1)} already, and this would need "
             f"another: {change}. Pass a number that keeps changing as a float argument or a tensor, pad "
-            "inputs to a few shapes, or raise max_plans"
+            "inputs to a few shapes, or raise max_plans",
+            "too_many_plans",
         )
 
     def _report(self) -> dict[str, Any]:

@@ -74,14 +74,15 @@ def _leading_loss(result: Any, source: str) -> Tensor:
     while isinstance(loss, tuple | list | Mapping) and loss:
         if isinstance(loss, Mapping) and "loss" in list(loss)[1:]:
             raise CaptureError(
-                f"{find_caller()}: {source} returns a dict whose 'loss' is not first. Put it first"
+                f"{find_caller()}: {source} returns a dict whose 'loss' is not first. Put it first", "usage"
             )
         loss = next(iter(loss.values() if isinstance(loss, Mapping) else loss))
     if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point():
         if not loss.requires_grad:
             raise CaptureError(
                 f"{find_caller()}: the loss depends on nothing that requires grad, so there is nothing to "
-                "train. To compile an evaluation, use gradplan.compile_function"
+                "train. To compile an evaluation, use gradplan.compile_function",
+                "usage",
             )
         return loss
     found = (
@@ -91,7 +92,8 @@ def _leading_loss(result: Any, source: str) -> Tensor:
     )
     raise CaptureError(
         f"{find_caller()}: {source} must return a scalar loss, or a tuple or dict led by one, not {found}. "
-        "Reduce it with mean() or sum(), or derive the loss with gradplan.compile(..., loss=criterion)"
+        "Reduce it with mean() or sum(), or derive the loss with gradplan.compile(..., loss=criterion)",
+        "usage",
     )
 
 

@@ -38,7 +38,9 @@ class _NoTrainer:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise CaptureError(
-            f"a compiled step cannot read the trainer's '{name}'. Copy it to a buffer in on_train_batch_start"
+            f"a compiled step cannot read the trainer's '{name}'. "
+            "Copy it to a buffer in on_train_batch_start",
+            "side_effect",
         )
 
 

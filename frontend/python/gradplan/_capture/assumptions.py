@@ -78,6 +78,7 @@ class Assumption:
 
 def refuse_data(use: str) -> NoReturn:
     refuse(
+        "data_dependence",
         f"{use} depends on a tensor's data, which is not known while compiling",
         "Keep it a tensor: choose with torch.where, mask instead of selecting, or return it from the step",
     )

@@ -33,7 +33,7 @@ def run_along(
         if position == len(conditions):
             conditions.append(condition)
         if next(questions) > _MOST_QUESTIONS:
-            refuse("this loop ends on a condition on data", "Loop a fixed number of times")
+            refuse("data_dependence", "this loop ends on a condition on data", "Loop a fixed number of times")
         return position >= len(ways) or ways[position]
 
     outer, recorder.assumptions.choose = recorder.assumptions.choose, choose
@@ -59,7 +59,9 @@ def join(
         a, b = if_true.get(key) or unchanged(key), if_false.get(key) or unchanged(key)
         if a.type != b.type:
             refuse(
-                "the two ways of a branch on data leave tensors of different types", "Choose with torch.where"
+                "data_dependence",
+                "the two ways of a branch on data leave tensors of different types",
+                "Choose with torch.where",
             )
         joined[key] = a if fingerprints[a] == fingerprints[b] else graph.select(condition, a, b)
     return joined
@@ -74,7 +76,7 @@ def explore(
     """`run` must leave nothing changed."""
     outcome, conditions = run_along(recorder, run, list(ways))
     if len(conditions) > _MOST_BRANCHES:
-        refuse("this update branches on data too often", "Choose with torch.where")
+        refuse("data_dependence", "this update branches on data too often", "Choose with torch.where")
     for depth in reversed(range(len(ways), len(conditions))):
         other_way = (*ways, *[True] * (depth - len(ways)), False)
         outcome = join(

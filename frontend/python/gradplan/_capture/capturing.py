@@ -71,7 +71,11 @@ def capture(
     replicas: the public keyword. Without it, only the code's wrappers and calls exchange anything.
     """
     if getattr(_thread, "is_capturing", False):
-        refuse("a step cannot be compiled or called inside another", "Call its module or function instead")
+        refuse(
+            "usage",
+            "a step cannot be compiled or called inside another",
+            "Call its module or function instead",
+        )
     if not isinstance(optimizers, Mapping):
         optimizers = {
             str(index) if len(optimizers) > 1 else "": each for index, each in enumerate(optimizers)

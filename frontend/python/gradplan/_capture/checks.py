@@ -51,7 +51,7 @@ def truth(recorder: "Recorder", condition: Value) -> bool:
 
 def assert_true(recorder: "Recorder", condition: Value, message: str | None) -> None:
     if is_on_trial(recorder):
-        refuse("an update cannot assert on data", "Assert before the update, or after it")
+        refuse("optimizer", "an update cannot assert on data", "Assert before the update, or after it")
     _require_truth(recorder.graph, condition, message or _NO_MESSAGE, True)
 
 

@@ -62,6 +62,7 @@ class Conclusion:
         for _, end in trees.walk(structure):
             if isinstance(end, trees.Constant) and not isinstance(end.value, _RETURNABLE):
                 refuse(
+                    "usage",
                     f"the step returns a {type(end.value).__name__}",
                     "Return tensors and numbers, in tuples, lists, dicts or dataclasses",
                 )
@@ -202,6 +203,7 @@ class Conclusion:
         guard = OverlapGuard([each for each in used if each in own], self._written)
         if (names := guard.find(call)) is not None:
             refuse(
+                "aliasing",
                 "the step writes to '{}', which shares its memory with '{}'".format(*names),
                 "Clone one of them, or take the view inside the step",
             )

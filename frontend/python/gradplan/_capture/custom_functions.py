@@ -149,6 +149,7 @@ class Application:
         count = len(self._args)
         if len(gradients) < count or any(each is not None for each in gradients[count:]):
             refuse(
+                "autograd",
                 f"{self._function.__name__}.backward returned {len(gradients)} gradients, not {count}",
                 "Return a gradient or None for each argument",
                 self._where,
@@ -170,6 +171,7 @@ class Application:
             agrees = old is new if both else fingerprints[old] == fingerprints[new]
         if not agrees:
             refuse(
+                "autograd",
                 f"{self._function.__name__}.backward computes different things in two backward passes",
                 "Make it depend only on its arguments and on what the forward saved",
                 self._where,
@@ -201,7 +203,9 @@ def _positional(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         bound.apply_defaults()
     if bound.kwargs:
         refuse(
-            f"{function.__name__}.apply gets arguments that only keywords can give", "Pass them by position"
+            "autograd",
+            f"{function.__name__}.apply gets arguments that only keywords can give",
+            "Pass them by position",
         )
     return bound.args[len(context) :]
 
@@ -248,6 +252,7 @@ class _NotDifferentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         refuse(
+            "autograd",
             "this differentiates twice through a backward that is marked once_differentiable",
             "Write that backward in differentiable operators, and remove the mark",
         )

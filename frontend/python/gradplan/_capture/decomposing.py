@@ -29,6 +29,7 @@ def _refuse_unknown(recorder: "Recorder", operator: Operator) -> NoReturn:
     outermost = recorder.decomposing[0] if recorder.decomposing else operator
     needs = "" if outermost is operator else f" (it needs {operator.name})"
     refuse(
+        "operator",
         f"the operator {outermost.name} is not supported{needs}",
         "Write it with other operators, or name a PyTorch equivalent with replace={function: equivalent}",
     )

@@ -48,7 +48,11 @@ def _wrapper_forward(
     recorder: Recorder, _: Any, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any
 ) -> Any:
     if internals.has_communication_hooks(wrapper):
-        refuse("a communication hook of DistributedDataParallel cannot run inside a plan", "Remove it")
+        refuse(
+            "replicas",
+            "a communication hook of DistributedDataParallel cannot run inside a plan",
+            "Remove it",
+        )
     replication, module = recorder.replication, wrapper.module
     replication.join(vars(wrapper)["process_group"])
     if torch.is_grad_enabled():
@@ -140,6 +144,7 @@ def _own_call(recorder: Recorder, call: Callable[..., None], _: Any, group: Any,
 
 def _refuse_call(name: str, *_: Any, **__: Any) -> NoReturn:
     refuse(
+        "replicas",
         f"a plan cannot make torch.distributed's call '{name}'",
         "Make it outside the step, or use all_reduce, all_gather, reduce_scatter, broadcast or scatter",
     )
@@ -151,7 +156,9 @@ def _combiner(options: Any, *allowed: str) -> str:
         if options.reduceOp == getattr(dist.ReduceOp, names[combiner]):
             return combiner
     return refuse(
-        "a plan cannot reduce with this op", f"Use one of {', '.join(names[each] for each in allowed)}"
+        "replicas",
+        "a plan cannot reduce with this op",
+        f"Use one of {', '.join(names[each] for each in allowed)}",
     )
 
 
@@ -168,7 +175,7 @@ def _all_gather(
     exchange: _Exchange, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], _: Any
 ) -> None:
     if any(each.shape != inputs[0].shape for each in outputs[0]):
-        refuse("this gathers tensors of different shapes", "Pad them to one shape")
+        refuse("replicas", "this gathers tensors of different shapes", "Pad them to one shape")
     for output, row in zip(outputs[0], exchange("all_gather", inputs[0]), strict=True):
         output.copy_(row)
 

@@ -75,7 +75,9 @@ def _is_function_class(value: Any) -> bool:
 def _enter_saved_tensors_hooks(_: Any, hooks: Any) -> None:
     if not isinstance(hooks, torch.autograd.graph.save_on_cpu):
         refuse(
-            "hooks on saved tensors cannot run inside a plan", "Remove them; memory_budget bounds the memory"
+            "autograd",
+            "hooks on saved tensors cannot run inside a plan",
+            "Remove them; memory_budget bounds the memory",
         )
 
 
@@ -207,7 +209,11 @@ def _subclasses(cls: type) -> set[type]:
 
 
 def _refuse_scheduler(*_: Any, **__: Any) -> NoReturn:
-    refuse("a scheduler cannot step inside a plan", "Call scheduler.step() between the calls of the step")
+    refuse(
+        "optimizer",
+        "a scheduler cannot step inside a plan",
+        "Call scheduler.step() between the calls of the step",
+    )
 
 
 def _patch_training_loop(patches: Patches, recorder: Recorder) -> None:

@@ -1,6 +1,7 @@
 """Tells whose fault an exception is: the user's, PyTorch's lack of a way to run without data, or ours."""
 
 import dis
+import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,10 @@ from .trees import items_of, map_items
 
 _PACKAGE = Path(__file__).parents[1]
 _MOST_TRIED_ELEMENTS = 1 << 24
+_ABOUT_META = re.compile(
+    r"meta tensor|'Meta' backend|device meta|device type:? meta|meta device", re.IGNORECASE
+)
+_WAY_OUT = "Write it with other operators, or name a PyTorch equivalent with replace={function: equivalent}"
 
 
 def _entries(trace: TracebackType | None) -> Iterator[TracebackType]:
@@ -43,8 +48,23 @@ def is_our_bug(error: Exception) -> bool:
     return not isinstance(error, RuntimeError) and instruction not in ("RAISE_VARARGS", "CALL_FUNCTION_EX")
 
 
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+def refuse_if_data_was_needed(error: Exception) -> None:
+    """Some of PyTorch's kernels and derivatives cannot run on the shadows, though they run in eager."""
+    *_, innermost = _entries(error.__traceback__)
+    is_pytorchs = author_of(innermost.tb_frame.f_code.co_filename) is Author.FRAMEWORK
+    if is_pytorchs and isinstance(error, RuntimeError) and _ABOUT_META.search(str(error)):
+        cause = _first_line(error).partition(". ")[0]
+        problem = f"PyTorch cannot run this, or its derivative, on tensors without data ({cause})"
+        refuse("operator", problem, _WAY_OUT, describe_origin(error))
+
+
 def blame(error: Exception) -> NoReturn:
-    """Raises the error again, or an InternalError for a bug of ours."""
+    """Raises the error again, or a CaptureError for a limit of ours, or an InternalError for a bug."""
+    refuse_if_data_was_needed(error)
     if not is_our_bug(error):
         raise error
     summary = traceback.format_exception_only(error)[0].strip()
@@ -80,8 +100,8 @@ def judge_by_eager(error: Exception, operator: Operator, arguments: Arguments) -
         blame(error)
     if (eagers := _eager_error(operator, arguments, error)) is not None:
         raise eagers from None
-    cause = str(error).strip().partition("\n")[0].rstrip(".")
     refuse(
-        f"the operator {operator.name} is not supported with these arguments ({cause})",
-        "Write it with other operators, or name a PyTorch equivalent with replace={function: equivalent}",
+        "operator",
+        f"the operator {operator.name} is not supported with these arguments ({_first_line(error)})",
+        _WAY_OUT,
     )

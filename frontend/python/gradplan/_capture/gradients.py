@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import internals
+from .failures import refuse_if_data_was_needed
 from .graph import Value, type_of
 from .internals import aten
 from .locations import refuse
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 def refuse_hook(what: str = "a backward hook") -> NoReturn:
     refuse(
+        "autograd",
         f"{what} cannot run inside a plan",
         "Remove it. Change .grad after backward(), or change a gradient on its way with an autograd.Function",
     )
@@ -156,15 +158,19 @@ class Gradients:
         graph, memory = recorder.graph, recorder.memory
         ends = [recorder.record_of(each) for each in outputs]
         weights = [None if each is None else recorder.record_of(each) for each in cotangents]
-        with torch.autograd.set_detect_anomaly(False):
-            shadows = torch.autograd.grad(
-                [each.shadow for each in ends],
-                [each.shadow for each in inputs],
-                [each and each.shadow for each in weights],  # type: ignore[misc]
-                retain_graph=True,
-                create_graph=create_graph,
-                allow_unused=allow_unused,
-            )
+        try:
+            with torch.autograd.set_detect_anomaly(False):
+                shadows = torch.autograd.grad(
+                    [each.shadow for each in ends],
+                    [each.shadow for each in inputs],
+                    [each and each.shadow for each in weights],  # type: ignore[misc]
+                    retain_graph=True,
+                    create_graph=create_graph,
+                    allow_unused=allow_unused,
+                )
+        except RuntimeError as error:
+            refuse_if_data_was_needed(error)  # here, where no `except` of the user's can hide it
+            raise
         identities = [None if s is None else self._identity(r) for r, s in zip(inputs, shadows, strict=True)]
         distinct = list(dict.fromkeys(filter(None, identities)))
         if not distinct:
@@ -227,11 +233,13 @@ class Gradients:
                 continue
             if target.record.region is not self._recorder.graph.region:
                 refuse(
+                    "autograd",
                     "backward() inside a custom backward adds to the .grad of a tensor from outside",
                     "Pass that tensor to the Function, and return its gradient from torch.autograd.grad",
                 )
             if target.outside is not None and not target.outside.example.is_leaf:
                 refuse(
+                    "autograd",
                     f"the gradient of '{target.outside.source.name}' would go on into eager code",
                     "Detach that tensor, or compute it inside the step",
                 )

@@ -39,7 +39,7 @@ def type_of(tensor: Tensor) -> Type:
 def require_supported(dtype: torch.dtype, what: str) -> None:
     if dtype not in DTYPE_NAMES:
         names = ", ".join(str(each).removeprefix("torch.") for each in DTYPE_NAMES)
-        refuse(f"{what} has the dtype {dtype}, which is not supported", f"Use one of {names}")
+        refuse("dtype", f"{what} has the dtype {dtype}, which is not supported", f"Use one of {names}")
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -194,6 +194,7 @@ class Graph:
         """What stands for the value in the region that is being recorded."""
         if not self.sees(value):
             refuse(
+                "autograd",
                 "a custom backward uses a tensor that was made or changed after its forward",
                 "Pass the tensor to the forward, and keep it with ctx.save_for_backward",
             )

@@ -29,6 +29,7 @@ def state_access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], Non
 
 def refuse_draw(generator: str, where: str | None = None) -> NoReturn:
     refuse(
+        "side_effect",
         f"this uses {generator}, so a plan would repeat one draw for ever",
         "Draw with torch.rand and its like, or draw outside the step and pass the result in",
         where,
@@ -40,7 +41,9 @@ def _refusing(generator: str) -> Callable[..., NoReturn]:
 
 
 def _refuse_seeding(*_: Any, **__: Any) -> NoReturn:
-    refuse("a plan cannot reseed PyTorch's random generator", "Seed it before calling the step")
+    refuse(
+        "side_effect", "a plan cannot reseed PyTorch's random generator", "Seed it before calling the step"
+    )
 
 
 def patch(patches: Patches) -> None:

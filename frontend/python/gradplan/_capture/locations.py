@@ -16,7 +16,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from .._errors import CaptureError, Error
+from .._errors import CaptureError, Error, Reason
 
 Location = tuple[str, int]
 
@@ -92,8 +92,8 @@ def stop_capture(error: Error) -> NoReturn:
     raise error
 
 
-def refuse(problem: str, way_out: str, where: str | None = None) -> NoReturn:
-    stop_capture(CaptureError(f"{where or describe_here()}: {problem}. {way_out}"))
+def refuse(reason: Reason, problem: str, way_out: str, where: str | None = None) -> NoReturn:
+    stop_capture(CaptureError(f"{where or describe_here()}: {problem}. {way_out}", reason))
 
 
 @contextmanager

@@ -44,7 +44,9 @@ class View:
         assert node.operator is not None
         first, *others = node.args
         if node.args[first] is not self._parent:
-            refuse(f"the result of {node.op} is a view, and cannot be written to", "Clone it first")
+            refuse(
+                "aliasing", f"the result of {node.op} is a view, and cannot be written to", "Clone it first"
+            )
         name = OperatorName(node.op)
         name.operator = node.operator
         step: dict[str, Any] = {"op": name, "args": {other: node.args[other] for other in others}}
@@ -134,6 +136,7 @@ class Memory:
         root = record.root
         if root.region is not self._graph.region:
             refuse(
+                "autograd",
                 "a custom backward changes a tensor from outside it",
                 "Write to a clone, or make the change outside the backward",
             )

@@ -131,6 +131,7 @@ class OptimizerCapture:
         for key, value in entries_of(state).items():
             if (kind := kind_of(value)) is None:
                 refuse(
+                    "optimizer",
                     f"{type(self.optimizer).__name__} keeps a {type(value).__name__} as its '{key}'",
                     "Use an optimizer whose state is tensors and numbers",
                 )
@@ -185,7 +186,11 @@ class OptimizerCapture:
             return self._recorder.memory.read(key)
         parameter, name = key
         if name not in parameter.entries:
-            refuse(f"the optimizer makes its '{name}' on some steps only", "Make all state on the first step")
+            refuse(
+                "optimizer",
+                f"the optimizer makes its '{name}' on some steps only",
+                "Make all state on the first step",
+            )
         return self._recorder.data_of(parameter.entries[name])
 
     # Recording
@@ -221,7 +226,9 @@ class OptimizerCapture:
                     self._require_unchanged(old, new)
                 for parameter, record, grad in zip(parameters, records, grads, strict=True):
                     if recorder.gradients.get(parameter.tensor) is not grad:
-                        refuse("the optimizer replaces a .grad", "Do that after optimizer.step()")
+                        refuse(
+                            "optimizer", "the optimizer replaces a .grad", "Do that after optimizer.step()"
+                        )
                     if recorder.record_of(parameter.tensor) is not record:
                         outcome[record] = recorder.data_of(parameter.tensor)
                     layouts[parameter] = self._layout_of(state[parameter.tensor])
@@ -249,6 +256,7 @@ class OptimizerCapture:
                 but_flags and key.startswith("_") and type(value) in (bool, str)
             ):
                 refuse(
+                    "optimizer",
                     f"the step changes the optimizer's '{key}', which a plan cannot do",
                     "Change it between the calls of the step; each call reads the hyperparameters anew",
                 )
@@ -270,7 +278,11 @@ class OptimizerCapture:
                 for parameter in self._parameters:
                     apart |= branches.run_along(recorder, run([parameter]), [])[0]
                 if not self._agree(outcome, apart, outcome | apart):
-                    refuse("the optimizer branches on data of several parameters", "Choose with torch.where")
+                    refuse(
+                        "optimizer",
+                        "the optimizer branches on data of several parameters",
+                        "Choose with torch.where",
+                    )
                 for parameter in self._parameters:
                     outcome |= branches.explore(recorder, run([parameter]), self._unchanged)
         return _Recording(outcome, layouts, assumptions)
@@ -308,7 +320,11 @@ class OptimizerCapture:
         recorder.assumptions.made |= later.assumptions
         for parameter, layout in later.layouts.items():
             if layout != parameter.state.layout:
-                refuse("the optimizer changes the form of its state", "Make all state on the first step")
+                refuse(
+                    "optimizer",
+                    "the optimizer changes the form of its state",
+                    "Make all state on the first step",
+                )
         if first is None or not new:
             return later.outcome
 
@@ -326,7 +342,11 @@ class OptimizerCapture:
         if not self._agree(
             first.outcome, from_zeros.outcome, (first.outcome | from_zeros.outcome).keys() - owned
         ):
-            refuse("the optimizer's first step changes tensors other than its own", "Take that step eagerly")
+            refuse(
+                "optimizer",
+                "the optimizer's first step changes tensors other than its own",
+                "Take that step eagerly",
+            )
         return later.outcome
 
     def _keys_of(self, parameter: _Parameter) -> list[Hashable]:
@@ -344,7 +364,9 @@ class OptimizerCapture:
         recorder = self._recorder
         if internals.has_step_hooks(self.optimizer):
             refuse(
-                "an optimizer's step hook cannot run inside a plan", "Remove it, and call it around step()"
+                "optimizer",
+                "an optimizer's step hook cannot run inside a plan",
+                "Remove it, and call it around step()",
             )
         self._require_untouched()
         with torch.enable_grad():
@@ -353,6 +375,7 @@ class OptimizerCapture:
         def closure_again() -> Any:
             if not recorder.memory.is_trial_clean or isinstance(self.optimizer, torch.optim.LBFGS):
                 refuse(
+                    "optimizer",
                     "the optimizer evaluates its closure at several points",
                     "Compile the closure alone, with no optimizer, and give the step to optimizer.step",
                 )
@@ -443,6 +466,7 @@ def require_an_update(recorder: Recorder, captures: Sequence[OptimizerCapture]) 
     awaits_gradients = any(each.found is False for each in recorder.gradients.accumulators.values())
     if stepped and not awaits_gradients and not any(each.has_updated for each in stepped):
         refuse(
+            "usage",
             "optimizer.step() updates nothing, since none of its parameters has a gradient here",
             "Call backward() between zero_grad() and step(), on a loss that depends on those parameters",
             stepped[0].stepped_at,

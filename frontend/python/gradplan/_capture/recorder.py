@@ -33,9 +33,11 @@ def require_ordinary(tensor: Tensor, name: str) -> None:
     if isinstance(tensor, StandIn):
         refuse_escaped()
     if nn.parameter.is_lazy(tensor):
-        refuse(f"'{name}' has no shape yet", "Run the lazy module once before compiling it")
+        refuse("usage", f"'{name}' has no shape yet", "Run the lazy module once before compiling it")
     if tensor.layout != torch.strided or tensor.is_nested or internals.computes_its_own_way(tensor):
-        refuse(f"'{name}' is not an ordinary dense tensor", "Convert it to a dense torch.Tensor first")
+        refuse(
+            "dtype", f"'{name}' is not an ordinary dense tensor", "Convert it to a dense torch.Tensor first"
+        )
 
 
 class Recorder:
@@ -127,6 +129,7 @@ class Recorder:
             if type(tensor) is Traced:
                 if internals.has_foreign_gradient(tensor, self.functions):
                     refuse(
+                        "native_code",
                         "this tensor comes from compiled code that has its own backward",
                         "Name a PyTorch equivalent with replace={function: equivalent}",
                     )
@@ -146,6 +149,7 @@ class Recorder:
         old = self.record_of(tensor).shadow
         if type(tensor) is Number or (id(tensor) in self.outside and type_of(old) != type_of(record.shadow)):
             refuse(
+                "side_effect",
                 "this changes the shape or dtype of a parameter, buffer or argument in place",
                 "Use the out-of-place form, or make the change before compiling",
             )
@@ -168,7 +172,11 @@ class Recorder:
     def assign(self, target: Tensor, source: Tensor) -> None:
         """Writes in place what has the target's shape."""
         if type(target) is Number:
-            refuse("this writes to a hyperparameter or a float", "Set it outside the step, before the call")
+            refuse(
+                "side_effect",
+                "this writes to a hyperparameter or a float",
+                "Set it outside the step, before the call",
+            )
         to, new = self.record_of(target), self.record_of(source)
         if any(
             stride == 0 and size > 1 for size, stride in zip(target.shape, to.shadow.stride(), strict=True)
@@ -222,7 +230,11 @@ class Recorder:
 
     def apply(self, operator: Operator, arguments: Arguments, under_autocast: bool = False) -> Any:
         if arguments.get("generator") not in (None, torch.default_generator):
-            refuse("a plan cannot draw from a torch.Generator", "Leave `generator` out, or pass the noise in")
+            refuse(
+                "side_effect",
+                "a plan cannot draw from a torch.Generator",
+                "Leave `generator` out, or pass the noise in",
+            )
         if operator.written and operator.functional is not None:
             return self._apply_in_place(operator, operator.functional, arguments)
         is_native = operator.name in self._native_operators

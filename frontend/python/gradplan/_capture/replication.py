@@ -49,11 +49,12 @@ class Replication:
         size = dist.get_world_size(group)
         if self._asked not in (None, size):
             refuse(
+                "replicas",
                 f"this uses a process group of {size} rank{'s' * (size != 1)}, but replicas={self._asked}",
                 "Give the two the same size, or leave `replicas` out",
             )
         if self._group not in (None, group):
-            refuse("this uses a second process group", "Use one for the whole step")
+            refuse("replicas", "this uses a second process group", "Use one for the whole step")
         self._group, self.count = group, size
         return size
 

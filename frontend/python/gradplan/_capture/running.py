@@ -21,7 +21,7 @@ from . import environment, grad_scaler, host_random, internals, side_effects, tr
 from .call import ArgumentNames, Call
 from .captured import Captured
 from .concluding import Conclusion
-from .failures import is_our_bug
+from .failures import is_our_bug, refuse_if_data_was_needed
 from .graph import DTYPE_NAMES, type_of
 from .guards import ArgumentGuard, Guard, ModeGuard, StateGuard
 from .locations import collected_refusals, describe_origin, refuse
@@ -56,6 +56,7 @@ def _pass_on(error: Exception) -> NoReturn:
     """The user's own exceptions arrive as themselves."""
     if not isinstance(error, Error) and internals.NO_DATA in str(error):
         refuse_pointer(describe_origin(error))
+    refuse_if_data_was_needed(error)
     if not isinstance(error, Error) and not is_our_bug(error):
         error.add_note("gradplan was running this code on tensors without data, to compile it.")
     raise error
@@ -126,7 +127,7 @@ class Run:
         for path, end in trees.walk(structure):
             if isinstance(end, trees.Constant):
                 if isinstance(end.value, np.ndarray):
-                    refuse(f"'{names[path]}' is a NumPy array", "Pass torch.from_numpy of it")
+                    refuse("usage", f"'{names[path]}' is a NumPy array", "Pass torch.from_numpy of it")
                 watcher.watch(end.value, names[path])
 
         stand_ins = [self._stand_in(i, names[path]) for i, path in enumerate(trees.leaf_paths(structure))]
@@ -143,6 +144,7 @@ class Run:
         is_expected = any(each.is_running and each.optimizer is optimizer for each in self._optimizers)
         if self._patches.applies() and not is_expected:
             refuse(
+                "usage",
                 f"this steps a {type(optimizer).__name__} that the compiler was not given",
                 "List it in `optimizers`, and call it as optimizer.step()",
             )

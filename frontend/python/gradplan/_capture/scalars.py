@@ -82,6 +82,7 @@ class Scalars:
             _, where = self.pending.popitem()[1]
             self.pending.clear()
             refuse(
+                "data_dependence",
                 "this call reads a number that is known only at run time",
                 "Compute with it as a tensor; torch.stack makes one tensor of several",
                 where,

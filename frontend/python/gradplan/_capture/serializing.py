@@ -119,6 +119,7 @@ class _Writer:
         if isinstance(argument, torch.dtype) and argument in DTYPE_NAMES:
             return DTYPE_NAMES[argument]
         return refuse(
+            "dtype",
             f"{node.op} cannot be compiled with the argument {argument!r}",
             "Use real numbers and the supported dtypes",
             "{}:{}".format(*node.location),

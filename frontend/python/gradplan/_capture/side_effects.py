@@ -48,6 +48,7 @@ class SideEffect(Exception):
             is_global = self.name in host_random.GLOBAL_GENERATORS
             host_random.refuse_draw(self.name if is_global else f"the random generator '{self.name}'", where)
         refuse(
+            "side_effect",
             f"this changes '{self.name}' in Python, which a plan cannot do at each call",
             "Make the change outside the step, return the value, or keep it in a registered buffer",
             where,

@@ -62,7 +62,7 @@ def _detach(recorder: "Recorder", operator: Operator, arguments: Arguments) -> A
 @_handles("_make_dual _fw_primal")
 def _primal(recorder: "Recorder", operator: Operator, arguments: Arguments) -> Any:
     if not recorder.in_transform:
-        refuse("torch.autograd.forward_ad is not supported", "Use torch.func.jvp")
+        refuse("autograd", "torch.autograd.forward_ad is not supported", "Use torch.func.jvp")
     return recorder.call(aten.alias.default, arguments[operator.parameters[0].name])
 
 
@@ -115,7 +115,7 @@ def _one_hot(recorder: "Recorder", operator: Operator, arguments: Arguments) -> 
     if arguments["num_classes"] >= 0:
         return NotImplemented
     if recorder.data_of(arguments["self"]).depends_on == DATA:
-        refuse("the shape of one_hot depends on a tensor's data", "Give it num_classes")
+        refuse("data_dependence", "the shape of one_hot depends on a tensor's data", "Give it num_classes")
     return _evaluate(recorder, operator, arguments)
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 def refuse_escaped() -> NoReturn:
     refuse(
+        "side_effect",
         "this tensor holds no data, because it was made while a step was being captured",
         "Return the tensors that you need from the step. Do not keep them, or pass them to another thread",
     )

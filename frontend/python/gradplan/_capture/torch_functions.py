@@ -199,7 +199,7 @@ class _GradFn:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("register"):
             refuse_hook()
-        refuse("a compiled step has no autograd graph to look into", "Use torch.autograd.grad")
+        refuse("autograd", "a compiled step has no autograd graph to look into", "Use torch.autograd.grad")
 
 
 @_handles(_Tensor.grad_fn.__get__)
@@ -230,7 +230,11 @@ def _set_data(recorder: "Recorder", tensor: Tensor, data: Tensor) -> None:
         return
     old, new = recorder.record_of(tensor), recorder.record_of(data)
     if old.identity is not None and (data.shape, data.dtype) != (tensor.shape, tensor.dtype):
-        refuse("this gives a tensor that requires grad data of another shape or dtype", "Make a new tensor")
+        refuse(
+            "autograd",
+            "this gives a tensor that requires grad data of another shape or dtype",
+            "Make a new tensor",
+        )
     is_alike = (data.shape, data.dtype) == (tensor.shape, tensor.dtype)
     record: Record = recorder.memory.new_detached(old.shadow if is_alike else new.shadow.data, new)
     record.identity = old.identity
@@ -280,6 +284,7 @@ def _bool(recorder: "Recorder", tensor: Tensor) -> bool:
 def _float(recorder: "Recorder", tensor: Tensor) -> float:
     if recorder.data_of(tensor).depends_on == DATA:
         refuse(
+            "data_dependence",
             "this needs a Python float of a tensor's data, which is not known while compiling",
             "Keep it a tensor, or call .item(), whose result can be computed with and returned",
         )
@@ -308,6 +313,7 @@ def _text(recorder: "Recorder", tensor: Tensor, format_spec: str = "", **_: Any)
 
 def refuse_pointer(where: str | None = None) -> NoReturn:
     refuse(
+        "native_code",
         "this takes the address of a tensor's data, as a compiled extension does, which a plan cannot call",
         "Name a PyTorch equivalent with replace={function: equivalent}; the model can stay as it is",
         where,

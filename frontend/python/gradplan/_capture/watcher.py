@@ -209,7 +209,9 @@ class Watcher:
             return
         if isinstance(instance, torch.jit.ScriptModule):
             refuse(
-                f"{name or 'the module'} is TorchScript, whose state cannot be followed", "Use it unscripted"
+                "native_code",
+                f"{name or 'the module'} is TorchScript, whose state cannot be followed",
+                "Use it unscripted",
             )
         attributes = self._attributes(instance)
         watched = _Object(instance, name, Snapshot(name, attributes, are_attributes=True))
@@ -279,7 +281,11 @@ class Watcher:
 
     def _next(self, original: Callable[..., Any], iterator: Any, *default: Any) -> Any:
         if id(iterator) in self._iterators:
-            refuse("a plan cannot advance an iterator from outside the step", "Pass the item as an argument")
+            refuse(
+                "side_effect",
+                "a plan cannot advance an iterator from outside the step",
+                "Pass the item as an argument",
+            )
         return original(iterator, *default)
 
     # Changes
