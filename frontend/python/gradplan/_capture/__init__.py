@@ -16,7 +16,7 @@ on which autograd does run. Shadows tell shapes, aliasing, `requires_grad` and w
 
 from .call import Call
 from .captured import Binding, Captured, Slot, StateSlot
-from .capturing import capture
+from .entry_point import capture
 from .internals import add_to_each
 from .replication import Replicas
 

@@ -13,7 +13,7 @@ from .call import ArgumentNames, Call
 from .captured import Captured
 from .failures import blame
 from .locations import refuse
-from .running import Request, Run
+from .recorded_run import Request, Run
 from .side_effects import SideEffect
 
 _one_at_a_time = threading.Lock()  # since the patches are process-wide

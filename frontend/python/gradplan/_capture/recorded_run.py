@@ -20,7 +20,7 @@ from .._errors import Error
 from . import environment, grad_scaler, host_random, internals, side_effects, trees
 from .call import ArgumentNames, Call
 from .captured import Captured
-from .concluding import Conclusion
+from .captured_builder import CapturedBuilder
 from .failures import is_our_bug, refuse_if_data_was_needed
 from .graph import DTYPE_NAMES, type_of
 from .guards import ArgumentGuard, Guard, ModeGuard, StateGuard
@@ -171,25 +171,25 @@ class Run:
                 raise refusals[0]
         return result
 
-    def _conclude(self, result: Any) -> Conclusion:
+    def _gather_results(self, result: Any) -> CapturedBuilder:
         self._recorder.scalars.require_none_pending()
         changes = [(change, side_effects.judge(change)) for change in self._watcher.changes()]
         for change, verdict in changes:
             if verdict is Verdict.REFUSED:
                 raise SideEffect(change)
-        conclusion = Conclusion(self._recorder, result, self._request.first_output)
+        builder = CapturedBuilder(self._recorder, result, self._request.first_output)
         for optimizer in self._optimizers:
-            conclusion.add_optimizer(optimizer)
+            builder.add_optimizer(optimizer)
         require_an_update(self._recorder, self._optimizers)
         for scaler in self._scalers:
-            conclusion.add_scaler(scaler)
+            builder.add_scaler(scaler)
         holders = Counter(map(id, self._watcher.values_before()))
         for change, verdict in changes:
             if verdict is Verdict.REPEATED:
-                conclusion.add_assignment(change, lambda tensor: holders[id(tensor)] <= 1)
+                builder.add_assignment(change, lambda tensor: holders[id(tensor)] <= 1)
             else:
                 self.cache_entries.append(change)
-        return conclusion
+        return builder
 
     def _restore(self) -> None:
         try:
@@ -209,7 +209,7 @@ class Run:
                 stand_ins = self._prepare()
             result = self._execute(stand_ins, hunted)
             with recorder.suspended():
-                conclusion = self._conclude(result)
+                builder = self._gather_results(result)
         finally:
             self._restore()
         guards: list[Guard] = [
@@ -219,4 +219,4 @@ class Run:
         ]
         listed = [recorder.outside[id(tensor)].source for tensor in self._persistent]
         modes = Modes(self._watcher.modules(), (held for held, _ in self._watcher.tensors.values()))
-        return conclusion.captured(request.call, guards, listed, modes)
+        return builder.build(request.call, guards, listed, modes)

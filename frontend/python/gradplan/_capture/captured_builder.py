@@ -29,7 +29,7 @@ from .tf32 import Tf32
 _RETURNABLE = (*trees.PLAIN, type, FunctionType)
 
 
-class Conclusion:
+class CapturedBuilder:
     def __init__(self, recorder: Recorder, result: Any, first_name: str | None) -> None:
         self._recorder = recorder
         self._names = UniqueNames()
@@ -158,7 +158,7 @@ class Conclusion:
             flags = {key: (stage, self._add_output("found_inf", flag)) for key, (stage, flag) in left.items()}
             self._effects.append(scaler.hand_over(flags))
 
-    def captured(self, call: Call, guards: list[Guard], listed: list[Source], modes: Modes) -> Captured:
+    def build(self, call: Call, guards: list[Guard], listed: list[Source], modes: Modes) -> Captured:
         """For when the code's changes are undone. `listed` is state that the plan has even if unused."""
         recorder = self._recorder
         sources = list(recorder.sources.by_value.values())
