@@ -5,7 +5,9 @@
 namespace gradplan::codegen {
 namespace {
 
-bool is_bucket(const plan::Launch& launch) { return launch.collective && launch.collective->is_in_place(); }
+bool is_bucket(const plan::Launch& launch) {
+  return launch.collective() != nullptr && launch.collective()->is_in_place();
+}
 
 /// The first later launch that touches what a collective writes, or else the collective itself.
 int64_t first_user(const plan::Variant& variant, int64_t collective) {
@@ -33,7 +35,8 @@ bool clash(const plan::Variant& variant, const plan::Argument& a, const plan::Ar
 void complete_collectives(plan::Variant& variant, int64_t alignment) {
   for (int64_t index = 0; index < std::ssize(variant.launches); ++index) {
     plan::Launch& launch = variant.launches[index];
-    if (!launch.collective) continue;
+    auto* collective = std::get_if<plan::Collective>(&launch.action);
+    if (collective == nullptr) continue;
     int64_t bytes = is_bucket(launch) ? 0 : INT64_MAX;
     int64_t first = index;
     int64_t last = first_user(variant, index);
@@ -44,7 +47,7 @@ void complete_collectives(plan::Variant& variant, int64_t alignment) {
       first = std::min(first, buffer.first);
       if (is_bucket(launch)) last = buffer.last;
     }
-    launch.collective->count = bytes / byte_size(launch.collective->dtype);
+    collective->count = bytes / byte_size(collective->dtype);
     if (!is_bucket(launch)) continue;
     for (const plan::Argument& argument : launch.arguments) {
       variant.buffers[argument.buffer].first = first;
@@ -84,7 +87,7 @@ void overlap_collectives(plan::Variant& variant) {
   std::optional<int64_t> latest_kernel;
   for (int64_t index = 0; index < std::ssize(variant.launches); ++index) {
     plan::Launch& launch = variant.launches[index];
-    if (launch.collective) {
+    if (launch.collective() != nullptr) {
       launch.stream = 1;
       if (latest_kernel) launch.waits = {*latest_kernel};
       running.push_back(index);

@@ -23,6 +23,12 @@ plan::Buffer describe(const Buffer& buffer, int64_t first_launch) {
           .is_carried = buffer.is_carried};
 }
 
+plan::Launch::Action action_of(const Kernel& kernel, int64_t number) {
+  if (kernel.collective()) return *kernel.collective();
+  if (kernel.product) return plan::ProductCall{*kernel.product, {number}};
+  return plan::KernelCall{number};
+}
+
 /// Ends the loop at the latest launch. What it reads from before must last through every trip.
 void close_loop(plan::Variant& variant, plan::Loop& loop) {
   loop.end = std::ssize(variant.launches);
@@ -59,11 +65,9 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
       open_loops.pop_back();
       continue;
     }
-    plan::Launch launch{.kernel = kernel_numbers[i],
+    plan::Launch launch{.action = action_of(kernel, kernel_numbers[i]),
                         .arguments = declare_arguments(program, kernel, writes),
-                        .product = kernel.product,
-                        .origin = main_stage(kernel).origin,
-                        .collective = kernel.collective()};
+                        .origin = main_stage(kernel).origin};
     for (const Stage& stage : kernel.stages) {
       launch.flops += flops(stage);
       launch.recomputed_flops += std::min(stage.recomputed_flops, flops(stage));

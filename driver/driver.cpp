@@ -5,7 +5,7 @@
 #include "driver/budget_search.h"
 #include "driver/targets.h"
 #include "passes/pipeline.h"
-#include "plan/report.h"
+#include "plan/memory_use.h"
 #include "plan/validate.h"
 #include "support/compile_monitor.h"
 

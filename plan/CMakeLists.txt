@@ -5,10 +5,10 @@ add_custom_command(
 
 gradplan_library(gp_plan
   collectives.cpp
-  explain.cpp
+  launches.cpp
+  memory_use.cpp
   peak.cpp
   plan_file.cpp
-  report.cpp
   tables.cpp
   validate.cpp
   verify.cpp
@@ -20,6 +20,6 @@ gradplan_library(gp_plan
 # The parts of FlatBuffers that we use are all in its headers.
 target_include_directories(gp_plan SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}
                            $<TARGET_PROPERTY:flatbuffers::flatbuffers,INTERFACE_INCLUDE_DIRECTORIES>)
-target_link_libraries(gp_plan PUBLIC gp_support PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(gp_plan PUBLIC gp_support)
 
-add_subdirectory(page)
+add_subdirectory(report)

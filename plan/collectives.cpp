@@ -10,13 +10,9 @@ std::string_view to_string(Collective::Kind kind) {
   return kNames.at(static_cast<size_t>(kind));
 }
 
-std::string_view name_of(const Plan& plan, const Launch& launch) {
-  return launch.collective ? to_string(launch.collective->kind) : plan.kernels[launch.kernel].name;
-}
-
 bool has_collectives(const Variant& variant) {
   return std::ranges::any_of(variant.launches,
-                             [](const Launch& launch) { return launch.collective.has_value(); });
+                             [](const Launch& launch) { return launch.collective() != nullptr; });
 }
 
 int64_t sent_bytes(const Collective& collective, int64_t replicas) {

@@ -10,8 +10,6 @@ namespace gradplan::plan {
 constexpr int64_t kMaxReplicas = 1 << 14;
 
 std::string_view to_string(Collective::Kind kind);
-/// That of its kernel, or the kind of its collective.
-std::string_view name_of(const Plan& plan, const Launch& launch);
 
 /// Whether all of the replicas must run it together.
 bool has_collectives(const Variant& variant);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "support/error.h"
@@ -16,6 +17,8 @@
 namespace gradplan::plan {
 
 enum class Target : uint8_t { cpu, cuda };
+
+constexpr const char* target_name(Target target) { return target == Target::cuda ? "cuda" : "cpu"; }
 
 /// The arena, each buffer in it and each thread's scratch start at a multiple of this.
 constexpr int64_t alignment(Target target) { return target == Target::cuda ? 256 : 64; }
@@ -101,7 +104,7 @@ struct Matrix {
 
 /// c[batch,m,n] = a[batch,m,k] x b[batch,k,n] + bias[n] + addend[batch,m,n], summed in f32. The launch's
 /// arguments 0, 1 and 2 are a, b and c. a and b are both f32, bf16 or f16, and c is f32 or of their type. c's
-/// column_stride is 1. cuBLASLt runs it where it can; the launch's kernel is the fallback.
+/// column_stride is 1.
 struct LibraryProduct {
   int64_t batch = 1;
   int64_t m = 0;
@@ -137,17 +140,35 @@ struct Collective {
   bool operator==(const Collective&) const = default;
 };
 
+/// Runs generated code.
+struct KernelCall {
+  int64_t kernel = 0;  ///< Its place in Plan::kernels.
+
+  bool operator==(const KernelCall&) const = default;
+};
+
+/// Runs a product in cuBLASLt, or a kernel if the library is absent or has no algorithm for it.
+struct ProductCall {
+  LibraryProduct product;
+  KernelCall fallback;
+
+  bool operator==(const ProductCall&) const = default;
+};
+
 struct Launch {
-  int64_t kernel = 0;
+  /// Code that must handle every kind visits this with no catch-all, so that a new kind is not forgotten.
+  using Action = std::variant<KernelCall, ProductCall, Collective>;
+
+  Action action;
   std::vector<Argument> arguments;
-  std::optional<LibraryProduct> product;
   int64_t stream = 0;
   int64_t flops = 0;
   Location origin;
   int64_t recomputed_flops = 0;  ///< The part of `flops` that repeats earlier work to save memory.
   std::vector<int64_t> waits;    ///< Earlier launches on other streams that must end before it starts.
-  std::optional<Collective> collective;  ///< If set, the launch is this, and `kernel` is -1.
 
+  /// Null for a launch of another kind.
+  const Collective* collective() const { return std::get_if<Collective>(&action); }
   bool operator==(const Launch&) const = default;
 };
 
@@ -165,8 +186,8 @@ struct Loop {
 struct Check {
   std::string subject;  ///< What an element is to the user, such as "label".
   Shape shape;
-  int64_t limit =
-      0;  ///< Valid integers are 0 to limit - 1. Otherwise it is 0, and for finite floats see NonFinite.
+  /// Valid integers are 0 to limit - 1. Otherwise it is 0, and for finite floats see NonFinite.
+  int64_t limit = 0;
   Location origin;
   /// For another condition, the type of the status's value. `subject` is then the whole message, as
   /// describe_failed_condition() takes it.
@@ -218,8 +239,8 @@ struct Entry {
 struct Plan {
   Target target = Target::cpu;
   std::string arch;  ///< "x86-64-v3", "x86-64-v4", "sm_80"...
-  std::vector<std::string>
-      cpu_features;         ///< Instruction sets that the code needs: "avx2", "fma", "avx512f"...
+  /// Instruction sets that the code needs: "avx2", "fma", "avx512f"...
+  std::vector<std::string> cpu_features;
   int64_t max_threads = 1;  ///< CPU: how many threads have scratch.
   int64_t arena_bytes = 0;
   std::vector<StateSlot> state;

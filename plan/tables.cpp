@@ -4,11 +4,15 @@
 #include <type_traits>
 
 #include "plan_generated.h"
+#include "support/overloaded.h"
 
 namespace gradplan::plan {
 namespace {
 
 using flatbuffers::Offset;
+
+/// What the file holds as the kernel of a collective.
+constexpr int64_t kNoKernel = -1;
 
 /// No call writes more than one child in its arguments, whose order of evaluation C++ leaves open.
 /// That makes the bytes the same whichever compiler built us.
@@ -83,13 +87,23 @@ class Encoder {
       list.emplace_back(argument.buffer, code(argument.access), argument.begin, argument.end,
                         argument.version);
     const auto arguments = out_.CreateVectorOfStructs(list);
-    const auto product = launch.product ? encode(*launch.product) : Offset<fb::LibraryProduct>();
+    int64_t kernel = kNoKernel;
+    Offset<fb::LibraryProduct> product;
+    std::optional<fb::Collective> collective;
+    std::visit(Overloaded{[&](const KernelCall& call) { kernel = call.kernel; },
+                          [&](const ProductCall& call) {
+                            kernel = call.fallback.kernel;
+                            product = encode(call.product);
+                          },
+                          [&](const Collective& own) {
+                            collective.emplace(code(own.kind), code(own.combiner), code(own.dtype), own.count,
+                                               own.root);
+                          }},
+               launch.action);
     const auto waits = out_.CreateVector(launch.waits);
-    const auto [kind, combiner, dtype, count, root] = launch.collective.value_or(Collective());
-    const fb::Collective collective(code(kind), code(combiner), code(dtype), count, root);
-    return fb::CreateLaunch(out_, launch.kernel, arguments, product, launch.stream, launch.flops,
+    return fb::CreateLaunch(out_, kernel, arguments, product, launch.stream, launch.flops,
                             encode(launch.origin), launch.recomputed_flops, waits,
-                            launch.collective ? &collective : nullptr);
+                            collective ? &*collective : nullptr);
   }
 
   Offset<fb::Check> encode(const Check& check) {
@@ -202,28 +216,25 @@ struct Decoder {
     return {in->offset(), in->batch_stride(), in->row_stride(), in->column_stride()};
   }
 
-  static std::optional<LibraryProduct> decode(const fb::LibraryProduct* in) {
-    if (in == nullptr) return std::nullopt;
-    return {{in->batch(), in->m(), in->n(), in->k(), decode(in->a()), decode(in->b()), decode(in->c()),
-             in->allows_tf32(), in->bias(), in->addend(), in->workspace()}};
+  static LibraryProduct decode(const fb::LibraryProduct* in) {
+    return {in->batch(),     in->m(),           in->n(),    in->k(),      decode(in->a()), decode(in->b()),
+            decode(in->c()), in->allows_tf32(), in->bias(), in->addend(), in->workspace()};
   }
 
-  static std::optional<Collective> decode(const fb::Collective* in) {
-    if (in == nullptr) return std::nullopt;
-    return {{Collective::Kind{in->kind()}, Collective::Combiner{in->combiner()}, DType{in->dtype()},
-             in->count(), in->root()}};
+  static Collective decode(const fb::Collective* in) {
+    return {Collective::Kind{in->kind()}, Collective::Combiner{in->combiner()}, DType{in->dtype()},
+            in->count(), in->root()};
+  }
+
+  static Launch::Action action_of(const fb::Launch* in) {
+    if (in->collective() != nullptr) return decode(in->collective());
+    if (in->product() != nullptr) return ProductCall{decode(in->product()), {in->kernel()}};
+    return KernelCall{in->kernel()};
   }
 
   static Launch decode(const fb::Launch* in) {
-    return {in->kernel(),
-            decode(in->arguments()),
-            decode(in->product()),
-            in->stream(),
-            in->flops(),
-            decode(in->origin()),
-            in->recomputed_flops(),
-            decode(in->waits()),
-            decode(in->collective())};
+    return {action_of(in),        decode(in->arguments()), in->stream(),       in->flops(),
+            decode(in->origin()), in->recomputed_flops(),  decode(in->waits())};
   }
 
   static Check decode(const fb::Check* in) {

@@ -7,6 +7,7 @@
 
 #include "plan/collectives.h"
 #include "plan/verify.h"
+#include "support/overloaded.h"
 #include "support/strides.h"
 
 namespace gradplan::plan {
@@ -182,9 +183,8 @@ void check_product(const Variant& variant, const Launch& launch, const LibraryPr
   user_check(product.c.column_stride == 1, "the product's result is not row-major");
 }
 
-void check_collective(const Plan& plan, const Launch& launch, const Collective& collective) {
+void check_collective(const Plan& plan, const Collective& collective) {
   user_check(plan.replicas > 1, "it is a collective, in a plan for one replica");
-  user_check(launch.kernel == -1 && !launch.product, "it is both a collective and a kernel");
   check_enumerator("the collective", collective.kind, Collective::Kind::reduce_scatter);
   check_enumerator("the combiner", collective.combiner, Collective::Combiner::min);
   check_dtype(collective.dtype);
@@ -196,11 +196,6 @@ void check_collective(const Plan& plan, const Launch& launch, const Collective& 
 
 void check_launch(const Plan& plan, const Variant& variant, int64_t index) {
   const Launch& launch = variant.launches[index];
-  if (launch.collective) {
-    check_collective(plan, launch, *launch.collective);
-  } else {
-    checked_item("the kernel", plan.kernels, launch.kernel);
-  }
   check_range("the stream", launch.stream, 0, kMaxStreams - 1);
   check_range("the operation count", launch.flops, 0, kMaxNumber / std::ssize(variant.launches));
   check_range("the recomputed operation count", launch.recomputed_flops, 0, launch.flops);
@@ -218,7 +213,16 @@ void check_launch(const Plan& plan, const Variant& variant, int64_t index) {
     user_check(buffer.space != Space::status || index < variant.commit_point,
                "it writes the status after the commit point");
   }
-  if (launch.product) check_product(variant, launch, *launch.product);
+  const auto check_call = [&](const KernelCall& call) {
+    checked_item("the kernel", plan.kernels, call.kernel);
+  };
+  std::visit(Overloaded{check_call,
+                        [&](const ProductCall& call) {
+                          check_call(call.fallback);
+                          check_product(variant, launch, call.product);
+                        },
+                        [&](const Collective& collective) { check_collective(plan, collective); }},
+             launch.action);
 }
 
 void check_loops(const Variant& variant) {

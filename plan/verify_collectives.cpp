@@ -9,7 +9,7 @@ namespace {
 /// The gaps need no proof of their own: no other buffer can start in one, and none can reach into one without
 /// crossing the member before it.
 void check_bucket(const Variant& variant, const Launch& launch, int64_t alignment) {
-  const Collective& collective = *launch.collective;
+  const Collective& collective = *launch.collective();
   const int64_t start = variant.buffers[launch.arguments[0].buffer].offset;
   int64_t end = start;
   for (const Argument& argument : launch.arguments) {
@@ -27,7 +27,7 @@ void check_bucket(const Variant& variant, const Launch& launch, int64_t alignmen
 }
 
 void check_parts(const Launch& launch, int64_t replicas) {
-  const Collective& collective = *launch.collective;
+  const Collective& collective = *launch.collective();
   const std::vector<Argument>& arguments = launch.arguments;
   user_check(
       arguments.size() == 2 && arguments[0].access == Access::read && arguments[1].access == Access::write,
@@ -48,7 +48,7 @@ void check_buffers(const Plan& plan, const Variant& variant, const Launch& launc
     user_check(argument.begin == 0 && argument.end == buffer.bytes, "it declares only part of {}",
                buffer_name(buffer));
   }
-  if (launch.collective->is_in_place()) {
+  if (launch.collective()->is_in_place()) {
     check_bucket(variant, launch, alignment(plan.target));
   } else {
     check_parts(launch, plan.replicas);
@@ -63,9 +63,9 @@ bool is_status_agreed(const Variant& variant) {
     bool informs = std::ranges::any_of(launch.arguments, [&](const Argument& argument) {
       return argument.access != Access::write && is_informed[argument.buffer];
     });
-    if (launch.collective)
-      informs = launch.collective->kind == Collective::Kind::all_gather ||
-                launch.collective->kind == Collective::Kind::all_reduce;
+    if (const Collective* collective = launch.collective())
+      informs = collective->kind == Collective::Kind::all_gather ||
+                collective->kind == Collective::Kind::all_reduce;
     for (const Argument& argument : launch.arguments) {
       if (argument.access == Access::read) continue;
       is_informed[argument.buffer] = informs;
@@ -81,11 +81,11 @@ void verify_collectives(const Plan& plan, const Variant& variant) {
   std::optional<int64_t> previous;
   for (int64_t index = 0; index < std::ssize(variant.launches); ++index) {
     const Launch& launch = variant.launches[index];
-    if (!launch.collective) continue;
+    if (launch.collective() == nullptr) continue;
     try {
       check_buffers(plan, variant, launch);
     } catch (const UserError& fault) {
-      user_error("{}, the {}: {}", launch_name(variant, index), to_string(launch.collective->kind),
+      user_error("{}, the {}: {}", launch_name(variant, index), to_string(launch.collective()->kind),
                  fault.what());
     }
     if (previous && variant.launches[*previous].stream != launch.stream) {

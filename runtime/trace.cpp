@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "plan/collectives.h"
-#include "plan/explain.h"
+#include "plan/launches.h"
 
 namespace gradplan::runtime {
 
@@ -16,6 +15,7 @@ std::string Trace::to_json(const plan::Plan& plan) const {
       fmt::format(R"({{"otherData":{{"format":1,"dropped_launches":{}}},"traceEvents":[)", dropped);
   for (size_t i = dropped; i < recorded_; ++i) {
     const Event& event = events_[i % events_.size()];
+    const std::optional<int64_t> kernel = plan::kernel_of(*event.launch);
     Json entry{{"name", plan::name_of(plan, *event.launch)},
                {"ph", "X"},
                {"pid", 0},
@@ -24,11 +24,12 @@ std::string Trace::to_json(const plan::Plan& plan) const {
                {"dur", Microseconds(event.end - event.start).count()},
                {"args",
                 {{"launch", event.index},
-                 {"tiles", event.launch->collective ? 0 : plan.kernels[event.launch->kernel].tiles},
+                 {"tiles", kernel ? plan.kernels[*kernel].tiles : 0},
                  {"flops", event.launch->flops},
                  {"bytes", plan::moved_bytes(*event.launch)},
                  {"source", to_string(event.launch->origin)}}}};
-    if (event.launch->product) entry["args"]["cublaslt"] = event.uses_library;
+    if (std::holds_alternative<plan::ProductCall>(event.launch->action))
+      entry["args"]["cublaslt"] = event.uses_library;
     text += (i == dropped ? "\n" : ",\n") + entry.dump(-1, ' ', false, Json::error_handler_t::replace);
   }
   return text + "\n]}\n";

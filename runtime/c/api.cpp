@@ -3,8 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "plan/memory_use.h"
 #include "plan/plan_file.h"
-#include "plan/report.h"
 #include "runtime/c/gradplan.h"
 #include "runtime/instance.h"
 #include "runtime/outcome.h"

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "plan/report.h"
+#include "plan/memory_use.h"
 #include "runtime/arguments.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/cpu/exchange_queue.h"
@@ -13,6 +13,7 @@
 #include "runtime/cpu/shared_pools.h"
 #include "runtime/launch_order.h"
 #include "runtime/trace.h"
+#include "support/overloaded.h"
 #include "support/pages.h"
 #include "support/strides.h"
 
@@ -39,7 +40,7 @@ size_t most_collectives(const plan::Plan& plan) {
   int64_t most = 0;
   for (const plan::Entry& entry : plan.entries) {
     for (const plan::Variant& variant : entry.variants)
-      most = std::max(most, std::ranges::count(variant.launches, -1, &plan::Launch::kernel));
+      most = std::max(most, std::ranges::count_if(variant.launches, &plan::Launch::collective));
   }
   return most;
 }
@@ -129,26 +130,33 @@ class CpuExecutor final : public Executor {
     bool shares_a_stream = false;  ///< Kernels run on the stream of its collectives.
   };
 
+  Call call_for(const plan::Launch& launch) const {
+    const auto for_kernel = [&](const plan::KernelCall& call) {
+      const plan::Kernel& kernel = plan_.kernels[call.kernel];
+      return Call{reinterpret_cast<plan::CpuKernelFunction>(code_.data() + kernel.code_offset), kernel.tiles};
+    };
+    return std::visit(
+        Overloaded{for_kernel, [&](const plan::ProductCall& call) { return for_kernel(call.fallback); },
+                   [](const plan::Collective&) { return Call{}; }},
+        launch.action);
+  }
+
   Program prepare(const plan::Variant& variant) const {
     Program program{{variant, memory_.addresses}};
+    // The verifier has shown that all of the collectives are on one stream.
+    const auto collective = std::ranges::find_if(variant.launches, &plan::Launch::collective);
     for (const plan::Launch& launch : variant.launches) {
-      if (launch.collective) {
-        program.calls.push_back({});
-        program.shares_a_stream = std::ranges::any_of(variant.launches, [&](const plan::Launch& other) {
-          return !other.collective && other.stream == launch.stream;
-        });
-        continue;
-      }
-      const plan::Kernel& kernel = plan_.kernels[launch.kernel];
-      program.calls.push_back(
-          {reinterpret_cast<plan::CpuKernelFunction>(code_.data() + kernel.code_offset), kernel.tiles});
+      program.calls.push_back(call_for(launch));
+      if (collective != variant.launches.end() && launch.collective() == nullptr &&
+          launch.stream == collective->stream)
+        program.shares_a_stream = true;
     }
     return program;
   }
 
   void exchange(const plan::Variant& variant, Program& program, int64_t index) {
     const plan::Launch& launch = variant.launches[index];
-    exchanges_.push(index, *launch.collective, program.arguments.of_launch(index));
+    exchanges_.push(index, *launch.collective(), program.arguments.of_launch(index));
     const auto holds_it = [&](const plan::Loop& loop) { return loop.first <= index && index < loop.end; };
     // Neither the next trip nor a kernel on its own stream has a wait that names it.
     if (program.shares_a_stream || std::ranges::any_of(variant.loops, holds_it)) exchanges_.wait_for(index);
@@ -161,7 +169,7 @@ class CpuExecutor final : public Executor {
       const auto launch = [&] {
         if (!exchanges_.is_idle()) {
           for (const int64_t awaited : variant.launches[index].waits) {
-            if (variant.launches[awaited].collective) exchanges_.wait_for(awaited);
+            if (variant.launches[awaited].collective() != nullptr) exchanges_.wait_for(awaited);
           }
           exchanges_.advance();
         }

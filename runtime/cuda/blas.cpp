@@ -111,12 +111,9 @@ Blas::Blas() {
 }
 
 Blas::Product Blas::prepare(const plan::Variant& variant, const plan::Launch& launch,
-                            std::span<void* const> arguments) const {
+                            const plan::LibraryProduct& product, std::span<void* const> arguments) const {
   const Library& library = *library_;
-  if (!launch.product || library.handle == nullptr ||
-      launch.product->batch > std::numeric_limits<int32_t>::max())
-    return {};
-  const plan::LibraryProduct& product = *launch.product;
+  if (library.handle == nullptr || product.batch > std::numeric_limits<int32_t>::max()) return {};
   const auto buffer_of = [&](int64_t argument) -> const plan::Buffer& {
     return variant.buffers[launch.arguments[argument].buffer];
   };

@@ -21,7 +21,7 @@ class Blas {
   /// `arguments` are the device addresses of the launch's buffers. The result is empty if the library is
   /// absent or has no algorithm for this product.
   Product prepare(const plan::Variant& variant, const plan::Launch& launch,
-                  std::span<void* const> arguments) const;
+                  const plan::LibraryProduct& product, std::span<void* const> arguments) const;
 
   struct Library;
 

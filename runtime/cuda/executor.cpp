@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "plan/report.h"
+#include "plan/memory_use.h"
 #include "runtime/cuda/engine.h"
 #include "runtime/cuda/regions.h"
 #include "runtime/replicas/replicas.h"

@@ -33,9 +33,11 @@ class Launches {
   bool uses_library(size_t index) const { return uses_library_[index]; }
 
  private:
+  using Queuer = std::function<void(CUstream)>;
+
   ArgumentTable arguments_;
   std::vector<bool> uses_library_;
-  std::vector<std::function<void(CUstream)>> queuers_;
+  std::vector<Queuer> queuers_;
 };
 
 }  // namespace gradplan::runtime::cuda

@@ -1,6 +1,6 @@
 #include "runtime/replicas/fingerprint.h"
 
-#include "plan/explain.h"
+#include "plan/launches.h"
 #include "support/hash.h"
 
 namespace gradplan::runtime {
@@ -47,8 +47,8 @@ uint64_t exchange_fingerprint(const plan::Plan& plan, const plan::Variant& varia
   const std::vector<long double> runs = plan::runs_of_launches(variant);
   for (int64_t index = 0; index < std::ssize(runs); ++index) {
     const plan::Launch& launch = variant.launches[index];
-    if (!launch.collective) continue;
-    const auto& [kind, combiner, dtype, count, root] = *launch.collective;
+    if (launch.collective() == nullptr) continue;
+    const auto& [kind, combiner, dtype, count, root] = *launch.collective();
     hasher.add(kind, combiner, dtype, count, root, static_cast<double>(runs[index]),
                index < variant.commit_point);
     for (const plan::Argument& argument : launch.arguments) {
@@ -67,7 +67,7 @@ uint64_t plan_fingerprint(const plan::Plan& plan) {
       hasher.add(entry.name, exchange_fingerprint(plan, variant));
       for (const plan::Loop& loop : variant.loops) hasher.add(loop.first, loop.end, loop.trips);
       for (const plan::Launch& launch : variant.launches) {
-        hasher.add(launch.kernel);
+        hasher.add(launch.action.index(), plan::kernel_of(launch).value_or(0));
         for (const plan::Argument& argument : launch.arguments) hasher.add(argument.buffer, argument.end);
       }
     }

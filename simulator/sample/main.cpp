@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <map>
 
-#include "plan/explain.h"
+#include "plan/launches.h"
 #include "plan/plan_file.h"
 #include "simulator/fault.h"
 #include "simulator/sample/choice.h"
@@ -32,7 +32,9 @@ std::map<int64_t, const plan::Launch*> first_launches(const plan::Plan& plan) {
   std::map<int64_t, const plan::Launch*> launches;
   for (const plan::Entry& entry : plan.entries) {
     for (const plan::Variant& variant : entry.variants) {
-      for (const plan::Launch& launch : variant.launches) launches.emplace(launch.kernel, &launch);
+      for (const plan::Launch& launch : variant.launches) {
+        if (const auto kernel = plan::kernel_of(launch)) launches.emplace(*kernel, &launch);
+      }
     }
   }
   return launches;
@@ -45,7 +47,7 @@ double argument_bytes(const plan::Plan& plan, int64_t kernel) {
     for (const plan::Variant& variant : entry.variants) {
       const std::vector<long double> runs = plan::runs_of_launches(variant);
       for (size_t i = 0; i < runs.size(); ++i) {
-        if (variant.launches[i].kernel != kernel) continue;
+        if (plan::kernel_of(variant.launches[i]) != kernel) continue;
         for (const plan::Argument& argument : variant.launches[i].arguments)
           bytes += runs[i] * (argument.end - argument.begin);
       }
@@ -56,10 +58,11 @@ double argument_bytes(const plan::Plan& plan, int64_t kernel) {
 
 Json sample(SparseDevice& device, const plan::Plan& plan, const plan::Launch& planned,
             const Options& options) {
-  const plan::Kernel& kernel = plan.kernels[planned.kernel];
+  const int64_t number = *plan::kernel_of(planned);
+  const plan::Kernel& kernel = plan.kernels[number];
   Json result{{"name", kernel.name},
-              {"is_library_fallback", planned.product.has_value()},
-              {"argument_bytes", argument_bytes(plan, planned.kernel)},
+              {"is_library_fallback", std::holds_alternative<plan::ProductCall>(planned.action)},
+              {"argument_bytes", argument_bytes(plan, number)},
               {"blocks", kernel.tiles},
               {"threads", kernel.block_threads}};
   try {

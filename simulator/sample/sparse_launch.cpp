@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 #include <utility>
+#include "plan/launches.h"
 
 #include "simulator/fault.h"
 #include "simulator/ptx/parser.h"
@@ -31,8 +32,8 @@ SparseDevice::SparseDevice(const plan::Plan& plan)
     : SparseDevice(std::string_view(reinterpret_cast<const char*>(plan.code.data()), plan.code.size())) {}
 
 SparseLaunch::SparseLaunch(SparseDevice& device, const plan::Plan& plan, const plan::Launch& launch)
-    : SparseLaunch(device, plan.kernels.at(launch.kernel).name, shape_of(plan.kernels.at(launch.kernel)),
-                   launch.arguments) {}
+    : SparseLaunch(device, plan.kernels.at(plan::kernel_of(launch).value()).name,
+                   shape_of(plan.kernels.at(plan::kernel_of(launch).value())), launch.arguments) {}
 
 SparseLaunch::SparseLaunch(SparseDevice& device, const std::string& kernel, Launch shape)
     : SparseLaunch(device, kernel, std::move(shape), {}) {}

@@ -21,7 +21,7 @@ endfunction()
 
 gradplan_fuzz_target(text_ir gp_ir gp_token_mutator)
 gradplan_fuzz_target(description gp_json_frontend gp_token_mutator)
-gradplan_fuzz_target(plan gp_plan_page)
+gradplan_fuzz_target(plan gp_plan_report)
 gradplan_fuzz_target(npy gp_io)
 gradplan_fuzz_target(npz gp_io)
 gradplan_fuzz_target(idx gp_io)

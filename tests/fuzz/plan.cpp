@@ -2,9 +2,8 @@
 #include <array>
 #include <cstring>
 
-#include "plan/page/page.h"
 #include "plan/plan_file.h"
-#include "plan/report.h"
+#include "plan/report/report.h"
 #include "support/hash.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "plan/launches.h"
 #include "tools/run/state_names.h"
 
 namespace gradplan::run {
@@ -63,16 +64,10 @@ bool is_scalers(const plan::StateSlot& slot) { return slot.variable.name.ends_wi
 Divergence::Divergence(runtime::Instance& instance, const plan::Entry& entry)
     : instance_(instance),
       plan_(instance.plan()),
-      is_written_(plan_.state.size()),
+      is_written_(plan::written_state(plan_, entry.variants[0])),
       admitted_(plan_.state.size()) {
-  const plan::Variant& variant = entry.variants[0];
-  for (const plan::Launch& launch : variant.launches) {
-    for (const plan::Argument& argument : launch.arguments) {
-      const plan::Buffer& buffer = variant.buffers[argument.buffer];
-      if (buffer.space != plan::Space::state || argument.access == plan::Access::read) continue;
-      is_written_[buffer.slot] = true;
-      if (is_scalers(plan_.state[buffer.slot])) skips_bad_steps_ = true;
-    }
+  for (size_t slot = 0; slot < is_written_.size(); ++slot) {
+    if (is_written_[slot] && is_scalers(plan_.state[slot])) skips_bad_steps_ = true;
   }
 }
 

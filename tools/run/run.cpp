@@ -8,8 +8,8 @@
 #include <system_error>
 
 #include "plan/collectives.h"
+#include "plan/launches.h"
 #include "plan/plan_file.h"
-#include "plan/report.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/instance.h"
 #include "support/units.h"

@@ -8,8 +8,8 @@
 #include "codegen/cuda/streams/elbow_room.h"
 #include "codegen/cuda/streams/hazards.h"
 #include "passes/cost.h"
-#include "plan/explain.h"
-#include "plan/report.h"
+#include "plan/launches.h"
+#include "plan/memory_use.h"
 #include "plan/validate.h"
 
 namespace gradplan::codegen {
@@ -33,9 +33,10 @@ std::vector<Task> tasks_of(const plan::Variant& variant, const passes::TargetTra
     double time = traits.launch_time + static_cast<double>(launch.flops);
     for (const plan::Argument& argument : launch.arguments)
       time += passes::move_time(static_cast<double>(argument.end - argument.begin), traits);
-    if (launch.collective) time *= kLinkSlowdown;
+    const bool is_collective = launch.collective() != nullptr;
+    if (is_collective) time *= kLinkSlowdown;
     tasks.push_back({.time = time * static_cast<double>(std::min(runs[tasks.size()], kMaxRuns)),
-                     .is_collective = launch.collective.has_value()});
+                     .is_collective = is_collective});
   }
   add_data_hazards(variant, tasks);
   return tasks;

@@ -13,7 +13,7 @@
 #include "frontend/aten/trace.h"
 #include "frontend/python/native/runner.h"
 #include "plan/plan_file.h"
-#include "plan/report.h"
+#include "plan/report/report.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/guest.h"
 #include "runtime/replicas/callbacks.h"

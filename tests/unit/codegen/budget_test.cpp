@@ -5,7 +5,7 @@
 #include "ir/axes.h"
 #include "ir/indexing.h"
 #include "ir/regions.h"
-#include "plan/report.h"
+#include "plan/memory_use.h"
 #include "support/budget_error.h"
 #include "tests/unit/codegen/cases.h"
 

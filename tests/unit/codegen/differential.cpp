@@ -13,7 +13,7 @@
 #include "ir/ops.h"
 #include "ir/regions.h"
 #include "ir/text/text.h"
-#include "plan/report.h"
+#include "plan/memory_use.h"
 #include "runtime/cpu/features.h"
 #include "runtime/instance.h"
 #include "support/budget_error.h"

@@ -270,7 +270,8 @@ class CollectiveVerifier : public testing::Test {
 
   plan::Launch& first(plan::Collective::Kind kind, size_t buffers) {
     return *std::ranges::find_if(variant_.launches, [&](const plan::Launch& launch) {
-      return launch.collective && launch.collective->kind == kind && launch.arguments.size() >= buffers;
+      return launch.collective() != nullptr && launch.collective()->kind == kind &&
+             launch.arguments.size() >= buffers;
     });
   }
   plan::Launch& bucket() { return first(plan::Collective::Kind::all_reduce, 2); }
@@ -280,7 +281,7 @@ class CollectiveVerifier : public testing::Test {
 };
 
 TEST_F(CollectiveVerifier, FindsABucketThatIsTooLong) {
-  ++bucket().collective->count;
+  ++std::get<plan::Collective>(bucket().action).count;
   EXPECT_THAT(fault(), HasSubstr("and its bucket has"));
 }
 
@@ -311,12 +312,11 @@ TEST_F(CollectiveVerifier, FindsCollectivesOnTwoStreams) {
 
 TEST_F(CollectiveVerifier, FindsAStatusThatOneReplicaKeepsToItself) {
   const auto gathers_status = [&](const plan::Launch& launch) {
-    return launch.collective &&
+    return launch.collective() != nullptr &&
            variant_.buffers[launch.arguments[0].buffer].type == TensorType{DType::i64, {3}};
   };
   plan::Launch& gather = *std::ranges::find_if(variant_.launches, gathers_status);
-  gather.collective.reset();
-  gather.kernel = 0;
+  gather.action = plan::KernelCall{0};
   EXPECT_THAT(fault(), HasSubstr("the status is one replica's own"));
 }
 

@@ -7,7 +7,7 @@
 
 #include "codegen/cuda/streams/assign.h"
 #include "codegen/cuda/streams/elbow_room.h"
-#include "plan/report.h"
+#include "plan/memory_use.h"
 #include "plan/validate.h"
 #include "runtime/instance.h"
 #include "tests/unit/codegen/differential.h"

@@ -3,7 +3,7 @@ target_compile_options(gp_hand_made_plans PRIVATE -O0)
 target_link_libraries(gp_hand_made_plans PUBLIC gp_runtime GTest::gtest)
 
 gradplan_unit_test(runtime_test SOURCES cpu_test.cpp instance_test.cpp io_test.cpp plan_test.cpp
-                   LIBRARIES gp_hand_made_plans nlohmann_json::nlohmann_json)
+                   LIBRARIES gp_hand_made_plans gp_plan_report nlohmann_json::nlohmann_json)
 gradplan_unit_test(runtime_allocation_test SOURCES allocation_test.cpp LIBRARIES gp_hand_made_plans)
 
 if(CUDAToolkit_FOUND)

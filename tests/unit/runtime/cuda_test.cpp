@@ -91,8 +91,8 @@ plan::Plan product_plan(const plan::LibraryProduct& product) {
   plan::Plan plan = cuda_plan();
   plan.state.clear();
   plan.kernels = {{.name = "mark", .block_threads = 1}};
-  plan::Variant variant{
-      .launches = {{.arguments = {{0}, {1}, {2, plan::Access::write}}, .product = product}}};
+  plan::Variant variant{.launches = {{.action = plan::ProductCall{product},
+                                      .arguments = {{0}, {1}, {2, plan::Access::write}}}}};
   for (const char* name : {"a", "b", "c"}) {
     variant.buffers.push_back({name, plan::Space::state, std::ssize(plan.state), 0, kProductElements * 4});
     plan.state.push_back({{name, {DType::f32, {kProductElements}}}, {1}});

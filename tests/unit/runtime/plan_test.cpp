@@ -1,9 +1,10 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "plan/memory_use.h"
 #include "plan/peak.h"
 #include "plan/plan_file.h"
-#include "plan/report.h"
+#include "plan/report/report.h"
 #include "plan/validate.h"
 #include "support/hash.h"
 #include "tests/unit/runtime/hand_made.h"
@@ -39,13 +40,17 @@ Plan full_plan() {
   plan.arena_bytes = 832;
   variant.launches[2].arguments.push_back({7, Access::write});
   variant.launches.push_back(
-      {.arguments = {{7}, {7}, {7, Access::write}},
-       .product = LibraryProduct{2, 3, 4, 5, {1, 15, 5, 1}, {2, 21, 1, 5}, {64, 12, 4, 1}},
+      {.action = ProductCall{{2, 3, 4, 5, {1, 15, 5, 1}, {2, 21, 1, 5}, {64, 12, 4, 1}}, {2}},
+       .arguments = {{7}, {7}, {7, Access::write}},
        .stream = 1,
        .waits = {2}});
   complete_arguments(variant);
   variant.launches[4].arguments[0].begin = 4;
   return plan;
+}
+
+ProductCall& product_call(Plan& full) {
+  return std::get<ProductCall>(first_variant(full).launches[4].action);
 }
 
 TEST(PlanFile, RoundTripsEveryField) {
@@ -131,13 +136,14 @@ TEST(Validation, NamesEachFault) {
       {"buffer step: the size", [](Plan& p) { p.arena_bytes = 259; }},
       {"misaligned", [](Plan& p) { first_variant(p).buffers[6].offset = 32; }},
       {"launch 3: it uses step outside", [](Plan& p) { first_variant(p).buffers[6].last = 2; }},
-      {"launch 0: the kernel", [](Plan& p) { first_variant(p).launches[0].kernel = 4; }},
+      {"launch 0: the kernel", [](Plan& p) { first_variant(p).launches[0].action = KernelCall{4}; }},
+      {"launch 4: the kernel", [](Plan& p) { product_call(p).fallback.kernel = 4; }},
       {"launch 0: a buffer", [](Plan& p) { first_variant(p).launches[0].arguments[0].buffer = -1; }},
       {"read-only label", [](Plan& p) { first_variant(p).launches[0].arguments[0].access = Access::write; }},
       {"the status after the commit point", [](Plan& p) { first_variant(p).commit_point = 0; }},
       {"another buffer has its slot", [](Plan& p) { first_variant(p).buffers[5].slot = 0; }},
       {"counts before the commit point", [](Plan& p) { first_variant(p).commit_point = 4; }},
-      {"product operand 2: a stride", [](Plan& p) { first_variant(p).launches[4].product->c.offset = 105; }},
+      {"product operand 2: a stride", [](Plan& p) { product_call(p).product.c.offset = 105; }},
       {"variant 1: its inputs differ", [](Plan& p) { p.entries[0].variants.emplace_back(); }},
   };
   EXPECT_EQ(find_fault(full_plan()), std::nullopt);
@@ -199,7 +205,8 @@ Plan plan_to_explain() {
   variant.launches.assign(4, {.flops = 100, .origin = {"m.py", 1}});
   variant.launches[0].recomputed_flops = 10;
   variant.launches[2].recomputed_flops = 30;
-  variant.launches[3] = {.kernel = 3, .flops = 100, .origin = {"m.py", 2}, .recomputed_flops = 60};
+  variant.launches[3] = {
+      .action = KernelCall{3}, .flops = 100, .origin = {"m.py", 2}, .recomputed_flops = 60};
   variant.loops = {{1, 3, 3}};
   return plan;
 }

@@ -2,12 +2,11 @@
 
 #include <array>
 #include <cstdint>
-#include <string>
 #include <utility>
 
 #include "plan/plan.h"
 
-/// What a well-formed plan costs, and what `gradplan inspect` prints about it.
+/// How much memory a well-formed plan needs.
 namespace gradplan::plan {
 
 /// Tensor memory in bytes, by purpose.
@@ -30,15 +29,5 @@ int64_t peak_bytes(const Plan& plan);
 
 /// One thread's scratch: the most that any kernel needs, aligned. Zero on CUDA.
 int64_t scratch_bytes_per_thread(const Plan& plan);
-
-/// Whether a call writes a parameter.
-bool trains(const Plan& plan, const Entry& entry);
-
-/// "train batch=64"
-std::string title_of(const Entry& entry, const Variant& variant);
-
-/// Both end in a newline. docs/compiling.md lists the JSON's keys.
-std::string report_json(const Plan& plan);
-std::string report_text(const Plan& plan);
 
 }  // namespace gradplan::plan

@@ -8,13 +8,6 @@
 /// Which lines of the user's source a well-formed variant spends its memory and its recomputation on.
 namespace gradplan::plan {
 
-/// How often each launch runs in a step. Nested loops can exceed any integer.
-std::vector<long double> runs_of_launches(const Variant& variant);
-
-/// Counts each argument once for reading and once for writing, as if the launch's own reuse were all in
-/// cache.
-int64_t moved_bytes(const Launch& launch);
-
 /// "model.py:12", or the node's name if the origin has no line.
 std::string source_line(const Location& origin);
 

@@ -1,8 +1,9 @@
-#include "plan/explain.h"
+#include "plan/report/by_line.h"
 
 #include <algorithm>
 #include <map>
 
+#include "plan/launches.h"
 #include "plan/peak.h"
 
 namespace gradplan::plan {
@@ -30,26 +31,6 @@ std::vector<LineShare> group_by_line(std::vector<Part> parts) {
 }
 
 }  // namespace
-
-std::vector<long double> runs_of_launches(const Variant& variant) {
-  std::vector<long double> runs(variant.launches.size(), 1);
-  for (const Loop& loop : variant.loops) {
-    for (int64_t index = loop.first; index < loop.end; ++index) runs[index] *= loop.trips;
-  }
-  return runs;
-}
-
-int64_t moved_bytes(const Launch& launch) {
-  int64_t bytes = 0;
-  for (int64_t i = 0; i < std::ssize(launch.arguments); ++i) {
-    const Argument& argument = launch.arguments[i];
-    if (launch.product && launch.product->workspace == i) continue;
-    bytes =
-        std::min(bytes + (argument.end - argument.begin) * (argument.access == Access::read_write ? 2 : 1),
-                 INT64_MAX / 2);
-  }
-  return bytes;
-}
 
 std::string source_line(const Location& origin) {
   if (origin == Location{}) return "no source";

@@ -1,12 +1,11 @@
-#include "plan/page/page.h"
-
 #include <nlohmann/json.hpp>
 
 #include "page_parts.h"
-#include "plan/collectives.h"
-#include "plan/explain.h"
+#include "plan/launches.h"
+#include "plan/memory_use.h"
 #include "plan/peak.h"
-#include "plan/report.h"
+#include "plan/report/by_line.h"
+#include "plan/report/report.h"
 
 namespace gradplan::plan {
 namespace {

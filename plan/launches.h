@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "plan/plan.h"
+
+/// Facts about the launches of a well-formed plan.
+namespace gradplan::plan {
+
+/// The generated kernel that the launch runs or falls back on, if it has one.
+std::optional<int64_t> kernel_of(const Launch& launch);
+
+/// The name of its kernel, or the kind of its collective.
+std::string_view name_of(const Plan& plan, const Launch& launch);
+
+/// Counts each argument once for reading and once for writing, as if the launch's own reuse were all in
+/// cache.
+int64_t moved_bytes(const Launch& launch);
+
+/// How often each launch runs in a step. Nested loops can exceed any integer.
+std::vector<long double> runs_of_launches(const Variant& variant);
+
+/// For each of Plan::state, whether a call writes it.
+std::vector<bool> written_state(const Plan& plan, const Variant& variant);
+
+/// Whether a call writes a parameter.
+bool trains(const Plan& plan, const Entry& entry);
+
+}  // namespace gradplan::plan

@@ -1,0 +1,102 @@
+#include <nlohmann/json.hpp>
+
+#include "plan/launches.h"
+#include "plan/memory_use.h"
+#include "plan/peak.h"
+#include "plan/plan_file.h"
+#include "plan/report/by_line.h"
+#include "plan/report/report.h"
+#include "plan/report/totals.h"
+
+namespace gradplan::plan {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json tensor_json(const std::string& name, const TensorType& type) {
+  return {{"name", name}, {"dtype", to_string(type.dtype)}, {"shape", type.shape}};
+}
+
+Json slots_json(const std::vector<Slot>& slots) {
+  Json list = Json::array();
+  for (const Slot& slot : slots) list.push_back(tensor_json(slot.name, slot.type));
+  return list;
+}
+
+Json shares_json(const std::vector<LineShare>& shares, const char* amount, const char* parts) {
+  Json list = Json::array();
+  for (const LineShare& share : shares)
+    list.push_back({{"source", share.source}, {amount, share.amount}, {parts, share.parts}});
+  return list;
+}
+
+Json variant_json(const Plan& plan, const Variant& variant) {
+  const StepTotals totals(plan, variant);
+  Json sizes = Json::object();
+  for (const Size& size : variant.sizes) sizes[size.name] = size.value;
+  return {{"sizes", sizes},
+          {"inputs", slots_json(variant.inputs)},
+          {"outputs", slots_json(variant.outputs)},
+          {"live_bytes", variant.live_bytes},
+          {"flops", totals.flops},
+          {"recomputed_flops", totals.recomputed_flops},
+          {"moved_bytes", totals.moved_bytes},
+          {"kernels", totals.launches},
+          {"streams", totals.streams},
+          {"waits", totals.waits},
+          {"collectives", totals.collectives},
+          {"sent_bytes", totals.sent_bytes},
+          {"peak_launch", peak_of(variant).launch},
+          {"peak_by_line", shares_json(peak_by_line(variant), "bytes", "buffers")},
+          {"recomputed_by_line", shares_json(recomputation_by_line(variant), "flops", "launches")}};
+}
+
+Json entry_json(const Plan& plan, const Entry& entry) {
+  Json result = variant_json(plan, entry.variants[0]);
+  result["trains"] = trains(plan, entry);
+  result["buffers"] = Json::array();
+  for (const Buffer& buffer : entry.variants[0].buffers) {
+    if (buffer.space != Space::arena) continue;
+    result["buffers"].push_back({{"name", buffer.name},
+                                 {"offset", buffer.offset},
+                                 {"bytes", buffer.bytes},
+                                 {"first", buffer.first},
+                                 {"last", buffer.last},
+                                 {"source", source_line(buffer.origin)}});
+  }
+  for (const Variant& variant : entry.variants) result["variants"].push_back(variant_json(plan, variant));
+  return result;
+}
+
+}  // namespace
+
+std::string report_json(const Plan& plan) {
+  const MemoryUse use = memory_use(plan);
+  Json report{{"format", kFormatVersion},
+              {"target", target_name(plan.target)},
+              {"arch", plan.arch},
+              {"cpu_features", plan.cpu_features},
+              {"max_threads", plan.max_threads},
+              {"replicas", plan.replicas},
+              {"peak_bytes", use.total()},
+              {"state_bytes", use.state},
+              {"input_output_bytes", use.inputs_and_outputs},
+              {"constant_bytes", use.constants},
+              {"arena_bytes", use.arena},
+              {"workspace_bytes", use.workspaces},
+              {"code_bytes", plan.code.size()},
+              {"hyperparameters", Json::object()},
+              {"state", Json::array()}};
+  for (const StateSlot& slot : plan.state) {
+    const StateVariable& variable = slot.variable;
+    if (variable.role == StateRole::hyperparameter)
+      report["hyperparameters"][variable.name] = variable.initializer.a;
+    Json& listed = report["state"].emplace_back(tensor_json(variable.name, variable.whole_type()));
+    listed["role"] = to_string(variable.role);
+    if (variable.is_sharded()) listed["shard"] = variable.type.elements();
+  }
+  for (const Entry& entry : plan.entries) report["entries"][entry.name] = entry_json(plan, entry);
+  return report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace gradplan::plan
