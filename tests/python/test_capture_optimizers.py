@@ -1,15 +1,18 @@
 """One plan serves every step of an optimizer, the first included, whatever a scheduler does."""
 
 import math
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import gradplan
 from following import Program, assert_close, assert_follows_eager, seeded
 from following import in_float64 as in_float64
+from gradplan._capture import Call, capture, stock_optimizers
 
 
 class HandWrittenAdam(optim.Optimizer):
@@ -80,6 +83,118 @@ def test_optimizer(name):
         return descent(module, optimizer, lr_scheduler.ExponentialLR(optimizer, 0.9))
 
     assert_follows_eager(build, batch, steps=9)
+
+
+def assortment(shapes=((3, 2), (), (1,), (4,), (3, 2), (2, 1, 2), (), (0,), (1,))):
+    parameters = [torch.randn(shape) for shape in shapes]
+    return nn.ParameterList([*parameters, torch.randn(2, 3).T, torch.randn(2, 2).float()])
+
+
+def two_updates(parameters, optimizer):
+    """The first parameter misses the first update, and the second misses the second."""
+
+    def function():
+        for missed in range(2):
+            optimizer.zero_grad()
+            sum(each.sin().sum() for index, each in enumerate(parameters) if index != missed).backward()
+            optimizer.step()
+
+    return function
+
+
+def formulas(entry):
+    """A number for what is written to each state, which does not depend on the order of the nodes."""
+    numbers, written = {}, {}
+
+    def spell(argument):
+        if isinstance(argument, dict):
+            return numbers[argument["v"]] if "v" in argument else tuple(map(spell, argument.values()))
+        return tuple(map(spell, argument)) if isinstance(argument, list) else repr(argument)
+
+    for node in entry["nodes"]:
+        formula = hash((node["op"], spell(node["args"]), *node["loc"]))
+        for index, out in enumerate(node["out"]):
+            numbers[out["v"]] = hash((formula, index, out["dtype"], *out["shape"]))
+        if node["op"] == "write":
+            written[node["args"]["state"]] = formula
+    return written
+
+
+@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - {"hand_written"} | {"muon"}))
+@pytest.mark.parametrize("has_state", [False, True], ids=["fresh", "with_state"])
+def test_an_update_that_is_copied_equals_one_recorded_for_each_parameter(name, has_state, monkeypatch):
+    matrices = [(3, 2), (2, 4), (3, 2), (2, 4), (3, 2)]
+    parameters = assortment(matrices).double() if name in ("muon", "adafactor") else assortment()
+    groups = [{"params": list(parameters)[:-3]}, {"params": list(parameters)[-3:], "lr": 0.2}]
+    optimizer = (OPTIMIZERS | {"muon": optim.Muon})[name](groups, lr=0.05)
+    if has_state:
+        sum(each.sum() for each in parameters[:4]).backward()
+        optimizer.step()
+
+    def record():
+        function = two_updates(parameters, optimizer)
+        captured = capture(function, Call((), {}), modules={"": parameters}, optimizers=[optimizer])
+        return captured.state, formulas(captured.entry(""))
+
+    assert stock_optimizers.treats_parameters_apart(optimizer, optimizer.step)
+    results = []
+    for _ in range(2):
+        results.append(record())
+        monkeypatch.setattr(stock_optimizers, "treats_parameters_apart", lambda *_: False)
+    assert results[0] == results[1]
+
+
+def shrink_the_last(optimizer, *_):
+    optimizer.param_groups[0]["params"][-1].data.mul_(0.5)
+
+
+@pytest.mark.parametrize("way", ["subclass", "wrapper", "global_hook"])
+def test_code_around_a_stock_optimizer_sees_every_parameter(way, request):
+    class Shrinking(optim.Adam):
+        def step(self):
+            super().step()
+            shrink_the_last(self)
+
+    def build():
+        module = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+        optimizer = (Shrinking if way == "subclass" else optim.Adam)(module.parameters())
+        if way == "wrapper":
+            step = optimizer.step
+            optimizer.step = wraps(step)(lambda: (step(), shrink_the_last(optimizer)))
+        return descent(module, optimizer)
+
+    if way == "global_hook":
+        request.addfinalizer(register_optimizer_step_post_hook(shrink_the_last).remove)
+    assert_follows_eager(build, batch)
+
+
+def test_a_gradient_that_is_another_parameters_memory():
+    def build():
+        parameters = nn.ParameterList([torch.randn(3), torch.randn(3)])
+        optimizer = optim.SGD(parameters, lr=0.1)
+
+        def function():
+            parameters[0].grad, parameters[1].grad = parameters[1].detach(), parameters[0].detach()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Program(function, parameters, [optimizer])
+
+    assert_follows_eager(build, tuple)
+
+
+def test_a_backward_pass_after_the_update_fails_as_in_eager():
+    module = network()
+    optimizer = optim.SGD(module.parameters())
+
+    def function(x):
+        loss = module(x).sum()
+        loss.backward(retain_graph=True)
+        optimizer.step()
+        loss.backward()
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradplan.compile_function(function, batch(), modules=module, optimizers=optimizer)
 
 
 def test_muon_iterates_in_bfloat16():

@@ -1,9 +1,10 @@
 """The entry point. It runs the code again where one run leaves a question open."""
 
+import gc
 import inspect
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,18 @@ from .side_effects import SideEffect
 
 _one_at_a_time = threading.Lock()  # since the patches are process-wide
 _thread = threading.local()
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Nearly all that a capture allocates lives until its end, so each collection would scan it in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _operations(captured: Captured) -> list[Any]:
@@ -89,7 +102,7 @@ def capture(
     )
     _thread.is_capturing = True
     try:
-        with _one_at_a_time:
+        with _one_at_a_time, _without_garbage_collection():
             return _capture(request)
     except Exception as error:
         blame(error)

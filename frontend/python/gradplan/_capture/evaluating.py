@@ -14,10 +14,10 @@ _SAME_VALUE = ("stop_gradient", "variable", "with_gradient_of")
 _ZEROS = ("aten.zeros.default", "aten.zeros_like.default", "aten.new_zeros.default")
 
 
-def nodes_behind(value: Value, known: Container[Value] = ()) -> list[Node]:
-    """The nodes that compute the value from known ones, in the order of their recording."""
+def nodes_behind(*values: Value, known: Container[Value] = ()) -> list[Node]:
+    """The nodes that compute the values from known ones, in the order of their recording."""
     found: dict[Node, int] = {}
-    waiting = [value]
+    waiting = list(values)
     while waiting:
         each = waiting.pop()
         if each not in known and each.node is not None and each.node not in found:
@@ -54,7 +54,7 @@ def _compute(node: Node, args: Arguments) -> list[Any]:
 def evaluate(value: Value, settings: Mapping[Value, float]) -> Tensor:
     """For a value that depends on nothing but constants and these settings."""
     tensors = {each: torch.tensor(n, dtype=each.dtype, device="cpu") for each, n in settings.items()}
-    for node in nodes_behind(value, tensors):
+    for node in nodes_behind(value, known=tensors):
         results = _compute(node, map_items(Value, tensors.__getitem__, node.args))
         # Operators that only look at layouts were recorded without them.
         tensors.update(zip(filter(None, node.out), [each.contiguous() for each in results], strict=False))
@@ -69,19 +69,23 @@ class Fingerprints:
         self._numbers: dict[Hashable, int] = {}
 
     def __getitem__(self, value: Value) -> int:
-        for node in nodes_behind(value, self._of):
+        for node in nodes_behind(value, known=self._of):
+            call = self._number((node.op, frozen(map_items(Value, self._name, node.args))))
             for index, out in enumerate(node.out):
                 if out is not None:
-                    self._of[out] = self._compute(node, index, out)
+                    self._of[out] = self._compute(node, call, index, out)
         return self._known(value)
 
     def _known(self, value: Value) -> int:
         return self._number(value) if value.node is None else self._of[value]
 
+    def _name(self, value: Value) -> str:
+        return f"%{self._known(value)}"
+
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
-    def _compute(self, node: Node, index: int, out: Value) -> int:
+    def _compute(self, node: Node, call: int, index: int, out: Value) -> int:
         if node.op in _SAME_VALUE:
             return self._known(node.args["value"])
         if node.op == "custom_vjp":
@@ -90,8 +94,7 @@ class Fingerprints:
             return self._number(out)
         if node.op in _ZEROS or (node.op == "constant" and _is_zero(node.args["values"])):
             return self._number(("zeros", out.type))
-        args = map_items(Value, lambda each: f"%{self._known(each)}", node.args)
-        return self._number((node.op, frozen(args), index, out.type))
+        return self._number((call, index, out.type))
 
 
 def _is_zero(values: Tensor | float) -> bool:

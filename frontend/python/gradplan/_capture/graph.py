@@ -29,7 +29,8 @@ DTYPE_NAMES = {
 # What a value depends on: constants alone; also float arguments or hyperparameters; or tensors.
 CONSTANTS, SETTINGS, DATA = range(3)
 
-Type = tuple[torch.dtype, tuple[int, ...]]
+Shape = tuple[int, ...]
+Type = tuple[torch.dtype, Shape]
 
 
 def type_of(tensor: Tensor) -> Type:
@@ -45,10 +46,10 @@ def require_supported(dtype: torch.dtype, what: str) -> None:
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
     dtype: torch.dtype
-    shape: tuple[int, ...]
+    shape: Shape
     serial: int  # 0 for what is there before any operator
     region: "Region | None"
-    node: "Node | None"  # None for a region's argument
+    node: "Node | None"  # None for a region's argument, and for a placeholder
     depends_on: int
     active: bool  # whether a gradient could flow into it
 
@@ -90,12 +91,14 @@ class Region:
     repeats: Counter[Hashable] = field(default_factory=Counter)
 
 
+_OWN_KEYS = frozenset((int, str, type(None), torch.dtype, Value))
+
+
 def frozen(argument: Any) -> Hashable:
     """A key that tells arguments apart as the trace does: 1 from 1.0, and 0.0 from -0.0."""
-    if isinstance(argument, (list, tuple)):
-        return tuple([frozen(item) for item in argument])
-    if isinstance(argument, dict):
-        return tuple([frozen(item) for item in argument.values()])
+    if isinstance(argument, (list, tuple, dict)):
+        items = argument.values() if isinstance(argument, dict) else argument
+        return tuple([item if type(item) in _OWN_KEYS else frozen(item) for item in items])
     if isinstance(argument, (float, bool)):
         return repr(argument)
     if isinstance(argument, Tensor):
@@ -151,6 +154,23 @@ class Graph:
         if region is not None:
             region.recorded[key] = node
         return node
+
+    def add_like(self, node: Node, args: Arguments, shapes: dict[Shape, Shape]) -> Node:
+        """For operands like those of `node`, outside any region. Its results trade the given shapes."""
+        copy, serial = Node(node.op, args, node.location, node.operator), self.next_serial()
+        copy.out = [
+            old
+            and Value(
+                old.dtype, shapes.get(old.shape, old.shape), serial, None, copy, old.depends_on, old.active
+            )
+            for old in node.out
+        ]
+        self._block.append(copy)
+        return copy
+
+    def placeholder(self, kind: Type, active: bool = False) -> Value:
+        """Data of which nothing is known. What is computed from it can only serve as a template."""
+        return Value(*kind, self.next_serial(), None, None, DATA, active)
 
     def apply(self, overload: Overload, kind: Type, *args: Any) -> Value:
         operator = operator_for(overload)

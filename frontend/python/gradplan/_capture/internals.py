@@ -10,6 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -198,6 +199,10 @@ def persistent_buffers(module: nn.Module) -> list[Tensor]:
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def global_step_hooks() -> list[Callable[..., Any]]:
+    return [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
 
 
 def has_communication_hooks(wrapper: nn.Module) -> bool:

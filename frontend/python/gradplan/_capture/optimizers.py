@@ -3,12 +3,17 @@
 The optimizer's own code runs several times: without state, to learn what it makes; on zeros; and on the
 plan's state. If the first two agree, the plan simply starts from zeros. Otherwise a flag for each parameter
 selects between its first step and a later one. Branches on counters are recorded both ways.
+
+One of PyTorch's own optimizers runs only on samples, one for each kind of parameter. Its record is then
+copied for each parameter.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,12 +21,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import InternalError
-from . import branches, internals
+from . import branches, internals, shadows, stock_optimizers
 from .assumptions import Assumption
 from .branches import Outcome
 from .call import Call
 from .failures import is_our_bug
-from .graph import Value
+from .graph import DATA, Shape, Value
 from .locations import collected_refusals, describe_here, refuse
 from .memory import Record
 from .optimizer_state import (
@@ -39,6 +44,7 @@ from .optimizer_state import (
 from .patching import Patches
 from .recorder import Recorder
 from .sources import Setting, Source
+from .templates import Template
 
 _STARTED = "started"
 
@@ -51,6 +57,8 @@ class _Parameter:
     sources: dict[str, Source] = field(default_factory=dict)
     entries: dict[str, Any] = field(default_factory=dict)  # the stand-ins for its state, as they are now
     is_updated: bool = False
+    started: Value | None = None  # whether it has had its first step, if that one differs
+    is_sample: bool = False  # it stands for all of a kind, and its values are placeholders
 
 
 @dataclass
@@ -65,6 +73,10 @@ class _Recording:
 def _read_option(optimizer: Optimizer, group: int, key: str, index: int | None, call: Call) -> float:
     value = optimizer.param_groups[group][key]
     return float(value if index is None else value[index])
+
+
+def _traded_shapes(sample: _Parameter, parameter: _Parameter) -> dict[Shape, Shape]:
+    return {tuple(sample.tensor.shape): tuple(parameter.tensor.shape)}
 
 
 class OptimizerCapture:
@@ -150,6 +162,9 @@ class OptimizerCapture:
         state = parameter.state
         state.layout = layout
         for key, kind in layout.items():
+            if parameter.is_sample:
+                parameter.entries[key] = self._entry(kind, self._recorder.graph.placeholder(dtype_for(kind)))
+                continue
             if not isinstance(kind, tuple):
                 state.numbers[key] = state.cell(key, dtype_for(kind)[0])
             source = self._source(parameter, key, kind, partial(state.fetch, key))
@@ -160,12 +175,14 @@ class OptimizerCapture:
             self._recorder.new_tensor(value) if isinstance(kind, tuple) else self._recorder.new_number(value)
         )
 
-    def _started(self, parameter: _Parameter) -> Source:
+    def _declare_started(self, parameter: _Parameter) -> Value:
+        if parameter.is_sample:
+            return self._recorder.graph.placeholder((torch.bool, ()))
         cell, is_started = parameter.state.cell(_STARTED, torch.bool), parameter.state.is_started
         source = self._source(parameter, _STARTED, (torch.bool, ()), lambda call: cell.fill(is_started()))
         source.final = self._recorder.graph.constant(1, (torch.bool, ()))
         source.is_refilled = True
-        return source
+        return source.value
 
     def _zeros(self, layouts: Mapping[_Parameter, Layout], parameter: _Parameter) -> dict[str, Any]:
         return {
@@ -262,20 +279,23 @@ class OptimizerCapture:
                 )
 
     def _record(
-        self, start: Callable[[_Parameter], dict[str, Any]], closure: Callable[[], Any] | None
+        self,
+        parameters: list[_Parameter],
+        start: Callable[[_Parameter], dict[str, Any]],
+        closure: Callable[[], Any] | None,
     ) -> _Recording:
         recorder = self._recorder
         layouts: dict[_Parameter, Layout] = {}
 
-        def run(parameters: list[_Parameter]) -> Callable[[], Outcome]:
-            return partial(self._run, parameters, start, closure, layouts)
+        def run(some: list[_Parameter]) -> Callable[[], Outcome]:
+            return partial(self._run, some, start, closure, layouts)
 
         with recorder.assumptions.set_aside() as assumptions:
-            outcome, conditions = branches.run_along(recorder, run(self._parameters), [])
+            outcome, conditions = branches.run_along(recorder, run(parameters), [])
             if conditions:
                 # Every parameter has branches of its own, which are too many to combine.
                 apart: Outcome = {}
-                for parameter in self._parameters:
+                for parameter in parameters:
                     apart |= branches.run_along(recorder, run([parameter]), [])[0]
                 if not self._agree(outcome, apart, outcome | apart):
                     refuse(
@@ -283,7 +303,7 @@ class OptimizerCapture:
                         "the optimizer branches on data of several parameters",
                         "Choose with torch.where",
                     )
-                for parameter in self._parameters:
+                for parameter in parameters:
                     outcome |= branches.explore(recorder, run([parameter]), self._unchanged)
         return _Recording(outcome, layouts, assumptions)
 
@@ -292,31 +312,33 @@ class OptimizerCapture:
         shared = [key for key in keys if key in a or key in b]
         return all(key in a and key in b and fingerprints[a[key]] == fingerprints[b[key]] for key in shared)
 
-    def _record_first_step(self, closure: Callable[[], Any] | None) -> _Recording | None:
+    def _record_first_step(
+        self, parameters: list[_Parameter], closure: Callable[[], Any] | None
+    ) -> _Recording | None:
         """None for an optimizer that cannot do without the state that it has, such as Adagrad."""
-        if not any(parameter.entries for parameter in self._parameters):
-            return self._record(lambda _: {}, closure)
+        if not any(parameter.entries for parameter in parameters):
+            return self._record(parameters, lambda _: {}, closure)
         with collected_refusals():
             try:
-                return self._record(lambda _: {}, closure)
+                return self._record(parameters, lambda _: {}, closure)
             except Exception as error:
                 if isinstance(error, InternalError) or is_our_bug(error):
                     raise
                 return None
 
-    def _update(self, closure: Callable[[], Any] | None) -> Outcome:
+    def _update(self, parameters: list[_Parameter], closure: Callable[[], Any] | None) -> Outcome:
         recorder = self._recorder
-        first = self._record_first_step(closure)
+        first = self._record_first_step(parameters, closure)
         new = []
-        for parameter in self._parameters:
+        for parameter in parameters:
             layout = first.layouts[parameter] if first and not parameter.is_updated else {}
             if layout and not parameter.entries:
                 self._declare(parameter, layout)
             if layout and layout.keys() == parameter.state.layout.keys():
                 parameter.state.may_be_new = True
                 new.append(parameter)
-        is_stateless = not any(parameter.entries for parameter in self._parameters)
-        later = first if first and is_stateless else self._record(self._copies, closure)
+        is_stateless = not any(parameter.entries for parameter in parameters)
+        later = first if first and is_stateless else self._record(parameters, self._copies, closure)
         recorder.assumptions.made |= later.assumptions
         for parameter, layout in later.layouts.items():
             if layout != parameter.state.layout:
@@ -328,7 +350,7 @@ class OptimizerCapture:
         if first is None or not new:
             return later.outcome
 
-        from_zeros = self._record(partial(self._zeros, first.layouts), closure)
+        from_zeros = self._record(parameters, partial(self._zeros, first.layouts), closure)
         for parameter in new:
             keys = self._keys_of(parameter)
             if not self._agree(first.outcome, from_zeros.outcome, keys):
@@ -336,9 +358,9 @@ class OptimizerCapture:
                 own_later, own_first = (
                     {k: o[k] for k in keys if k in o} for o in (later.outcome, first.outcome)
                 )
-                started = self._started(parameter).value
+                started = parameter.started = self._declare_started(parameter)
                 later.outcome |= branches.join(recorder, started, own_later, own_first, self._unchanged)
-        owned = {key for parameter in self._parameters for key in self._keys_of(parameter)}
+        owned = {key for parameter in parameters for key in self._keys_of(parameter)}
         if not self._agree(
             first.outcome, from_zeros.outcome, (first.outcome | from_zeros.outcome).keys() - owned
         ):
@@ -350,14 +372,132 @@ class OptimizerCapture:
         return later.outcome
 
     def _keys_of(self, parameter: _Parameter) -> list[Hashable]:
-        recorder = self._recorder
-        tensors = (parameter.tensor, recorder.gradients.get(parameter.tensor))
-        records = [recorder.record_of(each) for each in tensors if each is not None]
+        records = self._records_of(parameter)
         return [
             *records,
             *(each.root for each in records),
             *((parameter, key) for key in parameter.state.layout),
         ]
+
+    # Recording once for each kind of parameter
+
+    def _update_all(self, closure: Callable[[], Any] | None) -> Outcome:
+        if not self._are_updated_apart():
+            return self._update(self._parameters, closure)
+        by_kind: dict[Hashable, _Parameter] = {}
+        samples = {}
+        for parameter in self._parameters:
+            kind = self._kind_of(parameter)
+            if kind not in by_kind:
+                by_kind[kind] = self._sample_of(parameter)
+            samples[parameter] = by_kind[kind]
+        outcome = self._update(list(by_kind.values()), closure)
+        self._declare_like(samples)
+        return self._copy_updates(samples, outcome)
+
+    def _records_of(self, parameter: _Parameter) -> list[Record]:
+        """Its own, and its gradient's if it has one."""
+        tensors = (parameter.tensor, self._recorder.gradients.get(parameter.tensor))
+        return [self._recorder.record_of(each) for each in tensors if each is not None]
+
+    def _operands_of(self, parameter: _Parameter) -> list[Value]:
+        """All that its update can depend on, besides the hyperparameters."""
+        return [
+            *map(self._recorder.memory.read, self._records_of(parameter)),
+            *map(self._recorder.data_of, parameter.entries.values()),
+            *filter(None, [parameter.started]),
+        ]
+
+    def _are_updated_apart(self) -> bool:
+        """Whether the optimizer's code and the tensors' memory keep one update from affecting another."""
+        recorder = self._recorder
+        if not stock_optimizers.treats_parameters_apart(self.optimizer, self._step):
+            return False
+        records = [record for parameter in self._parameters for record in self._records_of(parameter)]
+        return (
+            recorder.graph.is_outermost()
+            and len(set(records)) == len(records)
+            and all(each.parent is None and each.value.depends_on == DATA for each in records)
+        )
+
+    def _kind_of(self, parameter: _Parameter) -> Hashable:
+        """Parameters of one kind make the optimizer run the same operators."""
+        tensors = [each.shadow for each in self._records_of(parameter)]
+        operands = self._operands_of(parameter)
+        shape = operands[0].shape
+        any_shape_will_do = (
+            stock_optimizers.ignores_shapes(self.optimizer)
+            and tensors[0].numel() > 1
+            and all(each.is_contiguous() for each in tensors)
+            and all(each.shape in (shape, ()) for each in operands)
+        )
+        return (
+            parameter.group,
+            parameter.is_updated,
+            parameter.state.may_be_new,
+            len(tensors),
+            *((key, isinstance(kind, tuple)) for key, kind in parameter.state.layout.items()),
+            *(
+                (each.dtype, each.active, bool(each.shape) if any_shape_will_do else each.shape)
+                for each in operands
+            ),
+            None if any_shape_will_do else tuple(each.stride() for each in tensors),
+        )
+
+    def _sample_of(self, parameter: _Parameter) -> _Parameter:
+        recorder = self._recorder
+        placeholders = iter(
+            [recorder.graph.placeholder(v.type, v.active) for v in self._operands_of(parameter)]
+        )
+        tensor, *gradient = (
+            recorder.new_tensor(next(placeholders), shadows.Layout(each.shadow).make())
+            for each in self._records_of(parameter)
+        )
+        if gradient:
+            recorder.gradients.set(tensor, *gradient)
+        state = copy.copy(parameter.state)
+        entries = {key: self._entry(kind, next(placeholders)) for key, kind in state.layout.items()}
+        started = next(placeholders, None)
+        return replace(
+            parameter, tensor=tensor, state=state, entries=entries, started=started, is_sample=True
+        )
+
+    def _declare_like(self, samples: Mapping[_Parameter, _Parameter]) -> None:
+        """Gives each parameter the state that its sample has gained."""
+        for parameter, sample in samples.items():
+            parameter.state.may_be_new = sample.state.may_be_new
+            if not parameter.entries:
+                shapes = _traded_shapes(sample, parameter)
+                layout = {
+                    key: (kind[0], shapes.get(kind[1], kind[1])) if isinstance(kind, tuple) else kind
+                    for key, kind in sample.state.layout.items()
+                }
+                self._declare(parameter, layout)
+        for parameter, sample in samples.items():
+            if sample.started and not parameter.started:
+                parameter.started = self._declare_started(parameter)
+
+    def _copy_updates(self, samples: Mapping[_Parameter, _Parameter], of_samples: Outcome) -> Outcome:
+        def places_of(parameter: _Parameter) -> list[Hashable]:
+            return [*self._records_of(parameter), *((parameter, key) for key in parameter.entries)]
+
+        templates = {}
+        for sample in dict.fromkeys(samples.values()):
+            places = places_of(sample)
+            results = [of_samples[each] for each in places if each in of_samples]
+            templates[sample] = (
+                Template(self._operands_of(sample), results),
+                [p in of_samples for p in places],
+            )
+        outcome: Outcome = {}
+        for parameter, sample in samples.items():
+            template, are_set = templates[sample]
+            operands, shapes = self._operands_of(parameter), _traded_shapes(sample, parameter)
+            results = template.apply(self._recorder.graph, operands, shapes)
+            outcome.update(zip(compress(places_of(parameter), are_set), results, strict=True))
+        # As in eager, a later backward pass must notice that what it saved has changed.
+        torch.autograd.graph.increment_version([each.shadow for each in outcome if isinstance(each, Record)])
+        return outcome
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Stands for `optimizer.step`."""
@@ -384,7 +524,7 @@ class OptimizerCapture:
         self.is_running = True
         try:
             with recorder.suspended():
-                self._apply(self._update(closure and closure_again))
+                self._apply(self._update_all(closure and closure_again))
         finally:
             self.is_running = False
         self.stepped_at = describe_here()

@@ -114,18 +114,33 @@ def first_difference(old: Structure, new: Structure) -> tuple[Any, ...]:
     return ()
 
 
+_NESTED = (list, tuple, dict)
+
+
 def map_items(kind: type, function: Callable[[Any], Any], argument: Any) -> Any:
     """Applies `function` to whatever is of that kind in an operator's argument, result or dict of them."""
     if isinstance(argument, kind):
         return function(argument)
-    if isinstance(argument, (list, tuple)):
-        return [map_items(kind, function, item) for item in argument]
-    if isinstance(argument, dict):
-        return {name: map_items(kind, function, item) for name, item in argument.items()}
-    return argument
+    if not isinstance(argument, _NESTED):
+        return argument
+    mapped: Any = dict(argument) if isinstance(argument, dict) else list(argument)
+    for key, item in argument.items() if isinstance(argument, dict) else enumerate(argument):
+        if isinstance(item, kind):
+            mapped[key] = function(item)
+        elif isinstance(item, _NESTED):
+            mapped[key] = map_items(kind, function, item)
+    return mapped
 
 
 def items_of(kind: type, argument: Any) -> list[Any]:
+    """What `map_items` would apply its function to."""
+    if isinstance(argument, kind):
+        return [argument]
     found: list[Any] = []
-    map_items(kind, found.append, argument)
+    if isinstance(argument, _NESTED):
+        for item in argument.values() if isinstance(argument, dict) else argument:
+            if isinstance(item, kind):
+                found.append(item)
+            elif isinstance(item, _NESTED):
+                found += items_of(kind, item)
     return found
