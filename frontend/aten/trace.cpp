@@ -70,6 +70,8 @@ class EntryReader {
         require(args);
       } else if (op == "checkpoint") {
         checkpoint(args);
+      } else if (op == "cond") {
+        define(op, node.at("out"), cond(args));
       } else {
         const Json& out = node.at("out");
         define(op, out, std::ranges::any_of(out, has_elements) ? evaluate(op, args, out) : Values{});
@@ -215,6 +217,19 @@ class EntryReader {
     const Values results = ir::custom_vjp(call.nonempty("outputs"), call.nonempty("inputs"),
                                           backward.is_null() ? ir::RegionFunction() : gradients);
     return in_places_of(args.at("outputs"), results);
+  }
+
+  Values cond(const Json& args) {
+    const Location own_location = builder_.location;
+    const auto read_branch = [&](const char* name) {
+      read_nodes(args.at(name).at("nodes"));
+      builder_.location = own_location;
+      return present(args.at(name).at("results"));
+    };
+    const Values results = ir::cond(
+        scope_.value(args.at("condition")), [&] { return read_branch("if_true"); },
+        [&] { return read_branch("if_false"); });
+    return in_places_of(args.at("if_true").at("results"), results);
   }
 
   void checkpoint(const Json& args) {

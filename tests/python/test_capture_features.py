@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import gradplan
 from following import Program, assert_close, assert_follows_eager, seeded, training
@@ -236,3 +237,31 @@ def test_a_default_that_is_filled_in_once_is_allowed_unless_the_first_call_diffe
     with pytest.raises(gradplan.CaptureError, match="factor"):
         gradplan.compile_function(odd, (x,))
     assert odd.factor is None
+
+
+class Scaled:
+    def __init__(self, tensor, power):
+        self.tensor, self.power = tensor, power
+
+
+pytree.register_pytree_node(
+    Scaled, lambda each: ([each.tensor], each.power), lambda children, power: Scaled(*children, power)
+)
+
+
+def test_classes_in_the_pytree_registry_are_taken_apart():
+    def function(given):
+        return Scaled(given.tensor**given.power, given.power + 1)
+
+    step = gradplan.compile_function(function, (Scaled(torch.rand(3), 2),), max_plans=2)
+    for power in (2, 2, 3, 2):
+        given = Scaled(torch.rand(3), power)
+        assert_close(vars(step(given)), vars(function(given)))
+
+
+def test_a_change_to_an_argument_of_a_registered_class_is_refused():
+    def function(given):
+        given.tensor = given.tensor + 1
+
+    with pytest.raises(gradplan.CaptureError, match="changes the Scaled among its arguments"):
+        gradplan.compile_function(function, (Scaled(torch.rand(3), 2),))

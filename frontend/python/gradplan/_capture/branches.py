@@ -4,10 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from .graph import Value
-from .internals import aten
 from .locations import refuse
 
 if TYPE_CHECKING:
@@ -51,9 +48,7 @@ def join(
     unchanged: Callable[[Hashable], Value],
 ) -> Outcome:
     graph, fingerprints = recorder.graph, recorder.fingerprints
-    condition = graph.convert(condition, torch.bool)
-    if condition.shape:
-        condition = graph.apply(aten.reshape.default, (torch.bool, ()), condition, [])
+    condition = graph.as_flag(condition)
     joined = {}
     for key in if_true | if_false:
         a, b = if_true.get(key) or unchanged(key), if_false.get(key) or unchanged(key)

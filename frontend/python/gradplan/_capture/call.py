@@ -19,8 +19,8 @@ class Call:
         children = tuple([trees.flatten(argument, self.leaves) for argument in arguments])
         self.structure = trees.Branch(dict, (*range(len(args)), *kwargs), children)
 
-    def with_leaves(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        arguments = trees.unflatten(self.structure, iter(leaves)).items()
+    def with_leaves(self, leaves: Sequence[Any], registered: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        arguments = trees.unflatten(self.structure, iter(leaves), registered).items()
         positional = [value for key, value in arguments if isinstance(key, int)]
         return positional, {key: value for key, value in arguments if isinstance(key, str)}
 

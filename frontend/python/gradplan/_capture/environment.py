@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import AveragedModel
 
-from . import branches, custom_functions, distributed, host_math, host_random, internals
+from . import branches, cond, custom_functions, distributed, host_math, host_random, internals
 from .locations import here, is_model_code, refuse
 from .patching import Patches
 from .recorder import Recorder
@@ -27,6 +27,7 @@ def patch_environment(patches: Patches, recorder: Recorder) -> None:
     _patch_devices(patches)
     _patch_training_loop(patches, recorder)
     _patch_compilers(patches)
+    cond.patch(patches, recorder)
     distributed.patch(patches, recorder)
     host_random.patch(patches)
     host_math.patch(patches)

@@ -156,10 +156,12 @@ class Gradients:
     ) -> list[Tensor | None]:
         recorder = self._recorder
         graph, memory = recorder.graph, recorder.memory
+        if graph.region is not None and graph.region.is_branch:
+            refuse("autograd", "a branch of torch.cond cannot take gradients", "Take them outside torch.cond")
         ends = [recorder.record_of(each) for each in outputs]
         weights = [None if each is None else recorder.record_of(each) for each in cotangents]
         try:
-            with torch.autograd.set_detect_anomaly(False):
+            with torch.autograd.set_detect_anomaly(False), recorder.shadows.remembering_kernels():
                 shadows = torch.autograd.grad(
                     [each.shadow for each in ends],
                     [each.shadow for each in inputs],

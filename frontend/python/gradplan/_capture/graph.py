@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -43,6 +43,15 @@ def require_supported(dtype: torch.dtype, what: str) -> None:
         refuse("dtype", f"{what} has the dtype {dtype}, which is not supported", f"Use one of {names}")
 
 
+def refuse_escape_from_branch(where: str | None = None) -> NoReturn:
+    refuse(
+        "side_effect",
+        "this uses a tensor that a branch of torch.cond left behind",
+        "Return it from both branches",
+        where,
+    )
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
     dtype: torch.dtype
@@ -67,6 +76,7 @@ class Node:
     out: list[Value | None] = field(default_factory=list)
     body: "list[Node] | None" = None  # of a checkpoint
     backward: "Region | None" = None  # of a custom_vjp
+    branches: "tuple[Region, ...]" = ()  # of a cond
 
     @property
     def value(self) -> Value:
@@ -76,9 +86,10 @@ class Node:
 
 @dataclass(eq=False, repr=False)
 class Region:
-    """A custom backward. It is recorded whenever a backward pass reaches it, but belongs at its forward.
+    """A branch of a cond, or a custom backward. Its values cannot be used outside it.
 
-    A later pass reuses the nodes that it has in common with an earlier one.
+    A backward is recorded whenever a backward pass reaches it, but belongs at its forward. A later pass
+    reuses the nodes that it has in common with an earlier one.
     """
 
     outer: "Region | None"
@@ -89,6 +100,7 @@ class Region:
     nodes: list[Node] = field(default_factory=list)
     recorded: dict[Hashable, Node] = field(default_factory=dict)
     repeats: Counter[Hashable] = field(default_factory=Counter)
+    is_branch: bool = False
 
 
 _OWN_KEYS = frozenset((int, str, type(None), torch.dtype, Value))
@@ -185,6 +197,11 @@ class Graph:
             return value
         return self.apply(torch.ops.aten.to.dtype, (dtype, value.shape), value, dtype)
 
+    def as_flag(self, value: Value) -> Value:
+        """A scalar boolean, of a value with one element."""
+        flag = self.convert(value, torch.bool)
+        return self.apply(torch.ops.aten.reshape.default, (torch.bool, ()), flag, []) if flag.shape else flag
+
     def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         return self.apply(torch.ops.aten.where.self, if_true.type, condition, if_true, if_false)
 
@@ -192,7 +209,7 @@ class Graph:
         return self.add("stop_gradient", {"value": value}, [value.type]).value if value.active else value
 
     def is_outermost(self) -> bool:
-        """Whether the next node is in no checkpoint and no custom backward."""
+        """Whether the next node is in no checkpoint and no region."""
         return self._block is self.nodes
 
     def is_within(self, region: Region | None) -> bool:
@@ -213,6 +230,8 @@ class Graph:
     def localize(self, value: Value) -> Value:
         """What stands for the value in the region that is being recorded."""
         if not self.sees(value):
+            if value.region is not None and value.region.is_branch:
+                refuse_escape_from_branch()
             refuse(
                 "autograd",
                 "a custom backward uses a tensor that was made or changed after its forward",
@@ -233,6 +252,20 @@ class Graph:
                 region.cotangents.append(Value(*out.type, self.next_serial(), region, None, DATA, True))
             region.gradients = [None] * len(node.args["inputs"])
         return node.backward
+
+    def new_branch(self) -> Region:
+        return Region(self.region, self.next_serial(), {}, [], [], is_branch=True)
+
+    def add_cond(
+        self, flag: Value, branches: tuple[Region, Region], if_true: list[Value], if_false: list[Value]
+    ) -> list[Value]:
+        node = self.add("cond", {"condition": flag}, [each.type for each in if_true])
+        node.args |= {"if_true": if_true, "if_false": if_false}
+        node.branches = branches
+        results = [each for each in node.out if each is not None]
+        for result, a, b in zip(results, if_true, if_false, strict=True):
+            result.depends_on, result.active = DATA, a.active or b.active
+        return results
 
     @contextmanager
     def within(self, region: Region) -> Iterator[None]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _torch: Any = torch
@@ -174,6 +175,22 @@ def backward_needs(node: Any) -> bool:
     return bool(_C._will_engine_execute_node(node))
 
 
+# The pytree registry
+
+
+def is_pytree(kind: type) -> bool:
+    return kind in _pytree.SUPPORTED_NODES
+
+
+def flatten_pytree(tree: Any) -> tuple[list[Any], Any]:
+    """Its children, and the context that rebuilding it needs."""
+    return _pytree.SUPPORTED_NODES[type(tree)].flatten_fn(tree)
+
+
+def unflatten_pytree(kind: type, children: list[Any], context: Any) -> Any:
+    return _pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
+
+
 # Modules and optimizers
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
@@ -299,6 +316,7 @@ CHECKPOINT_GENERATORS = [
 ALL_GATHER_INTO_TENSOR = ("_allgather_base", "all_gather_single")
 REDUCE_SCATTER_TENSOR = ("_reduce_scatter_base", "reduce_scatter_single")
 ONCE_DIFFERENTIABLE_ERROR = (_C._functions, "DelayedError")
+COND_OPERATOR_CALL = (type(_torch.ops.higher_order.cond), "__call__")
 AUTOGRAD_ENGINE = (torch.autograd.Variable, "_execution_engine")
 
 
@@ -317,6 +335,12 @@ class _OperatorMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The dispatcher has hidden the caller's state, such as whether autocast is on.
         with _C._RestorePythonTLSSnapshot():
+            return self._handler(func, args, kwargs or {})
+
+
+class _KernelMode(_OperatorMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _C._ExcludeDispatchKeyGuard(_key_set(*_PYTHON)):  # or the modes beneath would see it
             return self._handler(func, args, kwargs or {})
 
 
@@ -395,6 +419,17 @@ class Interception:
             self.start(),
         ):
             yield
+
+
+@contextmanager
+def kernels_through(handler: Callable[..., Any]) -> Iterator[None]:
+    """While the interception is suspended, this routes what autograd passes on to the handler."""
+    include, exclude = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    with (
+        _C._ForceDispatchKeyGuard(include | _key_set(*_PYTHON), exclude - _key_set(*_PYTHON)),
+        _KernelMode(handler),
+    ):
+        yield
 
 
 def native_autograd() -> AbstractContextManager[None]:

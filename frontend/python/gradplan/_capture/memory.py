@@ -134,7 +134,13 @@ class Memory:
     def write(self, record: Record, value: Value, tracked: bool) -> None:
         """An untracked write changes the data, and leaves the gradient going where it went."""
         root = record.root
-        if root.region is not self._graph.region:
+        if root.region is not (region := self._graph.region):
+            if any(each is not None and each.is_branch for each in (region, root.region)):
+                refuse(
+                    "side_effect",
+                    "a write cannot cross the edge of a branch of torch.cond",
+                    "Return the new value from both branches",
+                )
             refuse(
                 "autograd",
                 "a custom backward changes a tensor from outside it",

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from operator import is_
 from typing import Any, NoReturn
 
 import numpy as np
@@ -60,6 +61,17 @@ def _pass_on(error: Exception) -> NoReturn:
     if not isinstance(error, Error) and not is_our_bug(error):
         error.add_note("gradplan was running this code on tensors without data, to compile it.")
     raise error
+
+
+def _require_unchanged(argument: Any, old: Call) -> None:
+    """The code gets a copy, so a change to an object such as a cache would be lost."""
+    new = Call([argument], {})
+    if new.structure != old.structure or not all(map(is_, new.leaves, old.leaves)):
+        refuse(
+            "side_effect",
+            f"the step changes the {type(argument).__name__} among its arguments",
+            "Return a new one, or write to its tensors in place",
+        )
 
 
 class Run:
@@ -154,7 +166,10 @@ class Run:
             return any(each.name == name for each in self._watcher.changes())
 
     def _execute(self, stand_ins: list[Tensor], hunted: SideEffect | None) -> Any:
-        args, kwargs = self._request.call.with_leaves(stand_ins)
+        registered: list[Any] = []
+        with self._recorder.interception.start():  # the classes' own code builds them
+            args, kwargs = self._request.call.with_leaves(stand_ins, registered)
+        before = [Call([each], {}) for each in registered]
         hunt: AbstractContextManager[None] = nullcontext()
         if hunted is not None:
             hunt = side_effects.stopping_when(partial(self._has_changed, hunted.name), hunted.refuse)
@@ -169,6 +184,8 @@ class Run:
                     _pass_on(error)
             if refusals:
                 raise refusals[0]
+        for argument, old in zip(registered, before, strict=True):
+            _require_unchanged(argument, old)
         return result
 
     def _gather_results(self, result: Any) -> CapturedBuilder:

@@ -58,6 +58,7 @@ class Recorder:
         self.graph = Graph()
         self.memory = Memory(self.graph)
         self.sources = Sources(self.graph)
+        self.shadows = Shadows()
         self.fingerprints = Fingerprints()
         self.assumptions = Assumptions(self.sources, self.fingerprints)
         self.scalars = Scalars(self)
@@ -74,7 +75,6 @@ class Recorder:
         self._native_operators = native_operators
         self._identify = identify
         self._records: dict[int, tuple[Tensor, Record]] = {}  # of the user's own tensors
-        self._shadows = Shadows()
         self._is_open = True
 
     def suspended(self) -> AbstractContextManager[None]:
@@ -300,7 +300,7 @@ class Recorder:
 
         shadows = map_items(Tensor, shadow_of, arguments)
         try:
-            results, is_new = self._shadows.run(operator, shadows, [each[2] for each in operands.values()])
+            results, is_new = self.shadows.run(operator, shadows, [each[2] for each in operands.values()])
         except Exception as error:
             judge_by_eager(error, operator, shadows)
         flat = list(results) if isinstance(results, (list, tuple)) else [results]

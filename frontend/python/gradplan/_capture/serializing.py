@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .graph import DTYPE_NAMES, Node, Value
+from .graph import DTYPE_NAMES, Node, Value, refuse_escape_from_branch
 from .locations import refuse
 from .trees import items_of
 
@@ -18,6 +18,12 @@ Json = dict[str, Any]
 def _defined_in(nodes: Iterable[Node]) -> Iterator[Value]:
     for node in nodes:
         yield from _defined_in(node.body) if node.body else filter(None, node.out)
+
+
+def _has_effect(node: Node) -> bool:
+    return not node.out or (
+        bool(node.branches) and any(_has_effect(n) for b in node.branches for n in b.nodes)
+    )
 
 
 class Pruner:
@@ -32,7 +38,7 @@ class Pruner:
         for node in reversed(nodes):
             if node.body is not None:
                 kept += reversed(self._checkpoint(node, node.body))
-            elif not node.out or not self.live.isdisjoint(node.out):
+            elif _has_effect(node) or not self.live.isdisjoint(node.out):
                 kept.append(self._keep(node))
         return kept[::-1]
 
@@ -40,6 +46,8 @@ class Pruner:
         self.live.update(items_of(Value, node.args))
         if node.op == "grad":
             self.differentiated.update(node.args["inputs"])
+        if node.branches:
+            return replace(node, branches=tuple(replace(b, nodes=self.prune(b.nodes)) for b in node.branches))
         if node.backward is None:
             return node
         self.live.update(filter(None, node.backward.gradients))
@@ -68,7 +76,7 @@ class _Writer:
             file, line = node.location
             location = [self.files.setdefault(file, len(self.files)), line]
             args = {} if node.body is None else {"nodes": self.nodes(node.body)}
-            args |= self._argument(node.args, node)
+            args |= self._cond(node) if node.branches else self._argument(node.args, node)
             if node.backward is not None:
                 args |= self._backward(node, location)
             out = [value and self._define(value) for value in node.out]
@@ -91,6 +99,14 @@ class _Writer:
             if value is not None and value in self._differentiated
         ]
 
+    def _cond(self, node: Node) -> Json:
+        args = {"condition": self._argument(node.args["condition"], node)}
+        for name, branch in zip(("if_true", "if_false"), node.branches, strict=True):
+            args[name] = {"nodes": self.nodes(branch.nodes), "results": self._argument(node.args[name], node)}
+            for value in _defined_in(branch.nodes):
+                del self._numbers[value]
+        return args
+
     def _backward(self, node: Node, location: list[int]) -> Json:
         region = node.backward
         assert region is not None
@@ -105,6 +121,8 @@ class _Writer:
 
     def _argument(self, argument: Any, node: Node) -> Any:
         if isinstance(argument, Value):
+            if argument.region is not None and argument.region.is_branch and argument not in self._numbers:
+                refuse_escape_from_branch("{}:{}".format(*node.location))
             return {"v": self._numbers[argument]}
         if argument is None or isinstance(argument, (int, str)):
             return argument

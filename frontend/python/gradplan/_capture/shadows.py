@@ -5,6 +5,7 @@ another operator can stand in for one whose kernel or derivative PyTorch cannot 
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from . import internals
 from .graph import frozen
-from .operators import Arguments, Operator
+from .operators import Arguments, Operator, operator_for
 from .trees import items_of, map_items
 
 # PyTorch differentiates the samplers only once, and the products in a loop over their elements.
@@ -85,28 +86,59 @@ class Layout:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
 
 
+def _key(arguments: Any) -> Hashable:
+    layouts = map_items(Tensor, lambda each: (each.dtype, *each.shape, *each.stride()), arguments)
+    return frozen(layouts), torch.get_default_dtype()
+
+
+def _is_shadow(tensor: Tensor) -> bool:
+    return tensor.is_meta and tensor.layout == torch.strided
+
+
+def _are_new(results: Any, operands: list[Tensor]) -> bool:
+    return not any(internals.is_alias(a, b) for a in items_of(Tensor, results) for b in operands)
+
+
 class Shadows:
-    """Meta kernels are slow, so it remembers the results that autograd has no part in."""
+    """Many meta kernels are slow Python, so it remembers the layouts of their results."""
 
     def __init__(self) -> None:
-        self._layouts: dict[Hashable, Any] = {}
+        self._of_operators: dict[Hashable, Any] = {}  # for calls that autograd has no part in
+        self._of_kernels: dict[Hashable, Any] = {}  # beneath autograd
+
+    def remembering_kernels(self) -> AbstractContextManager[None]:
+        return internals.kernels_through(self._run_kernel)
+
+    def _run_kernel(self, overload: internals.Overload, args: Any, kwargs: Any) -> Any:
+        operands = (
+            [] if overload.is_view or operator_for(overload).written else items_of(Tensor, [args, kwargs])
+        )
+        if not operands or not all(map(_is_shadow, operands)):
+            return overload(*args, **kwargs)
+        key = (overload, *kwargs, _key([args, kwargs]))
+        if key in self._of_kernels:
+            results = map_items(Layout, Layout.make, self._of_kernels[key])
+            return tuple(results) if len(operator_for(overload).results) > 1 else results
+        results = overload(*args, **kwargs)
+        tensors = items_of(Tensor, results)
+        if tensors and all(map(_is_shadow, tensors)) and _are_new(tensors, operands):
+            self._of_kernels[key] = map_items(Tensor, Layout, results)
+        return results
 
     def run(self, operator: Operator, arguments: Arguments, operands: list[Tensor]) -> tuple[Any, bool]:
         """Also tells whether all results are new tensors."""
-        key = None
-        if not any(each.requires_grad for each in operands):
-            layouts = map_items(Tensor, lambda each: (each.dtype, each.shape, each.stride()), arguments)
-            key = (operator, frozen(layouts), torch.get_default_dtype())
-            if key in self._layouts:
-                return map_items(Layout, Layout.make, self._layouts[key]), True
+        key = None if any(each.requires_grad for each in operands) else (operator, _key(arguments))
+        if key in self._of_operators:
+            return map_items(Layout, Layout.make, self._of_operators[key]), True
         try:
-            results = _run(operator, arguments)
+            with nullcontext() if operator.overload.is_view else self.remembering_kernels():
+                results = _run(operator, arguments)
         except (RuntimeError, ValueError):
             if operator.overload is not internals.aten.view.default:
                 raise
             # Meta kernels do not always give the strides that eager's do.
             return operands[0].reshape(arguments["size"]), False
-        is_new = not any(internals.is_alias(a, b) for a in items_of(Tensor, results) for b in operands)
+        is_new = _are_new(results, operands)
         if is_new and key is not None:
-            self._layouts[key] = map_items(Tensor, Layout, results)
+            self._of_operators[key] = map_items(Tensor, Layout, results)
         return results, is_new

@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from . import internals
 
 FLOATS = (float, np.floating)
 PLAIN = (
@@ -48,6 +50,7 @@ class Branch(NamedTuple):
 
 
 TENSOR, FLOAT = "a tensor", "a float"
+_CONTEXT = "<context>"  # the last key of an object that PyTorch's pytree registry takes apart
 Structure = str | Constant | Branch
 
 
@@ -67,20 +70,32 @@ def flatten(tree: Any, leaves: list[Any], floats: bool = True) -> Structure:
         items = vars(tree)
     elif dataclasses.is_dataclass(type(tree)):
         items = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    elif internals.is_pytree(type(tree)) and type(tree) is not deque:  # a deque is there to be changed
+        parts, context = internals.flatten_pytree(tree)
+        children = [flatten(part, leaves, floats) for part in parts]
+        return Branch(
+            type(tree), (*range(len(children)), _CONTEXT), (*children, flatten(context, leaves, floats=False))
+        )
     else:
         return Constant(tree)
     return Branch(type(tree), tuple(items), tuple([flatten(items[key], leaves, floats) for key in items]))
 
 
-def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterator[Any], registered: list[Any] | None = None) -> Any:
+    """Appends the objects that the pytree registry builds to `registered`."""
     if isinstance(structure, str):
         return next(leaves)
     if isinstance(structure, Constant):
         return structure.value
     kind: Any = structure.kind
-    children = [unflatten(child, leaves) for child in structure.children]
+    children = [unflatten(child, leaves, registered) for child in structure.children]
     if structure.keys is None:
         return kind(*children) if hasattr(kind, "_make") else kind(children)
+    if structure.keys and structure.keys[-1] is _CONTEXT:
+        built = internals.unflatten_pytree(kind, children[:-1], children[-1])
+        if registered is not None:
+            registered.append(built)
+        return built
     items = dict(zip(structure.keys, children, strict=True))
     if issubclass(kind, Mapping):
         if dataclasses.is_dataclass(kind):
