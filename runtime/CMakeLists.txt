@@ -3,20 +3,34 @@ add_subdirectory(io)
 # What this machine offers. The compiler takes its defaults from it.
 gradplan_library(gp_cores cpu/cores.cpp cpu/features.cpp)
 
-gradplan_library(gp_runtime arguments.cpp initializer.cpp instance.cpp outcome.cpp state_transfer.cpp trace.cpp cpu/executor.cpp cpu/shared_pools.cpp cpu/thread_pool.cpp)
+gradplan_library(gp_runtime
+  arguments.cpp
+  cpu/embedded_runner.cpp
+  cpu/executor.cpp
+  cpu/loaded_plan.cpp
+  cpu/shared_pools.cpp
+  cpu/thread_pool.cpp
+  initializer.cpp
+  instance.cpp
+  outcome.cpp
+  replicas/callbacks.cpp
+  replicas/communicator.cpp
+  replicas/fingerprint.cpp
+  replicas/mpi.cpp
+  replicas/replicas.cpp
+  state_transfer.cpp
+  trace.cpp)
 target_link_libraries(gp_runtime PUBLIC gp_io gp_plan gp_cores PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
-target_sources(gp_runtime PRIVATE replicas/callbacks.cpp replicas/communicator.cpp replicas/fingerprint.cpp replicas/mpi.cpp
-                                  replicas/replicas.cpp)
 
 if(CUDAToolkit_FOUND)
   target_sources(gp_runtime PRIVATE
     cuda/blas.cpp
     cuda/device.cpp
     cuda/driver.cpp
-    cuda/engine.cpp
+    cuda/embedded_runner.cpp
     cuda/executor.cpp
-    cuda/guest.cpp
     cuda/launches.cpp
+    cuda/loaded_plan.cpp
     cuda/nccl.cpp
     cuda/replay.cpp
     cuda/shared_library.cpp

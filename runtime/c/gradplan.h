@@ -71,7 +71,7 @@ const gp_tensor_info* gp_plan_input(const gp_plan* plan, size_t entry, size_t va
 const gp_tensor_info* gp_plan_output(const gp_plan* plan, size_t entry, size_t variant, size_t index);
 const gp_tensor_info* gp_plan_state(const gp_plan* plan, size_t index);
 
-/* Replicas: processes that train one model together, through an engine that you supply. */
+/* Replicas: processes that train one model together, through a transport that you supply. */
 
 typedef enum gp_collective {
   GP_ALL_REDUCE = 0,    /* Combines `count` elements in place. Every replica must get the same bits. */
@@ -88,7 +88,7 @@ typedef struct gp_exchange {
   const char* dtype; /* "f32", "f64", "i64", "i32" or "u8" */
   size_t count;
   size_t root;
-  const void* source; /* Host memory. A CUDA plan uses the engine only to agree on NCCL's communicator. */
+  const void* source; /* Host memory. A CUDA plan uses the transport only to set up NCCL. */
   void* target;
 } gp_exchange;
 

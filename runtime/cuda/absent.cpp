@@ -1,7 +1,7 @@
 // Takes the CUDA runtime's place in a build without the toolkit.
 
+#include "runtime/embedded_runner.h"
 #include "runtime/executor.h"
-#include "runtime/guest.h"
 
 namespace gradplan::runtime {
 namespace {
@@ -20,8 +20,8 @@ std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& /*plan*/, const O
   refuse();
 }
 
-std::unique_ptr<Guest> make_guest(const plan::Plan& /*plan*/, const Options& /*options*/,
-                                  std::span<const Home> /*homes*/) {
+std::unique_ptr<EmbeddedRunner> make_cuda_runner(const plan::Plan& /*plan*/, const Options& /*options*/,
+                                                 std::span<const Placement> /*placements*/) {
   refuse();
 }
 

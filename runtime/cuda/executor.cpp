@@ -6,15 +6,15 @@
 #include <cstring>
 
 #include "plan/memory_use.h"
-#include "runtime/cuda/engine.h"
-#include "runtime/cuda/regions.h"
+#include "runtime/cuda/extent.h"
+#include "runtime/cuda/loaded_plan.h"
 #include "runtime/replicas/replicas.h"
 
 namespace gradplan::runtime {
 namespace {
 
 using cuda::Device;
-using cuda::Region;
+using cuda::Extent;
 
 /// A variant's slots in the block that all variants share: the inputs, and then the outputs.
 struct Slots {
@@ -26,8 +26,8 @@ struct Slots {
       outputs.push_back(cuda::append(end, slot.type, slot.strides));
   }
 
-  std::vector<Region> inputs;
-  std::vector<Region> outputs;
+  std::vector<Extent> inputs;
+  std::vector<Extent> outputs;
   int64_t inputs_end = 0;
   int64_t end = 0;
 };
@@ -43,13 +43,14 @@ int64_t unbound_bytes(const plan::Plan& plan, const Options& options) {
   return bytes;
 }
 
-/// A batch lands beside the slots, on a stream of its own, so that it can arrive while they are in use.
+/// A batch is uploaded to a staging buffer on a stream of its own, so that it can arrive while the slots are
+/// in use.
 class CudaExecutor final : public Executor, public Phases {
  public:
   CudaExecutor(const plan::Plan& plan, const Options& options, Trace& trace)
       : plan_(plan),
-        engine_(plan, options, unbound_bytes(plan, options), &trace),
-        device_(engine_.device()),
+        loaded_(plan, options, unbound_bytes(plan, options), &trace),
+        device_(loaded_.device()),
         state_(bound_state_addresses(plan, options)) {
     const Device::Scope scope(device_);
     for (size_t slot = 0; slot < state_.size(); ++slot) {
@@ -59,31 +60,31 @@ class CudaExecutor final : public Executor, public Phases {
     auto* arena = static_cast<std::byte*>(options.bound_arena);
     if (arena == nullptr) arena = device_.allocate(plan.arena_bytes);
     for (const auto& [variant, slots] : slots_)
-      engine_.bind(*variant, {arena, state_, addresses_of(slots.inputs), addresses_of(slots.outputs)});
+      loaded_.bind(*variant, {arena, state_, addresses_of(slots.inputs), addresses_of(slots.outputs)});
 
     upload_stream_ = device_.create_stream();
-    for (CUevent* event : {&landed_, &taken_, &done_}) {
+    for (CUevent* event : {&uploaded_, &unstaged_, &done_}) {
       *event = device_.create_event();
-      device_.record(*event, engine_.stream());
+      device_.record(*event, loaded_.stream());
     }
   }
 
   // A step that was started may wait for a rank that is gone.
   ~CudaExecutor() override {
     const Device::Scope scope(device_);
-    engine_.drain(done_);
+    loaded_.drain(done_);
   }
 
   void read_state(size_t slot, size_t offset, std::span<std::byte> bytes) override {
     const Device::Scope scope(device_);
-    device_.copy_to_host(bytes.data(), state_[slot] + offset, std::ssize(bytes), engine_.stream());
-    device_.synchronize(engine_.stream());
+    device_.copy_to_host(bytes.data(), state_[slot] + offset, std::ssize(bytes), loaded_.stream());
+    device_.synchronize(loaded_.stream());
   }
 
   void write_state(size_t slot, size_t offset, std::span<const std::byte> bytes) override {
     const Device::Scope scope(device_);
-    device_.copy_to_device(state_[slot] + offset, bytes.data(), std::ssize(bytes), engine_.stream());
-    device_.synchronize(engine_.stream());
+    device_.copy_to_device(state_[slot] + offset, bytes.data(), std::ssize(bytes), loaded_.stream());
+    device_.synchronize(loaded_.stream());
   }
 
   plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,
@@ -99,23 +100,23 @@ class CudaExecutor final : public Executor, public Phases {
     const Device::Scope scope(device_);
     sent_ = &plan_.entries[entry].variants[variant];
     const Slots& slots = slots_.at(sent_);
-    device_.synchronize(landed_);
+    device_.synchronize(uploaded_);
     for (size_t slot = 0; slot < inputs.size(); ++slot)
       std::memcpy(pinned_inputs_ + slots.inputs[slot].offset, inputs[slot], slots.inputs[slot].bytes);
-    device_.wait(upload_stream_, taken_);
-    device_.copy_to_device(landing_, pinned_inputs_, slots.inputs_end, upload_stream_);
-    device_.record(landed_, upload_stream_);
+    device_.wait(upload_stream_, unstaged_);
+    device_.copy_to_device(staging_, pinned_inputs_, slots.inputs_end, upload_stream_);
+    device_.record(uploaded_, upload_stream_);
   }
 
   void start() override {
     internal_check(sent_ != nullptr && running_ == nullptr, "a step needs inputs, and the last one finished");
     const Device::Scope scope(device_);
     const Slots& slots = slots_.at(sent_);
-    CUstream stream = engine_.stream();
-    device_.wait(stream, landed_);
-    device_.copy_on_device(block_, landing_, slots.inputs_end, stream);
-    device_.record(taken_, stream);
-    engine_.queue(*sent_, stream);
+    CUstream stream = loaded_.stream();
+    device_.wait(stream, uploaded_);
+    device_.copy_on_device(block_, staging_, slots.inputs_end, stream);
+    device_.record(unstaged_, stream);
+    loaded_.queue(*sent_, stream);
     device_.copy_to_host(pinned_outputs_, block_ + slots.inputs_end, slots.end - slots.inputs_end, stream);
     device_.record(done_, stream);
     running_ = sent_;
@@ -143,23 +144,23 @@ class CudaExecutor final : public Executor, public Phases {
       }
     }
     block_ = device_.allocate(block_bytes);
-    landing_ = device_.allocate(input_bytes);
+    staging_ = device_.allocate(input_bytes);
     pinned_inputs_ = device_.allocate_pinned(input_bytes);
     pinned_outputs_ = device_.allocate_pinned(output_bytes);
   }
 
-  std::vector<void*> addresses_of(const std::vector<Region>& regions) const {
+  std::vector<void*> addresses_of(const std::vector<Extent>& extents) const {
     std::vector<void*> addresses;
-    addresses.reserve(regions.size());
-    for (const Region& region : regions) addresses.push_back(block_ + region.offset);
+    addresses.reserve(extents.size());
+    for (const Extent& extent : extents) addresses.push_back(block_ + extent.offset);
     return addresses;
   }
 
   plan::Status collect(std::span<void* const> outputs) {
     const Device::Scope scope(device_);
     const plan::Variant& variant = *std::exchange(running_, nullptr);
-    engine_.wait(done_);
-    const plan::Status status = engine_.wait_for_commit(variant);
+    loaded_.wait(done_);
+    const plan::Status status = loaded_.wait_for_commit(variant);
     const Slots& slots = slots_.at(&variant);
     for (size_t slot = 0; slot < outputs.size() && status.check == 0; ++slot) {
       const auto [offset, bytes] = slots.outputs[slot];
@@ -169,17 +170,17 @@ class CudaExecutor final : public Executor, public Phases {
   }
 
   const plan::Plan& plan_;
-  cuda::Engine engine_;
+  cuda::LoadedPlan loaded_;
   Device& device_;
   std::vector<std::byte*> state_;
   std::map<const plan::Variant*, Slots> slots_;
   std::byte* block_ = nullptr;
-  std::byte* landing_ = nullptr;
+  std::byte* staging_ = nullptr;
   std::byte* pinned_inputs_ = nullptr;
   std::byte* pinned_outputs_ = nullptr;
   CUstream upload_stream_ = nullptr;
-  CUevent landed_ = nullptr;  ///< The latest batch has left the host,
-  CUevent taken_ = nullptr;   ///< and has gone on to its slots.
+  CUevent uploaded_ = nullptr;  ///< The latest batch is in the staging buffer.
+  CUevent unstaged_ = nullptr;  ///< It has been copied from there to its slots.
   CUevent done_ = nullptr;
   const plan::Variant* sent_ = nullptr;
   const plan::Variant* running_ = nullptr;

@@ -73,7 +73,7 @@ struct Nccl::Link {
 
 namespace {
 
-/// The links that no engine uses. They are never destroyed: the end of the process frees them.
+/// The links that no loaded plan uses. They are never destroyed: the end of the process frees them.
 class IdleLinks {
  public:
   static IdleLinks& instance() {
@@ -112,8 +112,7 @@ class IdleLinks {
 
 }  // namespace
 
-// The ranks do not make and drop their engines at the same moments, so it lasts as long as any engine of the
-// communicator.
+// The ranks load and drop plans at different moments, so all of a communicator's plans share one Nccl.
 std::shared_ptr<Nccl> Nccl::of(const std::shared_ptr<Communicator>& host, int device) {
   static std::mutex mutex;
   static std::vector<std::weak_ptr<Nccl>> known;

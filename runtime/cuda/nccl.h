@@ -10,7 +10,7 @@ namespace gradplan::runtime::cuda {
 
 /// The replicas' GPUs, joined by NCCL, which is loaded here.
 ///
-/// NCCL ends a communicator only when all of its ranks do so, and they drop their engines at different
+/// NCCL ends a communicator only when all of its ranks do so, and they drop their loaded plans at different
 /// moments, or fail alone. So a destructor leaves it idle, for the next `Nccl` of the same ranks.
 class Nccl {
  public:

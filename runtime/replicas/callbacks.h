@@ -7,7 +7,8 @@
 
 namespace gradplan::runtime {
 
-/// The engine behind a table of callbacks, from a C program or from Python. Throws UserError for a bad table.
+/// A communicator that calls a table of callbacks, from a C program or from Python. Throws UserError for a
+/// bad table.
 std::shared_ptr<Communicator> make_communicator(const gp_replicas& table);
 
 }  // namespace gradplan::runtime

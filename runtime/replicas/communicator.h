@@ -28,9 +28,9 @@ class SharedFailure : public UserError {
   using UserError::UserError;
 };
 
-/// One replica's way to the others, for host memory. An engine implements the three virtual functions, and is
-/// given one exchange at a time. Each throws UserError if contact is lost, and the communicator is then of no
-/// more use.
+/// One replica's way to the others, for host memory. A transport implements the three virtual functions, and
+/// is given one exchange at a time. Each throws UserError if contact is lost, and the communicator is then of
+/// no more use.
 class Communicator {
  public:
   Communicator(int64_t rank, int64_t size) : rank_(rank), size_(size), words_(size) {}

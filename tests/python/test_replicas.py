@@ -582,10 +582,10 @@ def run_python(*arguments):
 
 EXITS_WHILE_GLOO_WANTS_THE_GIL = """
 import atexit, sys, time, torch, torch.distributed as dist
-from gradplan._engine import Engine
+from gradplan._transport import Transport
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 atexit._clear()  # other handlers may let go of the GIL by chance
-Engine(dist.group.WORLD)
+Transport(dist.group.WORLD)
 sys.setswitchinterval(100)
 dist.all_gather_into_tensor(torch.empty(2**24), torch.ones(2**24), async_op=True)
 end = time.monotonic() + 0.5

@@ -140,6 +140,33 @@ def test_parameters_may_have_any_strides(layout):
     assert_close(module.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize("eager_steps", [0, 1])
+def test_channels_last_state_compiles_once(eager_steps, compilations):
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 2, 2))
+    twin, x, y = copy.deepcopy(module), torch.randn(2, 3, 5, 5), torch.randn(2, 2, 2, 2)
+    module.to(memory_format=torch.channels_last)
+    optimizer, twin_optimizer = (torch.optim.SGD(m.parameters(), 0.1, 0.9) for m in (module, twin))
+    twin_step = eager_step(lambda x, y: F.mse_loss(twin(x), y), twin_optimizer)
+    for _ in range(eager_steps):  # which leave the momentum channels_last too
+        eager_step(lambda x, y: F.mse_loss(module(x), y), optimizer)(x, y)
+        twin_step(x, y)
+    step = gradplan.compile(module, (x, y), optimizer=optimizer, loss=F.mse_loss)
+    for _ in range(2):
+        assert_close(step(x, y), twin_step(x, y))
+    assert len(compilations) == 1
+    assert_close(module.state_dict(), twin.state_dict())
+
+
+def test_the_report_is_for_row_major_state():
+    reports = []
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        module = nn.Conv2d(16, 16, 3).to(memory_format=memory_format)
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        step = gradplan.compile(module, torch.ones(2, 16, 5, 5), optimizer=optimizer, loss=torch.sum)
+        reports.append(step.report)
+    assert reports[0] == reports[1]
+
+
 def test_written_state_that_shares_memory_is_refused():
     module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     optimizer = torch.optim.SGD(module.parameters(), 0.1)

@@ -84,7 +84,7 @@ std::string Divergence::admit_loaded_state() {
 std::string Divergence::check_state() {
   std::string first;
   for (size_t slot = 0; slot < plan_.state.size(); ++slot) {
-    // A rank that has found a fault reads on, because the others do.
+    // Reading sharded state is a collective, so a rank that has found a fault must go on reading too.
     const Kinds kinds = is_written_[slot] ? kinds_in(slot) : 0;
     if (first.empty()) first = fault(slot, kinds & ~admitted_[slot]);
   }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "support/pages.h"
-#include "tools/run/walk.h"
+#include "tools/run/batch_cursor.h"
 
 namespace gradplan::run {
 

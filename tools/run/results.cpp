@@ -50,7 +50,7 @@ Results::Results(const plan::Entry& entry, const Batching& batching, bool whole_
 
 Results::Rule Results::rule_for_set(size_t output) const {
   const Shape& main = slots_[output].type.shape;
-  // No mean is an integer.
+  // Integer scalars are counts, not means, so they are summed.
   if (main.empty()) return is_integer(slots_[output].type.dtype) ? Rule::sum : Rule::average;
   // An example may have several rows, as in [batch * tokens, ...].
   bool per_example = main[0] % batching_.batch == 0;

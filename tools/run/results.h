@@ -9,7 +9,7 @@
 
 #include "runtime/io/host_tensor.h"
 #include "support/pages.h"
-#include "tools/run/walk.h"
+#include "tools/run/batch_cursor.h"
 
 namespace gradplan::run {
 

@@ -32,9 +32,10 @@ constexpr size_t kTracedLaunches = 50'000;
 
 class Run {
  public:
-  Run(const Arguments& arguments, std::shared_ptr<const plan::Plan> plan, io::Checkpoint loaded, Team& team)
+  Run(const Arguments& arguments, std::shared_ptr<const plan::Plan> plan, io::Checkpoint loaded,
+      ReplicaGroup& replicas)
       : arguments_(arguments),
-        team_(team),
+        replicas_(replicas),
         loaded_(std::move(loaded)),
         plan_(std::move(plan)),
         entry_index_(arguments.entry ? runtime::find_entry(*plan_, *arguments.entry) : 0),
@@ -43,7 +44,7 @@ class Run {
         // A run of no steps only saves the state, and needs no data.
         sources_(arguments.steps == 0 && arguments.inputs.empty() ? Sources(entry_.variants[0].inputs.size())
                                                                   : open_inputs(entry_, arguments)),
-        batching_(plan_batches(entry_, sources_, team.size())),
+        batching_(plan_batches(entry_, sources_, replicas.size())),
         feed_(entry_, sources_, batching_),
         shuffled_(training_ && batching_.is_data_set() && arguments.epochs) {}
 
@@ -52,21 +53,21 @@ class Run {
     check_batches();
     start_instance();
     Results results(entry_, batching_, !training_ && batching_.is_data_set(), arguments_.output.has_value());
-    Walk walk(batching_, training_ ? resume_training() : Position{},
-              shuffled_ ? std::optional(record_.seed) : std::nullopt, team_.rank());
+    BatchCursor cursor(batching_, training_ ? resume_training() : Position{},
+                       shuffled_ ? std::optional(record_.seed) : std::nullopt, replicas_.rank());
     if (training_ && !batching_.serves_every_row()) {
       note(fmt::format("skipping the short last batch ({}) of each epoch; {} to use it",
                        counted(batching_.leftover_rows(), "example"),
                        way_to_serve_leftover(entry_, batching_)));
     }
     const int64_t steps =
-        arguments_.steps ? *arguments_.steps : walk.steps_to_finish(arguments_.epochs.value_or(1));
-    if (team_.size() > 1) start_together(walk.position(), steps);
+        arguments_.steps ? *arguments_.steps : cursor.steps_to_finish(arguments_.epochs.value_or(1));
+    if (replicas_.size() > 1) start_together(cursor.position(), steps);
     if (arguments_.state && (arguments_.save_state || (training_ && steps > 0))) admit_loaded_state();
     if (training_) explain_schedulers();
-    take_steps(walk, steps, results);
+    take_steps(cursor, steps, results);
     if (arguments_.save_state || (training_ && steps > 0)) check_and_save();
-    if (!team_.is_leader()) return;
+    if (!replicas_.is_leader()) return;
     const std::optional<double> loss = steps > 0 ? results.loss() : std::nullopt;
     write_results(results.take());
     if (loss) require_sound_ending(results.loss_name(), *loss);
@@ -78,10 +79,10 @@ class Run {
     const bool is_sharded =
         std::ranges::any_of(plan_->state, [](const auto& slot) { return slot.variable.is_sharded(); });
     const bool needs_all = (exchanges && arguments_.steps != 0) || (is_sharded && arguments_.save_state);
-    user_check(!needs_all || team_.size() == plan_->replicas,
+    user_check(!needs_all || replicas_.size() == plan_->replicas,
                "the plan is for {0} replicas, and this run needs them all: start it with mpirun -np {0}",
                plan_->replicas);
-    user_check(team_.size() == 1 || exchanges || !training_,
+    user_check(replicas_.size() == 1 || exchanges || !training_,
                "the entry '{}' trains but averages no gradient, so the ranks would drift apart", entry_.name);
   }
 
@@ -89,12 +90,12 @@ class Run {
     std::vector<size_t> slots(plan_->state.size());
     std::iota(slots.begin(), slots.end(), 0);
     instance_->share_state(slots);
-    team_.expect_same_run(fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}", entry_.name, steps, start.step,
-                                      start.epoch, start.row, record_.seed, shuffled_, batching_.rows,
-                                      batching_.batch, arguments_.save_state.has_value(),
-                                      arguments_.save_every.value_or(0), arguments_.output.has_value()));
+    replicas_.expect_same_run(fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}", entry_.name, steps,
+                                          start.step, start.epoch, start.row, record_.seed, shuffled_,
+                                          batching_.rows, batching_.batch, arguments_.save_state.has_value(),
+                                          arguments_.save_every.value_or(0), arguments_.output.has_value()));
     if (!batching_.is_data_set() && batching_.in_lockstep > 1 && batching_.batch > 1)
-      note(fmt::format("the inputs are a single batch, so all {} ranks take the same one", team_.size()));
+      note(fmt::format("the inputs are a single batch, so all {} ranks take the same one", replicas_.size()));
   }
 
   void check_batches() const {
@@ -122,10 +123,10 @@ class Run {
     instance_.emplace(
         plan_,
         runtime::Options{.seed = record_.seed,
-                         .threads = arguments_.threads.value_or(team_.default_threads()),
+                         .threads = arguments_.threads.value_or(replicas_.default_threads()),
                          .traced_launches = arguments_.trace || arguments_.profile ? kTracedLaunches : 0,
-                         .communicator = team_.communicator(),
-                         .device = team_.device()});
+                         .communicator = replicas_.communicator(),
+                         .device = replicas_.device()});
     divergence_.emplace(*instance_, entry_);
     if (arguments_.state) load_state(loaded_, arguments_.partial_state, *instance_);
     for (const auto& [name, value] : hyperparameters_) instance_->write_state(name, value);
@@ -155,7 +156,8 @@ class Run {
     return record_.position;
   }
 
-  /// A scheduler that had not been stepped when its plan was saved could not show how often it would be.
+  /// A plan saved before its scheduler was first stepped had to guess the interval, so this says what it
+  /// took.
   void explain_schedulers() const {
     if (!batching_.is_data_set() || record_.position.step > 0) return;
     for (const auto& [name, value] : hyperparameters_) {
@@ -167,22 +169,22 @@ class Run {
   }
 
   void admit_loaded_state() {
-    const std::string fault = team_.first_failure(divergence_->admit_loaded_state());
+    const std::string fault = replicas_.first_failure(divergence_->admit_loaded_state());
     if (!fault.empty())
       throw runtime::SharedFailure(fmt::format("cannot go on from '{}': {}", loaded_.path, fault));
   }
 
-  void take_steps(Walk& walk, int64_t steps, Results& results) {
+  void take_steps(BatchCursor& cursor, int64_t steps, Results& results) {
     defer_stop_signals();
-    const int64_t first_step = walk.position().step;
+    const int64_t first_step = cursor.position().step;
     Progress progress(entry_.name, first_step, first_step + steps);
     int64_t done = 0;
-    Stepper stepper(*instance_, entry_index_, feed_, walk, steps);
+    Stepper stepper(*instance_, entry_index_, feed_, cursor, steps);
     for (; done < steps && !is_stopping_; ++done) {
-      const int64_t examples = take_step(stepper, walk, results, training_ && done > 0);
-      walk.advance();
-      const int64_t step = walk.position().step;
-      if (training_) record_.position = walk.position();
+      const int64_t examples = take_step(stepper, cursor, results, training_ && done > 0);
+      cursor.advance();
+      const int64_t step = cursor.position().step;
+      if (training_) record_.position = cursor.position();
       const std::optional<double> loss = results.loss();
       if (training_ && loss) check_loss(*loss);
       if (arguments_.save_every && step % *arguments_.save_every == 0 && done + 1 < steps) check_and_save();
@@ -197,32 +199,32 @@ class Run {
 
   /// Returns how many examples the ranks have taken. A failed step changes nothing, so the work of the steps
   /// before it can still be saved.
-  int64_t take_step(Stepper& stepper, const Walk& walk, Results& results, bool has_progress) {
-    const Batch batch = walk.batch();
-    Team::News news;
+  int64_t take_step(Stepper& stepper, const BatchCursor& cursor, Results& results, bool has_progress) {
+    const Batch batch = cursor.batch();
+    ReplicaGroup::StepStatus status;
     try {
       stepper.run(batch, results.pointers());
     } catch (const runtime::DataError& error) {
-      news.failure =
-          error.what() + feed_.locate(walk.batch_of(error.rank().value_or(team_.rank())), error.status());
+      status.failure = error.what() +
+                       feed_.locate(cursor.batch_of(error.rank().value_or(replicas_.rank())), error.status());
     }
-    news.wants_to_stop = stop_requested();
-    news = team_.confer(news, results.combined());
-    is_stopping_ = news.wants_to_stop;
-    if (!news.failure.empty()) {
+    status.wants_to_stop = stop_requested();
+    status = replicas_.gather_step(status, results.combined());
+    is_stopping_ = status.wants_to_stop;
+    if (!status.failure.empty()) {
       if (has_progress && arguments_.save_state) {
         check_and_save();
-        news.failure +=
-            fmt::format("; the state after step {} is in '{}'", walk.position().step, *arguments_.save_state);
+        status.failure += fmt::format("; the state after step {} is in '{}'", cursor.position().step,
+                                      *arguments_.save_state);
       }
-      throw runtime::SharedFailure(news.failure);
+      throw runtime::SharedFailure(status.failure);
     }
     results.start_step();
     int64_t examples = 0;
-    for (int64_t rank = 0; rank < walk.busy_ranks(); ++rank) {
-      team_.recall(rank, results.combined());
-      results.add(walk.batch_of(rank));
-      examples += walk.batch_of(rank).rows;
+    for (int64_t rank = 0; rank < cursor.busy_ranks(); ++rank) {
+      replicas_.copy_outputs_of(rank, results.combined());
+      results.add(cursor.batch_of(rank));
+      examples += cursor.batch_of(rank).rows;
     }
     return examples;
   }
@@ -230,12 +232,12 @@ class Run {
   void check_loss(double loss) {
     stop_for(divergence_->check_loss(loss));
     if (std::isfinite(loss)) return;
-    const std::string fault = team_.first_failure(divergence_->check_state());
+    const std::string fault = replicas_.first_failure(divergence_->check_state());
     if (!fault.empty()) stop_for(fmt::format("{}, and the loss is {}", fault, loss));
     if (!first_nan_step_ && !divergence_->skips_bad_steps()) first_nan_step_ = record_.position.step;
   }
 
-  /// For what has harmed no state, and so has not stopped the run.
+  /// Reports at the end a bad loss that harmed no state, and so did not stop the run.
   void require_sound_ending(const std::string& name, double loss) const {
     if (first_nan_step_) {
       throw runtime::SharedFailure(
@@ -249,9 +251,9 @@ class Run {
   }
 
   void check_and_save() {
-    stop_for(team_.first_failure(divergence_->check_state()));
+    stop_for(replicas_.first_failure(divergence_->check_state()));
     if (!arguments_.save_state) return;
-    save_state(*arguments_.save_state, *instance_, record_, loaded_, team_);
+    save_state(*arguments_.save_state, *instance_, record_, loaded_, replicas_);
     saved_step_ = record_.position.step;
   }
 
@@ -276,7 +278,7 @@ class Run {
     }
     std::string text = scalar_lines(entry_, outputs);
     if (arguments_.profile) {
-      const int64_t asked = arguments_.threads.value_or(team_.default_threads());
+      const int64_t asked = arguments_.threads.value_or(replicas_.default_threads());
       text += profile_text(
           *plan_, instance_->trace_json(),
           static_cast<int>(std::min<int64_t>(asked > 0 ? asked : available_cores(), plan_->max_threads)));
@@ -287,7 +289,7 @@ class Run {
   }
 
   const Arguments& arguments_;
-  Team& team_;
+  ReplicaGroup& replicas_;
   io::Checkpoint loaded_;  ///< Empty without --state.
   std::shared_ptr<const plan::Plan> plan_;
   size_t entry_index_;
@@ -310,11 +312,11 @@ class Run {
 
 void run(const Arguments& arguments) {
   auto plan = std::make_shared<const plan::Plan>(plan::load(arguments.plan));
-  Team team(*plan, arguments);
+  ReplicaGroup replicas(*plan, arguments);
   check_names(*plan, arguments);
   io::Checkpoint loaded = arguments.state ? io::read_checkpoint(*arguments.state) : io::Checkpoint();
-  if (team.is_leader()) check_destinations(arguments, loaded);
-  Run(arguments, std::move(plan), std::move(loaded), team).execute();
+  if (replicas.is_leader()) check_destinations(arguments, loaded);
+  Run(arguments, std::move(plan), std::move(loaded), replicas).execute();
 }
 
 }  // namespace gradplan::run

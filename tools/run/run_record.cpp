@@ -15,7 +15,7 @@ constexpr std::array<std::string_view, 8> kKeys{kVersionKey, "step",       "epoc
                                                 "data.row",  "data.entry", "data.order", "data.fingerprint"};
 constexpr std::string_view kHyperparameterPrefix = "hyperparameter.";
 constexpr std::string_view kSettingPrefix = "hyperparameter_set.";
-/// Leaves room to count on.
+/// Small enough that a resumed run can go on counting without overflow.
 constexpr uint64_t kMaxCount = uint64_t{1} << 62;
 
 bool is_ours(std::string_view key) {

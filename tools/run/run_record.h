@@ -5,12 +5,12 @@
 #include <string>
 
 #include "runtime/io/tensor_file.h"
-#include "tools/run/walk.h"
+#include "tools/run/batch_cursor.h"
 
 /// What a state file's metadata says of its run. docs/running.md lists the keys.
 namespace gradplan::run {
 
-/// What a position's row counts through. It means nothing for any other.
+/// The data and the order in which a Position counts its rows. A position cannot resume on other data.
 struct DataIdentity {
   std::string entry;
   std::string fingerprint;

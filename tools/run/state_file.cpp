@@ -60,7 +60,7 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
       }
       if (variable.role != StateRole::optimizer) continue;
       fresh_optimizer_state.push_back(variable.name);
-      // What a plan was saved with belongs to other weights.
+      // The optimizer state that a plan was saved with does not fit the weights that were just loaded.
       if (!slot.initial.view.empty())
         instance.write_state(variable.name, runtime::initial_elements(variable, 0));
       continue;
@@ -96,14 +96,15 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
 }
 
 void save_state(const std::string& path, runtime::Instance& instance, const RunRecord& record,
-                const io::TensorFile& loaded, const Team& team) {
+                const io::TensorFile& loaded, const ReplicaGroup& replicas) {
   const std::vector<plan::StateSlot>& slots = instance.plan().state;
   // The file decides the order, so the leader calls for each sharded slot when it gets there.
   const auto call_for = [&](size_t index) {
-    if (team.communicator()) team.communicator()->broadcast(std::as_writable_bytes(std::span(&index, 1)), 0);
+    if (replicas.communicator())
+      replicas.communicator()->broadcast(std::as_writable_bytes(std::span(&index, 1)), 0);
     return index;
   };
-  if (!team.is_leader()) {
+  if (!replicas.is_leader()) {
     for (size_t index = call_for(0); index < slots.size(); index = call_for(0))
       instance.read_state(slots[index].variable.name, [](std::span<const std::byte>) {});
     return;

@@ -4,8 +4,8 @@
 
 #include "runtime/instance.h"
 #include "runtime/io/tensor_file.h"
+#include "tools/run/replica_group.h"
 #include "tools/run/run_record.h"
-#include "tools/run/team.h"
 
 /// The state file, which docs/running.md describes: safetensors, with the run's record in the metadata.
 namespace gradplan::run {
@@ -17,6 +17,6 @@ void load_state(const io::TensorFile& file, bool partial, runtime::Instance& ins
 /// Writes atomically, and passes on whatever else the `loaded` file holds. Every rank must call it, to hand
 /// the leader its part of sharded state.
 void save_state(const std::string& path, runtime::Instance& instance, const RunRecord& record,
-                const io::TensorFile& loaded, const Team& team);
+                const io::TensorFile& loaded, const ReplicaGroup& replicas);
 
 }  // namespace gradplan::run

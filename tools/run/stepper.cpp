@@ -2,9 +2,10 @@
 
 namespace gradplan::run {
 
-Stepper::Stepper(runtime::Instance& instance, size_t entry, Feed& feed, const Walk& walk, int64_t steps)
+Stepper::Stepper(runtime::Instance& instance, size_t entry, Feed& feed, const BatchCursor& cursor,
+                 int64_t steps)
     : instance_(instance), entry_(entry), feed_(feed), steps_left_(steps) {
-  if (instance.plan().target == plan::Target::cuda) ahead_.emplace(walk);
+  if (instance.plan().target == plan::Target::cuda) ahead_.emplace(cursor);
 }
 
 void Stepper::run(const Batch& batch, std::span<void* const> outputs) {

@@ -5,12 +5,12 @@
 
 namespace gradplan::run {
 
-/// Runs a walk's batches, one after another. On a GPU, each is read and uploaded during the step before it.
+/// Runs a cursor's batches, one after another. On a GPU, each is read and uploaded during the step before it.
 class Stepper {
  public:
-  Stepper(runtime::Instance& instance, size_t entry, Feed& feed, const Walk& walk, int64_t steps);
+  Stepper(runtime::Instance& instance, size_t entry, Feed& feed, const BatchCursor& cursor, int64_t steps);
 
-  /// The batch is the walk's next. Throws DataError.
+  /// The batch is the cursor's next. Throws DataError.
   void run(const Batch& batch, std::span<void* const> outputs);
 
  private:
@@ -21,7 +21,7 @@ class Stepper {
   size_t entry_;
   Feed& feed_;
   int64_t steps_left_;
-  std::optional<Walk> ahead_;  ///< On a GPU only.
+  std::optional<BatchCursor> ahead_;  ///< On a GPU only.
   bool is_sent_ = false;
 };
 

@@ -48,7 +48,7 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 class Arena:
-    """A step's part in its group."""
+    """A step's handle on the arena and the lock that it shares with other steps."""
 
     def __init__(self) -> None:
         self._group = _Group()

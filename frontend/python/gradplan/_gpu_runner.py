@@ -1,7 +1,6 @@
 """Runs a CUDA plan on tensors that lie on one GPU, on the host, or some on each."""
 
 import os
-from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,18 +12,18 @@ from ._arena import Arena
 from ._caller import find_caller
 from ._capture import Slot, StateSlot, add_to_each
 from ._errors import Error
-from ._native import Company, Guest, Home, Plan
+from ._native import Placement, Plan, ReplicaGroup, Runner, RunnerCall
 
 HOST = -1  # what Tensor.get_device() gives
 _ALLOCATING_CALLS = 2  # the first loads kernels and joins the replicas, and the second makes the graph
 
 
-def _home(slot: StateSlot | None, device: int) -> Home:
+def _placement(slot: StateSlot | None, device: int) -> Placement:
     """The call must wait for the whole step if anything comes back to the host."""
     if device != HOST:
-        return Home.DEVICE
+        return Placement.DEVICE
     comes_back = slot is not None and not slot.is_refilled and slot.increment is None
-    return Home.HOST if comes_back else Home.HOST_ONE_WAY
+    return Placement.HOST if comes_back else Placement.HOST_ONE_WAY
 
 
 class GpuRunner:
@@ -33,7 +32,7 @@ class GpuRunner:
     def __init__(
         self,
         plan: Plan,
-        company: Company,
+        group: ReplicaGroup,
         state: Sequence[StateSlot | None],
         outputs: int,
         devices: Sequence[int],
@@ -44,12 +43,15 @@ class GpuRunner:
             raise Error(f"{find_caller()}: a step runs on one GPU, but its tensors are on {names}")
         self._device = gpus[0] if gpus else HOST
         slots = [*state, *[None] * (len(devices) - len(state))]
-        homes = [*map(_home, slots, devices), *[Home.DEVICE if gpus else Home.HOST] * outputs]
-        own_gpu = int(os.environ.get("LOCAL_RANK", "0")) if company.communicator else 0
+        placements = [
+            *map(_placement, slots, devices),
+            *[Placement.DEVICE if gpus else Placement.HOST] * outputs,
+        ]
+        own_gpu = int(os.environ.get("LOCAL_RANK", "0")) if group.communicator else 0
         self._allocating_calls = _ALLOCATING_CALLS if gpus else 0
         if gpus:
             _gpu.release_cached_memory()
-        self._guest = Guest(plan, company, gpus[0] if gpus else own_gpu, homes)
+        self._runner = Runner(plan, group, gpus[0] if gpus else own_gpu, placements)
 
         self._counters: dict[float, list[int]] = defaultdict(list)
         for index, slot in enumerate(state):
@@ -62,24 +64,23 @@ class GpuRunner:
         return _gpu.empty(slot.shape, slot.dtype, self._device)
 
     def draw_seed(self, seed: Tensor) -> None:
-        """From the generator that eager would use."""
+        """Draws from the generator that eager would use."""
         if self._device == HOST:
             seed.random_()
         else:
             seed.fill_(_gpu.draw_seed(self._device))
 
-    def addresses(self, arena: Arena) -> "array[int]":
-        """What comes before those of the tensors."""
+    def new_call(self, arena: Arena, tensors: int) -> RunnerCall:
         if self._device == HOST:
-            return array("Q", [1, 0, 0])
-        block = arena.gpu_block(self._guest.block_bytes, self._device)
-        return array("Q", [1, block.address, block.stream()])
+            return RunnerCall(None, tensors)
+        block = arena.gpu_block(self._runner.block_bytes, self._device)
+        return RunnerCall(block.address, tensors, block.stream())
 
-    def run(self, addresses: "array[int]") -> None:
+    def run(self, call: RunnerCall) -> None:
         if self._allocating_calls:
             self._allocating_calls -= 1
             _gpu.release_cached_memory()
-        self._guest.run(addresses)
+        self._runner.run(call)
 
     def finish(self, state: Sequence[Tensor]) -> None:
         """Advances the counters on the host, such as Adam's `step`, as the plan has advanced its copies."""

@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import weakref
-from array import array
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_int64, c_void_p
 from enum import IntEnum
@@ -25,6 +24,19 @@ StrPath = str | os.PathLike[str]
 Settings = Mapping[str, Any]  # the compiler's options by name, which driver/options.cpp declares
 
 _log = logging.getLogger("gradplan")
+
+
+class RunnerCall(ctypes.Structure):
+    """See api.h. `is_done` tells the truth even after a KeyboardInterrupt."""
+
+    _fields_ = (
+        ("block", c_void_p),
+        ("tensors", c_void_p),
+        ("stream", c_void_p),
+        ("threads", c_int32),
+        ("is_done", c_bool),
+    )
+
 
 _FILE_NAME = "libgradplan_python.so"
 _OUT = POINTER(c_void_p)
@@ -43,10 +55,8 @@ _FALLIBLE: dict[str, list[Any]] = {
     "plan_save": [c_void_p, c_char_p, c_void_p, c_void_p],
     "plan_report": [c_void_p],
     "communicator_create": [c_void_p, _OUT],
-    "runner_create": [c_void_p, c_void_p, c_bool, _OUT],
-    "runner_run": [c_void_p, c_void_p, c_int32],
-    "guest_create": [c_void_p, c_void_p, c_bool, c_int32, c_char_p, c_int64, _OUT, POINTER(c_int64)],
-    "guest_run": [c_void_p, c_void_p],
+    "runner_create": [c_void_p, c_void_p, c_bool, c_int32, c_char_p, _OUT, POINTER(c_int64)],
+    "runner_run": [c_void_p, POINTER(RunnerCall)],
     "arena_allocate": [c_int64, _OUT, _OUT],
 }
 _USER_ERROR, _DATA_ERROR, _BUDGET_ERROR, _OUT_OF_MEMORY = 1, 2, 3, 4
@@ -84,7 +94,7 @@ def _library() -> ctypes.CDLL:
     library.gradplan_text.restype = c_char_p
     for name, arguments in _FALLIBLE.items():
         getattr(library, f"gradplan_{name}").argtypes = arguments
-    for kind in ("monitor", "plan", "communicator", "runner", "guest", "arena"):
+    for kind in ("monitor", "plan", "communicator", "runner", "arena"):
         free = getattr(library, f"gradplan_{kind}_free")
         free.argtypes, free.restype = [c_void_p], None
     return library
@@ -234,71 +244,38 @@ class Communicator(_Owner):
         super().__init__(handle, _library().gradplan_communicator_free)
 
 
-class Company(NamedTuple):
+class ReplicaGroup(NamedTuple):
     """The other replicas, if a plan has collectives."""
 
     communicator: Communicator | None = None
     allows_other_plans: bool = False
 
-    def _arguments(self) -> tuple[c_void_p | None, bool]:
-        return None if self.communicator is None else self.communicator._handle, self.allows_other_plans
 
-
-class Runner(_Owner):
-    """Runs a CPU plan's one entry. One thread at a time may use it."""
-
-    def __init__(self, plan: Plan, company: Company) -> None:
-        handle = c_void_p()
-        _check(_library().gradplan_runner_create(plan._handle, *company._arguments(), byref(handle)))
-        super().__init__(handle, _library().gradplan_runner_free)
-        self._run = _library().gradplan_runner_run
-        self.arena_bytes: int = plan.report()["arena_bytes"]
-
-    def run(self, addresses: "array[int]", threads: int) -> None:
-        """Takes the address of the arena, then of each state slot, input and output.
-
-        The first becomes 0 once the step is done. That tells the truth even after a KeyboardInterrupt.
-        """
-        if outcome := self._run(self._handle, addresses.buffer_info()[0], threads):
-            _check(outcome)
-
-
-class Home(IntEnum):
-    """Where a tensor lies. See runtime/guest.h."""
+class Placement(IntEnum):
+    """Where a tensor lies. See runtime/embedded_runner.h."""
 
     DEVICE = 0
     HOST = 1
     HOST_ONE_WAY = 2
 
 
-class Guest(_Owner):
-    """Runs a CUDA plan's one entry. One thread at a time may use it."""
+class Runner(_Owner):
+    """Runs a plan's one entry on the caller's memory. One thread at a time may use it."""
 
-    def __init__(self, plan: Plan, company: Company, device: int, homes: Sequence[Home]) -> None:
-        """Takes the home of each state slot, input and output."""
+    def __init__(
+        self, plan: Plan, group: ReplicaGroup, device: int = 0, placements: Sequence[Placement] = ()
+    ) -> None:
+        """A CUDA plan needs the placement of each state slot, input and output."""
         handle, size = c_void_p(), c_int64()
-        create = _library().gradplan_guest_create
-        _check(
-            create(
-                plan._handle,
-                *company._arguments(),
-                device,
-                bytes(homes),
-                len(homes),
-                byref(handle),
-                byref(size),
-            )
-        )
-        super().__init__(handle, _library().gradplan_guest_free)
-        self._run = _library().gradplan_guest_run
+        communicator = group.communicator._handle if group.communicator else None
+        arguments = plan._handle, communicator, group.allows_other_plans, device, bytes(placements)
+        _check(_library().gradplan_runner_create(*arguments, byref(handle), byref(size)))
+        super().__init__(handle, _library().gradplan_runner_free)
+        self._run = _library().gradplan_runner_run
         self.block_bytes = size.value
 
-    def run(self, addresses: "array[int]") -> None:
-        """Takes 1, the block or 0, the stream, and then the address of each state slot, input and output.
-
-        The first becomes 0 once the step has passed its commit point.
-        """
-        if outcome := self._run(self._handle, addresses.buffer_info()[0]):
+    def run(self, call: RunnerCall) -> None:
+        if outcome := self._run(self._handle, call):
             _check(outcome)
 
 

@@ -1,7 +1,7 @@
 """Optimizer state of which each rank holds a part.
 
 The optimizer keeps its tensor, but with no memory, so that PyTorch refuses to read or write it. The part
-hangs on it.
+is an attribute of that tensor.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from ._caller import find_caller
 from ._capture import internals
-from ._engine import Engine
 from ._errors import Error
+from ._transport import Transport
 
 _ATTRIBUTE = "_gradplan_shard"
 _REFUSAL = (
@@ -25,22 +25,22 @@ _REFUSAL = (
 
 class _Shard(NamedTuple):
     part: Tensor
-    engine: Engine
+    transport: Transport
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """An assignment to `.data` makes it whole again."""
+    """False again once something has been assigned to its `.data`."""
     return hasattr(tensor, _ATTRIBUTE) and not internals.has_memory(tensor)
 
 
-def part_of(tensor: Tensor, length: int, engine: Engine) -> Tensor:
-    """A whole tensor, as the first step or `load_state_dict` leaves, gives up the other ranks' parts."""
+def part_of(tensor: Tensor, length: int, transport: Transport) -> Tensor:
+    """This rank's part. A tensor that is still whole, as after `load_state_dict`, is first cut down to it."""
     if not is_sharded(tensor):
         with torch.inference_mode(False):
-            own = tensor.detach().reshape(-1)[engine.rank * length :][:length]
+            own = tensor.detach().reshape(-1)[transport.rank * length :][:length]
             part = torch.cat([own, own.new_zeros(length - len(own))])
         internals.release_memory(tensor, _REFUSAL)
-        setattr(tensor, _ATTRIBUTE, _Shard(part, engine))
+        setattr(tensor, _ATTRIBUTE, _Shard(part, transport))
     shard: _Shard = getattr(tensor, _ATTRIBUTE)
     return shard.part
 
@@ -48,8 +48,8 @@ def part_of(tensor: Tensor, length: int, engine: Engine) -> Tensor:
 def gather(tensors: Iterable[Tensor]) -> None:
     """Makes them whole again. Every rank must call it."""
     for tensor in filter(is_sharded, tensors):
-        part, engine = getattr(tensor, _ATTRIBUTE)
-        tensor.data = engine.all_gather(part).view(-1)[: tensor.numel()].view(tensor.shape)
+        part, transport = getattr(tensor, _ATTRIBUTE)
+        tensor.data = transport.all_gather(part).view(-1)[: tensor.numel()].view(tensor.shape)
         delattr(tensor, _ATTRIBUTE)
 
 

@@ -97,7 +97,7 @@ class Step:
                 return executable, call
         self._check_limit(call)
         captured = self._capture(call, args, kwargs)
-        executables.insert(0, Executable(captured, self._options.settings_for(captured)))
+        executables.insert(0, Executable(captured, call, self._options.settings_for(captured)))
         return executables[0], call
 
     def _capture(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
@@ -128,7 +128,7 @@ class Step:
     def _report(self) -> dict[str, Any]:
         with self._modes.restored():
             executable, call = self._executable_for(*self._example)
-        report = executable.plan.report()
+        report = executable.report()
         report["hyperparameters"] |= executable.captured.hyperparameters(call)
         return report
 

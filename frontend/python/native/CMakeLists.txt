@@ -1,4 +1,4 @@
-add_library(gradplan_python MODULE api.cpp runner.cpp)
+add_library(gradplan_python MODULE api.cpp)
 target_link_libraries(gradplan_python PRIVATE gp_aten gp_driver gp_plan_report gp_runtime)
 target_compile_definitions(gradplan_python PRIVATE GRADPLAN_VERSION="${PROJECT_VERSION}")
 target_link_options(gradplan_python PRIVATE

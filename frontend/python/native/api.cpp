@@ -11,11 +11,10 @@
 #include "driver/options.h"
 #include "driver/targets.h"
 #include "frontend/aten/trace.h"
-#include "frontend/python/native/runner.h"
 #include "plan/plan_file.h"
 #include "plan/report/report.h"
 #include "runtime/cpu/cores.h"
-#include "runtime/guest.h"
+#include "runtime/embedded_runner.h"
 #include "runtime/replicas/callbacks.h"
 #include "support/budget_error.h"
 #include "support/pages.h"
@@ -31,10 +30,13 @@ struct SharedCommunicator {
   std::shared_ptr<runtime::Communicator> communicator;
 };
 
-struct OwnedGuest {
+struct Runner {
+  /// A forked process, such as a data loader's, must not touch its parent's GPU.
+  bool is_usable() const { return plan->target == plan::Target::cpu || process == getpid(); }
+
   std::shared_ptr<const plan::Plan> plan;
-  size_t tensors = 0;
-  std::unique_ptr<runtime::Guest> guest;
+  std::vector<std::string_view> tensor_names;  ///< Of each state slot, input and output.
+  std::unique_ptr<runtime::EmbeddedRunner> embedded;
   pid_t process = getpid();
 };
 
@@ -53,9 +55,14 @@ SharedPlan* share(plan::Plan plan) {
   return new SharedPlan{std::make_shared<const plan::Plan>(std::move(plan))};
 }
 
-runtime::Options options_for(const SharedCommunicator* shared, bool allows_other_plans) {
-  return {.communicator = shared != nullptr ? shared->communicator : nullptr,
-          .allows_other_plans = allows_other_plans};
+std::vector<std::string_view> tensor_names(const plan::Plan& plan) {
+  const plan::Variant& variant = plan.entries[0].variants[0];
+  std::vector<std::string_view> names;
+  names.reserve(plan.state.size() + variant.inputs.size() + variant.outputs.size());
+  for (const plan::StateSlot& slot : plan.state) names.emplace_back(slot.variable.name);
+  for (const plan::Slot& slot : variant.inputs) names.emplace_back(slot.name);
+  for (const plan::Slot& slot : variant.outputs) names.emplace_back(slot.name);
+  return names;
 }
 
 /// Hyperparameters are listed with their values, and optimizer state that is still zero need not fill the
@@ -167,47 +174,40 @@ Outcome gradplan_communicator_create(const gp_replicas* table, SharedCommunicato
 void gradplan_communicator_free(SharedCommunicator* communicator) { delete communicator; }
 
 Outcome gradplan_runner_create(const SharedPlan* plan, const SharedCommunicator* communicator,
-                               bool allows_other_plans, Runner** out_runner) {
-  return guarded(
-      [&] { *out_runner = new Runner(plan->plan, options_for(communicator, allows_other_plans)); });
-}
-
-Outcome gradplan_runner_run(Runner* runner, void** addresses, int32_t threads) {
+                               bool allows_other_plans, int32_t device, const uint8_t* placements,
+                               Runner** out_runner, int64_t* out_block_bytes) {
   return guarded([&] {
-    runner->run(addresses, threads);
-    addresses[0] = nullptr;
+    const runtime::Options options{
+        .communicator = communicator != nullptr ? communicator->communicator : nullptr,
+        .allows_other_plans = allows_other_plans,
+        .device = device};
+    Runner runner{plan->plan, tensor_names(*plan->plan)};
+    if (runner.plan->target == plan::Target::cpu) {
+      runner.embedded = runtime::make_cpu_runner(*runner.plan, options);
+    } else {
+      std::vector<runtime::Placement> listed;
+      for (const uint8_t placement : std::span(placements, runner.tensor_names.size()))
+        listed.push_back(runtime::Placement{placement});
+      runner.embedded = runtime::make_cuda_runner(*runner.plan, options, listed);
+    }
+    *out_block_bytes = runner.embedded->block_bytes();
+    *out_runner = new Runner(std::move(runner));
   });
 }
 
-void gradplan_runner_free(Runner* runner) { delete runner; }
-
-Outcome gradplan_guest_create(const SharedPlan* plan, const SharedCommunicator* communicator,
-                              bool allows_other_plans, int32_t device, const uint8_t* homes, int64_t tensors,
-                              OwnedGuest** out_guest, int64_t* out_block_bytes) {
+Outcome gradplan_runner_run(Runner* runner, RunnerCall* call) {
   return guarded([&] {
-    std::vector<runtime::Home> listed;
-    for (const uint8_t home : std::span(homes, tensors)) listed.push_back(runtime::Home{home});
-    runtime::Options options = options_for(communicator, allows_other_plans);
-    options.device = device;
-    auto guest = runtime::make_guest(*plan->plan, options, listed);
-    *out_block_bytes = guest->block_bytes();
-    *out_guest = new OwnedGuest{plan->plan, listed.size(), std::move(guest)};
+    user_check(runner->is_usable(), "a step for cuda cannot be called in a forked process");
+    const std::span tensors(call->tensors, runner->tensor_names.size());
+    if (const auto missing = std::ranges::find(tensors, nullptr); missing != tensors.end())
+      user_error("the tensor '{}' has no memory", runner->tensor_names[missing - tensors.begin()]);
+    runner->embedded->run({call->block, tensors, call->stream, call->threads});
+    call->is_done = true;
   });
 }
 
-Outcome gradplan_guest_run(OwnedGuest* guest, void** addresses) {
-  return guarded([&] {
-    user_check(guest->process == getpid(), "a step for cuda cannot be called in a forked process");
-    const std::span tensors(addresses + 3, guest->tensors);
-    user_check(std::ranges::count(tensors, nullptr) == 0, "one of the step's tensors has no memory");
-    guest->guest->run(static_cast<std::byte*>(addresses[1]), tensors, addresses[2]);
-    addresses[0] = nullptr;
-  });
-}
-
-// A forked process, such as a data loader's, must not touch its parent's GPU.
-void gradplan_guest_free(OwnedGuest* guest) {
-  if (guest->process == getpid()) delete guest;
+void gradplan_runner_free(Runner* runner) {
+  if (runner->is_usable()) delete runner;
 }
 
 Outcome gradplan_arena_allocate(int64_t bytes, void** out_block, void** out_address) {

@@ -14,8 +14,17 @@ namespace gradplan::python {
 
 struct SharedPlan;
 struct SharedCommunicator;
-struct OwnedGuest;
-class Runner;
+struct Runner;
+
+/// One call of a runner: an EmbeddedRunner::Call, and whether it was made. _native.py mirrors it.
+struct RunnerCall {
+  std::byte* block;
+  void* const* tensors;
+  void* stream;
+  int32_t threads;
+  /// Set on success. Python raises a pending KeyboardInterrupt before the caller can look at the outcome.
+  bool is_done;
+};
 
 using runtime::Outcome;
 
@@ -57,26 +66,17 @@ Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::
 Outcome gradplan_plan_report(const SharedPlan* plan);
 void gradplan_plan_free(SharedPlan* plan);
 
-/// The table's functions must stay valid for as long as a runner or a guest that was given it runs.
+/// The table's functions must stay valid for as long as a runner that was given it runs.
 Outcome gradplan_communicator_create(const gp_replicas* table, SharedCommunicator** out_communicator);
 void gradplan_communicator_free(SharedCommunicator* communicator);
 
-/// A runner keeps its plan alive, and takes no memory or threads before its first run. `communicator` may be
-/// null.
+/// A runtime::EmbeddedRunner that keeps its plan alive. `communicator` may be null. Only a CUDA plan uses
+/// `device`, and `placements`, which has a runtime::Placement for each of a call's tensors.
 Outcome gradplan_runner_create(const SharedPlan* plan, const SharedCommunicator* communicator,
-                               bool allows_other_plans, Runner** out_runner);
-/// See Runner::run. Success clears the first address: Python raises a pending KeyboardInterrupt before the
-/// caller can look at the outcome.
-Outcome gradplan_runner_run(Runner* runner, void** addresses, int32_t threads);
+                               bool allows_other_plans, int32_t device, const uint8_t* placements,
+                               Runner** out_runner, int64_t* out_block_bytes);
+Outcome gradplan_runner_run(Runner* runner, RunnerCall* call);
 void gradplan_runner_free(Runner* runner);
-
-/// A guest keeps its plan alive. `homes` has a runtime::Home for each of the call's `tensors`.
-Outcome gradplan_guest_create(const SharedPlan* plan, const SharedCommunicator* communicator,
-                              bool allows_other_plans, int32_t device, const uint8_t* homes, int64_t tensors,
-                              OwnedGuest** out_guest, int64_t* out_block_bytes);
-/// The addresses are a flag that success clears, then the block, the stream and the tensors of Guest::run.
-Outcome gradplan_guest_run(OwnedGuest* guest, void** addresses);
-void gradplan_guest_free(OwnedGuest* guest);
 
 /// `out_block` is what gradplan_arena_free takes.
 Outcome gradplan_arena_allocate(int64_t bytes, void** out_block, void** out_address);

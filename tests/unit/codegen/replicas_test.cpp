@@ -70,7 +70,7 @@ func @step(%x: f64[4,19], %label: i64[4]) {
 }
 )";
 
-/// An engine for the C API's callbacks that does nothing until it is waited for, as late as it may.
+/// A transport for the C API's callbacks that does nothing until it is waited for, as late as it may.
 class Threads {
  public:
   std::shared_ptr<runtime::Communicator> communicator(size_t rank) {

@@ -134,14 +134,14 @@ TEST_F(CApi, AForkedChildCanUseAndDestroyAnInstance) {
   EXPECT_EQ(counts(instance_)[0], 3);
 }
 
-TEST_F(CApi, NeedsAnEngineForAsManyReplicasAsThePlanHas) {
+TEST_F(CApi, NeedsATransportForAsManyReplicasAsThePlanHas) {
   EXPECT_EQ(gp_plan_replicas(plan_), 1U);
-  gp_replicas engine{.count = 2};
-  const gp_options options{.size = sizeof(gp_options), .replicas = &engine};
+  gp_replicas transport{.count = 2};
+  const gp_options options{.size = sizeof(gp_options), .replicas = &transport};
   gp_instance* instance = nullptr;
   expect_refusal(gp_instance_create(plan_, &options, &instance), "needs both of its callbacks");
-  engine.start = [](void*, const gp_exchange*) { return 1; };
-  engine.finish = [](void*, int, int*) { return 1; };
+  transport.start = [](void*, const gp_exchange*) { return 1; };
+  transport.finish = [](void*, int, int*) { return 1; };
   expect_refusal(gp_instance_create(plan_, &options, &instance),
                  "for 1 replica, but it was started on 2 ranks");
 }

@@ -7,7 +7,7 @@
 
 #include "plan/validate.h"
 #include "runtime/cuda/shared_library.h"
-#include "runtime/guest.h"
+#include "runtime/embedded_runner.h"
 #include "runtime/initializer.h"
 #include "simulator/driver/driver.h"
 #include "support/file.h"
@@ -40,7 +40,7 @@ plan::Plan two_stream_plan(std::vector<plan::Loop> loops = {}) {
   return plan;
 }
 
-/// The program that a guest lives in: it has the first GPU's context current.
+/// The program that embeds a runner: it has the first GPU's context current.
 class Host {
  public:
   Host() {
@@ -235,12 +235,12 @@ TEST_F(Cuda, ATraceHasARowForEachStream) {
   EXPECT_EQ(rows, "001010001010");
 }
 
-TEST_F(Cuda, AGuestWorksInPlaceOnItsHostsStreamsAndWaitsOnlyForTheCommitPoint) {
-  using enum runtime::Home;
+TEST_F(Cuda, AnEmbeddedRunnerWorksInPlaceOnTheProgramsStreamsAndWaitsOnlyForTheCommitPoint) {
+  using enum runtime::Placement;
   const Host program;
   const plan::Plan plan = two_stream_plan();
-  const auto guest = runtime::make_guest(plan, {}, std::array{device, host, device, device});
-  std::byte* block = Host::allocate(guest->block_bytes());
+  const auto runner = runtime::make_cuda_runner(plan, {}, std::array{device, host, device, device});
+  std::byte* block = Host::allocate(runner->block_bytes());
   CUstream side = nullptr;
   cuStreamCreate(&side, CU_STREAM_NON_BLOCKING);
   std::byte* counts = Host::upload(Counts{}, nullptr);
@@ -248,8 +248,8 @@ TEST_F(Cuda, AGuestWorksInPlaceOnItsHostsStreamsAndWaitsOnlyForTheCommitPoint) {
   for (CUstream stream : {CUstream{}, CUstream{}, side, CUstream{}}) {
     totals.push_back(Host::allocate(sizeof(float)));
     float lr = 2 * static_cast<float>(totals.size());
-    guest->run(block, std::array<void*, 4>{counts, &lr, Host::upload(Labels{}, stream), totals.back()},
-               stream);
+    runner->run(
+        {block, std::array<void*, 4>{counts, &lr, Host::upload(Labels{}, stream), totals.back()}, stream});
     EXPECT_GE(program.counts().work_queued - program.counts().work_done, 3U);
   }
   EXPECT_EQ(program.counts().graphs_instantiated, 1U);
@@ -260,28 +260,29 @@ TEST_F(Cuda, AGuestWorksInPlaceOnItsHostsStreamsAndWaitsOnlyForTheCommitPoint) {
   float lr = 2;
   std::array<void*, 4> moved{Host::upload(Counts{1}, nullptr), &lr, Host::upload(Labels{}, nullptr),
                              totals[0]};
-  for (int step = 0; step < 2; ++step) guest->run(block, moved, nullptr);
+  for (int step = 0; step < 2; ++step) runner->run({block, moved, nullptr});
   EXPECT_EQ(program.counts().graphs_instantiated, 2U);
   moved[2] = Host::upload(Labels{0, -1}, nullptr);
-  EXPECT_THROW(guest->run(block, moved, nullptr), runtime::DataError);
+  EXPECT_THROW(runner->run({block, moved, nullptr}), runtime::DataError);
   EXPECT_EQ(Host::download<Counts>(moved[0], nullptr)[0], 13);
   moved[0] = Host::allocate(2 * sizeof(Counts)) + 4;
-  EXPECT_TRUE(mentions(error_of([&] { guest->run(block, moved, nullptr); }), "'counts' must be aligned"));
+  EXPECT_TRUE(mentions(error_of([&] { runner->run({block, moved, nullptr}); }), "'counts' must be aligned"));
   EXPECT_EQ(Host::download<Counts>(counts, nullptr)[0], 60);
 }
 
-TEST_F(Cuda, AGuestCopiesTensorsThatAreOnTheHost) {
-  using enum runtime::Home;
+TEST_F(Cuda, AnEmbeddedRunnerCopiesTensorsThatAreOnTheHost) {
+  using enum runtime::Placement;
   const plan::Plan plan = two_stream_plan();
-  for (const runtime::Home home : {host, host_one_way}) {
-    const auto guest = runtime::make_guest(plan, {}, std::array{home, host, host, host});
+  for (const runtime::Placement placement : {host, host_one_way}) {
+    const auto runner = runtime::make_cuda_runner(plan, {}, std::array{placement, host, host, host});
     Counts counts{1};
     Labels labels{};
     float lr = 2;
     float total = 0;
     for (int step = 0; step < 3; ++step)
-      guest->run(nullptr, std::array<void*, 4>{&counts, &lr, &labels, &total}, nullptr);
-    EXPECT_EQ(std::pair(total, counts[0]), home == host ? std::pair(13.0F, 19.0F) : std::pair(1.0F, 1.0F));
+      runner->run({nullptr, std::array<void*, 4>{&counts, &lr, &labels, &total}, nullptr});
+    EXPECT_EQ(std::pair(total, counts[0]),
+              placement == host ? std::pair(13.0F, 19.0F) : std::pair(1.0F, 1.0F));
   }
 }
 

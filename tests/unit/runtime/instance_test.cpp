@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "plan/plan_file.h"
+#include "runtime/embedded_runner.h"
 #include "runtime/initializer.h"
 #include "tests/unit/runtime/hand_made.h"
 
@@ -41,6 +42,32 @@ TEST(Instance, UsesBoundMemoryInPlace) {
   EXPECT_EQ(arena[64], 1);
   EXPECT_TRUE(
       mentions(error_of([&] { Instance(share(counting_plan()), {.bound_arena = &arena[1]}); }), "aligned"));
+}
+
+TEST(EmbeddedRunner, UsesTheMemoryAndThreadsOfEachCall) {
+  const plan::Plan plan = counting_plan();
+  const auto runner = runtime::make_cpu_runner(plan, {});
+  alignas(64) std::array<std::array<float, 128>, 2> arenas{};
+  ASSERT_EQ(runner->block_bytes(), sizeof arenas[0]);
+  std::array<std::array<float, kCounts>, 2> counts{};
+  Labels labels{};
+  float lr = 0;
+  float total = 0;
+  const auto call = [&](size_t arena, size_t state, int threads) {
+    lr += 2;
+    runner->run({.block = reinterpret_cast<std::byte*>(arenas.at(arena).data()),
+                 .tensors = std::array<void*, 4>{&counts.at(state), &lr, &labels, &total},
+                 .threads = threads});
+  };
+  call(0, 0, 1);
+  call(0, 1, 1);
+  call(1, 1, 3);
+  call(1, 0, 2);
+  EXPECT_EQ(std::pair(counts[0][0], counts[1][0]), std::pair(6.0F + 24, 12.0F + 18));
+  EXPECT_EQ(std::pair(arenas[0][64], arenas[1][64]), std::pair(2.0F, 4.0F));
+  labels[3] = kCounts;
+  EXPECT_THROW(call(0, 0, 2), runtime::DataError);
+  EXPECT_EQ(counts[0][0], 30);
 }
 
 TEST(Instance, StateIsRowMajorWhateverItsStrides) {

@@ -119,6 +119,7 @@ class Captured:
         self._effects, self._result = effects, result
         self._fetch_inputs = [each.fetch for each in inputs]
         self._fetch_state = [each.fetch for each in state]
+        self._peek_state = {index: each.peek for index, each in enumerate(state) if each.peek}
         self._settings = {each.name: each.setting for each in state if each.setting}
         self._written = [index for index, slot in enumerate(self.state) if slot.written]
 
@@ -135,6 +136,11 @@ class Captured:
             if (change := guard(call)) is not None:
                 return change
         return None
+
+    def existing_state(self, call: Call) -> dict[int, Tensor]:
+        """The user's tensors by their place in `state`. Unlike `bind`, this allocates no optimizer state."""
+        found = ((index, peek(call)) for index, peek in self._peek_state.items())
+        return {index: tensor for index, tensor in found if tensor is not None}
 
     def bind(self, call: Call) -> Binding:
         """The capture must serve the call."""

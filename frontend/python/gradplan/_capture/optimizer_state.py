@@ -148,6 +148,10 @@ class ParameterState:
             return self.numbers[key].fill(value or 0)
         return self._unborn(key) if value is None else value
 
+    def peek(self, key: str, call: Call) -> Tensor | None:
+        value = self.optimizer.state.get(self.parameter, {}).get(key)
+        return value if isinstance(value, Tensor) else None
+
     def _unborn(self, key: str) -> Tensor:
         """Zeros that become the optimizer's once a call has updated them."""
         dtype, shape = dtype_for(self.layout[key])

@@ -168,6 +168,7 @@ class OptimizerCapture:
             if not isinstance(kind, tuple):
                 state.numbers[key] = state.cell(key, dtype_for(kind)[0])
             source = self._source(parameter, key, kind, partial(state.fetch, key))
+            source.peek = partial(state.peek, key)
             parameter.entries[key] = self._entry(kind, source.value)
 
     def _entry(self, kind: Kind, value: Value) -> Tensor:

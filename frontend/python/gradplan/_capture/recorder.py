@@ -141,6 +141,7 @@ class Recorder:
             require_ordinary(tensor, name)
             held.is_used = True
             source = self.sources.add(name, role, type_of(tensor), held.fetch, active=tensor.requires_grad)
+            source.peek = held.fetch
             self._records[id(tensor)] = tensor, self.admit(tensor, source).record
         return self._records[id(tensor)][1]
 

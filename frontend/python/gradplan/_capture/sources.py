@@ -32,6 +32,7 @@ class Source:
     final: Value | None = None  # what is written to it
     fresh: float = 0.0  # the elements of optimizer state before any step
     is_refilled: bool = False
+    peek: Callable[[Call], Tensor | None] | None = None  # like `fetch` for the user's state, but makes none
 
     def increment(self) -> float | None:
         """The whole number that the step adds to it, if it is a scalar and nothing else happens to it."""

@@ -62,13 +62,16 @@ def _tensor_at(address: int, count: int, dtype: torch.dtype) -> Tensor:
 def _let_group_threads_finish() -> None:
     """A thread of gloo frees a collective's tensors after `wait` has returned, for which it takes the GIL.
 
-    If Python has begun to exit by then, the process aborts. PyTorch gives no way to wait for that thread.
+    If Python has begun to exit by then, the process aborts. PyTorch gives no way to wait for that thread, and
+    holding on to the tensors does not help: the thread still takes the GIL when it drops its reference.
     """
     for _ in range(20):  # in pieces, as the whole process may be paused during one
         time.sleep(0.01)
 
 
-class Engine:
+class Transport:
+    """Carries a plan's exchanges, and the few that Python makes around them, over a process group."""
+
     def __init__(self, group: Any) -> None:
         atexit.unregister(_let_group_threads_finish)
         atexit.register(_let_group_threads_finish)

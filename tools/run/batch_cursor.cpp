@@ -1,4 +1,4 @@
-#include "tools/run/walk.h"
+#include "tools/run/batch_cursor.h"
 
 #include <algorithm>
 #include <numeric>
@@ -7,25 +7,25 @@
 
 namespace gradplan::run {
 
-Walk::Walk(const Batching& batching, const Position& start, std::optional<uint64_t> shuffle_seed,
-           int64_t own_rank)
+BatchCursor::BatchCursor(const Batching& batching, const Position& start,
+                         std::optional<uint64_t> shuffle_seed, int64_t own_rank)
     : batching_(batching), position_(start), shuffle_seed_(shuffle_seed), own_rank_(own_rank) {
   shuffle();
 }
 
-int64_t Walk::steps_to_finish(int64_t passes) const {
+int64_t BatchCursor::steps_to_finish(int64_t passes) const {
   constexpr int64_t kMaxSteps = int64_t{1} << 61;
   const int64_t per_pass = ceil_div(batching_.served_rows(), batching_.step_rows());
   user_check(passes <= kMaxSteps / per_pass, "{} epochs are more steps than can be counted", passes);
   return passes == 0 ? 0 : passes * per_pass - position_.row / batching_.step_rows();
 }
 
-int64_t Walk::busy_ranks() const {
+int64_t BatchCursor::busy_ranks() const {
   const int64_t batches_left = ceil_div(batching_.served_rows() - position_.row, batching_.batch);
   return std::clamp(batches_left, batching_.in_lockstep, batching_.ranks);
 }
 
-Batch Walk::batch_of(int64_t rank) const {
+Batch BatchCursor::batch_of(int64_t rank) const {
   if (!batching_.is_data_set()) return {batching_.variants.at(batching_.batch), 0, batching_.batch};
   const int64_t share = std::min(batching_.batch, (batching_.rows - position_.row) / batching_.in_lockstep);
   const int64_t first = position_.row + std::min(rank, busy_ranks() - 1) * share;
@@ -33,7 +33,7 @@ Batch Walk::batch_of(int64_t rank) const {
   return {batching_.variants.at(rows), first, rows, shuffle_seed_ ? &order_[first] : nullptr};
 }
 
-void Walk::advance() {
+void BatchCursor::advance() {
   ++position_.step;
   position_.row += batching_.step_rows();
   if (position_.row < batching_.served_rows()) return;
@@ -43,7 +43,7 @@ void Walk::advance() {
 }
 
 // Not std::shuffle, whose result differs between standard libraries.
-void Walk::shuffle() {
+void BatchCursor::shuffle() {
   if (!shuffle_seed_) return;
   Random random(*shuffle_seed_, fmt::format("order of epoch {}", position_.epoch));
   order_.resize(batching_.rows);

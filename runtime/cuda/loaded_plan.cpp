@@ -1,4 +1,4 @@
-#include "runtime/cuda/engine.h"
+#include "runtime/cuda/loaded_plan.h"
 
 #include <algorithm>
 
@@ -11,7 +11,7 @@ constexpr plan::Status kNotReported{.check = -1};
 /// The widest access of a kernel.
 constexpr uintptr_t kStateAlignment = 16;
 
-/// A launcher may show each replica only its own GPU.
+/// A launcher may show each replica only its own GPU, which is then number 0.
 int ordinal_for(const Options& options) {
   return options.communicator && Driver().devices == 1 ? 0 : options.device;
 }
@@ -23,7 +23,7 @@ Device& fit_for(Device& device, const plan::Plan& plan, int64_t owners_bytes) {
 
 }  // namespace
 
-Engine::Engine(const plan::Plan& plan, const Options& options, int64_t owners_bytes, Trace* trace)
+LoadedPlan::LoadedPlan(const plan::Plan& plan, const Options& options, int64_t owners_bytes, Trace* trace)
     : plan_(plan),
       communicator_(options.communicator),
       ordinal_(ordinal_for(options)),
@@ -43,12 +43,12 @@ Engine::Engine(const plan::Plan& plan, const Options& options, int64_t owners_by
   scope_.reset();
 }
 
-Engine::~Engine() {
+LoadedPlan::~LoadedPlan() {
   scope_.emplace(device_);
   device_.drain();
 }
 
-void Engine::bind(const plan::Variant& variant, const Binding& binding) {
+void LoadedPlan::bind(const plan::Variant& variant, const Binding& binding) {
   for (size_t slot = 0; slot < binding.state.size(); ++slot) {
     user_check(reinterpret_cast<uintptr_t>(binding.state[slot]) % kStateAlignment == 0,
                "on a GPU, the state '{}' must be aligned to {} bytes", plan_.state[slot].variable.name,
@@ -61,7 +61,7 @@ void Engine::bind(const plan::Variant& variant, const Binding& binding) {
   programs_[&variant].has_collectives = plan::has_collectives(variant);
 }
 
-Work Engine::work_of(const Launches& launches, CUevent_record_flags commit_flags) {
+Work LoadedPlan::work_of(const Launches& launches, CUevent_record_flags commit_flags) {
   return {.launch =
               [this, &launches](size_t index, CUstream stream) {
                 if (timer_) {
@@ -79,7 +79,7 @@ Work Engine::work_of(const Launches& launches, CUevent_record_flags commit_flags
 
 // NCCL wants a collective to be captured, or replayed, by all of the ranks or by none. So when one rank's
 // memory has moved, all start again.
-void Engine::join_replicas(Program& program) {
+void LoadedPlan::join_replicas(Program& program) {
   if (!code_.nccl) code_.nccl = Nccl::of(communicator_, ordinal_);
   code_.nccl->require_contact();
   enum Readiness : uint8_t { for_launches, for_capture, for_replay };
@@ -91,7 +91,7 @@ void Engine::join_replicas(Program& program) {
 }
 
 // The kernels guard the state themselves, so the whole step is queued before its status is known.
-void Engine::queue(const plan::Variant& variant, CUstream stream) {
+void LoadedPlan::queue(const plan::Variant& variant, CUstream stream) {
   Program& program = programs_.at(&variant);
   if (program.has_collectives) join_replicas(program);
   *reported_ = kNotReported;
@@ -112,7 +112,7 @@ void Engine::queue(const plan::Variant& variant, CUstream stream) {
   program.replay->value().launch(stream);
 }
 
-plan::Status Engine::wait_for_commit(const plan::Variant& variant) {
+plan::Status LoadedPlan::wait_for_commit(const plan::Variant& variant) {
   if (timer_) timer_->collect();
   if (variant.checks.empty()) return {};
   wait(committed_);
@@ -120,12 +120,12 @@ plan::Status Engine::wait_for_commit(const plan::Variant& variant) {
   return *reported_;
 }
 
-void Engine::wait(CUevent event) {
+void LoadedPlan::wait(CUevent event) {
   if (code_.nccl) code_.nccl->wait(event);
   device_.synchronize(event);
 }
 
-void Engine::drain(CUevent event) noexcept {
+void LoadedPlan::drain(CUevent event) noexcept {
   try {
     wait(event);
   } catch (const std::exception&) {

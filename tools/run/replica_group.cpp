@@ -1,4 +1,4 @@
-#include "tools/run/team.h"
+#include "tools/run/replica_group.h"
 
 #include <unistd.h>
 
@@ -41,7 +41,7 @@ std::function<void(Seconds)> explain_delay(int64_t rank) {
 
 }  // namespace
 
-Team::Team(const plan::Plan& plan, const Arguments& arguments) {
+ReplicaGroup::ReplicaGroup(const plan::Plan& plan, const Arguments& arguments) {
   const int64_t started = runtime::mpi_place().size;
   if (started == 1) return;
   communicator_ = runtime::join_mpi();
@@ -57,22 +57,23 @@ Team::Team(const plan::Plan& plan, const Arguments& arguments) {
   }
 }
 
-int Team::default_threads() const {
+int ReplicaGroup::default_threads() const {
   if (!communicator_) return available_cores();
   const auto share =
       static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN)) / std::max(runtime::mpi_place().local_size, 1);
   return std::clamp(share, 1, available_cores());
 }
 
-int Team::device() const { return communicator_ ? runtime::mpi_place().local_rank : 0; }
+int ReplicaGroup::device() const { return communicator_ ? runtime::mpi_place().local_rank : 0; }
 
-void Team::expect_same_run(const std::string& description) const {
+void ReplicaGroup::expect_same_run(const std::string& description) const {
   if (!communicator_) return;
   communicator_->expect_same(hash_bytes(std::as_bytes(std::span(description))), "was given another run than",
                              "; every rank needs the same options, data files and saved state");
 }
 
-Team::News Team::confer(const News& own, std::span<const std::span<std::byte>> outputs) {
+ReplicaGroup::StepStatus ReplicaGroup::gather_step(const StepStatus& own,
+                                                   std::span<const std::span<std::byte>> outputs) {
   if (!communicator_) return own;
   Header header{own.wants_to_stop ? 1 : 0, std::ssize(own.failure)};
   const auto header_bytes = std::as_bytes(std::span(&header, 1));
@@ -81,18 +82,18 @@ Team::News Team::confer(const News& own, std::span<const std::span<std::byte>> o
   all_.resize(own_.size() * size());
   communicator_->all_gather(own_, all_);
 
-  News news;
+  StepStatus status;
   for (int64_t other = 0; other < size(); ++other) {
     std::memcpy(static_cast<void*>(&header), &all_[other * own_.size()], sizeof header);
-    news.wants_to_stop |= header.wants_to_stop != 0;
-    if (header.failure_bytes == 0 || !news.failure.empty()) continue;
-    news.failure = other == rank() ? own.failure : std::string(header.failure_bytes, ' ');
-    communicator_->broadcast(std::as_writable_bytes(std::span(news.failure)), other);
+    status.wants_to_stop |= header.wants_to_stop != 0;
+    if (header.failure_bytes == 0 || !status.failure.empty()) continue;
+    status.failure = other == rank() ? own.failure : std::string(header.failure_bytes, ' ');
+    communicator_->broadcast(std::as_writable_bytes(std::span(status.failure)), other);
   }
-  return news;
+  return status;
 }
 
-void Team::recall(int64_t rank, std::span<const std::span<std::byte>> outputs) const {
+void ReplicaGroup::copy_outputs_of(int64_t rank, std::span<const std::span<std::byte>> outputs) const {
   if (!communicator_) return;
   const std::byte* next = all_.data() + rank * own_.size() + sizeof(Header);
   for (const std::span<std::byte> output : outputs) {

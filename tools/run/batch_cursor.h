@@ -27,19 +27,20 @@ struct Batch {
   }
 };
 
-/// Goes through the data, pass after pass. A pass's order depends on the seed and its number alone, so a walk
-/// can resume from any position.
-class Walk {
+/// Goes through the data, pass after pass. A pass's order depends on the seed and its number alone, so a
+/// cursor can resume from any position.
+class BatchCursor {
  public:
   /// Without a seed the order is the files'. `start.row` is the first row of a step.
-  Walk(const Batching& batching, const Position& start, std::optional<uint64_t> shuffle_seed,
-       int64_t own_rank);
+  BatchCursor(const Batching& batching, const Position& start, std::optional<uint64_t> shuffle_seed,
+              int64_t own_rank);
 
   const Position& position() const { return position_; }
   /// The steps that finish so many passes, the present one included.
   int64_t steps_to_finish(int64_t passes) const;
 
-  /// How many ranks have a batch in this step. The others repeat the last one's, to no purpose.
+  /// How many ranks have a batch in this step. The others repeat the last batch, and their results are
+  /// dropped.
   int64_t busy_ranks() const;
   /// Valid until advance().
   Batch batch_of(int64_t rank) const;

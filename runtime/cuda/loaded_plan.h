@@ -9,7 +9,7 @@
 
 namespace gradplan::runtime::cuda {
 
-/// Where the memory lies that an engine does not own.
+/// Where the memory lies that a LoadedPlan does not own.
 struct Binding {
   std::byte* arena = nullptr;
   std::vector<std::byte*> state;
@@ -21,15 +21,15 @@ struct Binding {
 ///
 /// The first step after bind() is queued launch by launch. That loads whatever the libraries load late, and
 /// spares memory that moves before every step the cost of a graph. Later steps replay a graph.
-class Engine {
+class LoadedPlan {
  public:
   /// Throws UserError unless the GPU can run the plan, with `owners_bytes` to spare. `trace` may be null.
-  Engine(const plan::Plan& plan, const Options& options, int64_t owners_bytes, Trace* trace);
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
-  ~Engine();
+  LoadedPlan(const plan::Plan& plan, const Options& options, int64_t owners_bytes, Trace* trace);
+  LoadedPlan(const LoadedPlan&) = delete;
+  LoadedPlan& operator=(const LoadedPlan&) = delete;
+  ~LoadedPlan();
 
-  /// All that follows needs its Scope.
+  /// The functions below need a Device::Scope of this device.
   Device& device() { return device_; }
   /// A stream for the owner's use.
   CUstream stream() const { return stream_; }
@@ -40,7 +40,7 @@ class Engine {
   void queue(const plan::Variant& variant, CUstream stream);
   /// Waits until the latest step's status is known, which for a variant with no checks is at once.
   plan::Status wait_for_commit(const plan::Variant& variant);
-  /// Blocks the host. These are its only waits for a step.
+  /// Blocks the host. Wait for a step only through this, which notices a dead rank.
   void wait(CUevent event);
   /// The same for destructors.
   void drain(CUevent event) noexcept;
@@ -60,7 +60,7 @@ class Engine {
   std::shared_ptr<Communicator> communicator_;
   int ordinal_;
   Device device_;
-  std::optional<Device::Scope> scope_;  ///< While the members below are built, and destroyed.
+  std::optional<Device::Scope> scope_;  ///< Held while the members below are built or destroyed.
   Code code_;
   Streams streams_;
   CUstream stream_;

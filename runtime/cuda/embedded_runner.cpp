@@ -1,11 +1,12 @@
-#include "runtime/guest.h"
+#include "runtime/embedded_runner.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 
-#include "runtime/cuda/engine.h"
-#include "runtime/cuda/regions.h"
+#include "plan/launches.h"
+#include "runtime/cuda/extent.h"
+#include "runtime/cuda/loaded_plan.h"
 #include "runtime/replicas/replicas.h"
 
 namespace gradplan::runtime {
@@ -20,28 +21,19 @@ enum class Route : uint8_t { from_host, both_ways, to_host, from_device, to_devi
 struct Slot {
   size_t tensor = 0;
   Route route = Route::in_place;
-  cuda::Region region;
+  cuda::Extent extent;
 };
-
-bool writes_state(const plan::Variant& variant, int64_t slot) {
-  return std::ranges::any_of(variant.launches, [&](const plan::Launch& launch) {
-    return std::ranges::any_of(launch.arguments, [&](const plan::Argument& argument) {
-      const plan::Buffer& buffer = variant.buffers[argument.buffer];
-      return argument.access != plan::Access::read && buffer.space == plan::Space::state &&
-             buffer.slot == slot;
-    });
-  });
-}
 
 /// The slots of all but the state that is used in place.
 struct Layout {
-  Layout(const plan::Plan& plan, const plan::Variant& variant, std::span<const Home> homes) {
+  Layout(const plan::Plan& plan, const plan::Variant& variant, std::span<const Placement> placements) {
     const size_t inputs_end = plan.state.size() + variant.inputs.size();
-    internal_check(homes.size() == inputs_end + variant.outputs.size(), "each tensor needs a home");
+    internal_check(placements.size() == inputs_end + variant.outputs.size(), "each tensor needs a placement");
+    const std::vector<bool> is_written = plan::written_state(plan, variant);
     std::vector<std::pair<Route, plan::Slot>> tensors;
-    const auto is_on_device = [&] { return homes[tensors.size()] == Home::device; };
+    const auto is_on_device = [&] { return placements[tensors.size()] == Placement::device; };
     for (const plan::StateSlot& state : plan.state) {
-      const bool returns = homes[tensors.size()] == Home::host && writes_state(variant, std::ssize(tensors));
+      const bool returns = placements[tensors.size()] == Placement::host && is_written[tensors.size()];
       tensors.emplace_back(is_on_device() ? Route::in_place : (returns ? Route::both_ways : Route::from_host),
                            plan::Slot{{}, state.variable.type, state.strides});
     }
@@ -71,15 +63,15 @@ struct Layout {
   int64_t end = 0;
 };
 
-class CudaGuest final : public Guest {
+class CudaRunner final : public EmbeddedRunner {
  public:
-  CudaGuest(const plan::Plan& plan, const Options& options, std::span<const Home> homes)
+  CudaRunner(const plan::Plan& plan, const Options& options, std::span<const Placement> placements)
       : plan_(plan),
         variant_(plan.entries[0].variants[0]),
-        layout_(plan, variant_, homes),
+        layout_(plan, variant_, placements),
         replicas_(plan, options),
-        engine_(plan, options, 0, nullptr),
-        device_(engine_.device()) {
+        loaded_(plan, options, 0, nullptr),
+        device_(loaded_.device()) {
     const Device::Scope scope(device_);
     for (Upload& upload : uploads_) upload = {device_.allocate_pinned(layout_.upload_end), recorded_event()};
     download_ = device_.allocate_pinned(layout_.download_end - layout_.download_begin);
@@ -87,36 +79,37 @@ class CudaGuest final : public Guest {
   }
 
   // The last step may still be running, on a stream that is not ours.
-  ~CudaGuest() override {
+  ~CudaRunner() override {
     const Device::Scope scope(device_);
-    engine_.drain(done_);
+    loaded_.drain(done_);
   }
 
   int64_t block_bytes() const override { return layout_.end + plan_.arena_bytes; }
 
-  void run(std::byte* block, std::span<void* const> tensors, void* callers_stream) override {
+  void run(const Call& call) override {
     replicas_.meet(0, 0);
     const Device::Scope scope(device_);
-    auto* const stream = static_cast<CUstream>(callers_stream);
-    if (block == nullptr) block = own_block();
+    auto* const stream = static_cast<CUstream>(call.stream);
+    const std::span<void* const> tensors = call.tensors;
+    std::byte* block = call.block != nullptr ? call.block : own_block();
     bind(block, tensors);
     device_.wait(stream, done_);  // The stream may not be the last call's.
     fill_slots(block, tensors, stream);
-    engine_.queue(variant_, stream);
-    for (const auto& [tensor, route, region] : layout_.slots) {
+    loaded_.queue(variant_, stream);
+    for (const auto& [tensor, route, extent] : layout_.slots) {
       if (route == Route::to_device)
-        device_.copy_on_device(tensors[tensor], block + region.offset, region.bytes, stream);
+        device_.copy_on_device(tensors[tensor], block + extent.offset, extent.bytes, stream);
     }
     const int64_t download_bytes = layout_.download_end - layout_.download_begin;
     device_.copy_to_host(download_, block + layout_.download_begin, download_bytes, stream);
     device_.record(done_, stream);
 
-    if (download_bytes > 0) engine_.wait(done_);
-    if (const plan::Status status = engine_.wait_for_commit(variant_); status.check != 0)
+    if (download_bytes > 0) loaded_.wait(done_);
+    if (const plan::Status status = loaded_.wait_for_commit(variant_); status.check != 0)
       report_failure(plan_, variant_, status);
-    for (const auto& [tensor, route, region] : layout_.slots) {
+    for (const auto& [tensor, route, extent] : layout_.slots) {
       if (route == Route::both_ways || route == Route::to_host)
-        std::memcpy(tensors[tensor], download_ + region.offset - layout_.download_begin, region.bytes);
+        std::memcpy(tensors[tensor], download_ + extent.offset - layout_.download_begin, extent.bytes);
     }
   }
 
@@ -128,7 +121,7 @@ class CudaGuest final : public Guest {
 
   CUevent recorded_event() {
     CUevent event = device_.create_event();
-    device_.record(event, engine_.stream());
+    device_.record(event, loaded_.stream());
     return event;
   }
 
@@ -143,7 +136,7 @@ class CudaGuest final : public Guest {
   /// Does nothing unless the block or some state has moved.
   void bind(std::byte* block, std::span<void* const> tensors) {
     places_.assign(tensors.begin(), tensors.end());
-    for (const Slot& slot : layout_.slots) places_[slot.tensor] = block + slot.region.offset;
+    for (const Slot& slot : layout_.slots) places_[slot.tensor] = block + slot.extent.offset;
     places_.push_back(block + layout_.end);
     if (places_ == bound_places_) return;
     bound_places_.clear();
@@ -152,18 +145,18 @@ class CudaGuest final : public Guest {
     cuda::Binding binding{block + layout_.end, {}, {inputs, outputs}, {outputs, places_.end() - 1}};
     for (void* place : std::span(places_.begin(), inputs))
       binding.state.push_back(static_cast<std::byte*>(place));
-    engine_.bind(variant_, binding);
+    loaded_.bind(variant_, binding);
     bound_places_ = places_;
   }
 
   void fill_slots(std::byte* block, std::span<void* const> tensors, CUstream stream) {
     const Upload& upload = uploads_[calls_++ % uploads_.size()];
-    engine_.wait(upload.sent);
-    for (const auto& [tensor, route, region] : layout_.slots) {
+    loaded_.wait(upload.sent);
+    for (const auto& [tensor, route, extent] : layout_.slots) {
       if (route == Route::from_host || route == Route::both_ways)
-        std::memcpy(upload.pinned + region.offset, tensors[tensor], region.bytes);
+        std::memcpy(upload.pinned + extent.offset, tensors[tensor], extent.bytes);
       if (route == Route::from_device)
-        device_.copy_on_device(block + region.offset, tensors[tensor], region.bytes, stream);
+        device_.copy_on_device(block + extent.offset, tensors[tensor], extent.bytes, stream);
     }
     device_.copy_to_device(block, upload.pinned, layout_.upload_end, stream);
     device_.record(upload.sent, stream);
@@ -173,9 +166,9 @@ class CudaGuest final : public Guest {
   const plan::Variant& variant_;
   Layout layout_;
   Replicas replicas_;
-  cuda::Engine engine_;
+  cuda::LoadedPlan loaded_;
   Device& device_;
-  std::array<Upload, 2> uploads_;  ///< In turn, so the host may be two steps ahead.
+  std::array<Upload, 2> uploads_;  ///< Used in turn, so the host may be two steps ahead.
   size_t calls_ = 0;
   std::byte* download_ = nullptr;
   CUevent done_ = nullptr;
@@ -186,9 +179,9 @@ class CudaGuest final : public Guest {
 
 }  // namespace
 
-std::unique_ptr<Guest> make_guest(const plan::Plan& plan, const Options& options,
-                                  std::span<const Home> homes) {
-  return std::make_unique<CudaGuest>(plan, options, homes);
+std::unique_ptr<EmbeddedRunner> make_cuda_runner(const plan::Plan& plan, const Options& options,
+                                                 std::span<const Placement> placements) {
+  return std::make_unique<CudaRunner>(plan, options, placements);
 }
 
 }  // namespace gradplan::runtime

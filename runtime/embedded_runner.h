@@ -1,0 +1,46 @@
+#pragma once
+
+#include "runtime/instance.h"
+
+namespace gradplan::runtime {
+
+/// Where a tensor of a CUDA plan's call lies.
+enum class Placement : uint8_t {
+  device,       ///< State is used in place. Inputs and outputs are copied on the device.
+  host,         ///< If the step writes it, the call waits for the whole step.
+  host_one_way  ///< On the host, and what the step writes to it is dropped.
+};
+
+/// Runs a plan's first entry within a program that owns the tensors, such as PyTorch. Each call says where
+/// they are, so they may move between calls. One thread at a time may use a runner.
+class EmbeddedRunner {
+ public:
+  struct Call {
+    /// It has block_bytes() and plan::alignment(), and holds nothing between calls. On CUDA it may be null,
+    /// and the runner then allocates one.
+    std::byte* block = nullptr;
+    /// The address of each state slot, input and output. State that the plan writes overlaps nothing else.
+    std::span<void* const> tensors;
+    void* stream = nullptr;  ///< CUDA: the CUstream to queue the step on.
+    int threads = 0;         ///< CPU: as Options::threads.
+  };
+
+  EmbeddedRunner() = default;
+  EmbeddedRunner(const EmbeddedRunner&) = delete;
+  EmbeddedRunner& operator=(const EmbeddedRunner&) = delete;
+  virtual ~EmbeddedRunner() = default;
+
+  /// What a call needs on the target besides its tensors: the arena, and on CUDA the fixed slots.
+  virtual int64_t block_bytes() const = 0;
+
+  /// Returns when the step has ended, or on CUDA has passed its commit point. Throws DataError.
+  virtual void run(const Call& call) = 0;
+};
+
+/// The plan must outlive its runner. Both throw UserError if this machine cannot run the plan.
+std::unique_ptr<EmbeddedRunner> make_cpu_runner(const plan::Plan& plan, const Options& options);
+/// There is a placement for each of a call's tensors.
+std::unique_ptr<EmbeddedRunner> make_cuda_runner(const plan::Plan& plan, const Options& options,
+                                                 std::span<const Placement> placements);
+
+}  // namespace gradplan::runtime
