@@ -78,7 +78,7 @@ int parse_and_run(int argc, char** argv) {
   auto* steps =
       add_number<int64_t>(app, "--steps", arguments.steps, 0, kMaxSteps, "Run N batches, in file order");
   add_number<int64_t>(app, "--epochs", arguments.epochs, 0, kMaxSteps,
-                      "BatchCursor the data N times; shuffled for training")
+                      "Walk the data N times; shuffled for training")
       ->excludes(steps);
   app.add_option("--set", settings, "Set a scalar input, or a hyperparameter such as lr")
       ->type_name("NAME=VALUE");
