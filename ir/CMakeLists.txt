@@ -16,7 +16,7 @@ gradplan_library(gp_ir
   ops/convolution.cpp
   ops/dot.cpp
   ops/elementwise.cpp
-  ops/findings.cpp
+  ops/non_finite.cpp
   ops/indexing.cpp
   ops/mix.cpp
   ops/movement.cpp

@@ -1,5 +1,6 @@
 #include "ir/attributes.h"
 
+#include <bit>
 #include <cmath>
 
 #include "support/error.h"
@@ -23,6 +24,8 @@ std::string spell(const std::vector<T>& values) {
   for (const T value : values) text += (text.size() > 1 ? "," : "") + spell(value);
   return text + "]";
 }
+
+int64_t bits_of(double value) { return std::bit_cast<int64_t>(std::isnan(value) ? NAN : value); }
 
 }  // namespace
 
@@ -51,6 +54,32 @@ void Attributes::set(std::string_view name, Attribute value) {
 
 std::string to_string(const Attribute& attribute) {
   return std::visit([](const auto& value) { return spell(value); }, attribute);
+}
+
+void append_key(std::string& key, int64_t number) {
+  key.append(reinterpret_cast<const char*>(&number), sizeof number);
+}
+
+void append_key(std::string& key, const Ints& numbers) {
+  append_key(key, std::ssize(numbers));
+  for (const int64_t number : numbers) append_key(key, number);
+}
+
+void append_key(std::string& key, const Attribute& attribute) {
+  key += static_cast<char>(attribute.index());
+  if (const auto* real = std::get_if<double>(&attribute)) {
+    append_key(key, bits_of(*real));
+  } else if (const auto* text = std::get_if<std::string>(&attribute)) {
+    append_key(key, std::ssize(*text));
+    key += *text;
+  } else if (const auto* reals = std::get_if<Reals>(&attribute)) {
+    append_key(key, std::ssize(*reals));
+    for (const double each : *reals) append_key(key, bits_of(each));
+  } else if (const auto* integers = std::get_if<Ints>(&attribute)) {
+    append_key(key, *integers);
+  } else {
+    append_key(key, std::get<int64_t>(attribute));
+  }
 }
 
 std::string quote(std::string_view text) {

@@ -44,6 +44,10 @@ class Attributes {
 
 /// The text form. It is exact: equal text means equal bits, up to a NaN's payload.
 std::string to_string(const Attribute& attribute);
+/// Appends bytes that are equal for two attributes exactly if their texts are. Far quicker than the text.
+void append_key(std::string& key, const Attribute& attribute);
+void append_key(std::string& key, int64_t number);
+void append_key(std::string& key, const Ints& numbers);
 /// `text` in double quotes, with quotes, backslashes and control characters escaped.
 std::string quote(std::string_view text);
 

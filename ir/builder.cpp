@@ -54,10 +54,15 @@ Values Builder::append(std::unique_ptr<Op> op) {
   Types types = infer_types(*op);
   op->results.clear();
   for (TensorType& type : types) op->results.push_back({.op = op.get(), .type = std::move(type)});
-  if (folder) {
-    if (std::optional<Values> folded = folder(*op)) return std::move(*folded);
-  }
-  return block_->emplace_back(std::move(op))->all_results();
+  assign_ids(*op);
+  std::optional<Values> folded = adopt(op);
+  return folded ? std::move(*folded) : block_->back()->all_results();
+}
+
+std::optional<Values> Builder::adopt(std::unique_ptr<Op>& op) {
+  std::optional<Values> folded = folder ? folder(*op) : std::nullopt;
+  if (!folded) block_->push_back(std::move(op));
+  return folded;
 }
 
 }  // namespace gradplan::ir

@@ -32,6 +32,10 @@ class Builder {
   /// Builds an op like `op` on other operands.
   Values add_like(const Op& op, Values operands);
 
+  /// Appends an op that was taken out of this function, unless the folder replaces it. Then the op stays with
+  /// the caller, and the values that replace it are returned.
+  std::optional<Values> adopt(std::unique_ptr<Op>& op);
+
   /// The function's body, then each region that is open within it.
   const std::vector<const Block*>& open_blocks() const { return open_blocks_; }
   /// Where new ops go.

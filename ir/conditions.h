@@ -2,7 +2,7 @@
 
 #include "ir/ops.h"
 
-/// Checks of any condition on data. The tensor is summed up at once in two scalars, so it need not live until
+/// Checks of any condition on data. The tensor is reduced at once to two scalars, so it need not live until
 /// the call commits, and a loop keeps only those from each trip.
 namespace gradplan::ir {
 
@@ -18,8 +18,8 @@ void require(Value holds, const std::string& message, Value shown);
 /// The same, with only the index after the message.
 void require(Value holds, const std::string& message);
 
-/// Whether the op is a `check` or a `check_condition`. A region may hold these, and each passes where its
-/// first operand is zero.
+/// Whether the op is a `check` or a `check_condition`: the checks that a program asks for. Only these may be
+/// in a region. Each passes where its first operand is zero.
 bool is_data_check(const Op& op);
 
 /// The dtype of the value that a `check_condition` or its `report` shows. Nothing for another `report`.

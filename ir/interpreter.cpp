@@ -5,7 +5,7 @@
 
 #include "ir/collectives.h"
 #include "ir/conditions.h"
-#include "ir/findings.h"
+#include "ir/non_finite.h"
 #include "ir/ops/rules.h"
 #include "ir/regions.h"
 #include "support/failed_condition.h"
@@ -20,7 +20,7 @@ namespace {
                describe_failed_condition(op.attributes.text("subject"), *dtype, value,
                                          fmt::format(" at position {}", position)));
   }
-  if (op.is(kCheckFinding) || op.attributes.integer("limit") == 0) {
+  if (op.is(kCheckNonFinite) || op.attributes.integer("limit") == 0) {
     user_error(op.location, "{} is {} at position {}", op.attributes.text("subject"),
                value_of(static_cast<NonFinite>(value)), position);
   }
@@ -36,9 +36,9 @@ void run_check(const Op& op, const Tensor& checked) {
   }
 }
 
-void run_check_finding(const Op& op, const Tensor& findings) {
-  for (const Scalar& each : findings.elements) {
-    if (each.integer != 0) fail_check(op, each.integer / kFindingKinds, each.integer % kFindingKinds);
+void run_check_non_finite(const Op& op, const Tensor& firsts) {
+  for (const Scalar& each : firsts.elements) {
+    if (each.integer != 0) fail_check(op, each.integer / kNonFiniteKinds, each.integer % kNonFiniteKinds);
   }
 }
 
@@ -169,7 +169,7 @@ class Interpreter {
     if (op.is(kWrite)) writes[op.attributes.text("state")] = *operands[0];
     if (op.is(kCheck)) run_check(op, *operands[0]);
     if (op.is(kCheckCondition)) run_check_condition(op, *operands[0], *operands[1]);
-    if (op.is(kCheckFinding)) run_check_finding(op, *operands[0]);
+    if (op.is(kCheckNonFinite)) run_check_non_finite(op, *operands[0]);
     if (op.is(kReport)) {
       const std::vector<Scalar>& status = operands[0]->elements;
       if (status[0].integer == op.attributes.integer("check"))

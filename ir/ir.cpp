@@ -12,8 +12,16 @@ Builder& Value::builder() const {
 
 Values Op::all_results() const {
   Values values;
+  values.reserve(results.size());
   for (Result& each : results) values.emplace_back(&each);
   return values;
+}
+
+void assign_ids(Op& op) {
+  uint32_t& next = op.function->ids;
+  op.id = next;
+  for (Result& result : op.results) result.id = next++;
+  if (op.results.empty()) ++next;
 }
 
 Function& Module::add_function(std::string name) {

@@ -27,6 +27,7 @@ struct Result {
   std::string name;  ///< A hint for people. It need not be unique.
   Ints layout;       ///< If the value is stored: its axes from outermost to innermost. Empty means row-major.
   bool is_recomputed = false;  ///< It repeats earlier work to save memory. For reports only.
+  uint32_t id = 0;             ///< Its op's id plus its position among the results.
 };
 
 /// A handle to a Result. The null handle stands for "none", which autodiff reads as a symbolic zero.
@@ -72,6 +73,7 @@ struct Op {
   std::vector<Block> regions;  ///< Each ends with a `yield`.
   mutable std::vector<Result> results;
   Location location;
+  uint32_t id = 0;  ///< Unique in its function, for the tables of tables.h.
 
   bool is(const OpDef& other) const { return def == &other; }
   Value result(size_t index = 0) const { return Value(&results[index]); }
@@ -87,7 +89,11 @@ struct Function {
   Block body;
   std::map<std::string, int64_t> sizes;  ///< The named sizes that it was built with, for messages.
   Builder* builder = nullptr;            ///< Set while a Builder is open.
+  uint32_t ids = 0;                      ///< Every id of an op or a result is below this.
 };
+
+/// Gives an op and its results the next ids of its function.
+void assign_ids(Op& op);
 
 /// Functions that share a name are the variants of one entry.
 struct Module {

@@ -6,8 +6,8 @@
 #include "ir/attention.h"
 #include "ir/collectives.h"
 #include "ir/conditions.h"
-#include "ir/findings.h"
 #include "ir/mix.h"
+#include "ir/non_finite.h"
 #include "ir/ops/rules.h"
 #include "ir/regions.h"
 #include "ir/special.h"
@@ -26,7 +26,7 @@ bool has_kind(const Attribute& attribute, AttributeKind kind) {
   return actual == kind;
 }
 
-void check_attributes(const Op& op) {
+void expect_attributes(const Op& op) {
   constexpr std::array<std::string_view, 7> kKindNames{"an integer",         "a real number",   "a string",
                                                        "a list of integers", "a list of reals", "a number",
                                                        "a list of numbers"};
@@ -45,7 +45,7 @@ void check_attributes(const Op& op) {
   }
 }
 
-void check_type(const Op& op, const TensorType& type) {
+void expect_valid_type(const Op& op, const TensorType& type) {
   if (is_valid_shape(type.shape) && type.rank() <= kMaxRank) return;
   expect(type.rank() <= kMaxRank, op, "the result has {} axes, but the limit is {}", type.rank(), kMaxRank);
   expect(false, op, "the result's shape {} needs positive sizes and at most 2^48 elements",
@@ -71,7 +71,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kBroadcast,
                                               &kCheck,
                                               &kCheckCondition,
-                                              &kCheckFinding,
+                                              &kCheckNonFinite,
                                               &kCheckpoint,
                                               &kConcat,
                                               &kCond,
@@ -179,13 +179,13 @@ Types infer_types(const Op& op) {
   expect(def.operands == kVariadic || std::ssize(op.operands) == def.operands, op,
          "takes {} operand(s), but has {}", def.operands, op.operands.size());
   expect(std::ssize(op.regions) == def.regions, op, "cannot have {} region(s)", op.regions.size());
-  check_attributes(op);
+  expect_attributes(op);
   if (def.declares_type) {
     expect(op.results.size() == 1, op, "needs one result, with its type");
-    check_type(op, op.type());
+    expect_valid_type(op, op.type());
   }
   Types types = def.infer(op);
-  for (const TensorType& type : types) check_type(op, type);
+  for (const TensorType& type : types) expect_valid_type(op, type);
   return types;
 }
 

@@ -3,7 +3,7 @@
 #include "ir/ops.h"
 
 /// Ops that hold regions or steer differentiation. A region may use any value from before its op. Its
-/// `argument` ops come first in it, and it may hold a `check` but no other effect.
+/// `argument` ops come first in it, and it may hold a data check but no other effect.
 namespace gradplan::ir {
 
 extern const OpDef kArgument, kVariable, kWithGradientOf, kCustomVjp, kCheckpoint, kForget, kScan, kChunked,

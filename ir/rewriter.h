@@ -29,6 +29,10 @@ class Rewriter {
 
   /// Appends what `rule` makes of an old op, or else a copy of it.
   void rewrite(const Op& old, const Rule& rule = {});
+  /// The same for the op at `position` of the old body, but in place of a copy it appends that very op, and
+  /// leaves a null. That is several times faster. The op's operands become new values, so from then on no
+  /// rule may follow them as the old program's. It is only for an op that is rewritten once.
+  void move(size_t position, const Rule& rule = {});
   /// Appends a copy of an old op, with `rule` applied in its regions.
   Values copy(const Op& old, const Values& operands, const Rule& rule = {});
   /// Rewrites a region's ops at the builder's position, and gives the values that it yields. Its first
@@ -36,21 +40,31 @@ class Rewriter {
   Values rewrite_region(const Block& region, const Values& arguments = {}, const Rule& rule = {});
 
  private:
+  void replace_results(const Op& old, const Values& results);
+  void update_operands(Op& op) const;
+
   Block old_body_;
   std::optional<Builder> own_builder_;
   Builder& builder_;
   ValueMap<Value> replacements_;
+  bool has_moved_ops_ = false;  ///< Their results stand for themselves.
 };
 
 /// Rewrites every op of `function` by `rule`, then removes what is dead.
 void rewrite(Function& function, const Rewriter::Rule& rule);
 
+/// The same by Rewriter::move(), for a rule that looks at no old op but the one that it is given.
+void rewrite_in_place(Function& function, const Rewriter::Rule& rule, const Builder::Folder& folder = {});
+
 std::unique_ptr<Function> clone(const Function& function);
 
-/// Removes the ops, inputs included, that no effect depends on.
+/// Removes the ops, inputs included, that no effect depends on, and gives the others new ids.
 void remove_dead_ops(Function& function);
 
-/// Whether the op must be kept even if nothing uses its results.
-bool has_effect(const Op& op);
+/// Whether the op stays even if nothing uses its results: it is pinned, or holds a check.
+bool must_keep(const Op& op);
+
+/// Whether the op is a data check, or runs one in a region.
+bool holds_check(const Op& op);
 
 }  // namespace gradplan::ir

@@ -4,30 +4,34 @@
 #include <map>
 #include <ranges>
 #include <set>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "ir/conditions.h"
-#include "ir/findings.h"
+#include "ir/non_finite.h"
 #include "ir/ops/rules.h"
 #include "ir/regions.h"
+#include "ir/tables.h"
+#include "support/compile_monitor.h"
 #include "support/suggest.h"
 
 namespace gradplan::ir {
 namespace {
 
-using StateByName = std::map<std::string_view, const StateVariable*>;
+using StateByName = std::unordered_map<std::string_view, const StateVariable*>;
 /// What a function takes or touches: an op's name and the name that it refers to.
-using Interface = std::set<std::pair<std::string_view, std::string>>;
+using Interface = std::set<std::pair<std::string_view, std::string_view>>;
 
 class FunctionVerifier {
  public:
-  explicit FunctionVerifier(const StateByName& state) : state_(state) {}
+  FunctionVerifier(const Function& function, const StateByName& state)
+      : function_(function), state_(state), in_scope_(function) {}
 
   /// `owner` is the op that the block is a region of, or null.
   void verify_block(const Block& block, const Op* owner) {
     const size_t arguments = owner != nullptr ? arguments_of(block).size() : 0;
     for (size_t i = 0; i < block.size(); ++i) {
       const auto& op = block[i];
+      stop_if_cancelled();
       verify_types(*op);
       if (op->is(kYield)) {
         expect(owner != nullptr && op == block.back(), *op, "must be the last op of a region");
@@ -41,9 +45,11 @@ class FunctionVerifier {
         expect(owner == nullptr, *op, "cannot be in a region");
         verify_boundary(*op);
       }
-      in_scope_.insert(op.get());
+      internal_check(op->function == &function_ && op->id < function_.ids && in_scope_[*op] == nullptr,
+                     "{} has no id of its own", op->def->name);
+      in_scope_[*op] = op.get();
     }
-    for (const auto& op : block) in_scope_.erase(op.get());
+    for (const auto& op : block) in_scope_[*op] = nullptr;
   }
 
   const Interface& signature() const { return signature_; }
@@ -51,7 +57,9 @@ class FunctionVerifier {
  private:
   void verify_types(const Op& op) {
     for (const Value operand : op.operands) {
-      expect(in_scope_.contains(&operand.op()), op, "uses a value that is not defined before it");
+      const Op& source = operand.op();
+      expect(source.id < function_.ids && in_scope_[source] == &source, op,
+             "uses a value that is not defined before it");
     }
     for (const Block& region : op.regions) verify_block(region, &op);
     const Types types = infer_types(op);
@@ -73,7 +81,7 @@ class FunctionVerifier {
   }
 
   void verify_boundary(const Op& op) {
-    if (is_data_check(op) || op.is(kCheckFinding) || op.is(kReport)) verify_check(op);
+    if (is_data_check(op) || op.is(kCheckNonFinite) || op.is(kReport)) verify_check(op);
     if (op.is(kInput) || op.is(kOutput)) {
       const std::string& name = op.attributes.text("name");
       expect(signature_.emplace(op.def->name, name).second, op, "the name '{}' is used twice", name);
@@ -84,17 +92,19 @@ class FunctionVerifier {
     if (found == state_.end()) {
       std::vector<std::string> names;
       for (const auto& entry : state_) names.emplace_back(entry.first);
+      std::ranges::sort(names);
       expect(false, op, "there is no state '{}'{}", name, did_you_mean(name, names));
     }
     expect_same_type(op, found->second->type, op.is(kRead) ? op.type() : op.operands[0].type());
-    expect(state_uses_.emplace(op.def->name, name).second, op, "the function already does this to '{}'",
+    expect(state_uses_.emplace(op.def, found->second).second, op, "the function already does this to '{}'",
            name);
   }
 
+  const Function& function_;
   const StateByName& state_;
-  std::unordered_set<const Op*> in_scope_;
+  IdTable<const Op*> in_scope_;
   Interface signature_;
-  Interface state_uses_;
+  std::set<std::pair<const OpDef*, const StateVariable*>> state_uses_;
   const Op* first_check_ = nullptr;
   int64_t checks_ = 0;
 };
@@ -102,8 +112,8 @@ class FunctionVerifier {
 void verify_state(const StateVariable& variable) {
   const TensorType& type = variable.type;
   const Initializer& initializer = variable.initializer;
-  user_check(is_valid_shape(type.shape), "state '{}' has the invalid shape {}", variable.name,
-             to_string(type.shape));
+  if (!is_valid_shape(type.shape))
+    user_error("state '{}' has the invalid shape {}", variable.name, to_string(type.shape));
   user_check(!variable.is_sharded() || (is_valid_shape(variable.whole_shape) && type.rank() == 1 &&
                                         initializer.kind == Initializer::Kind::constant),
              "the shard '{}' needs one axis, a constant initializer, and a valid shape for the whole",
@@ -127,7 +137,7 @@ void verify(const Module& module) {
   }
   std::map<std::string, Interface> signatures;
   for (const auto& function : module.functions) {
-    FunctionVerifier verifier(state);
+    FunctionVerifier verifier(*function, state);
     verifier.verify_block(function->body, nullptr);
     const Interface& first = signatures.try_emplace(function->name, verifier.signature()).first->second;
     const auto is_output = [](const auto& entry) { return entry.first == kOutput.name; };

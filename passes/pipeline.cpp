@@ -94,6 +94,15 @@ constexpr std::array kOrdering{
 
 constexpr std::array kPhases{&kLoweringPhase, &kFusionPhase, &kOrderingPhase};
 
+void run_unverified(const Pass& pass, ir::Module& module, const Settings& settings) {
+  const Activity activity(pass.name);
+  if (pass.run_on_module != nullptr) {
+    pass.run_on_module(module, settings);
+  } else {
+    for (const auto& function : module.functions) pass.run(*function, settings);
+  }
+}
+
 }  // namespace
 
 const Phase kLoweringPhase{"lowering", kLowering};
@@ -107,27 +116,27 @@ std::vector<Pass> pipeline() {
 }
 
 void run_pass(const Pass& pass, ir::Module& module, const Settings& settings) {
-  std::optional<Activity> activity(pass.name);
-  if (pass.run_on_module != nullptr) {
-    pass.run_on_module(module, settings);
-  } else {
-    for (const auto& function : module.functions) pass.run(*function, settings);
-  }
-  activity.emplace("verify");
-  try {
-    ir::verify(module);
-  } catch (const UserError& error) {
-    internal_error("the {} pass made invalid IR: {}", pass.name, error.what());
-  }
+  run_unverified(pass, module, settings);
+  verify_result(fmt::format("the {} pass", pass.name), module);
 }
 
 void run_phase(const Phase& phase, ir::Module& module, const Settings& settings) {
   const Activity activity(phase.name);
-  for (const Pass& pass : phase.passes) run_pass(pass, module, settings);
+  for (const Pass& pass : phase.passes) run_unverified(pass, module, settings);
+}
+
+void verify_result(std::string_view maker, const ir::Module& module) {
+  const Activity activity("verify");
+  try {
+    ir::verify(module);
+  } catch (const UserError& error) {
+    internal_error("{} made invalid IR: {}", maker, error.what());
+  }
 }
 
 void run_pipeline(ir::Module& module, const Settings& settings) {
   for (const Phase* phase : kPhases) run_phase(*phase, module, settings);
+  verify_result("the pipeline", module);
 }
 
 void run_through(std::string_view last, ir::Module& module, const Settings& settings) {

@@ -32,9 +32,13 @@ std::vector<Pass> pipeline();
 
 /// Runs one pass on every function, and verifies the result.
 void run_pass(const Pass& pass, ir::Module& module, const Settings& settings);
+/// Verifies nothing. The builder has validated each op, and to verify after each pass would double the time.
 void run_phase(const Phase& phase, ir::Module& module, const Settings& settings);
+/// Throws InternalError, which blames `maker`, if the module is not valid.
+void verify_result(std::string_view maker, const ir::Module& module);
+/// Runs every phase, and verifies the last result.
 void run_pipeline(ir::Module& module, const Settings& settings);
-/// Runs the pipeline up to and including the pass named `last`.
+/// Runs the pipeline up to and including the pass named `last`, and verifies each result.
 void run_through(std::string_view last, ir::Module& module, const Settings& settings);
 
 }  // namespace gradplan::passes

@@ -35,6 +35,14 @@ Values attention_jvp(const Op& op, const Values& tangents) {
   return {add_or_null(from_values, sum_over_keys(through_softmax(weights, scores), op.operands[2]))};
 }
 
+/// Keeps the three gradients in one op, which needs no matrix of scores.
+std::optional<Values> attention_vjp(const Op& op, const Values& cotangents, const std::vector<bool>& wanted) {
+  // A mask's gradient is as large as the scores, so then nothing is gained.
+  if (wanted.size() > 3 && wanted[3]) return std::nullopt;
+  const Values& in = op.operands;
+  return attention_grad(in[0], in[1], in[2], cotangents[0], scoring_of(op, in));
+}
+
 /// `scores` where a causal query sees the key.
 Value hide_later_keys(Value scores, int64_t first_query) {
   const Shape& shape = scores.shape();
@@ -98,7 +106,8 @@ const OpDef kAttention{
         [](const Op& op, const Values& in) {
           return Values{attention_in_primitives(in[0], in[1], in[2], scoring_of(op, in))};
         },
-    .jvp = attention_jvp};
+    .jvp = attention_jvp,
+    .vjp = attention_vjp};
 
 const OpDef kAttentionGrad{.name = "attention_grad",
                            .kind = OpKind::composite,

@@ -70,6 +70,17 @@ Values part_body(const Op& op, const Values& operands) {
                                             : sum_over_queries(of_scores, in.query)};
 }
 
+/// Only the batch axes are kept: a causal score depends on the positions of its query and its key.
+AxisLinks part_axes(const Op& op) { return aligned_axes(op, {op.type().rank() - 2, op.type().rank() - 1}); }
+
+/// Each part makes the scores again, and then does up to two more products of about that size.
+Cost part_cost(const Op& op) {
+  const AttentionOperands in = attention_operands(op, op.operands);
+  const double products = in.overlap ? 3 : in.norm ? 2 : 1;
+  return {.multiply_adds = products * static_cast<double>(in.query.type().elements()) *
+                           static_cast<double>(rows_of(in.key))};
+}
+
 }  // namespace
 
 const OpDef kAttentionPart{.name = "attention_part",
@@ -79,7 +90,9 @@ const OpDef kAttentionPart{.name = "attention_part",
                                           {"causal", AttributeKind::integer},
                                           {"scale", AttributeKind::real}},
                            .infer = infer_part,
-                           .body = part_body};
+                           .body = part_body,
+                           .axes = part_axes,
+                           .cost = part_cost};
 
 std::string_view to_string(AttentionPart part) { return kPartNames.at(static_cast<size_t>(part)); }
 

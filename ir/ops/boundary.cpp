@@ -92,7 +92,9 @@ const OpDef kConstant{
           }
           return declared(op);
         },
-    .evaluate = [](const Op& op, Tensors) { return Tensor(op.type(), element_of(op)); }};
+    .evaluate = [](const Op& op, Tensors) { return Tensor(op.type(), element_of(op)); },
+    .axes = keeps_every_axis,
+    .cost = operations(0)};
 
 const OpDef kIota{
     .name = "iota",
@@ -109,7 +111,9 @@ const OpDef kIota{
         [](const Op& op, Tensors) {
           const int64_t axis = op.attributes.integer("axis");
           return generate(op.type(), [&](const Ints& at) { return make_scalar(op.type().dtype, at[axis]); });
-        }};
+        },
+    .axes = keeps_every_axis,
+    .cost = operations(0)};
 
 // The operands are `outputs` values, then their cotangents, then the inputs.
 const OpDef kGrad{.name = "grad",
@@ -141,7 +145,7 @@ const OpDef kFused{
       return types_of(region.back()->operands);
     }};
 
-const OpDef kYield{.name = "yield", .kind = OpKind::effect, .operands = kVariadic, .infer = no_results};
+const OpDef kYield{.name = "yield", .kind = OpKind::marker, .operands = kVariadic, .infer = no_results};
 
 Value input(Builder& builder, const std::string& name, const TensorType& type) {
   const Value value = builder.add(kInput, {}, {{"name", name}}, type)[0];

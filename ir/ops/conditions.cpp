@@ -69,7 +69,9 @@ const OpDef kBits{.name = "bits",
                                                        : std::bit_cast<int32_t>(static_cast<float>(x.real))};
                         });
                         return result;
-                      }};
+                      },
+                  .axes = keeps_every_axis,
+                  .cost = operations(1)};
 
 // The operands are 0 or 1 + the first bad position, and that element's bits.
 const OpDef kCheckCondition{.name = "check_condition",

@@ -81,6 +81,34 @@ Value transpose_convolution(const Op& op, size_t index, Value cotangent, const R
   return like_op(kConv, kX, kWeight);
 }
 
+AxisLinks convolution_axes(const Op& op, const Roles& roles) {
+  const auto [x, weight, y] = shapes_by_role(op, roles);
+  const ConvGeometry geometry = conv_geometry(op);
+  AxisLinks links;
+  // Takes the axes of x, the weight and y.
+  const auto link = [&](bool mixes, std::array<int64_t, 3> axes, int64_t groups = 1) {
+    using enum AxisLink::Kind;
+    const int64_t result_axis = axes[roles[2]];
+    const AxisLink::Kind kind = mixes ? mixed : result_axis == kNoAxis ? reduced : kept;
+    links.push_back({kind, result_axis, {axes[roles[0]], axes[roles[1]]}, groups});
+  };
+  link(false, {0, kNoAxis, 0});
+  link(true, {1, 0, 1}, geometry.groups);
+  link(true, {kNoAxis, 1, kNoAxis});
+  for (int64_t axis = 2; axis < std::ssize(x); ++axis) {
+    const bool is_pointwise = weight[axis] == 1 && geometry.stride[axis - 2] == 1 &&
+                              geometry.padding[axis - 2] == 0 && x[axis] == y[axis];
+    link(!is_pointwise, {axis, is_pointwise ? kNoAxis : axis, axis});
+  }
+  return links;
+}
+
+Cost convolution_cost(const Op& op) {
+  const auto channels = static_cast<double>(op.type().shape[op.is(kConvWeightGrad) ? 0 : 1]);
+  const double terms = static_cast<double>(op.operands[1].type().elements()) / channels;
+  return {.multiply_adds = static_cast<double>(op.type().elements()) * terms};
+}
+
 OpDef convolution(std::string_view name, Roles roles) {
   return {
       .name = name,
@@ -96,7 +124,9 @@ OpDef convolution(std::string_view name, Roles roles) {
       .evaluate = [roles](const Op& op, Tensors in) { return evaluate_convolution(op, in, roles); },
       .jvp = bilinear_jvp,
       .transpose = [roles](const Op& op, size_t index,
-                           Value cotangent) { return transpose_convolution(op, index, cotangent, roles); }};
+                           Value cotangent) { return transpose_convolution(op, index, cotangent, roles); },
+      .axes = [roles](const Op& op) { return convolution_axes(op, roles); },
+      .cost = convolution_cost};
 }
 
 Value build(const OpDef& def, Value a, Value b, const ConvGeometry& geometry, const Shape& shape) {

@@ -12,7 +12,8 @@ std::map<char, int64_t> letter_sizes(const Op& op, const DotEquation& equation) 
   for (size_t side = 0; side < 2; ++side) {
     const std::string& letters = side == 0 ? equation.lhs : equation.rhs;
     const Shape& shape = op.operands[side].shape();
-    expect(letters.size() == shape.size(), op, "'{}' does not fit the shape {}", letters, to_string(shape));
+    if (letters.size() != shape.size())
+      expect(false, op, "'{}' does not fit the shape {}", letters, to_string(shape));
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       const int64_t size = sizes.try_emplace(letters[axis], shape[axis]).first->second;
       expect(size == shape[axis], op, "axis '{}' has size {} on the left but {} on the right", letters[axis],
@@ -31,7 +32,8 @@ Types infer_dot(const Op& op) {
     for (const char letter : letters) {
       const bool valid = std::isalpha(static_cast<unsigned char>(letter)) != 0 &&
                          std::ranges::count(letters, letter) == 1 && std::ranges::count(all, letter) > 1;
-      expect(valid, op, "each axis in {} needs a letter that is once in each of at least two lists",
+      if (valid) continue;
+      expect(false, op, "each axis in {} needs a letter that is once in each of at least two lists",
              quote(op.attributes.text("equation")));
     }
   }
@@ -70,6 +72,30 @@ Value transpose_dot(const Op& op, size_t index, Value cotangent) {
   return dot(op.operands[0], cotangent, e.lhs + "," + e.result + "->" + e.rhs);
 }
 
+AxisLinks dot_axes(const Op& op) {
+  const DotEquation equation = dot_equation(op);
+  AxisLinks links;
+  const auto link = [&](AxisLink::Kind kind, char letter) {
+    links.push_back({kind,
+                     axis_or_none(equation.result, letter),
+                     {axis_or_none(equation.lhs, letter), axis_or_none(equation.rhs, letter)}});
+  };
+  for (const char letter : equation.result) link(AxisLink::Kind::kept, letter);
+  for (const char letter : equation.lhs) {
+    if (!contains(equation.result, letter)) link(AxisLink::Kind::reduced, letter);
+  }
+  return links;
+}
+
+Cost dot_cost(const Op& op) {
+  const DotEquation equation = dot_equation(op);
+  double terms = 1;
+  for (size_t i = 0; i < equation.lhs.size(); ++i) {
+    if (!contains(equation.result, equation.lhs[i])) terms *= static_cast<double>(op.operands[0].shape()[i]);
+  }
+  return {.multiply_adds = static_cast<double>(op.type().elements()) * terms};
+}
+
 }  // namespace
 
 const OpDef kDot{.name = "dot",
@@ -79,13 +105,16 @@ const OpDef kDot{.name = "dot",
                  .infer = infer_dot,
                  .evaluate = evaluate_dot,
                  .jvp = bilinear_jvp,
-                 .transpose = transpose_dot};
+                 .transpose = transpose_dot,
+                 .axes = dot_axes,
+                 .cost = dot_cost};
 
 DotEquation dot_equation(const Op& op) {
   const std::string& text = op.attributes.text("equation");
   const size_t comma = text.find(',');
   const size_t arrow = text.find("->");
-  expect(comma < arrow && arrow != std::string::npos, op, "{} is not of the form \"ik,kj->ij\"", quote(text));
+  if (comma >= arrow || arrow == std::string::npos)
+    expect(false, op, "{} is not of the form \"ik,kj->ij\"", quote(text));
   return {text.substr(0, comma), text.substr(comma + 1, arrow - comma - 1), text.substr(arrow + 2)};
 }
 

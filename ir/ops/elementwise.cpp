@@ -15,6 +15,11 @@ struct Arithmetic {
   bool takes_booleans = false;
 };
 
+// Vector operations for each element. Every other op here takes one.
+constexpr double kDivisionCost = 8;
+constexpr double kSeriesCost = 25;
+constexpr double kLongCost = 60;
+
 using Jvp = std::function<Values(const Op&, const Values&)>;
 using Transpose = std::function<Value(const Op&, size_t, Value)>;
 
@@ -54,15 +59,22 @@ OpDef arithmetic(std::string_view name, int operands, Arithmetic math, Jvp jvp =
           .infer = infer,
           .evaluate = evaluate,
           .jvp = std::move(jvp),
-          .transpose = std::move(transpose)};
+          .transpose = std::move(transpose),
+          .axes = keeps_every_axis,
+          .cost = operations(1)};
+}
+
+OpDef costing(double count, OpDef def) {
+  def.cost = operations(count);
+  return def;
 }
 
 /// A function of one float. `rule` gives the tangent from the operand x, the result y and x's tangent.
-OpDef smooth(std::string_view name, double (*real)(double, double),
+OpDef smooth(std::string_view name, double cost, double (*real)(double, double),
              Value (*rule)(Value x, Value y, Value dx)) {
-  return arithmetic(name, 1, {real}, [rule](const Op& op, const Values& tangents) {
-    return Values{rule(op.operands[0], op.result(), tangents[0])};
-  });
+  return costing(cost, arithmetic(name, 1, {real}, [rule](const Op& op, const Values& tangents) {
+                   return Values{rule(op.operands[0], op.result(), tangents[0])};
+                 }));
 }
 
 template <class Compare>
@@ -83,7 +95,9 @@ OpDef comparison(std::string_view name) {
                                                                  : Compare()(x.integer, y.integer);
                   return Scalar{.integer = holds ? 1 : 0};
                 });
-              }};
+              },
+          .axes = keeps_every_axis,
+          .cost = operations(1)};
 }
 
 /// A logical shift by a count that is taken modulo the type's width.
@@ -152,27 +166,28 @@ double with_nan(double x, double y, double result) { return std::isnan(x) || std
 }  // namespace
 
 // clang-format off
-const OpDef kSqrt = smooth("sqrt", [](double x, double) { return std::sqrt(x); },
+const OpDef kSqrt = smooth("sqrt", kDivisionCost, [](double x, double) { return std::sqrt(x); },
                            [](Value, Value y, Value dx) { return dx / (y * 2.0); });
-const OpDef kRsqrt = smooth("rsqrt", [](double x, double) { return 1 / std::sqrt(x); },
+const OpDef kRsqrt = smooth("rsqrt", kDivisionCost, [](double x, double) { return 1 / std::sqrt(x); },
                             [](Value, Value y, Value dx) { return dx * (y * y * y * -0.5); });
-const OpDef kExp = smooth("exp", [](double x, double) { return std::exp(x); },
+const OpDef kExp = smooth("exp", kSeriesCost, [](double x, double) { return std::exp(x); },
                           [](Value, Value y, Value dx) { return dx * y; });
-const OpDef kExpm1 = smooth("expm1", [](double x, double) { return std::expm1(x); },
+const OpDef kExpm1 = smooth("expm1", kSeriesCost, [](double x, double) { return std::expm1(x); },
                             [](Value x, Value, Value dx) { return dx * exp(x); });
-const OpDef kLog = smooth("log", [](double x, double) { return std::log(x); },
+const OpDef kLog = smooth("log", kSeriesCost, [](double x, double) { return std::log(x); },
                           [](Value x, Value, Value dx) { return dx / x; });
-const OpDef kLog1p = smooth("log1p", [](double x, double) { return std::log1p(x); },
+const OpDef kLog1p = smooth("log1p", kSeriesCost, [](double x, double) { return std::log1p(x); },
                             [](Value x, Value, Value dx) { return dx / (x + 1.0); });
-const OpDef kTanh = smooth("tanh", [](double x, double) { return std::tanh(x); },
+const OpDef kTanh = smooth("tanh", kSeriesCost, [](double x, double) { return std::tanh(x); },
                            [](Value, Value y, Value dx) { return dx * (1.0 - y * y); });
-const OpDef kLogistic = smooth("logistic", [](double x, double) { return 1 / (1 + std::exp(-x)); },
+const OpDef kLogistic = smooth("logistic", kSeriesCost,
+                               [](double x, double) { return 1 / (1 + std::exp(-x)); },
                                [](Value, Value y, Value dx) { return dx * (y * (1.0 - y)); });
-const OpDef kErf = smooth("erf", [](double x, double) { return std::erf(x); },
+const OpDef kErf = smooth("erf", kSeriesCost, [](double x, double) { return std::erf(x); },
                           [](Value x, Value, Value dx) { return dx * (exp(-(x * x)) * (2 * std::numbers::inv_sqrtpi)); });
-const OpDef kSin = smooth("sin", [](double x, double) { return std::sin(x); },
+const OpDef kSin = smooth("sin", kSeriesCost, [](double x, double) { return std::sin(x); },
                           [](Value x, Value, Value dx) { return dx * cos(x); });
-const OpDef kCos = smooth("cos", [](double x, double) { return std::cos(x); },
+const OpDef kCos = smooth("cos", kSeriesCost, [](double x, double) { return std::cos(x); },
                           [](Value x, Value, Value dx) { return dx * -sin(x); });
 
 const OpDef kNeg = arithmetic("neg", 1,
@@ -200,11 +215,13 @@ const OpDef kSub = arithmetic("sub", 2,
 const OpDef kMul = arithmetic("mul", 2,
     {[](double x, double y) { return x * y; }, [](int64_t x, int64_t y) { return wrap(bits(x) * bits(y)); }},
     bilinear_jvp, [](const Op& op, size_t index, Value cotangent) { return cotangent * op.operands[1 - index]; });
-const OpDef kDiv = arithmetic("div", 2, {[](double x, double y) { return x / y; }},
-    div_jvp, [](const Op& op, size_t, Value cotangent) { return cotangent / op.operands[1]; });
-const OpDef kFloorDiv = arithmetic("floor_div", 2, {.integer = floored_quotient});
-const OpDef kFmod = arithmetic("fmod", 2, {[](double x, double y) { return std::fmod(x, y); }, truncated_remainder}, fmod_jvp);
-const OpDef kPow = arithmetic("pow", 2, {[](double x, double y) { return std::pow(x, y); }}, pow_jvp);
+const OpDef kDiv = costing(kDivisionCost, arithmetic("div", 2, {[](double x, double y) { return x / y; }},
+    div_jvp, [](const Op& op, size_t, Value cotangent) { return cotangent / op.operands[1]; }));
+const OpDef kFloorDiv = costing(kLongCost, arithmetic("floor_div", 2, {.integer = floored_quotient}));
+const OpDef kFmod = costing(kLongCost, arithmetic("fmod", 2,
+    {[](double x, double y) { return std::fmod(x, y); }, truncated_remainder}, fmod_jvp));
+const OpDef kPow = costing(kLongCost, arithmetic("pow", 2,
+    {[](double x, double y) { return std::pow(x, y); }}, pow_jvp));
 const OpDef kMaximum = arithmetic("maximum", 2,
     {[](double x, double y) { return with_nan(x, y, std::max(x, y)); }, [](int64_t x, int64_t y) { return std::max(x, y); }},
     extremum_jvp(lt));
@@ -244,7 +261,9 @@ const OpDef kSelect{
     .transpose =
         [](const Op& op, size_t index, Value cotangent) {
           return index == 1 ? select(op.operands[0], cotangent, 0.0) : select(op.operands[0], 0.0, cotangent);
-        }};
+        },
+    .axes = keeps_every_axis,
+    .cost = operations(1)};
 
 const OpDef kConvert{.name = "convert",
                      .declares_type = true,
@@ -260,7 +279,9 @@ const OpDef kConvert{.name = "convert",
                          },
                      .jvp = linear_jvp,
                      .transpose = [](const Op& op, size_t,
-                                     Value cotangent) { return convert(cotangent, op.operands[0].dtype()); }};
+                                     Value cotangent) { return convert(cotangent, op.operands[0].dtype()); },
+                     .axes = keeps_every_axis,
+                     .cost = operations(1)};
 
 Value apply(const OpDef& def, const Values& operands, Attributes attributes, std::optional<TensorType> type) {
   return operands.front().builder().add(def, operands, std::move(attributes), std::move(type)).front();

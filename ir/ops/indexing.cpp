@@ -89,7 +89,17 @@ OpDef scatter_def(std::string_view name, decltype(OpDef::jvp) jvp,
               },
           .evaluate = evaluate_scatter,
           .jvp = std::move(jvp),
-          .transpose = std::move(transpose)};
+          .transpose = std::move(transpose),
+          .axes = mixes_its_axis,
+          .cost = operations(1)};
+}
+
+/// Along its axis, the result follows the indices, and may read any of the first operand.
+AxisLinks gather_axes(const Op& op) {
+  AxisLinks links = mixes_its_axis(op);
+  links[axis_of(op)].operand_axes[1] = kNoAxis;
+  links.push_back({AxisLink::Kind::kept, axis_of(op), {kNoAxis, axis_of(op)}});
+  return links;
 }
 
 Value tangent_or_zero(const Op& op, const Values& tangents, size_t i) {
@@ -131,7 +141,9 @@ const OpDef kTensor{.name = "tensor",
                     .attributes = {{"values", AttributeKind::numbers}},
                     .declares_type = true,
                     .infer = infer_tensor,
-                    .evaluate = evaluate_tensor};
+                    .evaluate = evaluate_tensor,
+                    .axes = [](const Op& op) { return aligned_axes(op, axis_range(0, op.type().rank())); },
+                    .cost = operations(0)};
 
 const OpDef kGather{
     .name = "gather",
@@ -150,7 +162,9 @@ const OpDef kGather{
     .transpose =
         [](const Op& op, size_t, Value cotangent) {
           return scatter(kScatterAdd, full_like(op.operands[0], 0), op.operands[1], cotangent, axis_of(op));
-        }};
+        },
+    .axes = gather_axes,
+    .cost = operations(8)};
 
 const OpDef kScatterAdd = scatter_def(
     "scatter_add",

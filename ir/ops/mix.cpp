@@ -47,6 +47,10 @@ Value transpose_mix(const Op& op, size_t /*index*/, Value cotangent) {
   return mix(cotangent, op.attributes.ints("axes"), transposed(matrix_of(op)));
 }
 
+Cost mix_cost(const Op& op) {
+  return {.operations = 4.0 * static_cast<double>(op.attributes.ints("axes").size())};
+}
+
 }  // namespace
 
 const OpDef kMix{.name = "mix",
@@ -57,7 +61,9 @@ const OpDef kMix{.name = "mix",
                  .infer = infer_mix,
                  .evaluate = evaluate_mix,
                  .jvp = linear_jvp,
-                 .transpose = transpose_mix};
+                 .transpose = transpose_mix,
+                 .axes = [](const Op& op) { return aligned_axes(op, op.attributes.ints("axes")); },
+                 .cost = mix_cost};
 
 Value mix(Value x, const Ints& axes, const Matrix& matrix) {
   Reals entries;

@@ -3,6 +3,8 @@
 namespace gradplan::ir {
 namespace {
 
+using enum AxisLink::Kind;
+
 bool all_equal(const Ints& values, int64_t value) {
   return std::ranges::all_of(values, [&](int64_t each) { return each == value; });
 }
@@ -75,12 +77,72 @@ Types infer_concat(const Op& op) {
   for (const Value part : op.operands) {
     const bool fits = part.dtype() == type.dtype && part.rank() == type.rank() &&
                       pick(part.shape(), others) == pick(type.shape, others);
-    expect(fits, op, "{} and {} may differ only in axis {}", to_string(op.operands[0].type()),
-           to_string(part.type()), axis);
+    if (!fits) {
+      expect(false, op, "{} and {} may differ only in axis {}", to_string(op.operands[0].type()),
+             to_string(part.type()), axis);
+    }
     type.shape[axis] = std::min(type.shape[axis] + part.shape()[axis], kMaxElements + 1);
   }
   return {type};
 }
+
+AxisLinks broadcast_axes(const Op& op) {
+  AxisLinks links;
+  for (int64_t axis = 0; axis < op.type().rank(); ++axis)
+    links.push_back({kept, axis, {axis_or_none(op.attributes.ints("axes"), axis)}});
+  return links;
+}
+
+AxisLinks transpose_axes(const Op& op) {
+  AxisLinks links;
+  for (const int64_t from : op.attributes.ints("permutation"))
+    links.push_back({kept, std::ssize(links), {from}});
+  return links;
+}
+
+Ints long_axes(const Shape& shape) {
+  Ints axes = axis_range(0, std::ssize(shape));
+  std::erase_if(axes, [&](int64_t axis) { return shape[axis] == 1; });
+  return axes;
+}
+
+/// Pairs the shortest runs of axes that have equally many elements.
+AxisLinks reshape_axes(const Op& op) {
+  const Shape& from_shape = op.operands[0].shape();
+  const Shape& to_shape = op.type().shape;
+  const Ints from = long_axes(from_shape);
+  const Ints to = long_axes(to_shape);
+  AxisLinks links;
+  for (size_t i = 0, j = 0; i < from.size(); ++i, ++j) {
+    const size_t first_i = i;
+    const size_t first_j = j;
+    for (int64_t taken = from_shape[from[i]], made = to_shape[to[j]]; taken != made;) {
+      if (taken < made) {
+        taken *= from_shape[from[++i]];
+      } else {
+        made *= to_shape[to[++j]];
+      }
+    }
+    const bool regroups = i > first_i || j > first_j;
+    links.push_back({regroups ? outermost : kept, to[first_j], {from[first_i]}});
+    for (size_t between = first_i + 1; between < i; ++between)
+      links.push_back({mixed, kNoAxis, {from[between]}});
+    for (size_t between = first_j + 1; between < j; ++between)
+      links.push_back({mixed, to[between], {kNoAxis}});
+    if (regroups) links.push_back({innermost, to[j], {from[i]}});
+  }
+  return links;
+}
+
+/// A slice or a pad leaves an axis alone unless it changes its size.
+AxisLinks mixes_resized_axes(const Op& op) {
+  Ints resized = axis_range(0, op.type().rank());
+  std::erase_if(resized, [&](int64_t axis) { return op.type().shape[axis] == op.operands[0].shape()[axis]; });
+  return aligned_axes(op, resized);
+}
+
+/// Each element tests and selects among all the parts.
+Cost concat_cost(const Op& op) { return {.operations = 2.0 * static_cast<double>(op.operands.size()) - 1}; }
 
 }  // namespace
 
@@ -104,7 +166,9 @@ const OpDef kBroadcast{
     .transpose =
         [](const Op& op, size_t, Value cotangent) {
           return reduce_sum(cotangent, other_axes(cotangent.rank(), op.attributes.ints("axes")));
-        }};
+        },
+    .axes = broadcast_axes,
+    .cost = operations(0)};
 
 const OpDef kReshape{.name = "reshape",
                      .kind = OpKind::movement,
@@ -112,9 +176,10 @@ const OpDef kReshape{.name = "reshape",
                      .infer =
                          [](const Op& op) {
                            const TensorType& from = op.operands[0].type();
-                           expect(from.elements() == op.type().elements(), op,
-                                  "{} has {} elements, but {} has {}", to_string(from.shape), from.elements(),
-                                  to_string(op.type().shape), op.type().elements());
+                           if (from.elements() != op.type().elements()) {
+                             expect(false, op, "{} has {} elements, but {} has {}", to_string(from.shape),
+                                    from.elements(), to_string(op.type().shape), op.type().elements());
+                           }
                            return Types{{from.dtype, op.type().shape}};
                          },
                      .evaluate =
@@ -125,7 +190,9 @@ const OpDef kReshape{.name = "reshape",
                          },
                      .jvp = linear_jvp,
                      .transpose = [](const Op& op, size_t,
-                                     Value cotangent) { return reshape(cotangent, op.operands[0].shape()); }};
+                                     Value cotangent) { return reshape(cotangent, op.operands[0].shape()); },
+                     .axes = reshape_axes,
+                     .cost = operations(0)};
 
 const OpDef kTranspose{
     .name = "transpose",
@@ -148,7 +215,9 @@ const OpDef kTranspose{
     .transpose =
         [](const Op& op, size_t, Value cotangent) {
           return transpose(cotangent, inverse_permutation(op.attributes.ints("permutation")));
-        }};
+        },
+    .axes = transpose_axes,
+    .cost = operations(0)};
 
 const OpDef kSlice{.name = "slice",
                    .kind = OpKind::movement,
@@ -167,7 +236,9 @@ const OpDef kSlice{.name = "slice",
                          });
                        },
                    .jvp = linear_jvp,
-                   .transpose = transpose_slice};
+                   .transpose = transpose_slice,
+                   .axes = mixes_resized_axes,
+                   .cost = operations(0)};
 
 const OpDef kPad{
     .name = "pad",
@@ -183,7 +254,9 @@ const OpDef kPad{
           const Attributes& given = op.attributes;
           return Values{pad(tangents[0], given.ints("low"), given.ints("high"), given.ints("interior"))};
         },
-    .transpose = transpose_pad};
+    .transpose = transpose_pad,
+    .axes = mixes_resized_axes,
+    .cost = operations(1)};
 
 const OpDef kConcat{.name = "concat",
                     .kind = OpKind::movement,
@@ -207,7 +280,9 @@ const OpDef kConcat{.name = "concat",
                           int64_t start = 0;
                           for (size_t i = 0; i < index; ++i) start += op.operands[i].shape()[axis];
                           return slice_axis(cotangent, axis, start, start + op.operands[index].shape()[axis]);
-                        }};
+                        },
+                    .axes = mixes_its_axis,
+                    .cost = concat_cost};
 
 Value broadcast(Value x, const Shape& shape, const Ints& axes) {
   if (x.shape() == shape && axes == axis_range(0, x.rank())) return x;

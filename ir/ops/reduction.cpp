@@ -25,6 +25,19 @@ Tensor fold(const Op& op, Tensors in) {
   return total.value_or(Tensor());
 }
 
+AxisLinks reduction_axes(const Op& op) {
+  AxisLinks links;
+  int64_t next = 0;
+  for (int64_t axis = 0; axis < op.operands[0].rank(); ++axis) {
+    if (contains(op.attributes.ints("axes"), axis)) {
+      links.push_back({AxisLink::Kind::reduced, kNoAxis, {axis}});
+    } else {
+      links.push_back({AxisLink::Kind::kept, next++, {axis}});
+    }
+  }
+  return links;
+}
+
 OpDef reduction(std::string_view name, decltype(OpDef::jvp) jvp, decltype(OpDef::transpose) transpose = {}) {
   return {.name = name,
           .kind = OpKind::reduction,
@@ -36,7 +49,9 @@ OpDef reduction(std::string_view name, decltype(OpDef::jvp) jvp, decltype(OpDef:
               },
           .evaluate = fold,
           .jvp = std::move(jvp),
-          .transpose = std::move(transpose)};
+          .transpose = std::move(transpose),
+          .axes = reduction_axes,
+          .cost = operations(1)};
 }
 
 Values extremum_jvp(const Op& op, const Values& tangents) {

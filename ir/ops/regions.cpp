@@ -1,5 +1,7 @@
 #include "ir/regions.h"
 
+#include <array>
+#include <memory_resource>
 #include <unordered_set>
 
 #include "ir/ops/rules.h"
@@ -8,7 +10,7 @@ namespace gradplan::ir {
 namespace {
 
 /// Checks a region's arguments against `arguments`, and gives the types that it yields.
-Types check_region(const Op& op, const Block& region, const Types& arguments) {
+Types expect_region(const Op& op, const Block& region, const Types& arguments) {
   expect(!region.empty() && region.back()->is(kYield), op, "a region must end with a yield");
   const Types actual = types_of(arguments_of(region));
   expect(actual.size() == arguments.size(), op, "its region needs {} argument(s), but has {}",
@@ -30,14 +32,14 @@ Types infer_custom_vjp(const Op& op) {
   Types outputs = types_of(std::span(op.operands).first(count));
   Types arguments = outputs;
   arguments.insert(arguments.end(), outputs.begin(), outputs.end());
-  const Types gradients = check_region(op, op.regions[0], arguments);
+  const Types gradients = expect_region(op, op.regions[0], arguments);
   if (!gradients.empty()) expect_same_types(op, types_of(std::span(op.operands).subspan(count)), gradients);
   return outputs;
 }
 
-Types check_loop_body(const Op& op, const Types& arguments) {
+Types expect_loop_body(const Op& op, const Types& arguments) {
   const int64_t carried = op.attributes.integer("carried");
-  Types results = check_region(op, op.regions[0], arguments);
+  Types results = expect_region(op, op.regions[0], arguments);
   expect(carried <= std::ssize(results), op, "its region must yield at least the {} carried value(s)",
          carried);
   for (int64_t i = 0; i < carried; ++i) expect_same_type(op, arguments[i], results[i]);
@@ -55,7 +57,7 @@ Types infer_scan(const Op& op) {
            to_string(rows), trips);
     rows.shape.erase(rows.shape.begin());
   }
-  Types results = check_loop_body(op, arguments);
+  Types results = expect_loop_body(op, arguments);
   for (TensorType& stack : std::span(results).subspan(carried))
     stack.shape.insert(stack.shape.begin(), trips);
   return results;
@@ -79,7 +81,7 @@ Types infer_chunked(const Op& op) {
     expect(size % trips == 0, op, "{} trips do not divide {}", trips, size);
     size /= trips;
   }
-  Types results = check_loop_body(op, arguments);
+  Types results = expect_loop_body(op, arguments);
   for (TensorType& chunk : std::span(results).subspan(carried)) {
     int64_t& size = walked_size(chunk);
     expect(size <= kMaxElements / trips, op, "a result is too large");
@@ -91,8 +93,8 @@ Types infer_chunked(const Op& op) {
 
 Types infer_cond(const Op& op) {
   expect_same_type(op, op.operands[0].type(), {DType::boolean, {}});
-  Types results = check_region(op, op.regions[0], {});
-  expect_same_types(op, results, check_region(op, op.regions[1], {}));
+  Types results = expect_region(op, op.regions[0], {});
+  expect_same_types(op, results, expect_region(op, op.regions[1], {}));
   return results;
 }
 
@@ -116,11 +118,21 @@ void collect_ops(const Block& block, std::vector<Op*>& ops) {
   }
 }
 
+void collect_captured(const Block& block, std::pmr::unordered_set<Value, Value::Hash>& known,
+                      Values& captured) {
+  for (const auto& op : block) {
+    for (const Block& region : op->regions) collect_captured(region, known, captured);
+    for (const Value operand : op->operands) {
+      if (known.insert(operand).second) captured.push_back(operand);
+    }
+    for (Result& result : op->results) known.emplace(&result);
+  }
+}
+
 }  // namespace
 
-// An effect, since its place among the arguments means something even if nothing uses it.
 const OpDef kArgument{.name = "argument",
-                      .kind = OpKind::effect,
+                      .kind = OpKind::marker,
                       .operands = 0,
                       .declares_type = true,
                       .infer = [](const Op& op) { return Types{op.type()}; }};
@@ -152,7 +164,7 @@ const OpDef kCustomVjp{.name = "custom_vjp",
 
 const OpDef kCheckpoint{
     .name = "checkpoint", .kind = OpKind::structure, .operands = 0, .regions = 1, .infer = [](const Op& op) {
-      return check_region(op, op.regions[0], {});
+      return expect_region(op, op.regions[0], {});
     }};
 
 const OpDef kScan{.name = "scan",
@@ -175,7 +187,7 @@ const OpDef kChunked{.name = "chunked",
 
 // What is left of a `checkpoint` once it is opened: its results, and then the values that it captured.
 const OpDef kForget{.name = "forget",
-                    .kind = OpKind::effect,
+                    .kind = OpKind::marker,
                     .operands = kVariadic,
                     .attributes = {{"results", AttributeKind::integer}},
                     .infer = [](const Op& op) {
@@ -253,17 +265,13 @@ Values arguments_of(const Block& region) {
 }
 
 Values captured_by(const Op& op) {
-  std::unordered_set<const Op*> inside;
-  std::unordered_set<Value, Value::Hash> seen;
+  if (op.regions.empty()) return {};
+  // Most regions are small, and this runs for each of them in several passes.
+  std::array<std::byte, 4096> buffer;
+  std::pmr::monotonic_buffer_resource memory(buffer.data(), buffer.size());
+  std::pmr::unordered_set<Value, Value::Hash> known(&memory);
   Values captured;
-  for (const Block& region : op.regions) {
-    for (const Op* inner : all_ops(region)) {
-      inside.insert(inner);
-      for (const Value operand : inner->operands) {
-        if (!inside.contains(&operand.op()) && seen.insert(operand).second) captured.push_back(operand);
-      }
-    }
-  }
+  for (const Block& region : op.regions) collect_captured(region, known, captured);
   return captured;
 }
 
@@ -280,6 +288,7 @@ void mark_recomputed(const Op& op) {
 
 std::vector<Op*> all_ops(const Block& block) {
   std::vector<Op*> ops;
+  ops.reserve(block.size());
   collect_ops(block, ops);
   return ops;
 }

@@ -28,8 +28,8 @@ const Ints& expect_axes(const Op& op, int64_t rank) {
   const Ints& axes = op.attributes.ints("axes");
   int64_t previous = -1;
   for (const int64_t axis : axes) {
-    expect(axis > previous && axis < rank, op, "the axes {} must ascend from 0 to at most {}",
-           to_string(axes), rank - 1);
+    if (axis <= previous || axis >= rank)
+      expect(false, op, "the axes {} must ascend from 0 to at most {}", to_string(axes), rank - 1);
     previous = axis;
   }
   return axes;
@@ -67,6 +67,28 @@ Types types_of(std::span<const Value> values) {
 TensorType reduced_type(const Op& op, const Ints& axes) {
   const Value x = op.operands[0];
   return {x.dtype(), pick(x.shape(), other_axes(x.rank(), axes))};
+}
+
+AxisLink same_axis(const Op& op, AxisLink::Kind kind, int64_t axis) {
+  return {kind, axis, Ints(op.operands.size(), axis)};
+}
+
+AxisLinks aligned_axes(const Op& op, const Ints& mixed) {
+  const int64_t rank = std::min(op.type().rank(), op.operands.empty() ? INT64_MAX : op.operands[0].rank());
+  AxisLinks links;
+  links.reserve(rank);
+  for (int64_t axis = 0; axis < rank; ++axis)
+    links.push_back(
+        same_axis(op, contains(mixed, axis) ? AxisLink::Kind::mixed : AxisLink::Kind::kept, axis));
+  return links;
+}
+
+AxisLinks keeps_every_axis(const Op& op) { return aligned_axes(op); }
+
+AxisLinks mixes_its_axis(const Op& op) { return aligned_axes(op, {op.attributes.integer("axis")}); }
+
+std::function<Cost(const Op&)> operations(double count) {
+  return [count](const Op&) { return Cost{.operations = count}; };
 }
 
 Value add_or_null(Value a, Value b) {

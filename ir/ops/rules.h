@@ -7,7 +7,7 @@
 /// What the definitions of ops share.
 namespace gradplan::ir {
 
-/// A check in a shape rule. The message names the op and its source line.
+/// A condition of a shape rule. The message names the op and its source line.
 template <class... Args>
 void expect(bool condition, const Op& op, fmt::format_string<Args...> format, Args&&... args) {
   if (condition) return;
@@ -32,6 +32,23 @@ int64_t checked_span(const Op& op, int64_t count, int64_t step);
 Types types_of(std::span<const Value> values);
 /// The first operand's type without `axes`.
 TensorType reduced_type(const Op& op, const Ints& axes);
+
+/// The link of `axis` of the result with the same axis of each operand.
+AxisLink same_axis(const Op& op, AxisLink::Kind kind, int64_t axis);
+/// The axes of an op whose operands and result have theirs in the same places. Those of `mixed` are mixed,
+/// and the others kept.
+AxisLinks aligned_axes(const Op& op, const Ints& mixed = {});
+AxisLinks keeps_every_axis(const Op& op);
+/// For an op that works along its attribute `axis`.
+AxisLinks mixes_its_axis(const Op& op);
+/// Where `item` is in `list`, or kNoAxis.
+template <class List, class Item>
+int64_t axis_or_none(const List& list, const Item& item) {
+  return contains(list, item) ? position_of(list, item) : kNoAxis;
+}
+
+/// The cost of so many operations for each element.
+std::function<Cost(const Op&)> operations(double count);
 
 /// a + b, where null is zero.
 Value add_or_null(Value a, Value b);

@@ -32,6 +32,14 @@ std::vector<AttributeSpec> window_attributes() {
           {"dilation", AttributeKind::integer}};
 }
 
+AxisLinks window_axes(const Op& op) {
+  AxisLinks links = mixes_its_axis(op);
+  const int64_t taps = std::ssize(links);
+  links.push_back(op.is(kWindow) ? AxisLink{AxisLink::Kind::mixed, taps, {kNoAxis}}
+                                 : AxisLink{AxisLink::Kind::mixed, kNoAxis, {taps}});
+  return links;
+}
+
 Types infer_resample(const Op& op) {
   expect_float(op, op.operands[0]);
   TensorType type = op.operands[0].type();
@@ -99,7 +107,9 @@ const OpDef kWindow{.name = "window",
                     .transpose =
                         [](const Op& op, size_t, Value cotangent) {
                           return apply(kWindowSum, {cotangent}, op.attributes, op.operands[0].type());
-                        }};
+                        },
+                    .axes = window_axes,
+                    .cost = operations(0)};
 
 const OpDef kWindowSum{
     .name = "window_sum",
@@ -121,7 +131,9 @@ const OpDef kWindowSum{
         },
     .jvp = linear_jvp,
     .transpose = [](const Op& op, size_t,
-                    Value cotangent) { return apply(kWindow, {cotangent}, op.attributes); }};
+                    Value cotangent) { return apply(kWindow, {cotangent}, op.attributes); },
+    .axes = window_axes,
+    .cost = operations(1)};
 
 const OpDef kResample{.name = "resample",
                       .kind = OpKind::reduction,
@@ -132,7 +144,9 @@ const OpDef kResample{.name = "resample",
                       .infer = infer_resample,
                       .evaluate = evaluate_resample,
                       .jvp = linear_jvp,
-                      .transpose = transpose_resample};
+                      .transpose = transpose_resample,
+                      .axes = mixes_its_axis,
+                      .cost = operations(1)};
 
 Value window(Value x, int64_t axis, int64_t size, int64_t stride, int64_t dilation) {
   return apply(kWindow, {x}, {{"axis", axis}, {"size", size}, {"stride", stride}, {"dilation", dilation}});

@@ -93,7 +93,9 @@ const OpDef kArgsort{.name = "argsort",
                                     {"count", AttributeKind::integer},
                                     {"descending", AttributeKind::integer}},
                      .infer = infer_argsort,
-                     .evaluate = evaluate_argsort};
+                     .evaluate = evaluate_argsort,
+                     .axes = mixes_its_axis,
+                     .cost = operations(1)};
 
 const OpDef kCumsum{.name = "cumsum",
                     .kind = OpKind::composite,

@@ -39,7 +39,7 @@ std::string print_graphviz(const Module& module) {
     for (const auto& op : function->body) {
       if (op->is(kConstant)) continue;
       const size_t number = numbers.emplace(op.get(), numbers.size()).first->second;
-      const bool is_boundary = op->is(kInput) || op->is(kRead) || op->def->kind == OpKind::effect;
+      const bool is_boundary = op->is(kInput) || op->is(kRead) || op->def->is_pinned();
       text += fmt::format("    n{} [label={}{}]\n", number, label(describe(*op)),
                           is_boundary ? " shape=ellipse" : "");
       std::set<size_t> sources;

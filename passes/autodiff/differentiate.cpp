@@ -4,10 +4,10 @@
 #include <ranges>
 #include <unordered_set>
 
-#include "ir/attention.h"
 #include "ir/regions.h"
 #include "passes/autodiff/reverse_mode.h"
 #include "passes/memory/checkpoints.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::passes {
 namespace {
@@ -88,10 +88,7 @@ std::optional<Values> pull_back_whole(Builder& builder, const Op& op, const Valu
     const Values outputs = op.def->body(op, inputs);
     return gradients(builder, std::span(builder.open_blocks()).last(1), outputs, incoming, inputs);
   }
-  // A mask's gradient is as large as the scores, so nothing is gained by keeping the others whole.
-  if (!op.is(kAttention) || (wanted.size() > 3 && wanted[3])) return std::nullopt;
-  const Values& in = op.operands;
-  return attention_grad(in[0], in[1], in[2], incoming[0], scoring_of(op, in));
+  return op.def->vjp ? op.def->vjp(op, incoming, wanted) : std::nullopt;
 }
 
 void pull_back(Builder& builder, const Op& op, const ValueSet& active, Cotangents& cotangents) {
@@ -140,6 +137,7 @@ Values gradients(Builder& builder, std::span<const Block* const> blocks, const V
     if (cotangents[i]) sums.add(outputs[i], cotangents[i]);
   }
   for (const Op* op : std::views::reverse(ops)) {
+    stop_if_cancelled();
     bool reached = false;
     for (const Value result : op->all_results()) {
       if (!sums[result]) continue;
@@ -167,7 +165,7 @@ std::optional<Values> expand(Rewriter& rewriter, const Op& old, const Values& op
 
 void differentiate(Function& function, std::string_view mark) {
   open_checkpoints(function);
-  rewrite(function, [&](Rewriter& rewriter, const Op& old, const Values& operands) {
+  rewrite_in_place(function, [&](Rewriter& rewriter, const Op& old, const Values& operands) {
     const Block& block = rewriter.builder().block();
     const size_t begin = block.size();
     std::optional<Values> results = expand(rewriter, old, operands);

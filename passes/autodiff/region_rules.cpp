@@ -5,7 +5,6 @@
 #include <ranges>
 #include <unordered_set>
 
-#include "ir/attention.h"
 #include "ir/axes.h"
 #include "ir/conditions.h"
 #include "ir/regions.h"
@@ -193,7 +192,7 @@ class ScanPullBack {
 
 bool has_region_derivative(const Op& op) { return op.is(kCustomVjp) || is_loop(op) || op.is(kCond); }
 
-bool has_body_derivative(const Op& op) { return op.is(kAttentionGrad) || op.is(kAttentionPart); }
+bool has_body_derivative(const Op& op) { return op.def->body && !op.def->jvp; }
 
 Values differentiable_uses(const Op& op) {
   if (op.is(kCustomVjp)) return {op.operands.begin() + op.attributes.integer("outputs"), op.operands.end()};

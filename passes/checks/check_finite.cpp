@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ir/findings.h"
+#include "ir/non_finite.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 
@@ -56,7 +56,7 @@ void check_finite(Function& function) {
   Builder builder(function);
   for (const auto& [value, subject, location] : watched) {
     builder.location = location;
-    check_finding(find_non_finite(value), value.shape(), subject);
+    check_non_finite(first_non_finite(value), value.shape(), subject);
   }
 }
 

@@ -5,7 +5,7 @@
 #include <ranges>
 
 #include "ir/axes.h"
-#include "ir/findings.h"
+#include "ir/non_finite.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/lower/control_flow.h"
@@ -17,7 +17,7 @@ using namespace ir;
 
 /// A value that may be where a NaN starts.
 struct Suspect {
-  Value findings;  ///< One for each trip of the loops around it. They are 0 unless it is to blame.
+  Value first_nans;  ///< One for each trip of the loops around it. They are 0 unless it is to blame.
   Shape shape;
   std::string subject;
   Location location;
@@ -26,8 +26,8 @@ struct Suspect {
 // Flags are scalar booleans, and the null value is false.
 Value either(Value a, Value b) { return a && b ? a | b : (a ? a : b); }
 
-Value only_if(Value flag, Value findings) {
-  return select(broadcast(flag, findings.shape(), {}), findings, 0.0);
+Value only_if(Value flag, Value first_nans) {
+  return select(broadcast(flag, first_nans.shape(), {}), first_nans, 0.0);
 }
 
 /// Whether the result has a NaN just if an operand has. Such results may be far larger than their operands.
@@ -52,14 +52,14 @@ class Tracer {
  public:
   explicit Tracer(Rewriter& rewriter) : rewriter_(rewriter), builder_(rewriter.builder()) {}
 
-  /// Copies a block's ops but for its `yield` and its checks of findings. Gives its suspects in program
-  /// order.
+  /// Copies a block's ops but for its `yield` and its checks for non-finite values. Gives its suspects in
+  /// program order.
   std::vector<Suspect> trace(const Block& block) {
     // A region's arguments must come before all else in it.
     const size_t arguments = arguments_of(block).size();
     for (size_t i = 0; i < arguments; ++i) copy(*block[i]);
     for (size_t i = 0; i < block.size(); ++i) {
-      if (block[i]->is(kYield) || block[i]->is(kCheckFinding)) continue;
+      if (block[i]->is(kYield) || block[i]->is(kCheckNonFinite)) continue;
       if (i >= arguments) copy(*block[i]);
       look_for_nan(*block[i]);
     }
@@ -74,18 +74,18 @@ class Tracer {
     });
   }
 
-  /// The scan also stacks the findings of its body.
+  /// The scan also stacks the first NaNs of its body.
   Values copy_scan(const Op& scan, const Values& operands) {
     std::vector<Suspect>& suspects = suspects_within_[&scan];
     const auto body = [&] {
       suspects = trace(scan.regions[0]);
       Values yielded = rewriter_.operands_of(*scan.regions[0].back());
-      for (const Suspect& suspect : suspects) yielded.push_back(suspect.findings);
+      for (const Suspect& suspect : suspects) yielded.push_back(suspect.first_nans);
       builder_.location = unmarked(scan.location);
       return yielded;
     };
     Values results = builder_.add_with_regions(kScan, {body}, operands, scan.attributes);
-    for (size_t i = 0; i < suspects.size(); ++i) suspects[i].findings = results[scan.results.size() + i];
+    for (size_t i = 0; i < suspects.size(); ++i) suspects[i].first_nans = results[scan.results.size() + i];
     results.resize(scan.results.size());
     return results;
   }
@@ -98,8 +98,8 @@ class Tracer {
       if (keeps_every_element(old)) {
         has_nan_[result] = any_nan(old.operands);
       } else {
-        findings_[result] = find_nan(rewriter_[result]);
-        has_nan_[result] = ne(findings_[result], 0.0);
+        first_nans_[result] = first_nan(rewriter_[result]);
+        has_nan_[result] = ne(first_nans_[result], 0.0);
       }
     }
   }
@@ -118,19 +118,19 @@ class Tracer {
       builder_.location = unmarked(op->location);
       const Values uses = uses_of(*op);
       Value is_on_the_way;
-      if (op->def->kind == OpKind::effect) is_on_the_way = constant(builder_, {DType::boolean, {}}, 1.0);
+      if (op->def->is_pinned()) is_on_the_way = constant(builder_, {DType::boolean, {}}, 1.0);
       for (const Value result : op->all_results()) {
         if (!passes_nan_on[result] || !has_nan_[result]) continue;
         const Value is_guilty = passes_nan_on[result] & has_nan_[result];
         is_on_the_way = either(is_on_the_way, is_guilty);
-        if (!findings_.contains(result) || op->is(kScan) || op->is(kArgument)) continue;
+        if (!first_nans_.contains(result) || op->is(kScan) || op->is(kArgument)) continue;
         const Value inherited = any_nan(uses);
-        suspects.push_back({only_if(inherited ? is_guilty & ~inherited : is_guilty, findings_[result]),
+        suspects.push_back({only_if(inherited ? is_guilty & ~inherited : is_guilty, first_nans_[result]),
                             result.shape(), subject_of(*op), builder_.location});
       }
       if (!is_on_the_way) continue;
       for (const Suspect& inner : std::views::reverse(suspects_within_[op.get()]))
-        suspects.emplace_back(inner).findings = only_if(is_on_the_way, inner.findings);
+        suspects.emplace_back(inner).first_nans = only_if(is_on_the_way, inner.first_nans);
       for (const Value use : uses) passes_nan_on[use] = either(passes_nan_on[use], is_on_the_way);
     }
     std::ranges::reverse(suspects);
@@ -140,7 +140,7 @@ class Tracer {
   Rewriter& rewriter_;
   Builder& builder_;
   // The keys are of the old function.
-  ValueMap<Value> findings_;
+  ValueMap<Value> first_nans_;
   ValueMap<Value> has_nan_;
   std::map<const Op*, std::vector<Suspect>> suspects_within_;
 };
@@ -164,11 +164,11 @@ void trace_nan(Function& function) {
   Rewriter rewriter(function);
   for (const Suspect& suspect : Tracer(rewriter).trace(rewriter.old_body())) {
     rewriter.builder().location = suspect.location;
-    check_finding(suspect.findings, suspect.shape, suspect.subject);
+    check_non_finite(suspect.first_nans, suspect.shape, suspect.subject);
   }
   // A NaN's origin says more than the loss or the gradient that it spoils, so those checks go last.
   for (const auto& op : rewriter.old_body()) {
-    if (op->is(kCheckFinding)) rewriter.rewrite(*op);
+    if (op->is(kCheckNonFinite)) rewriter.rewrite(*op);
   }
   remove_dead_ops(function);
 }

@@ -14,24 +14,28 @@ constexpr int64_t kMaxConcatParts = 64;
 
 class OperandBounder {
  public:
-  explicit OperandBounder(ValueSet& stored) : stored_(stored) {}
+  OperandBounder(const Function& function, IdSet& stored) : stored_(stored), leaves_(function) {}
 
   void bound(const Op& op) {
-    ValueSet leaves = leaves_of(op);
+    Leaves leaves = leaves_of(op);
     while (leaves.size() > kMaxStoredOperands && store_widest_operand(op)) leaves = leaves_of(op);
     if (!stored_.contains(op.result())) leaves_[op.result()] = std::move(leaves);
   }
 
  private:
-  ValueSet leaves_of(const Op& op) {
-    ValueSet leaves;
+  using Leaves = std::vector<uint32_t>;  ///< Ids of values, each once.
+
+  Leaves leaves_of(const Op& op) const {
+    Leaves leaves;
     for (const Value operand : op.operands) {
       if (stored_.contains(operand)) {
-        leaves.insert(operand);
+        leaves.push_back(operand->id);
       } else {
-        leaves.insert(leaves_[operand].begin(), leaves_[operand].end());
+        leaves.insert(leaves.end(), leaves_[operand].begin(), leaves_[operand].end());
       }
     }
+    std::ranges::sort(leaves);
+    leaves.erase(std::ranges::unique(leaves).begin(), leaves.end());
     return leaves;
   }
 
@@ -45,12 +49,12 @@ class OperandBounder {
     for (; is_view(widest.op()) && !stored_.contains(widest); widest = widest.op().operands[0])
       views.push_back(widest);
     stored_.insert(widest);
-    for (const Value view : views) leaves_[view] = {widest};
+    for (const Value view : views) leaves_[view] = {widest->id};
     return true;
   }
 
-  ValueSet& stored_;
-  ValueMap<ValueSet> leaves_;  ///< The stored values from which an unstored one is computed.
+  IdSet& stored_;
+  IdTable<Leaves> leaves_;  ///< The stored values from which an unstored one is computed.
 };
 
 }  // namespace
@@ -69,8 +73,8 @@ Value concat_in_groups(const Op& old, Values parts) {
   return concat(parts, axis);
 }
 
-void bound_stored_operands(const Function& function, ValueSet& stored) {
-  OperandBounder bounder(stored);
+void bound_stored_operands(const Function& function, IdSet& stored) {
+  OperandBounder bounder(function, stored);
   for (const Op* op : all_ops(function.body)) {
     if (op->results.size() == 1 && !is_loop(*op)) bounder.bound(*op);
   }

@@ -10,7 +10,7 @@ namespace gradplan::passes {
 ir::Value concat_in_groups(const ir::Op& old, ir::Values parts);
 
 /// Adds to `stored` until no op is computed from more than kMaxStoredOperands of them.
-void bound_stored_operands(const ir::Function& function, ValueSet& stored);
+void bound_stored_operands(const ir::Function& function, ir::IdSet& stored);
 
 constexpr size_t kMaxStoredOperands = 128;
 

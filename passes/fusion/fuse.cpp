@@ -3,7 +3,7 @@
 #include "ir/attention.h"
 #include "ir/collectives.h"
 #include "ir/conditions.h"
-#include "ir/findings.h"
+#include "ir/non_finite.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/fusion/storage.h"
@@ -15,7 +15,7 @@ using namespace ir;
 
 class Fuser {
  public:
-  Fuser(Rewriter& rewriter, ValueSet stored)
+  Fuser(Rewriter& rewriter, IdSet stored)
       : rewriter_(rewriter), builder_(rewriter.builder()), stored_(std::move(stored)) {}
 
   void fuse(const Op& op) {
@@ -29,8 +29,8 @@ class Fuser {
       rewriter_.rewrite(op, [&](Rewriter&, const Op&, const Values& operands) {
         return builder_.add_with_regions(*op.def, {[&] { return fuse_body(op); }}, operands, op.attributes);
       });
-    } else if (op.is(kInput) || op.is(kRead) || op.is(kTensor) || is_data_check(op) || op.is(kCheckFinding) ||
-               op.is(kForget) || op.is(kArgument) || is_collective(op)) {
+    } else if (op.is(kInput) || op.is(kRead) || op.is(kTensor) || is_data_check(op) ||
+               op.is(kCheckNonFinite) || op.is(kForget) || op.is(kArgument) || is_collective(op)) {
       rewriter_.rewrite(op);
     } else if (!op.is(kYield) && stored_.contains(op.result())) {
       rewriter_.replace(op.result(), build_region(op.result()));
@@ -83,7 +83,7 @@ class Fuser {
 
   Rewriter& rewriter_;
   Builder& builder_;
-  ValueSet stored_;
+  IdSet stored_;
   ValueMap<const Block*> unclaimed_;
   Value status_;
 };
@@ -97,7 +97,7 @@ void fuse(Function& function) {
     user_check(lowered, op->location, "{}: run the differentiate, simplify and lower passes first",
                op->def->name);
   }
-  ValueSet stored = choose_stored_values(function);
+  IdSet stored = choose_stored_values(function);
   Rewriter rewriter(function);
   Fuser fuser(rewriter, std::move(stored));
   for (const auto& op : rewriter.old_body()) fuser.fuse(*op);

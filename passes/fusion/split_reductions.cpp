@@ -115,7 +115,7 @@ Value reduce_in_two(const OpDef& def, Value x, const Ints& axes, const TargetTra
 }  // namespace
 
 void split_reductions(Function& function, const TargetTraits& traits) {
-  rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) -> std::optional<Values> {
+  rewrite_in_place(function, [&](Rewriter&, const Op& old, const Values& operands) -> std::optional<Values> {
     if (old.is(kArgsort)) return Values{sort_in_parallel(old, operands[0], traits)};
     if (old.is(kConcat)) return Values{concat_in_groups(old, operands)};
     if (!old.is(kReduceSum) && !old.is(kReduceMax) && !old.is(kReduceMin)) return std::nullopt;

@@ -1,6 +1,7 @@
 #include "passes/fusion/storage.h"
 
 #include <ranges>
+#include <utility>
 
 #include "ir/attention.h"
 #include "ir/axes.h"
@@ -10,6 +11,7 @@
 #include "passes/cost.h"
 #include "passes/fusion/bound_operands.h"
 #include "passes/lower/mix_precision.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::passes {
 namespace {
@@ -27,6 +29,8 @@ constexpr int kMaxDepth = 200;
 constexpr int kMaxNestedMerges = 4;
 // A value that is read many times over, as through a broadcast, is stored if it takes more than this.
 constexpr double kMaxRepeatedOperations = 1;
+// More uses than this no longer change whether a value is worth storing.
+constexpr size_t kMaxGroups = 256;
 constexpr int64_t kMinMaskBytes = 64 << 10;
 
 /// Whether the op reads elements of its first operand more than once.
@@ -69,20 +73,32 @@ struct Uses {
   bool needs_memory = false;
   bool feeds_contraction = false;  ///< Directly or through views.
   bool is_copied = false;          ///< By a `mix`, directly or through views.
+
+  void add_group(const Op* group) {
+    if (groups.size() < kMaxGroups && !contains(groups, group)) groups.push_back(group);
+  }
 };
 
+bool is_mask(Value value) {
+  return value.dtype() == DType::boolean && value.op().def->kind == OpKind::elementwise;
+}
+
 /// The cost of computing one element of a value from what is stored.
-struct Cost {
+struct ElementCost {
   double operations = 0;
   double bytes_read = 0;
 };
 
 class StorageChooser {
  public:
-  ValueSet choose(const Function& function) {
-    const std::vector<Op*> ops = all_ops(function.body);
+  explicit StorageChooser(const Function& function)
+      : function_(function), uses_(function), depths_(function), last_visits_(function) {}
+
+  IdSet choose() && {
+    const std::vector<Op*> ops = all_ops(function_.body);
     for (const Op* op : std::views::reverse(ops)) record_uses(*op);
     for (const Op* op : ops) {
+      stop_if_cancelled();
       if (is_loop(*op) || op->is(kArgument) || is_collective(*op)) {
         for (const Value result : op->all_results()) stored_.insert(result);
       }
@@ -99,7 +115,7 @@ class StorageChooser {
       }
     }
     store_masks(ops);
-    bound_stored_operands(function, stored_);
+    bound_stored_operands(function_, stored_);
     return std::move(stored_);
   }
 
@@ -107,7 +123,8 @@ class StorageChooser {
   void record_uses(const Op& op) {
     // Every trip of a loop reads what it captures.
     for (const Value captured : captured_by(op)) uses_[captured].repeated = true;
-    const Uses own = op.results.empty() ? Uses() : uses_[op.result()];
+    const Uses none;
+    const Uses& own = op.results.empty() ? none : uses_[op.result()];
     const bool moves = op.def->kind == OpKind::movement && !own.needs_memory;
     const bool joins_group = op.def->kind == OpKind::elementwise && own.groups.size() == 1 &&
                              !own.needs_memory && own.groups[0]->def->kind == OpKind::elementwise &&
@@ -117,9 +134,7 @@ class StorageChooser {
     if (is_widening(op) && !own.needs_memory && !own.feeds_contraction) {
       // What would make this value worth storing is better served by storing its narrow operand.
       Uses& uses = uses_[op.operands[0]];
-      for (const Op* group : own.groups) {
-        if (!contains(uses.groups, group)) uses.groups.push_back(group);
-      }
+      for (const Op* group : own.groups) uses.add_group(group);
       uses.repeated |= own.repeated;
       return;
     }
@@ -128,15 +143,17 @@ class StorageChooser {
       // A product reads narrow floats where they lie.
       const bool is_factor = contains(factors, op.operands[i]);
       Uses& uses = uses_[is_factor ? unwidened(op.operands[i]) : op.operands[i]];
-      for (const Op* group : passes_groups_on ? own.groups : std::vector{&op}) {
-        if (!contains(uses.groups, group)) uses.groups.push_back(group);
+      if (passes_groups_on) {
+        for (const Op* group : own.groups) uses.add_group(group);
+      } else {
+        uses.add_group(&op);
       }
       uses.repeated |= (i == 0 && repeats_operand(op)) || (moves && own.repeated) || op.is(kAttentionPart);
       uses.feeds_contraction |= is_factor || (moves && is_view(op) && own.feeds_contraction);
       uses.is_copied |= op.is(kMix) || (moves && is_view(op) && own.is_copied);
       // A convolution's padding is whatever lies outside its image's buffer.
       const bool is_image = op.is(kConvWeightGrad) || (i == 0 && (op.is(kConv) || op.is(kConvInputGrad)));
-      uses.needs_memory |= is_image || op.def->kind == OpKind::effect || is_loop(op) || is_collective(op);
+      uses.needs_memory |= is_image || op.def->is_pinned() || is_loop(op) || is_collective(op);
     }
   }
 
@@ -150,7 +167,7 @@ class StorageChooser {
     if (op.def->kind == OpKind::reduction && reduction_terms(op) > kMaxUnrolledTerms) return true;
     if (op.def->kind == OpKind::source || operations_of(op) == 0 || is_widening(op)) return false;
 
-    const Cost cost = cost_of(value);
+    const ElementCost cost = cost_of(value);
     if (cost.operations > (uses.repeated ? kMaxRepeatedOperations : kMaxOperations)) return true;
     // A smaller type is not worth a buffer of its own just for its size.
     const double size = static_cast<double>(std::max<int64_t>(byte_size(value.dtype()), 4));
@@ -162,14 +179,18 @@ class StorageChooser {
   /// Stores each boolean that would otherwise keep a wider value alive, as a ReLU's does for its gradient.
   /// Time is counted in contractions, which are what lies between a forward use and a backward one.
   void store_masks(const std::vector<Op*>& ops) {
-    ValueMap<int64_t> last_wide_use;
+    const auto is_large_mask = [](const Op* op) {
+      return !op->results.empty() && is_mask(op->result()) && op->type().bytes() >= kMinMaskBytes;
+    };
+    if (std::ranges::none_of(ops, is_large_mask)) return;
+    IdTable<int64_t> last_wide_use(function_);
     ValueMap<int64_t> last_mask_use;
     int64_t time = 0;
     for (const Op* op : ops) {
       time += is_product(*op) ? 1 : 0;
       if (!op->results.empty() && !stored_.contains(op->result())) continue;
       for (const Value leaf : leaves_of(*op, true))
-        (stored_.contains(leaf) ? last_wide_use : last_mask_use)[leaf] = time;
+        (stored_.contains(leaf) ? last_wide_use[leaf] : last_mask_use[leaf]) = time;
     }
     Values masks;
     for (const auto& [mask, last_use] : last_mask_use) {
@@ -180,59 +201,75 @@ class StorageChooser {
       }
       if (freed > 2 * mask.type().bytes() && mask.type().bytes() >= kMinMaskBytes) masks.push_back(mask);
     }
-    stored_.insert(masks.begin(), masks.end());
+    for (const Value mask : masks) stored_.insert(mask);
   }
 
   /// The stored values that an op is computed from.
-  ValueSet leaves_of(const Op& op, bool stops_at_masks) const {
-    ValueSet seen;
-    ValueSet leaves;
+  Values leaves_of(const Op& op, bool stops_at_masks) {
+    const int64_t visit = ++visits_;
+    Values leaves;
     for (Values pending = op.operands; !pending.empty();) {
       const Value value = pending.back();
       pending.pop_back();
-      const bool is_mask = value.dtype() == DType::boolean && value.op().def->kind == OpKind::elementwise;
-      if (stored_.contains(value) || (stops_at_masks && is_mask)) {
-        leaves.insert(value);
-      } else if (seen.insert(value).second) {
+      if (std::exchange(last_visits_[value], visit) == visit) continue;
+      if (stored_.contains(value) || (stops_at_masks && is_mask(value))) {
+        leaves.push_back(value);
+      } else {
         pending.insert(pending.end(), value.op().operands.begin(), value.op().operands.end());
       }
     }
     return leaves;
   }
 
-  Cost cost_of(Value root) const {
-    Cost cost;
-    const auto elements = static_cast<double>(root.type().elements());
-    // `seen` has what is already computed at one point, and only an elementwise op stays at its point.
-    const std::function<void(Value, double, ValueSet&)> visit = [&](Value value, double times,
-                                                                    ValueSet& seen) {
-      if (!seen.insert(value).second) return;
-      if (stored_.contains(value)) {
-        const double share = std::min(times, static_cast<double>(value.type().elements()) / elements);
-        cost.bytes_read += share * static_cast<double>(byte_size(value.dtype()));
-        return;
-      }
-      const Op& op = value.op();
-      if (op.def->kind == OpKind::reduction) times *= static_cast<double>(reduction_terms(op));
-      cost.operations += times * operations_of(op);
-      for (const Value operand : op.operands) {
-        ValueSet elsewhere;
-        visit(operand, times, op.def->kind == OpKind::elementwise ? seen : elsewhere);
-      }
-    };
-    ValueSet seen;
-    visit(root, 1, seen);
+  ElementCost cost_of(Value root) {
+    ElementCost cost;
+    add_cost_at_new_point(root, 1, static_cast<double>(root.type().elements()), cost);
     return cost;
   }
 
-  ValueMap<Uses> uses_;
-  ValueMap<Depth> depths_;
-  ValueSet stored_;
+  /// A value is computed once at each point, and only an elementwise op reads its operands at its own point.
+  /// So each point is a visit of its own, which leaves the marks of the outer one as they were.
+  void add_cost_at_new_point(Value value, double times, double elements, ElementCost& cost) {
+    const size_t outer = overwritten_.size();
+    add_cost(value, times, elements, ++visits_, cost);
+    for (; overwritten_.size() > outer; overwritten_.pop_back())
+      last_visits_[overwritten_.back().first] = overwritten_.back().second;
+  }
+
+  /// `value` is needed `times` for each of the root's `elements`.
+  void add_cost(Value value, double times, double elements, int64_t visit, ElementCost& cost) {
+    if (last_visits_[value] == visit) return;
+    overwritten_.emplace_back(value, std::exchange(last_visits_[value], visit));
+    if (stored_.contains(value)) {
+      const double share = std::min(times, static_cast<double>(value.type().elements()) / elements);
+      cost.bytes_read += share * static_cast<double>(byte_size(value.dtype()));
+      return;
+    }
+    const Op& op = value.op();
+    if (op.def->kind == OpKind::reduction) times *= static_cast<double>(reduction_terms(op));
+    cost.operations += times * operations_of(op);
+    for (const Value operand : op.operands) {
+      if (op.def->kind == OpKind::elementwise) {
+        add_cost(operand, times, elements, visit, cost);
+      } else {
+        add_cost_at_new_point(operand, times, elements, cost);
+      }
+    }
+  }
+
+  const Function& function_;
+  IdTable<Uses> uses_;
+  IdTable<Depth> depths_;
+  IdSet stored_;
+  // Each search through operands has a number, and marks the values that it has seen with that.
+  int64_t visits_ = 0;
+  IdTable<int64_t> last_visits_;
+  std::vector<std::pair<Value, int64_t>> overwritten_;
 };
 
 }  // namespace
 
-ValueSet choose_stored_values(const Function& function) { return StorageChooser().choose(function); }
+IdSet choose_stored_values(const Function& function) { return StorageChooser(function).choose(); }
 
 bool is_view(const Op& op) {
   return op.is(kReshape) || op.is(kTranspose) || op.is(kSlice) || op.is(kBroadcast);

@@ -6,6 +6,7 @@
 #include "ir/axes.h"
 #include "ir/mix.h"
 #include "ir/regions.h"
+#include "passes/lower/mix_precision.h"
 
 namespace gradplan::passes {
 namespace {
@@ -13,27 +14,13 @@ namespace {
 using namespace ir;
 
 constexpr int64_t kChannels = 1;
-constexpr int64_t kNoAxis = -1;
 
 /// For each axis of an operand, the result's axis that steps through the same elements, or kNoAxis.
-Ints axis_map(const Op& op, Value operand) {
-  Ints map(operand.rank(), kNoAxis);
-  if (op.is(kBroadcast)) return op.attributes.ints("axes");
-  if (op.is(kTranspose)) return inverse_permutation(op.attributes.ints("permutation"));
-  if (op.is(kReshape)) {
-    const Ints from = row_major_strides(operand.shape());
-    const Ints to = row_major_strides(op.type().shape);
-    for (size_t i = 0; i < from.size(); ++i) {
-      for (size_t j = 0; j < to.size(); ++j) {
-        if (from[i] == to[j] && operand.shape()[i] > 1 && op.type().shape[j] > 1) map[i] = j;
-      }
-    }
-  } else if (op.is(kReduceSum) || op.is(kReduceMax) || op.is(kReduceMin)) {
-    const Ints kept = other_axes(operand.rank(), op.attributes.ints("axes"));
-    for (size_t i = 0; i < kept.size(); ++i) map[kept[i]] = i;
-  } else if (op.def->kind == OpKind::elementwise || op.def->kind == OpKind::movement ||
-             op.def->kind == OpKind::reduction) {
-    std::iota(map.begin(), map.begin() + std::min(operand.rank(), op.type().rank()), 0);
+Ints axis_map(const AxisLinks& links, const Op& op, size_t operand) {
+  Ints map(op.operands[operand].rank(), kNoAxis);
+  for (const AxisLink& link : links) {
+    if (link.kind != AxisLink::Kind::outermost && link.operand_axes[operand] != kNoAxis)
+      map[link.operand_axes[operand]] = link.result_axis;
   }
   return map;
 }
@@ -62,13 +49,16 @@ void collect_links(const Block& block, std::vector<Link>& links) {
     for (const Block& region : op->regions) collect_links(region, links);
     for (int64_t i = first_chunk; i < std::ssize(op->results); ++i)
       link_alike(yielded_by(op->regions[0])[i], op->result(i));
-    if (op->results.empty() || !op->regions.empty()) continue;
-    for (const Value operand : op->operands) links.push_back({operand, op->result(), axis_map(*op, operand)});
+    // A product packs its operands, or chooses their layouts itself.
+    if (!op->def->axes || op->operands.empty() || is_product(*op)) continue;
+    const AxisLinks axes = op->def->axes(*op);
+    for (size_t i = 0; i < op->operands.size(); ++i)
+      links.push_back({op->operands[i], op->result(), axis_map(axes, *op, i)});
   }
 }
 
-/// A value that is made row by row can store its rows in any order. In a transpose's, a library can take
-/// attention's heads, and their gradients, as one matrix.
+/// Stores a transpose's operand in the transposed order, if it is made row by row, so that this costs
+/// nothing. A library can then take attention's heads, and their gradients, as one matrix.
 void store_transposed(const Op& transpose) {
   const Ints& permutation = transpose.attributes.ints("permutation");
   Value source = transpose.operands[0];
@@ -101,7 +91,7 @@ void choose_layouts(Function& function, const TargetTraits& traits) {
     if (!op->attributes.ints("axes").empty()) wish(op->operands[0], op->type().rank() - 1);
   }
   std::vector<Link> links;
-  collect_links(function.body, links);
+  if (!innermost.empty()) collect_links(function.body, links);
   for (const Link& link : links) {
     if (innermost.contains(link.from)) wish(link.to, link.axes[innermost[link.from]]);
   }

@@ -80,7 +80,7 @@ void nest_scans(Function& function) {
   rewrite(function, [](Rewriter& rewriter, const Op& old, const Values& operands) -> std::optional<Values> {
     if (!old.is(kScan) || old.attributes.integer("trips") < kMinNestedTrips) return std::nullopt;
     // A failed check names its position by the trip.
-    if (has_effect(old)) return std::nullopt;
+    if (holds_check(old)) return std::nullopt;
     return Nester(rewriter, old, operands).build();
   });
 }

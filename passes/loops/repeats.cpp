@@ -37,7 +37,7 @@ std::string signature_of(const Op& op) {
 /// could share no bucket.
 bool is_interface(const Op& op, bool is_in_no_region) {
   return op.is(kInput) || op.is(kRead) || is_collective(op) || op.is(kParameterGradient) ||
-         (is_in_no_region && op.def->kind == OpKind::effect && !is_data_check(op));
+         (is_in_no_region && op.def->is_pinned() && !is_data_check(op));
 }
 
 int64_t carried_bytes(const Repeat& repeat) {

@@ -8,9 +8,10 @@
 #include "ir/axes.h"
 #include "ir/collectives.h"
 #include "ir/conditions.h"
-#include "ir/findings.h"
+#include "ir/non_finite.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
+#include "ir/tables.h"
 
 namespace gradplan::passes {
 namespace {
@@ -53,10 +54,10 @@ Status run_check(const Op& check, Value checked, int64_t number, const Status& o
 }
 
 /// The same for a `check_finding`.
-Status run_check_finding(Value findings, int64_t number, const Status& otherwise) {
-  const Value finding = findings.rank() == 0 ? findings : first_bad(findings, ne(findings, 0.0)).second;
-  const Value position = binary(kShiftRight, finding, std::countr_zero<uint64_t>(kFindingKinds));
-  return choose(ne(finding, 0.0), number, position, finding & (kFindingKinds - 1), otherwise);
+Status run_check_non_finite(Value firsts, int64_t number, const Status& otherwise) {
+  const Value first = firsts.rank() == 0 ? firsts : first_bad(firsts, ne(firsts, 0.0)).second;
+  const Value position = binary(kShiftRight, first, std::countr_zero<uint64_t>(kNonFiniteKinds));
+  return choose(ne(first, 0.0), number, position, first & (kNonFiniteKinds - 1), otherwise);
 }
 
 /// The same for a `check_condition`.
@@ -87,7 +88,8 @@ Status agree(const Status& own, int64_t replicas) {
 }
 
 /// Builds the status and its reports, and returns the status.
-Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks) {
+Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks,
+                    std::optional<int64_t> replicas) {
   Builder& builder = rewriter.builder();
   builder.location = checks.back()->location;
   const Value zero = constant(builder, {DType::i64, {}}, 0.0);
@@ -100,13 +102,11 @@ Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks) {
       status = run_check_condition(checked, rewriter[check.operands[1]], number, status);
     } else {
       status = check.is(kCheck) ? run_check(check, checked, number, status)
-                                : run_check_finding(checked, number, status);
+                                : run_check_non_finite(checked, number, status);
     }
   }
   // A replica that stopped alone would leave the others waiting.
-  const std::vector<Op*> ops = all_ops(rewriter.old_body());
-  const auto collective = std::ranges::find_if(ops, [](const Op* op) { return is_collective(*op); });
-  if (collective != ops.end()) status = agree(status, (*collective)->attributes.integer("replicas"));
+  if (replicas) status = agree(status, *replicas);
   const Value word = word_of(status);
   word->name = "status";
   for (int64_t number = 1; number <= std::ssize(checks); ++number) {
@@ -137,16 +137,23 @@ Value repeat_reports(Rewriter& rewriter, const std::vector<const Op*>& reports) 
   return word;
 }
 
-bool is_check(const Op& op) { return is_data_check(op) || op.is(kCheckFinding) || op.is(kReport); }
+bool is_check(const Op& op) { return is_data_check(op) || op.is(kCheckNonFinite) || op.is(kReport); }
 
 /// The ops that the checks depend on.
-std::unordered_set<const Op*> needed_by_checks(const Block& body) {
-  std::unordered_set<const Op*> needed;
+IdSet needed_by_checks(const Block& body) {
+  IdSet needed;
   for (const auto& op : std::views::reverse(body)) {
-    if (is_check(*op) || needed.contains(op.get()))
-      for_each_use(*op, [&](Value x) { needed.insert(&x.op()); });
+    if (is_check(*op) || needed.contains(*op)) for_each_use(*op, [&](Value x) { needed.insert(x.op()); });
   }
   return needed;
+}
+
+/// Nothing if the function has no collective.
+std::optional<int64_t> replicas_of(const Function& function) {
+  for (const Op* op : all_ops(function.body)) {
+    if (is_collective(*op)) return op->attributes.integer("replicas");
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -162,15 +169,22 @@ void commit(Function& function) {
   }
   if (checks.empty()) return;
 
+  const std::optional<int64_t> replicas = replicas_of(function);
+  const IdSet needed = needed_by_checks(function.body);
   Rewriter rewriter(function);
   Builder& builder = rewriter.builder();
-  std::unordered_set<const Op*> early = needed_by_checks(rewriter.old_body());
-  for (const auto& op : rewriter.old_body()) {
-    if (op->is(kInput) || op->is(kRead)) early.insert(op.get());
-    if (early.contains(op.get())) rewriter.rewrite(*op);
+  const Block& body = rewriter.old_body();
+  std::vector<size_t> after_checks;
+  for (size_t position = 0; position < body.size(); ++position) {
+    const Op& op = *body[position];
+    if (op.is(kInput) || op.is(kRead) || needed.contains(op)) {
+      rewriter.move(position);
+    } else if (!is_check(op)) {
+      after_checks.push_back(position);
+    }
   }
   const Value status =
-      checks[0]->is(kReport) ? repeat_reports(rewriter, checks) : report_checks(rewriter, checks);
+      checks[0]->is(kReport) ? repeat_reports(rewriter, checks) : report_checks(rewriter, checks, replicas);
   // Reading the status itself puts its store before every update.
   const Value clear = eq(reshape(slice_axis(status, 0, 0, 1), {}), 0.0);
   clear->name = "status.clear";
@@ -182,14 +196,14 @@ void commit(Function& function) {
     return select(broadcast(clear, value.shape(), {}), value, old);
   };
   std::unordered_set<const Op*> guarded;
-  for (const auto& op : rewriter.old_body()) {
-    if (is_check(*op) || early.contains(op.get())) continue;
-    if (op->is(kWrite) && !guarded.contains(op.get())) {
+  for (const size_t position : after_checks) {
+    const Op* const op = body[position].get();
+    if (op->is(kWrite) && !guarded.contains(op)) {
       builder.location = op->location;
       write(op->attributes.text("state"), guard(*op, rewriter[op->operands[0]]));
       continue;
     }
-    rewriter.rewrite(*op);
+    rewriter.move(position);
     // Later uses take the guarded value too, so that it is the only one stored. After a failure their
     // results mean nothing anyway.
     for (const Value result : op->all_results()) {

@@ -29,7 +29,7 @@ Values flatten_cond(Builder& builder, const Op& cond) {
 }
 
 std::optional<Values> hoist_checks(Builder& builder, const Op& scan) {
-  if (!has_effect(scan)) return std::nullopt;
+  if (!holds_check(scan)) return std::nullopt;
   user_check(scan.is(kScan), scan.location, "{}: cannot hold a check", scan.def->name);
   std::vector<const Op*> checks;
   const auto body = [&] {

@@ -16,9 +16,9 @@ using namespace ir;
 
 void lower(Function& function, const Settings& settings) {
   const TargetTraits& traits = settings.traits;
-  Rewriter rewriter(function);
   // As a folder it also sees the composites that a body builds.
-  rewriter.builder().folder = [&, &builder = rewriter.builder()](const Op& op) -> std::optional<Values> {
+  rewrite_in_place(function, {}, [&](const Op& op) -> std::optional<Values> {
+    Builder& builder = *function.builder;
     user_check(!op.is(kGrad), op.location, "grad: run the differentiate pass first");
     if (traits.has_attention_kernels && fits_attention_kernels(op))
       return op.is(kAttentionPart) ? std::nullopt : std::optional(as_attention_parts(op));
@@ -38,9 +38,7 @@ void lower(Function& function, const Settings& settings) {
       if (weight != op.operands[1]) return builder.add_like(op, {op.operands[0], weight});
     }
     return std::nullopt;
-  };
-  for (const auto& old : rewriter.old_body()) rewriter.rewrite(*old);
-  remove_dead_ops(function);
+  });
 }
 
 }  // namespace gradplan::passes

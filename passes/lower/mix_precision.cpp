@@ -34,7 +34,9 @@ class Mixer {
   void run() {
     const std::vector<Op*> ops = all_ops(function_.body);
     for (const Op* op : ops) {
-      for (const Value operand : op->operands) users_[operand].push_back(op);
+      for (const Value operand : op->operands) {
+        if (is_product(operand.op())) users_[operand].push_back(op);
+      }
       for (Result& result : op->results) {
         if (!is_narrow(result.type.dtype)) continue;
         declared_[Value(&result)] = result.type.dtype;
@@ -154,7 +156,7 @@ class Mixer {
   Builder* builder_ = nullptr;
   const Rewriter::Rule rule_ = std::bind_front(&Mixer::rebuild, this);
   // Of the old function.
-  ValueMap<std::vector<const Op*>> users_;
+  ValueMap<std::vector<const Op*>> users_;  ///< Of products.
   ValueMap<DType> declared_;
   ValueMap<DType> factor_sources_;
   ValueSet rounded_results_;

@@ -90,7 +90,7 @@ class Recomputer {
 }  // namespace
 
 void open_checkpoints(Function& function) {
-  if (holds(function, kCheckpoint)) rewrite(function, open);
+  if (holds(function, kCheckpoint)) rewrite_in_place(function, open);
 }
 
 void recompute_checkpoints(Function& function) {

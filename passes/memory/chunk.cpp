@@ -52,8 +52,8 @@ class Chunker {
     for (const auto& op : block) {
       if (!is_emitted(*op)) continue;
       for (const Value use : needs(*op)) wait_for(use.op(), *op);
-      if (has_effect(*op) && last_effect != nullptr) wait_for(*last_effect, *op);
-      if (has_effect(*op)) last_effect = op.get();
+      if (must_keep(*op) && last_effect != nullptr) wait_for(*last_effect, *op);
+      if (must_keep(*op)) last_effect = op.get();
     }
     for (const int64_t place : dependencies.order()) {
       if (is_emitted(*block[place])) emit(*block[place]);
@@ -175,14 +175,14 @@ class Chunker {
 };
 
 /// The most bytes that are stored at once, if the block runs in program order.
-double peak_of(const Block& block, const ValueSet& stored) {
-  ValueSet alive;
+double peak_of(const Block& block, const IdSet& stored) {
+  IdSet alive;
   double bytes = 0;
   double peak = 0;
   for (const auto& op : std::views::reverse(block)) {
     double own = 0;
     for (const Value use : uses_of(*op)) {
-      if (alive.insert(use).second && stored.contains(use) && !use.is(kRead)) bytes += bytes_of(use);
+      if (alive.insert(use) && stored.contains(use) && !use.is(kRead)) bytes += bytes_of(use);
     }
     for (const Block& region : op->regions) own = std::max(own, peak_of(region, stored));
     peak = std::max(peak, bytes + own);
@@ -250,7 +250,7 @@ void apply(Function& function, const Choice& choice) {
 void chunk(Function& function, const Settings& settings) {
   for (int round = 0; round < kMaxRounds && settings.memory.chunk_overhead > 0; ++round) {
     stop_if_cancelled();
-    const ValueSet stored = choose_stored_values(function);
+    const IdSet stored = choose_stored_values(function);
     double peak = peak_of(function.body, stored);
     if (peak < static_cast<double>(settings.memory.min_bytes)) return;
     for (const auto& op : function.body) peak += op->is(kRead) ? bytes_of(op->result()) : 0;

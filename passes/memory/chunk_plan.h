@@ -44,7 +44,7 @@ struct BlockIndex {
 /// What plans for one block share.
 struct ChunkContext {
   const ir::Block& block;
-  const ValueSet& stored;
+  const ir::IdSet& stored;
   const Settings& settings;
   double peak_bytes = 0;  ///< Of the whole function. Saving a sliver of it is not worth a loop.
   BlockIndex index{block};

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "ir/ir.h"
+#include "ir/op_def.h"
 
 namespace gradplan::passes {
 
-constexpr int64_t kWhole = -1;
+/// In place of an axis, for a value that is not cut.
+constexpr int64_t kWhole = ir::kNoAxis;
 
 /// A way to do an op chunk by chunk: chunk i of the result needs only chunk i of each operand that is cut.
 struct Dimension {

@@ -218,6 +218,7 @@ void schedule(Function& function, const Settings& settings) {
   const Schedules schedules(function, settings);
   const std::unique_ptr<Function> smallest = schedules.build(schedules.count() - 1);
   function.body = std::move(smallest->body);
+  function.ids = smallest->ids;
   for (Op* op : all_ops(function.body)) op->function = &function;
 }
 

@@ -1,11 +1,11 @@
 #include "passes/simplify/prune_scans.h"
 
 #include <ranges>
-#include <unordered_set>
 
 #include "ir/axes.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
+#include "ir/tables.h"
 
 namespace gradplan::passes {
 namespace {
@@ -19,8 +19,8 @@ class Liveness {
 
   bool is_live(Value value) const { return live_.contains(value); }
   bool is_live(const Op& op) const {
-    return has_effect(op) ||
-           std::ranges::any_of(op.all_results(), [&](Value result) { return is_live(result); });
+    return std::ranges::any_of(op.results, [&](Result& result) { return is_live(Value(&result)); }) ||
+           must_keep(op);
   }
 
   /// Whether a scan needs the value that it yields at `index`.
@@ -35,6 +35,15 @@ class Liveness {
                                                       : is_live(scan.regions[0][index]->result());
   }
 
+  /// Whether nothing of the op is dead, outside its regions.
+  bool is_whole(const Op& op) const {
+    if (!is_live(op) || !is_loop(op)) return is_live(op);
+    return std::ranges::all_of(axis_range(0, std::ssize(op.operands)),
+                               [&](int64_t i) { return takes(op, i); }) &&
+           std::ranges::all_of(axis_range(0, std::ssize(op.results)),
+                               [&](int64_t i) { return yields(op, i); });
+  }
+
  private:
   void visit(const Block& block, size_t skipped = 0) {
     for (const auto& op : std::views::reverse(block) | std::views::drop(skipped)) {
@@ -44,7 +53,7 @@ class Liveness {
         continue;
       }
       for (const Block& region : op->regions) visit(region);
-      live_.insert(op->operands.begin(), op->operands.end());
+      for (const Value operand : op->operands) live_.insert(operand);
     }
   }
 
@@ -62,7 +71,7 @@ class Liveness {
     }
   }
 
-  std::unordered_set<Value, Value::Hash> live_;
+  IdSet live_;
 };
 
 /// `values` at `positions` of a list of `size`, with nulls between.
@@ -75,8 +84,10 @@ Values scattered(const Values& values, const Ints& positions, size_t size) {
 }  // namespace
 
 void prune_scans(Function& function) {
-  if (std::ranges::none_of(all_ops(function.body), [](const Op* op) { return is_loop(*op); })) return;
+  const std::vector<Op*> ops = all_ops(function.body);
+  if (std::ranges::none_of(ops, [](const Op* op) { return is_loop(*op); })) return;
   const Liveness liveness(function);
+  if (std::ranges::all_of(ops, [&](const Op* op) { return liveness.is_whole(*op); })) return;
   const Rewriter::Rule prune = [&](Rewriter& rewriter, const Op& old,
                                    const Values& operands) -> std::optional<Values> {
     if (!liveness.is_live(old)) return Values(old.results.size());
@@ -102,7 +113,7 @@ void prune_scans(Function& function) {
                                          : chunked(rewriter.builder(), trips, carried, walked, axes, body);
     return scattered(results, yielded, old.results.size());
   };
-  rewrite(function, prune);
+  rewrite_in_place(function, prune);
 }
 
 }  // namespace gradplan::passes

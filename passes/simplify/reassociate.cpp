@@ -1,11 +1,11 @@
 #include "passes/simplify/reassociate.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "ir/axes.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
+#include "ir/tables.h"
 #include "passes/autodiff/grad_inputs.h"
 
 namespace gradplan::passes {
@@ -39,13 +39,14 @@ Value as_matrix(Value weight) { return reshape(weight, {weight.shape()[0], weigh
 
 class Reassociator {
  public:
-  explicit Reassociator(const Function& function) : grad_inputs_(find_grad_inputs(function)) {
+  explicit Reassociator(const Function& function)
+      : grad_inputs_(find_grad_inputs(function)), uses_(function) {
     for (const Op* op : all_ops(function.body)) {
       for (const Value operand : op->operands) uses_[operand] += op->is(kForget) ? 0 : 1;
     }
   }
 
-  /// Notes which new values have one user, who may therefore look through them.
+  /// Notes which new values have one user. A rule may replace their ops as well as the user.
   void note(const Rewriter& rewriter, const Op& old) {
     for (const Value result : old.all_results()) {
       if (uses_[result] == 1 && !grad_inputs_.contains(result)) open_.insert(rewriter[result]);
@@ -56,7 +57,6 @@ class Reassociator {
   /// Where each concat repeats the last and adds a part, as in a dense block, this keeps the program and its
   /// gradient linear in the number of parts.
   std::optional<Values> extend_concat(const Rewriter& rewriter, const Op& old, const Values& operands) const {
-    if (!old.is(kConcat)) return std::nullopt;
     const int64_t axis = old.attributes.integer("axis");
     for (int64_t count = std::ssize(operands) - 1; count > 1; --count) {
       const auto found = concats_.find(old.operands[count - 1]);
@@ -149,8 +149,8 @@ class Reassociator {
   }
 
   GradInputs grad_inputs_;
-  ValueMap<int64_t> uses_;
-  std::unordered_set<Value, Value::Hash> open_;
+  IdTable<int32_t> uses_;
+  IdSet open_;
   ValueMap<const Op*> concats_;  ///< The old ones, by their last part.
 };
 
@@ -161,11 +161,17 @@ void reassociate(Function& function) {
   Rewriter rewriter(function);
   rewriter.builder().folder = [&](const Op& op) { return reassociator.fold(op); };
   // A region's ops are copied through the folder too, but have no values that it may look through.
-  for (const auto& old : rewriter.old_body()) {
-    rewriter.rewrite(*old, [&](Rewriter&, const Op& op, const Values& operands) {
-      return &op == old.get() ? reassociator.extend_concat(rewriter, op, operands) : std::nullopt;
-    });
-    reassociator.note(rewriter, *old);
+  for (size_t position = 0; position < rewriter.old_body().size(); ++position) {
+    const Op& old = *rewriter.old_body()[position];
+    if (old.is(kConcat)) {
+      // It is copied, since later ones are compared with its old operands.
+      rewriter.rewrite(old, [&](Rewriter&, const Op&, const Values& operands) {
+        return reassociator.extend_concat(rewriter, old, operands);
+      });
+    } else {
+      rewriter.move(position);
+    }
+    reassociator.note(rewriter, old);
   }
   remove_dead_ops(function);
 }

@@ -1,6 +1,7 @@
 #include "passes/simplify/simplify.h"
 
 #include <algorithm>
+#include <memory_resource>
 
 #include "ir/axes.h"
 #include "ir/collectives.h"
@@ -20,16 +21,17 @@ bool is_commutative(const Op& op) {
   return op.is(kAdd) || op.is(kMul) || op.is(kEq) || op.is(kNe) || op.is(kAnd) || op.is(kOr) || op.is(kXor);
 }
 
-/// Equal for two ops exactly if they compute the same thing.
-std::string identity_of(const Op& op) {
-  std::vector<const void*> operands;
-  for (const Value operand : op.operands) operands.push_back(operand.operator->());
-  if (is_commutative(op)) std::ranges::sort(operands);
-  std::string key(op.def->name);
-  for (const void* operand : operands) key += fmt::format(" {}", operand);
-  for (const AttributeSpec& spec : op.def->attributes) key += " " + to_string(op.attributes.at(spec.name));
-  if (op.def->declares_type) key += to_string(op.type());
-  return key;
+/// Makes `key` equal for two ops exactly if they compute the same thing.
+void write_identity(const Op& op, std::string& key) {
+  key = op.def->name;
+  append_key(key, std::ssize(op.operands));
+  const bool swaps = is_commutative(op) && op.operands[0]->id > op.operands[1]->id;
+  for (size_t i = 0; i < op.operands.size(); ++i)
+    append_key(key, int64_t{op.operands[swaps ? 1 - i : i]->id});
+  for (const AttributeSpec& spec : op.def->attributes) append_key(key, op.attributes.at(spec.name));
+  if (!op.def->declares_type) return;
+  key += static_cast<char>(op.type().dtype);
+  append_key(key, op.type().shape);
 }
 
 Value apply_rules(const Op& op) {
@@ -52,37 +54,47 @@ std::optional<Values> drop_custom_backward(Rewriter& /*rewriter*/, const Op& old
   return old.is(kCustomVjp) ? std::optional(operands) : std::nullopt;
 }
 
-void rebuild(Function& function) {
-  struct Built {
-    Values values;
-    const Block* block;  ///< They are in scope while this is open.
-  };
-  std::unordered_map<std::string, Built> built;
-  Rewriter rewriter(function);
-  Builder& builder = rewriter.builder();
-  builder.folder = [&](const Op& op) -> std::optional<Values> {
+/// Merges equal ops, and applies the rules to the others.
+class Simplifier {
+ public:
+  explicit Simplifier(const Function& function) : function_(function), built_(function.ids, &memory_) {}
+
+  std::optional<Values> operator()(const Op& op) {
     if (op.is(kCheckCondition) && is_constant(op.operands[0], 0)) return Values();
-    if (op.def->kind == OpKind::effect || !op.regions.empty()) return std::nullopt;
-    const std::string identity = identity_of(op);
-    const auto found = built.find(identity);
+    if (op.def->is_pinned() || !op.regions.empty()) return std::nullopt;
+    write_identity(op, key_);
+    // The rules build other ops, which leaves this reference valid.
+    Built& built = built_[std::pmr::string(key_, &memory_)];
+    const std::span<const Block* const> blocks = function_.builder->open_blocks();
     // A region makes its own constants and broadcasts: to capture one could get it stored.
     const bool is_free = op.is(kConstant) || op.is(kIota) || op.is(kBroadcast);
-    if (found != built.end() &&
-        contains(std::span(builder.open_blocks()).last(is_free ? 1 : builder.open_blocks().size()),
-                 found->second.block))
-      return found->second.values;
+    if (contains(is_free ? blocks.last(1) : blocks, built.block))
+      return built.simpler ? Values{built.simpler} : built.op->all_results();
+    const Block* const block = blocks.back();
     const Value simpler = apply_rules(op);
-    built[identity] = {simpler ? Values{simpler} : op.all_results(), &builder.block()};
+    built = {simpler, simpler ? nullptr : &op, block};
     return simpler ? std::optional(Values{simpler}) : std::nullopt;
+  }
+
+ private:
+  /// An op was either replaced by a simpler value, or kept.
+  struct Built {
+    Value simpler;
+    const Op* op = nullptr;
+    const Block* block = nullptr;  ///< It is in scope while this is open.
   };
-  for (const auto& old : rewriter.old_body()) rewriter.rewrite(*old, drop_custom_backward);
-}
+
+  const Function& function_;
+  std::string key_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_map<std::pmr::string, Built> built_;
+};
 
 }  // namespace
 
 void simplify(Function& function) {
-  rebuild(function);
-  remove_dead_ops(function);
+  Simplifier simplifier(function);
+  rewrite_in_place(function, drop_custom_backward, std::ref(simplifier));
   prune_scans(function);
 }
 

@@ -18,8 +18,8 @@
 
 #include "ir/attention.h"
 #include "ir/collectives.h"
-#include "ir/findings.h"
 #include "ir/mix.h"
+#include "ir/non_finite.h"
 #include "ir/regions.h"
 #include "ir/text/text.h"
 #include "support/random.h"
@@ -209,8 +209,8 @@ TEST(RandomPrograms, CompileOrAreRefusedWhenHuge) {
 
 TEST(RandomPrograms, CanUseEveryOp) {
   // Only passes make these.
-  std::set<const OpDef*> used{&kAttentionGrad, &kAttentionPart, &kCheckFinding, &kFused,    &kChunked,
-                              &kForget,        &kMix,           &kReport,       &kWindowSum};
+  std::set<const OpDef*> used{&kAttentionGrad, &kAttentionPart, &kCheckNonFinite, &kFused,    &kChunked,
+                              &kForget,        &kMix,           &kReport,         &kWindowSum};
   // These need several replicas, which replicas_test runs.
   used.insert({&kAllGather, &kAllReduce, &kFromReplica, &kParameterGradient, &kReduceScatter, &kUnshared});
   for (uint64_t seed = 0; seed < 5 * kDefaultPrograms; ++seed) {
