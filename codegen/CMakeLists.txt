@@ -9,6 +9,7 @@ gradplan_library(gp_codegen
   cost_overrides.cpp
   declare_arguments.cpp
   generate_code.cpp
+  hazards.cpp
   listing.cpp
   memory_plan.cpp
   plan_builder.cpp)

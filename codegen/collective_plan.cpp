@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "codegen/hazards.h"
+#include "plan/collectives.h"
+
 namespace gradplan::codegen {
 namespace {
 
@@ -9,37 +12,34 @@ bool is_bucket(const plan::Launch& launch) {
   return launch.collective() != nullptr && launch.collective()->is_in_place();
 }
 
-/// The first later launch that touches what a collective writes, or else the collective itself.
-int64_t first_user(const plan::Variant& variant, int64_t collective) {
-  const auto is_result = [&](const plan::Argument& used) {
-    return std::ranges::any_of(variant.launches[collective].arguments, [&](const plan::Argument& own) {
-      return own.buffer == used.buffer && own.access != plan::Access::read;
-    });
-  };
-  for (int64_t index = collective + 1; index < std::ssize(variant.launches); ++index) {
-    if (std::ranges::any_of(variant.launches[index].arguments, is_result)) return index;
+/// For each launch, the first later one that touches what it writes, or else the launch itself.
+std::vector<int64_t> first_users(const plan::Variant& variant) {
+  constexpr int64_t kNever = INT64_MAX;
+  std::vector<int64_t> next_uses(variant.buffers.size(), kNever);
+  std::vector<int64_t> users(variant.launches.size());
+  for (int64_t index = std::ssize(users) - 1; index >= 0; --index) {
+    const std::vector<plan::Argument>& arguments = variant.launches[index].arguments;
+    int64_t user = kNever;
+    for (const plan::Argument& argument : arguments) {
+      if (argument.access != plan::Access::read) user = std::min(user, next_uses[argument.buffer]);
+    }
+    users[index] = user == kNever ? index : user;
+    for (const plan::Argument& argument : arguments) next_uses[argument.buffer] = index;
   }
-  return collective;
-}
-
-bool clash(const plan::Variant& variant, const plan::Argument& a, const plan::Argument& b) {
-  if (a.buffer == b.buffer) return a.access != plan::Access::read || b.access != plan::Access::read;
-  const plan::Buffer& x = variant.buffers[a.buffer];
-  const plan::Buffer& y = variant.buffers[b.buffer];
-  return x.space == plan::Space::arena && y.space == plan::Space::arena && x.offset < y.offset + y.bytes &&
-         y.offset < x.offset + x.bytes;
+  return users;
 }
 
 }  // namespace
 
 void complete_collectives(plan::Variant& variant, int64_t alignment) {
+  const std::vector<int64_t> users = first_users(variant);
   for (int64_t index = 0; index < std::ssize(variant.launches); ++index) {
     plan::Launch& launch = variant.launches[index];
     auto* collective = std::get_if<plan::Collective>(&launch.action);
     if (collective == nullptr) continue;
     int64_t bytes = is_bucket(launch) ? 0 : INT64_MAX;
     int64_t first = index;
-    int64_t last = first_user(variant, index);
+    int64_t last = users[index];
     for (const plan::Argument& argument : launch.arguments) {
       plan::Buffer& buffer = variant.buffers[argument.buffer];
       bytes = is_bucket(launch) ? round_up(bytes, alignment) + buffer.bytes : std::min(bytes, buffer.bytes);
@@ -83,28 +83,23 @@ passes::Packing pack_with_buckets(const plan::Variant& variant, std::vector<pass
 }
 
 void overlap_collectives(plan::Variant& variant) {
-  std::vector<int64_t> running;
+  if (!plan::has_collectives(variant)) return;
+  const Dependencies dependencies = data_and_reuse_hazards(variant);
+  int64_t first_unfinished = 0;  // Collectives end in order, so a wait covers all earlier ones too.
   std::optional<int64_t> latest_kernel;
   for (int64_t index = 0; index < std::ssize(variant.launches); ++index) {
     plan::Launch& launch = variant.launches[index];
     if (launch.collective() != nullptr) {
       launch.stream = 1;
       if (latest_kernel) launch.waits = {*latest_kernel};
-      running.push_back(index);
       continue;
     }
     latest_kernel = index;
-    const auto is_in_the_way = [&](int64_t collective) {
-      const auto clashes = [&](const plan::Argument& a, const plan::Argument& b) {
-        return clash(variant, a, b);
-      };
-      return std::ranges::find_first_of(launch.arguments, variant.launches[collective].arguments, clashes) !=
-             launch.arguments.end();
-    };
-    const auto awaited = std::ranges::find_if(running.rbegin(), running.rend(), is_in_the_way);
-    if (awaited == running.rend()) continue;
-    launch.waits = {*awaited};
-    running.erase(running.begin(), awaited.base());
+    for (const int64_t earlier : dependencies[index]) {
+      if (earlier < first_unfinished || variant.launches[earlier].collective() == nullptr) continue;
+      launch.waits = {earlier};
+      first_unfinished = earlier + 1;
+    }
   }
 }
 

@@ -6,7 +6,8 @@
 /// What the memory plan does for the launches that are collectives.
 namespace gradplan::codegen {
 
-/// Gives each its count. Its buffers then live together, and at least until its result is first needed.
+/// Sets each collective's count. Its buffers then live at least until its result is first needed, and those
+/// of a bucket share one lifetime.
 void complete_collectives(plan::Variant& variant, int64_t alignment);
 
 /// passes::pack() for the variant's buffers, which puts those of a bucket one after another.

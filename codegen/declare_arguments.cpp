@@ -54,7 +54,8 @@ std::map<BufferId, Reach> reaches(const Program& program, const Kernel& kernel) 
   return found;
 }
 
-/// For a value that a map has overwritten, this does not follow from the order either.
+/// The version that the kernel meant to find before any map was made to overwrite the buffer in place. It is
+/// not taken from the launch order, so that the verifier can catch a reader that runs too late.
 int64_t meant_version(const Kernel& kernel, BufferId buffer, Writes& writes) {
   Range generations = kNothing;
   for (const Stage& stage : kernel.stages) {
@@ -80,7 +81,7 @@ std::vector<plan::Argument> declare_arguments(const Program& program, const Kern
     argument.begin = hull(stored, loaded).low * byte_size(buffer.type.dtype);
     argument.end = (hull(stored, loaded).high + 1) * byte_size(buffer.type.dtype);
     if (kernel.collective()) argument.end = buffer.bytes();
-    // This does not follow from the order, so a reader that has slipped behind the update is found out.
+    // Old state is version 0 wherever its reader runs, so the verifier catches one that follows the update.
     const bool means_old_state =
         buffer.space == plan::Space::state && !buffer.is_read_updated && !buffer.is_carried;
     argument.version = means_old_state && argument.access == plan::Access::read

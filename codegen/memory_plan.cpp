@@ -6,6 +6,7 @@
 #include "codegen/collective_plan.h"
 #include "codegen/declare_arguments.h"
 #include "passes/memory/packing.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -29,21 +30,28 @@ plan::Launch::Action action_of(const Kernel& kernel, int64_t number) {
   return plan::KernelCall{number};
 }
 
-/// Ends the loop at the latest launch. What it reads from before must last through every trip.
-void close_loop(plan::Variant& variant, plan::Loop& loop) {
-  loop.end = std::ssize(variant.launches);
-  for (plan::Buffer& buffer : variant.buffers) {
-    if (buffer.first < loop.first && buffer.last >= loop.first) buffer.last = loop.end - 1;
+/// Calls `visit` with the buffer of each argument of each launch in the loop.
+void for_each_buffer_in(plan::Variant& variant, const plan::Loop& loop, const auto& visit) {
+  for (int64_t launch = loop.first; launch < loop.end; ++launch) {
+    for (const plan::Argument& argument : variant.launches[launch].arguments)
+      visit(variant.buffers[argument.buffer]);
   }
 }
 
-/// What a loop leaves for later, it builds up over all of its trips.
-void start_stacks_early(plan::Variant& variant) {
+/// Ends the loop at the latest launch. What it reads from before must last through every trip.
+void close_loop(plan::Variant& variant, plan::Loop& loop) {
+  loop.end = std::ssize(variant.launches);
+  for_each_buffer_in(variant, loop, [&](plan::Buffer& buffer) {
+    if (buffer.first < loop.first) buffer.last = loop.end - 1;
+  });
+}
+
+/// A buffer that outlives a loop may get a part from each trip, so it must be alive from the loop's start.
+void start_results_with_their_loops(plan::Variant& variant) {
   for (const plan::Loop& loop : variant.loops) {
-    for (plan::Buffer& buffer : variant.buffers) {
-      if (buffer.first < loop.end && buffer.last >= loop.end)
-        buffer.first = std::min(buffer.first, loop.first);
-    }
+    for_each_buffer_in(variant, loop, [&](plan::Buffer& buffer) {
+      if (buffer.last >= loop.end) buffer.first = std::min(buffer.first, loop.first);
+    });
   }
 }
 
@@ -53,6 +61,7 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
   std::vector<size_t> open_loops;
   std::vector<Writes> writes(program.buffers.size());
   for (size_t i = 0; i < program.kernels.size(); ++i) {
+    stop_if_cancelled();
     const Kernel& kernel = program.kernels[i];
     const int64_t time = std::ssize(variant.launches);
     if (kernel.mark() && kernel.mark()->opens) {
@@ -92,7 +101,7 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
 
 int64_t plan_memory(Program& program, const ir::Ints& kernel_numbers, int64_t alignment) {
   add_launches(program, kernel_numbers);
-  start_stacks_early(program.variant);
+  start_results_with_their_loops(program.variant);
   complete_collectives(program.variant, alignment);
   std::vector<plan::Buffer>& buffers = program.variant.buffers;
   std::vector<passes::Lifetime> lifetimes;

@@ -98,7 +98,7 @@ class RaceChecker {
   Frontier latest_;
   std::vector<Frontier> clocks_;  ///< For each launch so far: itself, and the latest ones that it follows.
   std::vector<Uses> uses_;        ///< For each buffer.
-  std::map<int64_t, Holding> holdings_;  ///< By the byte after their last.
+  std::map<int64_t, Holding> holdings_;  ///< Keyed by where their bytes end.
 };
 
 }  // namespace

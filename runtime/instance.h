@@ -51,7 +51,7 @@ struct Options {
 };
 
 /// A plan that is ready to run: its code, state, arena and constants, on its target. One thread at a time may
-/// use an instance. Instances share nothing but the plan.
+/// use an instance. Instances share only the plan and the process's worker threads.
 class Instance {
  public:
   /// The plan must have no fault (plan::find_fault). State starts from its initial values, or else its

@@ -19,8 +19,7 @@ gradplan_library(gp_cuda
   small_loops.cpp
   split_terms.cpp
   streams/assign.cpp
-  streams/elbow_room.cpp
-  streams/hazards.cpp
+  streams/lifetime_slack.cpp
   streams/plan_streams.cpp
   streams/tasks.cpp
   target.cpp

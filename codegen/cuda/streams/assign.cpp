@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <tuple>
 
+#include "support/compile_monitor.h"
+
 namespace gradplan::codegen {
 namespace {
 
 constexpr int64_t kNoTask = -1;
 
-/// List scheduling, which plays out the step as it goes.
+/// List scheduling, which simulates the step as it goes.
 class Assigner {
  public:
   Assigner(std::span<const Task> tasks, int64_t streams, double wait_time)
@@ -19,9 +21,12 @@ class Assigner {
                                                                                            : streams),
         streams_(streams, {0, Clock(streams, kNoTask)}) {}
 
-  std::vector<Placement> run() && {
-    for (int64_t task = 0; task < std::ssize(tasks_); ++task) place(task, choose_stream(task));
-    return std::move(placements_);
+  std::vector<Assignment> run() && {
+    for (int64_t task = 0; task < std::ssize(tasks_); ++task) {
+      stop_if_cancelled();
+      place(task, choose_stream(task));
+    }
+    return std::move(assignments_);
   }
 
  private:
@@ -46,7 +51,8 @@ class Assigner {
     for (int64_t stream = 2; stream < computing_streams_; ++stream) {
       if (cost(stream) < cost(best)) best = stream;
     }
-    // It holds up the critical path only if the other streams are so full that they would hold it up more.
+    // Stream 0 would delay the critical path, so take it only if the best side stream would delay the step
+    // more.
     const double path_resumes = ends_path ? timing_.total : timing_.latest[*next_critical];
     const double latest_on_main = std::min(timing_.latest[task], path_resumes - tasks_[task].time);
     return start_on(0, task) - latest_on_main <= start_on(best, task) - timing_.latest[task] ? 0 : best;
@@ -55,18 +61,18 @@ class Assigner {
   double start_on(int64_t stream, int64_t task) const {
     double start = streams_[stream].free_at;
     for (const int64_t before : tasks_[task].after)
-      start = std::max(start, ends_[before] + (placements_[before].stream == stream ? 0 : wait_time_));
+      start = std::max(start, ends_[before] + (assignments_[before].stream == stream ? 0 : wait_time_));
     return start;
   }
 
-  /// The transitive reduction: none that the stream's past or another wait implies.
+  /// The tasks to wait for, less those that the stream's earlier tasks or another wait already follow.
   std::vector<int64_t> waits_on(int64_t stream, int64_t task) const {
     Clock known = streams_[stream].clock;
     std::vector<int64_t> after = tasks_[task].after;
     std::ranges::sort(after, std::greater<>());  // Only a later task can imply an earlier one.
     std::vector<int64_t> waits;
     for (const int64_t before : after) {
-      if (known[placements_[before].stream] >= before) continue;
+      if (known[assignments_[before].stream] >= before) continue;
       waits.insert(waits.begin(), before);
       learn(known, before);
     }
@@ -85,7 +91,7 @@ class Assigner {
     chosen.clock[stream] = task;
     ends_.push_back(chosen.free_at);
     clocks_.push_back(chosen.clock);
-    placements_.push_back({stream, std::move(waits)});
+    assignments_.push_back({stream, std::move(waits)});
   }
 
   std::span<const Task> tasks_;
@@ -94,14 +100,14 @@ class Assigner {
   int64_t computing_streams_;
   std::vector<Stream> streams_;
   // For each task so far.
-  std::vector<Placement> placements_;
+  std::vector<Assignment> assignments_;
   std::vector<double> ends_;
   std::vector<Clock> clocks_;
 };
 
 }  // namespace
 
-std::vector<Placement> assign_streams(std::span<const Task> tasks, int64_t streams, double wait_time) {
+std::vector<Assignment> assign_streams(std::span<const Task> tasks, int64_t streams, double wait_time) {
   return Assigner(tasks, streams, wait_time).run();
 }
 

@@ -4,7 +4,7 @@
 
 namespace gradplan::codegen {
 
-struct Placement {
+struct Assignment {
   int64_t stream = 0;
   std::vector<int64_t> waits;  ///< Tasks on other streams.
 };
@@ -13,8 +13,7 @@ struct Placement {
 /// gets stream 0, and collectives have the last stream to themselves if there is more than one. `wait_time`
 /// is what it costs to follow a task on another stream.
 ///
-/// Every task then starts after those that it must follow, and with any one wait left out that would be
-/// false.
-std::vector<Placement> assign_streams(std::span<const Task> tasks, int64_t streams, double wait_time);
+/// Every task then starts after those that it must follow, and no wait is redundant.
+std::vector<Assignment> assign_streams(std::span<const Task> tasks, int64_t streams, double wait_time);
 
 }  // namespace gradplan::codegen

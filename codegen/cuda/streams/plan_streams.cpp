@@ -5,16 +5,18 @@
 
 #include "codegen/collective_plan.h"
 #include "codegen/cuda/streams/assign.h"
-#include "codegen/cuda/streams/elbow_room.h"
-#include "codegen/cuda/streams/hazards.h"
+#include "codegen/cuda/streams/lifetime_slack.h"
+#include "codegen/hazards.h"
 #include "passes/cost.h"
 #include "plan/launches.h"
 #include "plan/memory_use.h"
 #include "plan/validate.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::codegen {
 namespace {
 
+/// With no budget, the arena may grow by one part in this many.
 constexpr int64_t kAllowanceDivisor = 16;
 /// The cost of an event, in launches.
 constexpr double kWaitShare = 0.25;
@@ -23,6 +25,10 @@ constexpr std::array kLiveShares{1.0, 0.97, 0.9, 0.75, 0.5};
 constexpr double kEnoughWaste = 0.02;
 /// How much longer a byte takes between GPUs than from memory.
 constexpr double kLinkSlowdown = 10;
+
+void set_dependencies(std::span<Task> tasks, Dependencies dependencies) {
+  for (size_t task = 0; task < tasks.size(); ++task) tasks[task].after = std::move(dependencies[task]);
+}
 
 std::vector<Task> tasks_of(const plan::Variant& variant, const passes::TargetTraits& traits) {
   // Nested loops can make a count of runs too large to add up.
@@ -38,11 +44,11 @@ std::vector<Task> tasks_of(const plan::Variant& variant, const passes::TargetTra
     tasks.push_back({.time = time * static_cast<double>(std::min(runs[tasks.size()], kMaxRuns)),
                      .is_collective = is_collective});
   }
-  add_data_hazards(variant, tasks);
+  set_dependencies(tasks, data_hazards(variant));
   return tasks;
 }
 
-/// For each buffer, what holds the spans of all its launches.
+/// For each buffer, the smallest span that covers the overlap spans of all its launches.
 std::vector<Span> wanted_lifetimes(const plan::Variant& variant, std::span<const Task> tasks) {
   const std::vector<Span> spans = overlap_spans(tasks);
   std::vector<Span> wanted;
@@ -66,12 +72,13 @@ int64_t repack(plan::Variant& variant, std::span<const Span> wanted, int64_t lim
                      buffer.space == plan::Space::arena ? round_up(buffer.bytes, alignment) : 0});
   }
   for (const double share : kLiveShares) {
-    const std::vector<passes::Lifetime> roomy =
+    stop_if_cancelled();
+    const std::vector<passes::Lifetime> stretched =
         stretch(tight, wanted, static_cast<int64_t>(share * static_cast<double>(limit)));
-    const auto snug = static_cast<double>(passes::live_bytes(roomy, alignment)) * (1 + kEnoughWaste);
+    const auto enough = static_cast<double>(passes::live_bytes(stretched, alignment)) * (1 + kEnoughWaste);
     const passes::Packing packing =
-        pack_with_buckets(variant, roomy, alignment,
-                          {.enough_bytes = std::min(limit, static_cast<int64_t>(snug)), .enough_waste = 0});
+        pack_with_buckets(variant, stretched, alignment,
+                          {.enough_bytes = std::min(limit, static_cast<int64_t>(enough)), .enough_waste = 0});
     if (packing.arena_bytes > limit) continue;
     for (size_t i = 0; i < variant.buffers.size(); ++i) {
       if (variant.buffers[i].space == plan::Space::arena) variant.buffers[i].offset = packing.offsets[i];
@@ -95,11 +102,11 @@ void plan_streams(plan::Plan& plan, int64_t streams, std::optional<int64_t> memo
       const int64_t arena_bytes =
           repack(variant, wanted_lifetimes(variant, tasks), limit, plan::alignment(plan.target));
       plan.arena_bytes = std::max(plan.arena_bytes, arena_bytes);
-      add_reuse_hazards(variant, tasks);
-      std::vector<Placement> placements = assign_streams(tasks, streams, kWaitShare * traits.launch_time);
-      for (size_t launch = 0; launch < placements.size(); ++launch) {
-        variant.launches[launch].stream = placements[launch].stream;
-        variant.launches[launch].waits = std::move(placements[launch].waits);
+      set_dependencies(tasks, data_and_reuse_hazards(variant));
+      std::vector<Assignment> assignments = assign_streams(tasks, streams, kWaitShare * traits.launch_time);
+      for (size_t launch = 0; launch < assignments.size(); ++launch) {
+        variant.launches[launch].stream = assignments[launch].stream;
+        variant.launches[launch].waits = std::move(assignments[launch].waits);
       }
     }
   }

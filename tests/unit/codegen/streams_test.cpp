@@ -6,7 +6,7 @@
 #include <set>
 
 #include "codegen/cuda/streams/assign.h"
-#include "codegen/cuda/streams/elbow_room.h"
+#include "codegen/cuda/streams/lifetime_slack.h"
 #include "plan/memory_use.h"
 #include "plan/validate.h"
 #include "runtime/instance.h"
@@ -18,10 +18,10 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-std::vector<int64_t> streams_of(const std::vector<Placement>& placements) {
+std::vector<int64_t> streams_of(const std::vector<Assignment>& assignments) {
   std::vector<int64_t> streams;
-  streams.reserve(placements.size());
-  for (const Placement& placement : placements) streams.push_back(placement.stream);
+  streams.reserve(assignments.size());
+  for (const Assignment& assignment : assignments) streams.push_back(assignment.stream);
   return streams;
 }
 
@@ -36,12 +36,12 @@ std::vector<Task> random_tasks(std::mt19937& random) {
   return tasks;
 }
 
-bool keeps_the_order(const std::vector<Task>& tasks, const std::vector<Placement>& placements) {
+bool keeps_the_order(const std::vector<Task>& tasks, const std::vector<Assignment>& assignments) {
   std::vector<std::set<int64_t>> follows(tasks.size());
   for (int64_t task = 0; task < std::ssize(tasks); ++task) {
     for (int64_t before = 0; before < task; ++before) {
-      if (placements[before].stream != placements[task].stream &&
-          std::ranges::count(placements[task].waits, before) == 0)
+      if (assignments[before].stream != assignments[task].stream &&
+          std::ranges::count(assignments[task].waits, before) == 0)
         continue;
       follows[task].insert(before);
       follows[task].insert(follows[before].begin(), follows[before].end());
@@ -56,13 +56,13 @@ TEST(AssignStreams, KeepsTheOrderWithNoWaitToSpare) {
   for (int trial = 0; trial < 300; ++trial) {
     const std::vector<Task> tasks = random_tasks(random);
     const int64_t streams = 1 + trial % 5;
-    std::vector<Placement> placements = assign_streams(tasks, streams, 0.5);
-    ASSERT_TRUE(keeps_the_order(tasks, placements));
-    ASSERT_LT(std::ranges::max(streams_of(placements)), streams);
-    for (Placement& placement : placements) {
-      for (int64_t& wait : placement.waits) {
+    std::vector<Assignment> assignments = assign_streams(tasks, streams, 0.5);
+    ASSERT_TRUE(keeps_the_order(tasks, assignments));
+    ASSERT_LT(std::ranges::max(streams_of(assignments)), streams);
+    for (Assignment& assignment : assignments) {
+      for (int64_t& wait : assignment.waits) {
         const int64_t awaited = std::exchange(wait, -1);
-        ASSERT_FALSE(keeps_the_order(tasks, placements));
+        ASSERT_FALSE(keeps_the_order(tasks, assignments));
         wait = awaited;
       }
     }
@@ -86,9 +86,9 @@ TEST(AssignStreams, GivesTheCriticalPathAndTheCollectivesAStreamEach) {
 const std::vector<Task> kBackward{{10}, {10, {0}}, {6, {0}}, {1, {2}}, {10, {1}}, {6, {1}}, {1, {5}}};
 
 TEST(AssignStreams, RunsWeightGradientsBesideInputGradients) {
-  const std::vector<Placement> placements = assign_streams(kBackward, 4, 0.5);
-  EXPECT_THAT(streams_of(placements), ElementsAre(0, 0, 1, 1, 0, 1, 1));
-  EXPECT_THAT(placements[5].waits, ElementsAre(1));
+  const std::vector<Assignment> assignments = assign_streams(kBackward, 4, 0.5);
+  EXPECT_THAT(streams_of(assignments), ElementsAre(0, 0, 1, 1, 0, 1, 1));
+  EXPECT_THAT(assignments[5].waits, ElementsAre(1));
 }
 
 TEST(AssignStreams, SharesOutMoreWorkThanTheSideStreamsCanHide) {
@@ -96,14 +96,14 @@ TEST(AssignStreams, SharesOutMoreWorkThanTheSideStreamsCanHide) {
   for (const int64_t stream : {0, 1, 2}) EXPECT_EQ(std::ranges::count(streams, stream), 4);
 }
 
-TEST(ElbowRoom, ASideTaskSpansTheCriticalOnesThatItRunsBeside) {
+TEST(LifetimeSlack, ASideTaskSpansTheCriticalOnesThatItRunsBeside) {
   const std::vector<Span> spans = overlap_spans(kBackward);
   EXPECT_EQ(std::pair(spans[1].begin, spans[1].end), std::pair(1L, 2L));
   EXPECT_EQ(std::pair(spans[5].begin, spans[5].end), std::pair(4L, 6L));
   EXPECT_EQ(spans[2].end, 5);
 }
 
-TEST(ElbowRoom, StretchesSmallBuffersFirstAndStaysWithinTheLimit) {
+TEST(LifetimeSlack, StretchesSmallBuffersFirstAndStaysWithinTheLimit) {
   const std::vector<passes::Lifetime> lives =
       stretch({{0, 1, 5}, {0, 1, 2}, {2, 3, 6}}, std::vector<Span>{{0, 4}, {0, 4}, {2, 3}}, 10);
   EXPECT_EQ(lives[0].end, 2);

@@ -1,7 +1,9 @@
-#include "codegen/cuda/streams/elbow_room.h"
+#include "codegen/cuda/streams/lifetime_slack.h"
 
 #include <algorithm>
 #include <numeric>
+
+#include "support/compile_monitor.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -54,6 +56,7 @@ std::vector<passes::Lifetime> stretch(std::vector<passes::Lifetime> lifetimes, s
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](size_t i) { return lifetimes[i].bytes; });
   for (const size_t i : order) {
+    stop_if_cancelled();
     passes::Lifetime& life = lifetimes[i];
     const auto claim = [&](int64_t time) {
       const bool fits = life.bytes > 0 && life.bytes <= max_live_bytes - live[time];
