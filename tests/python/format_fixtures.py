@@ -36,7 +36,7 @@ def write_data(folder):
 def plan_schema():
     """Without its comments."""
     lines = (
-        re.sub(r"\s*//.*", "", line) for line in (ROOT / "runtime/plan/plan.fbs").read_text().splitlines()
+        re.sub(r"\s*//.*", "", line) for line in (ROOT / "plan/plan.fbs").read_text().splitlines()
     )
     return "".join(f"{line}\n" for line in lines if line)
 

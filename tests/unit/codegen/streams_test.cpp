@@ -140,10 +140,10 @@ func @step(%x: f32[4,16,96]) {
 class CompiledStreams : public testing::Test {
  protected:
   static plan::Plan plan_for(int64_t streams, std::optional<int64_t> budget = {}) {
-    Options options = test::runnable_targets().back();
+    CompileOptions options = test::runnable_targets().back();
     options.streams = streams;
     options.memory_budget = budget;
-    plan::Plan plan = compile(test::fused_module(kModel, options), options);
+    plan::Plan plan = driver::Compiler(options).generate(test::fused_module(kModel, options));
     EXPECT_EQ(plan::find_fault(plan), std::nullopt);
     return plan;
   }
