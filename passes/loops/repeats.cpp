@@ -9,6 +9,7 @@
 #include "ir/conditions.h"
 #include "ir/regions.h"
 #include "passes/loops/slices.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::passes {
 namespace {
@@ -20,24 +21,31 @@ using enum Repeat::Input::Kind;
 // start of a trip is moved in search of fewer carried bytes.
 constexpr int64_t kMaxPeriods = 64;
 constexpr int64_t kMaxShift = 256;
-// These show which inputs are invariant, carried and rows.
+// So many trips show which inputs are invariant, which carried and which rows.
 constexpr int64_t kTellingTrips = 3;
+// Any large odd number.
+constexpr uint64_t kHashBase = 0x9e3779b97f4a7c15;
 
-/// Equal for two ops that could be one op of a loop's body.
-std::string signature_of(const Op& op) {
-  std::string text = fmt::format("{} {} {}", op.def->name, op.operands.size(), to_string(op.location));
-  for (const Result& result : op.results) text += to_string(result.type);
-  for (const Block& region : op.regions) text += fmt::format(" {}", region.size());
-  if (op.is(kConstant) || op.is(kSlice)) return text;
-  for (const AttributeSpec& spec : op.def->attributes) text += " " + to_string(op.attributes.at(spec.name));
-  return text;
+/// Makes `key` equal for two ops that could be one op of a loop's body.
+void write_signature(const Op& op, bool is_in_region, std::string& key) {
+  key = op.def->name;
+  key += is_in_region ? '+' : '-';
+  append_key(key, std::ssize(op.operands));
+  append_key(key, std::ssize(op.results));
+  for (const Result& result : op.results) {
+    key += static_cast<char>(result.type.dtype);
+    append_key(key, result.type.shape);
+  }
+  for (const Block& region : op.regions) append_key(key, std::ssize(region));
+  if (op.is(kConstant) || op.is(kSlice)) return;
+  for (const AttributeSpec& spec : op.def->attributes) append_key(key, op.attributes.at(spec.name));
 }
 
 /// Whether the op must stay out of a loop. A loop's gradient would repeat its collectives, and its trips
 /// could share no bucket.
-bool is_interface(const Op& op, bool is_in_no_region) {
+bool is_interface(const Op& op, bool is_in_region) {
   return op.is(kInput) || op.is(kRead) || is_collective(op) || op.is(kParameterGradient) ||
-         (is_in_no_region && op.def->is_pinned() && !is_data_check(op));
+         (!is_in_region && op.def->is_pinned() && !is_data_check(op));
 }
 
 int64_t carried_bytes(const Repeat& repeat) {
@@ -51,18 +59,21 @@ class Finder {
  public:
   Finder(const Block& block, const GradInputs& grad_inputs) : grad_inputs_(grad_inputs) {
     std::ranges::copy(all_ops(block), std::back_inserter(ops_));
-    std::unordered_set<const Op*> own;  // Those that are in no region.
-    for (const auto& op : block) own.insert(op.get());
+    positions_.reserve(ops_.size());
     std::unordered_map<std::string, int64_t> numbers;
+    std::string key;
     for (int64_t i = 0; i < std::ssize(ops_); ++i) {
+      const bool is_in_region = ops_[i] != block[starts_.size() - 1].get();
+      if (!is_in_region) starts_.push_back(i + 1);
       positions_[ops_[i]] = i;
-      const std::string signature = (own.contains(ops_[i]) ? "" : "inner ") + signature_of(*ops_[i]);
-      signatures_.push_back(numbers.try_emplace(signature, numbers.size()).first->second);
+      write_signature(*ops_[i], is_in_region, key);
+      signatures_.push_back(numbers.try_emplace(key, numbers.size()).first->second);
+      hashes_before_.push_back(hashes_before_.back() * kHashBase + signatures_.back());
+      powers_.push_back(powers_.back() * kHashBase);
       interfaces_before_.push_back(interfaces_before_.back() +
-                                   (is_interface(*ops_[i], own.contains(ops_[i])) ? 1 : 0));
+                                   (is_interface(*ops_[i], is_in_region) ? 1 : 0));
     }
-    starts_.push_back(0);
-    for (const auto& op : block) starts_.push_back(positions_[op.get()] + 1);
+    starts_by_signature_.resize(numbers.size());
     for (const int64_t start : std::span(starts_).first(block.size()))
       starts_by_signature_[signatures_[start]].push_back(start);
     for (int64_t i = 0; i < std::ssize(ops_); ++i) {
@@ -74,6 +85,7 @@ class Finder {
   std::vector<Repeat> find() const {
     std::vector<Repeat> found;
     for (auto start = starts_.begin(); *start < std::ssize(ops_);) {
+      stop_if_cancelled();
       std::optional<Repeat> repeat = longest_at(*start);
       if (!repeat) {
         ++start;
@@ -100,13 +112,26 @@ class Finder {
     return ops_[position_of(value) + distance]->result(value.operator->() - value.op().results.data());
   }
 
+  /// Whether `trips` runs of `period` ops may be alike, by their hashes, and hold no interface. It takes
+  /// constant time, and rules out nearly every start and period.
+  bool may_repeat(int64_t start, int64_t period, int64_t trips) const {
+    const int64_t length = (trips - 1) * period;
+    const auto hash_from = [&](int64_t first) {
+      return hashes_before_[first + length] - hashes_before_[first] * powers_[length];
+    };
+    return start + trips * period <= std::ssize(ops_) &&
+           interfaces_before_[start + 2 * period] == interfaces_before_[start + period] &&
+           hash_from(start) == hash_from(start + period);
+  }
+
   std::optional<Repeat> longest_at(int64_t start) const {
-    const Ints& alike = starts_by_signature_.at(signatures_[start]);
+    const Ints& alike = starts_by_signature_[signatures_[start]];
     std::optional<Repeat> best;
     for (const int64_t next : std::ranges::subrange(std::ranges::upper_bound(alike, start), alike.end()) |
                                   std::views::take(kMaxPeriods)) {
       const int64_t period = next - start;
       if (start + period * kMinRolledTrips > std::ssize(ops_)) break;
+      if (!may_repeat(start, period, kMinRolledTrips)) continue;
       if (best && period % best->period() == 0 && period < std::ssize(best->ops)) continue;
       std::optional<Repeat> repeat = match(start, period, INT64_MAX);
       if (repeat && repeat->trips >= kMinRolledTrips && (!best || repeat->ops.size() > best->ops.size()))
@@ -136,18 +161,16 @@ class Finder {
       return start + (trip + 1) * period <= std::ssize(ops_) &&
              std::equal(first, first + period, first + trip * period);
     };
-    if (!is_alike(1) || !is_alike(2)) return std::nullopt;
+    if (!may_repeat(start, period, kTellingTrips)) return std::nullopt;
     const auto model = std::span(ops_).subspan(start + period, period);
     const auto computes = [](const Op* op) {
       return op->def->kind != OpKind::movement && op->def->kind != OpKind::source;
     };
-    if (interfaces_before_[start + 2 * period] > interfaces_before_[start + period] ||
-        std::ranges::none_of(model, computes))
-      return std::nullopt;
+    if (std::ranges::none_of(model, computes)) return std::nullopt;
 
     Repeat repeat;
     const std::optional<ValueMap<size_t>> inputs = classify_inputs(start, period, repeat);
-    if (!inputs) return std::nullopt;
+    if (!inputs || !is_alike(1)) return std::nullopt;
     std::map<int64_t, std::optional<int64_t>> varying;
     while (repeat.trips < max_trips && is_alike(repeat.trips) &&
            add_trip(start, period, *inputs, repeat, varying))
@@ -164,6 +187,7 @@ class Finder {
   std::optional<ValueMap<size_t>> classify_inputs(int64_t start, int64_t period, Repeat& repeat) const {
     ValueMap<size_t> numbers;
     for (int64_t at = start + period; at < start + 2 * period; ++at) {
+      if (signatures_[at] != signatures_[at + period]) return std::nullopt;
       for (size_t i = 0; i < ops_[at]->operands.size(); ++i) {
         const Value value = ops_[at]->operands[i];
         if (position_of(value) >= start + period || !numbers.emplace(value, numbers.size()).second) continue;
@@ -255,8 +279,10 @@ class Finder {
   std::unordered_map<const Op*, int64_t> positions_;
   Ints signatures_;
   Ints interfaces_before_{0};
-  Ints starts_;  ///< Of each of the block's own ops with its regions, and then the end.
-  std::unordered_map<int64_t, Ints> starts_by_signature_;
+  std::vector<uint64_t> hashes_before_{0};  ///< Of the signatures, as a polynomial in kHashBase.
+  std::vector<uint64_t> powers_{1};
+  Ints starts_{0};  ///< Of each of the block's own ops with its regions, and then the end.
+  std::vector<Ints> starts_by_signature_;
   ValueMap<int64_t> last_grads_;
 };
 

@@ -41,8 +41,8 @@ struct Repeat {
   const ir::Op& at(int64_t trip, int64_t position) const { return *ops[trip * period() + position]; }
 };
 
-/// The repeats among a block's own ops, in order and apart. Their trips have the same ops at the same source
-/// lines, and rolling one changes no value and no gradient.
+/// The repeats among a block's own ops, in order and apart. Their trips have the same ops, types and data
+/// flow, wherever in the source they come from. Rolling one changes no value and no gradient.
 std::vector<Repeat> find_repeats(const ir::Block& block, const GradInputs& grad_inputs);
 
 }  // namespace gradplan::passes

@@ -15,6 +15,20 @@ namespace {
 using namespace ir;
 using enum Repeat::Input::Kind;
 
+/// Where an op of the loop's body comes from. If that differs between trips, it is the first trip's line, and
+/// the node tells how far the others reach.
+Location location_in_loop(const Repeat& repeat, int64_t position) {
+  Location location = repeat.at(0, position).location;
+  const Location& last = repeat.at(repeat.trips - 1, position).location;
+  if (location.node != last.node) {
+    location.node = fmt::format("{} to {}", location.node, last.node);
+  } else if (location != last) {
+    location.node += fmt::format("{}repeated up to {}", location.node.empty() ? "" : ", ",
+                                 to_string(Location{last.file == location.file ? "" : last.file, last.line}));
+  }
+  return location;
+}
+
 /// Builds the `scan` for one repeat.
 class Roller {
  public:
@@ -57,10 +71,10 @@ class Roller {
     Value next;
   };
 
-  int64_t offset_of(Value value) const { return positions_.at(&value.op()) - positions_.at(repeat_.ops[0]); }
-  int64_t trip_of(Value value) const { return offset_of(value) / repeat_.period(); }
+  int64_t offset_of(const Op& op) const { return positions_.at(&op) - positions_.at(repeat_.ops[0]); }
+  int64_t trip_of(Value value) const { return offset_of(value.op()) / repeat_.period(); }
   Value in_trip(int64_t trip, Value value) const {
-    return repeat_.at(trip, offset_of(value) % repeat_.period())
+    return repeat_.at(trip, offset_of(value.op()) % repeat_.period())
         .result(value.operator->() - value.op().results.data());
   }
   int64_t find_carried(Value next) const {
@@ -132,6 +146,7 @@ class Roller {
       varying[&repeat_.at(1, each.position)] = {*argument++, each.axis};
     const Rewriter::Rule rule = [&](Rewriter&, const Op& old,
                                     const Values& operands) -> std::optional<Values> {
+      builder_.location = location_in_loop(repeat_, offset_of(old) - repeat_.period());
       if (!varying.contains(&old)) return std::nullopt;
       const auto [given, axis] = varying[&old];
       if (!axis) return Values{broadcast(given, old.type().shape, {})};

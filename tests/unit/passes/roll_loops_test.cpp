@@ -149,7 +149,6 @@ Module with_two_derivatives(const Loop& loop) {
   Value y = loop.build(inputs[0], inputs[1]);
   for (int order = 0; order < 3; ++order) {
     output(std::to_string(order), y);
-    builder.location.line = order + 1;
     const Values slopes = grad({sin(y)}, inputs, {full_like(y, 1)});
     y = slopes[0] + broadcast(total(slopes[1]), slopes[0].shape(), {});
   }
