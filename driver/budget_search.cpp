@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <deque>
-#include <map>
 #include <set>
 
 #include "codegen/plan_builder.h"
@@ -26,6 +25,8 @@ using plan::MemoryUse;
 constexpr double kMaxRecomputeShare = 3;
 constexpr double kAnyOverhead = 1e9;
 constexpr int kListedTensors = 5;
+// After this many rungs of a ladder that were chosen by the estimate, the search bisects.
+constexpr int kMaxGuesses = 3;
 
 constexpr MemoryEffort effort(double chunk_overhead, double recompute_price, bool nests_scans,
                               bool allows_winograd = true) {
@@ -63,13 +64,19 @@ struct Form {
   double time = 0;
 };
 
+using Fits = std::function<bool(const MemoryUse&)>;
+
 /// The forms of one function.
 class Search {
  public:
-  /// The pipeline takes the state from that of `module` to `final_state`.
-  Search(const ir::Module& module, const ir::Function& source, const std::vector<StateVariable>& final_state,
-         const codegen::Target& target, const passes::Settings& settings)
+  /// The lowering phase, with `settings`, made `lowered` of `source`, and `final_state` of the module's
+  /// state.
+  Search(const ir::Module& module, const ir::Function& source, const ir::Function& lowered,
+         const std::vector<StateVariable>& final_state, const codegen::Target& target,
+         const passes::Settings& settings)
       : source_(source),
+        lowered_(lowered),
+        lowered_nests_scans_(settings.memory.nests_scans),
         source_state_(module.state),
         target_(target),
         settings_(settings),
@@ -77,12 +84,7 @@ class Search {
 
   void add_ladder(const MemoryEffort& each) {
     settings_.memory = each;
-    std::unique_ptr<ir::Function>& start = committed_[each.nests_scans];
-    if (!start) {
-      alone_.state = source_state_;
-      start = run(passes::kLoweringPhase, source_);
-    }
-    std::unique_ptr<ir::Function> fused = run(passes::kFusionPhase, *start);
+    std::unique_ptr<ir::Function> fused = run(passes::kFusionPhase, lowered());
     if (!seen_.insert(fingerprint(*fused)).second) return;
     std::optional<Activity> activity("schedule");
     Ladder& ladder = ladders_.emplace_back(std::move(fused), settings_);
@@ -97,22 +99,9 @@ class Search {
   }
 
   /// Moves to the fastest form that `fits`.
-  void speed_up(const std::function<bool(const MemoryUse&)>& fits) {
+  void speed_up(const Fits& fits) {
     for (const Ladder& ladder : ladders_) {
-      if (!fits(ladder.smallest)) continue;
-      size_t low = 0;
-      size_t high = ladder.schedules.count();
-      while (high > 0 && ladder.schedules.time(high - 1) >= best.time) --high;
-      while (low < high) {
-        const size_t middle = (low + high) / 2;
-        Form form = measure(ladder, middle);
-        if (fits(form.use)) {
-          high = middle;
-          if (form.time < best.time) best = std::move(form);
-        } else {
-          low = middle + 1;
-        }
-      }
+      if (fits(ladder.smallest)) climb(ladder, fits);
     }
   }
 
@@ -136,7 +125,52 @@ class Search {
   };
 
   Form measure(const Ladder& ladder, size_t rung) {
-    return measure(ladder.schedules.build(rung), ladder.schedules.time(rung));
+    std::optional<Activity> activity("schedule");
+    std::unique_ptr<ir::Function> function = ladder.schedules.build(rung);
+    activity.reset();
+    return measure(std::move(function), ladder.schedules.time(rung));
+  }
+
+  /// Looks for the first rung that fits. A measurement is slow, so it guesses that rung from the schedules'
+  /// estimates, corrected by their error at the latest measurement. Mostly two confirm the guess.
+  void climb(const Ladder& ladder, const Fits& fits) {
+    const passes::Schedules& schedules = ladder.schedules;
+    size_t known_rung = schedules.count() - 1;
+    MemoryUse known_use = ladder.smallest;
+    const auto seems_to_fit = [&](size_t rung) {
+      MemoryUse use = known_use;
+      use.arena += schedules.peak_bytes(rung) - schedules.peak_bytes(known_rung);
+      return fits(use);
+    };
+    size_t low = 0;
+    size_t high = schedules.count();
+    while (high > 0 && schedules.time(high - 1) >= best.time) --high;
+    for (int guesses = 0; low < high; ++guesses) {
+      size_t rung = guesses < kMaxGuesses ? low : (low + high) / 2;
+      while (guesses < kMaxGuesses && rung + 1 < high && !seems_to_fit(rung)) ++rung;
+      Form form = measure(ladder, rung);
+      known_rung = rung;
+      known_use = form.use;
+      if (fits(form.use)) {
+        high = rung;
+        if (form.time < best.time) best = std::move(form);
+      } else {
+        low = rung + 1;
+      }
+    }
+  }
+
+  /// Of all that an effort says, lowering depends only on whether scans are nested.
+  const ir::Function& lowered() {
+    const auto is_scan = [](const ir::Op* op) { return op->is(ir::kScan); };
+    if (settings_.memory.nests_scans == lowered_nests_scans_ ||
+        std::ranges::none_of(ir::all_ops(lowered_.body), is_scan))
+      return lowered_;
+    if (!lowered_otherwise_) {
+      alone_.state = source_state_;
+      lowered_otherwise_ = run(passes::kLoweringPhase, source_);
+    }
+    return *lowered_otherwise_;
   }
 
   std::unique_ptr<ir::Function> run(const passes::Phase& phase, const ir::Function& function) {
@@ -147,11 +181,13 @@ class Search {
   }
 
   const ir::Function& source_;
+  const ir::Function& lowered_;
+  bool lowered_nests_scans_;
+  std::unique_ptr<ir::Function> lowered_otherwise_;
   const std::vector<StateVariable>& source_state_;
   const codegen::Target& target_;
   passes::Settings settings_;
   ir::Module alone_;
-  std::map<bool, std::unique_ptr<ir::Function>> committed_;  ///< By whether its scans are nested.
   std::set<ir::Ints> seen_;
   std::deque<Ladder> ladders_;
 };
@@ -169,6 +205,12 @@ int64_t combined_peak(const std::vector<MemoryUse>& uses) {
   return all.total();
 }
 
+ir::Module clone(const ir::Module& module) {
+  ir::Module copy{.state = module.state};
+  for (const auto& function : module.functions) copy.functions.push_back(ir::clone(*function));
+  return copy;
+}
+
 [[noreturn]] void refuse(const plan::Plan& plan, int64_t budget) {
   const MemoryUse use = plan::memory_use(plan);
   throw BudgetError(fmt::format("the memory budget of {} is too small: the smallest that compiles is {} ({} "
@@ -183,18 +225,25 @@ int64_t combined_peak(const std::vector<MemoryUse>& uses) {
 ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
                       const passes::Settings& settings) {
   const int64_t budget = settings.options.memory_budget.value_or(INT64_MAX);
-  ir::Module result{.state = module.state};
-  for (const auto& function : module.functions) result.functions.push_back(ir::clone(*function));
-  passes::run_pipeline(result, settings);
+  ir::Module result = clone(module);
+  passes::run_phase(passes::kLoweringPhase, result, settings);
+  const ir::Module lowered = clone(result);
+  passes::run_phase(passes::kFusionPhase, result, settings);
+  passes::run_phase(passes::kOrderingPhase, result, settings);
+  passes::verify_result("the pipeline", result);
   const Activity activity("budget");
-  if (plan::peak_bytes(plan_without_code(result, target, settings)) <= budget) return result;
+  const MemoryUse free_use = plan::memory_use(plan_without_code(result, target, settings));
+  if (free_use.total() <= budget) return result;
 
   std::deque<Search> searches;
   std::vector<MemoryUse> uses;
   std::vector<Form> free_forms;
   for (size_t i = 0; i < module.functions.size(); ++i) {
-    Search& search = searches.emplace_back(module, *module.functions[i], result.state, target, settings);
-    free_forms.push_back(search.measure(std::move(result.functions[i]), 0));
+    Search& search = searches.emplace_back(module, *module.functions[i], *lowered.functions[i], lowered.state,
+                                           target, settings);
+    std::unique_ptr<ir::Function>& function = result.functions[i];
+    free_forms.push_back(module.functions.size() == 1 ? Form{std::move(function), free_use}
+                                                      : search.measure(std::move(function), 0));
     search.offer_as_smallest({ir::clone(*free_forms[i].function), free_forms[i].use, 0});
     uses.push_back(search.best.use);
   }
@@ -220,6 +269,7 @@ ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
     result.functions[i] = std::move(searches[i].best.function);
   }
   if (!is_possible) refuse(plan_without_code(result, target, settings), budget);
+  passes::verify_result("the search for a budget", result);
   return result;
 }
 

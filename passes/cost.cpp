@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ir/regions.h"
+#include "ir/op_def.h"
 
 namespace gradplan::passes {
 namespace {
@@ -28,7 +28,7 @@ double arithmetic_time(const Op& op) {
   return 2 * cost.multiply_adds + elements * cost.operations * kTimePerOperation;
 }
 
-double fused_time(const Op& fused, const TargetTraits& traits) {
+double fused_time(const Op& fused, const Values& captured, const TargetTraits& traits) {
   double arithmetic = 0;
   double largest = bytes_of(fused.result());
   for (const auto& op : fused.regions[0]) {
@@ -36,8 +36,7 @@ double fused_time(const Op& fused, const TargetTraits& traits) {
     if (!op->results.empty()) largest = std::max(largest, bytes_of(op->result()));
   }
   double moving = move_time(bytes_of(fused.result()), traits);
-  for (const Value operand : captured_by(fused))
-    moving += move_time(std::min(bytes_of(operand), largest), traits);
+  for (const Value operand : captured) moving += move_time(std::min(bytes_of(operand), largest), traits);
   return traits.launch_time + arithmetic + moving;
 }
 

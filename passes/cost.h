@@ -21,7 +21,7 @@ double operations_of(const ir::Op& op);
 double arithmetic_time(const ir::Op& op);
 
 /// The time of a `fused` op: its launch, its arithmetic and its memory traffic.
-double fused_time(const ir::Op& fused, const TargetTraits& traits);
+double fused_time(const ir::Op& fused, const ir::Values& captured, const TargetTraits& traits);
 
 inline double bytes_of(ir::Value value) { return static_cast<double>(value.type().bytes()); }
 

@@ -22,7 +22,7 @@ constexpr double kRungRatio = 0.985;
 // A tensor below this share of the peak is not worth a step.
 constexpr int64_t kSmallestShare = 2048;
 
-/// Stands for the peak, but also rewards lowering what would be the peak next.
+/// A smooth maximum of the bytes alive, so that a step also gains by lowering the turns just below the peak.
 double pressure(const Timeline& timeline, int64_t scale) {
   double sum = 0;
   for (const int64_t bytes : timeline.turn_bytes) {
@@ -61,8 +61,8 @@ Timeline Rematerializer::play(const Choices& choices) const {
   return timeline;
 }
 
-/// To keep what a tensor is made from would save nothing, so that is dropped too, back to tensors that are
-/// alive anyway or have at most `kept_bytes`.
+/// Also drops the tensors that this one is computed from, since to keep those in its place would save
+/// nothing. That stops at tensors that are alive anyway or have at most `kept_bytes`.
 Rematerializer::Step Rematerializer::drop(int32_t tensor, int32_t turn, const std::vector<bool>& is_alive,
                                           const Timeline& now, int64_t kept_bytes) const {
   Step step{.dropped = {tensor}, .turn = turn};
@@ -160,6 +160,7 @@ Choices Rematerializer::choices_for(size_t rung) const {
   Timeline trial(graph_, order_);
   double time = rungs_[rung].time;
   for (const Step* step : taken) {
+    stop_if_cancelled();
     undo(*step, choices);
     trial.play(choices);
     if (trial.time <= time && trial.peak_bytes <= rungs_[rung].peak_bytes) {

@@ -4,7 +4,8 @@
 #include <map>
 #include <optional>
 #include <ranges>
-#include <unordered_set>
+#include <set>
+#include <unordered_map>
 
 #include "ir/axes.h"
 #include "ir/collectives.h"
@@ -15,6 +16,7 @@
 #include "passes/fusion/storage.h"
 #include "passes/memory/rematerialize.h"
 #include "passes/simplify/prune_scans.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::passes {
 namespace {
@@ -27,19 +29,19 @@ constexpr double kExchangeMoves = 20;
 
 bool is_given(const Op& op) { return op.is(kInput) || op.is(kRead) || op.is(kTensor) || op.is(kArgument); }
 
-/// The stored values that a fused op reads only at the position that it writes.
-Values read_in_place(const Op& fused) {
+/// Of the `values` that a fused op captures, those that it reads only at the position that it writes.
+Values read_in_place(const Op& fused, Values values) {
+  std::erase_if(values, [&](Value value) {
+    return value.type() != fused.type() || value->layout != fused.result()->layout;
+  });
+  if (values.empty()) return values;
   ValueSet elsewhere;
   for (const auto& op : std::views::reverse(fused.regions[0])) {
     if (op->is(kYield) || (op->def->kind == OpKind::elementwise && !elsewhere.contains(op->result())))
       continue;
     elsewhere.insert(op->operands.begin(), op->operands.end());
   }
-  Values values = captured_by(fused);
-  std::erase_if(values, [&](Value value) {
-    return elsewhere.contains(value) || value.type() != fused.type() ||
-           value->layout != fused.result()->layout;
-  });
+  std::erase_if(values, [&](Value value) { return elsewhere.contains(value); });
   return values;
 }
 
@@ -49,46 +51,71 @@ Values read_in_place(const Op& fused) {
 class Schedules::OfBlock {
  public:
   /// The first `carried` values that the block yields, and the arguments for them, are the loop's own memory.
-  OfBlock(const Block& block, int64_t carried, const Settings& settings)
-      : block_(block), settings_(settings) {
+  OfBlock(const Block& block, int64_t carried, const Settings& settings) : settings_(settings) {
+    tensors_.reserve(block.size());
     for (int64_t i = 0; i < carried; ++i) replaces_[yielded_by(block)[i]] = block[i]->result();
-    find_slots();
+    find_slots(block);
     graph_.tasks.push_back({.is_repeatable = false});
     ops_.push_back(nullptr);
-    for (const auto& op : block) {
-      if (is_given(*op)) add_tensor(op->result(), op->is(kArgument) && std::ssize(values_) >= carried);
+    positions_.push_back(0);
+    for (size_t position = 0; position < block.size(); ++position) {
+      const Op& op = *block[position];
+      if (!is_given(op)) continue;
+      add_tensor(op.result(), op.is(kArgument) && std::ssize(values_) >= carried);
+      given_positions_.push_back(position);
     }
-    for (const auto& op : block) {
-      if (!is_given(*op)) add_task(*op);
+    for (size_t position = 0; position < block.size(); ++position) {
+      stop_if_cancelled();
+      if (is_given(*block[position])) continue;
+      add_task(*block[position]);
+      positions_.push_back(position);
     }
-    keep_updates_after_reads();
+    std::vector<Ids> readers(values_.size());
     for (int32_t task = 1; task < std::ssize(ops_); ++task) {
-      if (is_collective(*ops_[task])) leave_time_for_exchange(task);
+      keep_update_after_reads(task, readers);
+      for (const int32_t input : graph_.tasks[task].inputs) readers[input].push_back(task);
+    }
+    for (int32_t task = 1; task < std::ssize(ops_); ++task) {
+      if (is_collective(*ops_[task])) leave_time_for_exchange(task, readers);
     }
     search.emplace(std::move(graph_), settings.memory.recompute_share, settings.memory.min_bytes);
   }
 
-  /// Builds the block's ops, and gives what it yields.
-  Values build(Rewriter& rewriter, size_t rung) const {
+  /// Builds the block's ops, and gives what it yields. With `moves`, the block is the rewriter's old body,
+  /// and the ops that run once are moved out of it.
+  Values build(Rewriter& rewriter, size_t rung, bool moves = false) const {
     const Choices choices = search->choices_for(rung);
     const Timeline timeline = search->play(choices);
     Values copies(timeline.copies.size());
+    Ids run_counts(ops_.size());
+    for (const Timeline::Run& run : timeline.runs) run_counts[run.task] += run.is_needed ? 1 : 0;
     std::vector<bool> has_run(ops_.size());
-    for (const auto& op : block_) {
-      if (is_given(*op)) rewriter.rewrite(*op);
-      if (is_given(*op)) copies[tensors_.at(op->result())] = rewriter[op->result()];
+    for (size_t tensor = 0; tensor < given_positions_.size(); ++tensor) {
+      if (moves) {
+        rewriter.move(given_positions_[tensor]);
+      } else {
+        rewriter.rewrite(values_[tensor].op());
+      }
     }
     for (const Timeline::Run& run : timeline.runs) {
       if (!run.is_needed || run.task == 0) continue;
       const Op& op = *ops_[run.task];
-      for (const int32_t copy : timeline.inputs_of(run))
-        rewriter.replace(values_[timeline.copies[copy].tensor], copies[copy]);
+      for (const int32_t copy : timeline.inputs_of(run)) {
+        const int32_t tensor = timeline.copies[copy].tensor;
+        if (run_counts[timeline.maker_of(tensor)] > 1) rewriter.replace(values_[tensor], copies[copy]);
+      }
       if (op.is(kYield)) return rewriter.operands_of(op);
-      rewriter.rewrite(op, [&](Rewriter&, const Op&, const Values& operands) {
-        if (!is_loop(op)) return rewriter.copy(op, operands);
-        const auto body = [&] { return bodies_.at(run.task)->build(rewriter, choices.modes[run.task]); };
-        return rewriter.builder().add_with_regions(*op.def, {body}, operands, op.attributes);
-      });
+      if (is_loop(op)) {
+        rewriter.rewrite(op, [&](Rewriter&, const Op&, const Values& operands) {
+          const auto body = [&] { return bodies_.at(run.task)->build(rewriter, choices.modes[run.task]); };
+          return rewriter.builder().add_with_regions(*op.def, {body}, operands, op.attributes);
+        });
+      } else if (moves && run_counts[run.task] == 1) {
+        rewriter.move(positions_[run.task]);
+      } else {
+        rewriter.rewrite(op);
+      }
+      if (run_counts[run.task] == 1) continue;
       for (size_t i = 0; i < op.results.size(); ++i) copies[run.first_output + i] = rewriter[op.result(i)];
       if (has_run[run.task]) mark_recomputed(rewriter[op.result()].op());
       has_run[run.task] = true;
@@ -99,12 +126,12 @@ class Schedules::OfBlock {
   std::optional<Rematerializer> search;
 
  private:
-  void find_slots() {
-    std::map<std::string, Value> reads;
-    for (const auto& op : block_) {
+  void find_slots(const Block& block) {
+    std::unordered_map<std::string_view, Value> reads;
+    for (const auto& op : block) {
       if (op->is(kRead)) reads[op->attributes.text("state")] = op->result();
     }
-    for (const auto& op : block_) {
+    for (const auto& op : block) {
       if (op->is(kWrite)) replaces_[op->operands[0]] = reads[op->attributes.text("state")];
       if (op->is(kOutput) || op->is(kReport)) replaces_[op->operands[0]];
     }
@@ -120,9 +147,11 @@ class Schedules::OfBlock {
   void add_task(const Op& op) {
     Task& task = graph_.tasks.emplace_back();
     ops_.push_back(&op);
-    for (const Value use : uses_of(op)) {
-      if (tensors_.contains(use) && !contains(task.inputs, tensors_[use]))
-        task.inputs.push_back(tensors_[use]);
+    const Values uses = uses_of(op);
+    for (const Value use : uses) {
+      const auto tensor = tensors_.find(use);
+      if (tensor != tensors_.end() && !contains(task.inputs, tensor->second))
+        task.inputs.push_back(tensor->second);
     }
     for (const Value result : op.all_results()) add_tensor(result, !replaces_.contains(result));
     task.is_repeatable = !op.results.empty() && !replaces_.contains(op.result()) && !holds_collective(op);
@@ -132,8 +161,8 @@ class Schedules::OfBlock {
         task.overwrites.emplace_back(position_of(task.inputs, tensors_[input]), output);
     };
     if (op.is(kFused)) {
-      task.modes[0].time = fused_time(op, settings_.traits);
-      for (const Value input : read_in_place(op)) may_overwrite(input, 0);
+      task.modes[0].time = fused_time(op, uses, settings_.traits);
+      for (const Value input : read_in_place(op, uses)) may_overwrite(input, 0);
     } else if (takes_bucket(op)) {
       for (int64_t i = 0; i < std::ssize(op.operands); ++i) may_overwrite(op.operands[i], i);
     } else if (is_loop(op)) {
@@ -149,40 +178,36 @@ class Schedules::OfBlock {
   }
 
   /// An update can only overwrite the old value once that has been read.
-  void keep_updates_after_reads() {
-    ValueMap<Ids> readers;
-    for (int32_t task = 1; task < std::ssize(ops_); ++task) {
-      const auto update = ops_[task]->is(kFused) ? replaces_.find(ops_[task]->result()) : replaces_.end();
-      if (update != replaces_.end()) graph_.tasks[task].follows = readers[update->second];
-      for (const int32_t input : graph_.tasks[task].inputs) readers[values_[input]].push_back(task);
-    }
+  void keep_update_after_reads(int32_t task, const std::vector<Ids>& earlier_readers) {
+    const auto update = ops_[task]->is(kFused) ? replaces_.find(ops_[task]->result()) : replaces_.end();
+    if (update != replaces_.end() && tensors_.contains(update->second))
+      graph_.tasks[task].follows = earlier_readers[tensors_.at(update->second)];
   }
 
-  /// Keeps the users of a collective from being hurried ahead of the work that hides its time. When every
-  /// byte counts, they wait for the next collective at most.
-  void leave_time_for_exchange(int32_t collective) {
-    const Ids& outputs = graph_.tasks[collective].outputs;
+  /// Makes the users of a collective follow enough other work to hide its time, so that they are not moved
+  /// earlier. Under a budget they follow no later task than the next collective.
+  void leave_time_for_exchange(int32_t collective, const std::vector<Ids>& readers) {
     double left = kExchangeLaunches * settings_.traits.launch_time;
-    for (const int32_t output : outputs)
+    std::set<int32_t> users;
+    for (const int32_t output : graph_.tasks[collective].outputs) {
       left += kExchangeMoves * bytes_of(values_[output]) * settings_.traits.byte_time;
-    int32_t cover = collective;
-    for (int32_t id = collective + 1; id < std::ssize(ops_); ++id) {
-      Task& task = graph_.tasks[id];
-      if (std::ranges::find_first_of(task.inputs, outputs) != task.inputs.end()) {
-        task.follows.push_back(cover);
-        left = 0;
-      } else if (left > 0) {
-        cover = id;
-        left = is_collective(*ops_[id]) && settings_.memory.min_bytes == 0 ? 0 : left - task.modes[0].time;
-      }
+      users.insert(readers[output].begin(), readers[output].end());
     }
+    int32_t cover = collective;
+    while (!users.empty() && cover + 1 < *users.begin() && left > 0) {
+      ++cover;
+      const bool stops = is_collective(*ops_[cover]) && settings_.memory.min_bytes == 0;
+      left = stops ? 0 : left - graph_.tasks[cover].modes[0].time;
+    }
+    for (const int32_t user : users) graph_.tasks[user].follows.push_back(cover);
   }
 
-  const Block& block_;
   Settings settings_;
   TaskGraph graph_;
-  std::vector<const Op*> ops_;  ///< By task.
-  Values values_;               ///< By tensor.
+  std::vector<const Op*> ops_;           ///< By task.
+  std::vector<size_t> positions_;        ///< In the block, by task.
+  std::vector<size_t> given_positions_;  ///< In the block, of the first tensors.
+  Values values_;                        ///< By tensor.
   ValueMap<int32_t> tensors_;
   /// The values that are computed straight into a slot, and what each overwrites there, if anything.
   ValueMap<Value> replaces_;
@@ -203,6 +228,8 @@ size_t Schedules::count() const { return body_->search->rungs().size(); }
 
 double Schedules::time(size_t index) const { return body_->search->rungs()[index].time; }
 
+int64_t Schedules::peak_bytes(size_t index) const { return body_->search->rungs()[index].peak_bytes; }
+
 std::unique_ptr<Function> Schedules::build(size_t index) const {
   auto function = std::make_unique<Function>(Function{.name = function_.name, .sizes = function_.sizes});
   {
@@ -216,10 +243,11 @@ std::unique_ptr<Function> Schedules::build(size_t index) const {
 
 void schedule(Function& function, const Settings& settings) {
   const Schedules schedules(function, settings);
-  const std::unique_ptr<Function> smallest = schedules.build(schedules.count() - 1);
-  function.body = std::move(smallest->body);
-  function.ids = smallest->ids;
-  for (Op* op : all_ops(function.body)) op->function = &function;
+  {
+    Rewriter rewriter(function);
+    schedules.body_->build(rewriter, schedules.count() - 1, true);
+  }
+  prune_scans(function);
 }
 
 }  // namespace gradplan::passes

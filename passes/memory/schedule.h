@@ -18,9 +18,13 @@ class Schedules {
   size_t count() const;
   /// By the model of cost.h.
   double time(size_t index) const;
+  /// An estimate of the arena, which knows nothing of kernels or of packing.
+  int64_t peak_bytes(size_t index) const;
   std::unique_ptr<ir::Function> build(size_t index) const;
 
  private:
+  friend void schedule(ir::Function& function, const Settings& settings);
+
   class OfBlock;
   const ir::Function& function_;
   std::unique_ptr<OfBlock> body_;

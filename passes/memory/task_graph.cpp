@@ -9,6 +9,21 @@ namespace {
 // Scalars, such as an optimizer's bias correction, must not hold up what needs them.
 constexpr int64_t kNegligibleBytes = 64;
 
+/// The readers of a tensor that have yet to run.
+struct Readers {
+  int32_t count = 0;
+  int32_t combined = 0;  ///< Their ids by exclusive or, which is the id of the last one left.
+
+  void add(int32_t task) {
+    ++count;
+    combined ^= task;
+  }
+  void remove(int32_t task) {
+    --count;
+    combined ^= task;
+  }
+};
+
 class Orderer {
  public:
   explicit Orderer(const TaskGraph& graph)
@@ -22,7 +37,7 @@ class Orderer {
       const Task& task = graph.tasks[id];
       for (const int32_t output : task.outputs) makers[output] = id;
       for (const int32_t input : task.inputs) {
-        readers_[input].insert(id);
+        readers_[input].add(id);
         followers_[makers[input]].push_back(id);
       }
       for (const int32_t earlier : task.follows) followers_[earlier].push_back(id);
@@ -47,7 +62,7 @@ class Orderer {
   bool is_worth_hurrying(const Task& task) const {
     int64_t growth = task.modes[0].workspace_bytes;
     for (const int32_t output : task.outputs) growth += graph_.bytes[output];
-    for (const int32_t input : task.inputs) growth -= readers_[input].size() == 1 ? graph_.bytes[input] : 0;
+    for (const int32_t input : task.inputs) growth -= readers_[input].count == 1 ? graph_.bytes[input] : 0;
     return !task.keeps_place && growth <= kNegligibleBytes;
   }
 
@@ -58,13 +73,13 @@ class Orderer {
       if (--waiting_[follower] == 0) candidates_.insert(follower);
     }
     for (const int32_t input : graph_.tasks[id].inputs) {
-      readers_[input].erase(id);
-      if (readers_[input].size() == 1) candidates_.insert(*readers_[input].begin());
+      readers_[input].remove(id);
+      if (readers_[input].count == 1) candidates_.insert(readers_[input].combined);
     }
   }
 
   const TaskGraph& graph_;
-  std::vector<std::set<int32_t>> readers_;  ///< That have yet to run.
+  std::vector<Readers> readers_;
   std::vector<Ids> followers_;
   std::vector<int64_t> waiting_;
   std::vector<bool> done_;

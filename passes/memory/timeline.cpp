@@ -2,19 +2,46 @@
 
 #include <algorithm>
 #include <limits>
-#include <ranges>
+#include <utility>
 
 namespace gradplan::passes {
 namespace {
 
 constexpr size_t kMaxRunsPerTask = 16;
 
+/// `all` must have the capacity, so that earlier spans stay valid.
+template <class T>
+std::span<const T> append(std::vector<T>& all, const std::vector<T>& list) {
+  all.insert(all.end(), list.begin(), list.end());
+  return std::span(all).last(list.size());
+}
+
+int32_t next_drop(const Ids& drops, int32_t turn) {
+  int32_t next = std::numeric_limits<int32_t>::max();
+  for (const int32_t drop : drops) next = drop >= turn ? std::min(next, drop) : next;
+  return next;
+}
+
 }  // namespace
 
 Timeline::Timeline(const TaskGraph& graph, const Ids& order)
     : graph_(graph), order_(order), makers_(graph.bytes.size()) {
-  for (int32_t task = 0; task < std::ssize(graph.tasks); ++task) {
-    for (const int32_t output : graph.tasks[task].outputs) makers_[output] = task;
+  size_t tensors = 0;
+  size_t overwrites = 0;
+  size_t modes = 0;
+  for (const Task& task : graph.tasks) {
+    tensors += task.inputs.size() + task.outputs.size();
+    overwrites += task.overwrites.size();
+    modes += task.modes.size();
+  }
+  tensor_lists_.reserve(tensors);
+  overwrite_lists_.reserve(overwrites);
+  mode_lists_.reserve(modes);
+  for (const Task& task : graph.tasks) {
+    for (const int32_t output : task.outputs) makers_[output] = static_cast<int32_t>(tasks_.size());
+    tasks_.push_back({append(tensor_lists_, task.inputs), append(tensor_lists_, task.outputs),
+                      append(overwrite_lists_, task.overwrites), append(mode_lists_, task.modes).data(),
+                      task.is_repeatable});
   }
 }
 
@@ -22,7 +49,7 @@ void Timeline::play(const Choices& choices) {
   runs.clear();
   copies.clear();
   uses.clear();
-  latest_.assign(graph_.bytes.size(), -1);
+  latest_.assign(graph_.bytes.size(), {});
   for (int32_t turn = 0; turn < std::ssize(order_); ++turn) {
     run_in_turn(order_[turn], turn, choices);
     if (runs.size() > kMaxRunsPerTask * order_.size()) {
@@ -30,65 +57,60 @@ void Timeline::play(const Choices& choices) {
       return;
     }
   }
-  find_needed_runs();
   measure(choices);
 }
 
-bool Timeline::is_at_hand(int32_t tensor, int32_t turn, const Choices& choices) const {
-  if (latest_[tensor] < 0) return false;
-  const int32_t made = runs[copies[latest_[tensor]].made].turn;
-  return std::ranges::none_of(choices.drops[tensor],
-                              [&](int32_t drop) { return made <= drop && drop < turn; });
-}
-
 void Timeline::run_in_turn(int32_t task, int32_t turn, const Choices& choices) {
-  for (pending_.assign(1, task); !pending_.empty();) {
-    const Task& next = graph_.tasks[pending_.back()];
-    const auto missing =
-        std::ranges::find_if(next.inputs, [&](int32_t input) { return !is_at_hand(input, turn, choices); });
-    if (missing != next.inputs.end()) {
-      pending_.push_back(makers_[*missing]);
+  while (true) {
+    const FlatTask& next = tasks_[task];
+    const size_t first_input = uses.size();
+    for (const int32_t input : next.inputs) {
+      if (latest_[input].kept_until < turn) break;
+      uses.push_back(latest_[input].copy);
+    }
+    if (const size_t at_hand = uses.size() - first_input; at_hand < next.inputs.size()) {
+      uses.resize(first_input);
+      pending_.push_back(std::exchange(task, makers_[next.inputs[at_hand]]));
       continue;
     }
-    runs.push_back(
-        {pending_.back(), turn, static_cast<int32_t>(uses.size()), static_cast<int32_t>(copies.size())});
-    pending_.pop_back();
-    for (const int32_t input : next.inputs) uses.push_back(latest_[input]);
+    const auto run = static_cast<int32_t>(runs.size());
+    runs.emplace_back() = {task, turn, static_cast<int32_t>(first_input),
+                           static_cast<int32_t>(copies.size())};
     for (const int32_t output : next.outputs) {
-      if (!is_at_hand(output, turn, choices)) latest_[output] = static_cast<int32_t>(copies.size());
-      copies.push_back({output, static_cast<int32_t>(runs.size()) - 1});
+      if (latest_[output].kept_until < turn)
+        latest_[output] = {static_cast<int32_t>(copies.size()), next_drop(choices.drops[output], turn)};
+      copies.emplace_back() = {output, run};
     }
+    if (pending_.empty()) return;
+    task = pending_.back();
+    pending_.pop_back();
   }
 }
 
-void Timeline::find_needed_runs() {
-  for (auto index = static_cast<int32_t>(runs.size()) - 1; index >= 0; --index) {
-    Run& run = runs[index];
-    const Task& task = graph_.tasks[run.task];
-    run.is_needed = !task.is_repeatable ||
-                    std::ranges::any_of(std::span(copies).subspan(run.first_output, task.outputs.size()),
-                                        [](const Copy& copy) { return copy.last_use >= 0; });
-    if (!run.is_needed) continue;
-    for (const int32_t input : inputs_of(run))
-      copies[input].last_use = std::max(copies[input].last_use, index);
-  }
-}
-
+/// Goes backwards, so the first use of a copy that it meets is the last.
 void Timeline::measure(const Choices& choices) {
   turn_bytes.assign(order_.size(), 0);
-  peak_bytes = 0;
-  peak_run = 0;
-  time = 0;
+  int64_t peak = 0;
   int64_t alive = 0;
-  for (int32_t index = 0; index < std::ssize(runs); ++index) {
-    const Run& run = runs[index];
-    if (!run.is_needed) continue;
-    const Task& task = graph_.tasks[run.task];
-    const Task::Mode& mode = task.modes[choices.modes[run.task]];
+  for (auto index = static_cast<int32_t>(runs.size()) - 1; index >= 0; --index) {
+    Run& run = runs[index];
+    const FlatTask& task = tasks_[run.task];
+    int64_t made = 0;
+    bool is_needed = !task.is_repeatable;
+    for (const Copy& copy : std::span(copies).subspan(run.first_output, task.outputs.size())) {
+      if (copy.last_use < 0) continue;
+      made += graph_.bytes[copy.tensor];
+      is_needed = true;
+    }
+    run.is_needed = is_needed;
+    if (!is_needed) continue;
     const std::span<const int32_t> inputs = inputs_of(run);
-    for (const Copy& copy : std::span(copies).subspan(run.first_output, task.outputs.size()))
-      alive += copy.last_use >= 0 ? graph_.bytes[copy.tensor] : 0;
-    int64_t during = alive + mode.workspace_bytes;
+    for (const int32_t input : inputs) {
+      if (copies[input].last_use >= 0) continue;
+      copies[input].last_use = index;
+      alive += graph_.bytes[copies[input].tensor];
+    }
+    int64_t during = alive + task.modes[choices.modes[run.task]].workspace_bytes;
     int32_t placed = -1;
     for (const auto& [input, output] : task.overwrites) {
       if (output == placed || copies[inputs[input]].last_use != index ||
@@ -97,15 +119,17 @@ void Timeline::measure(const Choices& choices) {
       during -= graph_.bytes[task.inputs[input]];
       placed = output;
     }
-    for (const int32_t input : inputs)
-      alive -= copies[input].last_use == index ? graph_.bytes[copies[input].tensor] : 0;
-    time += mode.time;
+    alive -= made;
     turn_bytes[run.turn] = std::max(turn_bytes[run.turn], during);
-    if (during > peak_bytes) {
-      peak_bytes = during;
-      peak_run = index;
-    }
+    if (during < peak) continue;
+    peak = during;
+    peak_run = index;
   }
+  peak_bytes = peak;
+  double total = 0;
+  for (const Run& run : runs)
+    total += run.is_needed ? tasks_[run.task].modes[choices.modes[run.task]].time : 0;
+  time = total;
 }
 
 }  // namespace gradplan::passes

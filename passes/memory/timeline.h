@@ -34,12 +34,13 @@ class Timeline {
   };
 
   Timeline(const TaskGraph& graph, const Ids& order);
+  Timeline(Timeline&&) = default;
 
-  /// Fills in everything below. Gives up, with an infinite time, if recomputation gets out of hand.
+  /// Fills in everything below. Gives up, with an infinite time, if the tasks run too many times over.
   void play(const Choices& choices);
 
   std::span<const int32_t> inputs_of(const Run& run) const {
-    return std::span(uses).subspan(run.first_input, graph_.tasks[run.task].inputs.size());
+    return std::span(uses).subspan(run.first_input, tasks_[run.task].inputs.size());
   }
   int32_t maker_of(int32_t tensor) const { return makers_[tensor]; }
 
@@ -52,15 +53,32 @@ class Timeline {
   double time = 0;
 
  private:
-  bool is_at_hand(int32_t tensor, int32_t turn, const Choices& choices) const;
+  /// A task with its lists in shared arrays, since each search plays the graph thousands of times.
+  struct FlatTask {
+    std::span<const int32_t> inputs;
+    std::span<const int32_t> outputs;
+    std::span<const std::pair<int32_t, int32_t>> overwrites;
+    const Task::Mode* modes = nullptr;
+    bool is_repeatable = true;
+  };
+
+  /// A tensor's latest copy, and the last turn for which that is kept.
+  struct Latest {
+    int32_t copy = -1;
+    int32_t kept_until = -1;
+  };
+
   void run_in_turn(int32_t task, int32_t turn, const Choices& choices);
-  void find_needed_runs();
   void measure(const Choices& choices);
 
   const TaskGraph& graph_;
   const Ids& order_;
+  Ids tensor_lists_;
+  std::vector<std::pair<int32_t, int32_t>> overwrite_lists_;
+  std::vector<Task::Mode> mode_lists_;
+  std::vector<FlatTask> tasks_;
   Ids makers_;
-  Ids latest_;  ///< Each tensor's latest copy.
+  std::vector<Latest> latest_;
   Ids pending_;
 };
 
