@@ -7,6 +7,7 @@
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/fusion/storage.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::passes {
 namespace {
@@ -15,10 +16,11 @@ using namespace ir;
 
 class Fuser {
  public:
-  Fuser(Rewriter& rewriter, IdSet stored)
-      : rewriter_(rewriter), builder_(rewriter.builder()), stored_(std::move(stored)) {}
+  Fuser(Rewriter& rewriter, const Function& function, IdSet stored)
+      : rewriter_(rewriter), builder_(rewriter.builder()), stored_(std::move(stored)), copies_(function) {}
 
   void fuse(const Op& op) {
+    stop_if_cancelled();
     builder_.location = op.location;
     if (op.is(kReport)) {
       if (!status_) status_ = claim(op.operands[0]);
@@ -59,21 +61,23 @@ class Fuser {
     return builder_.add_with_regions(kFused, {[&] { return Values{value}; }})[0];
   }
 
-  /// Builds the region for `root`: it and the unstored values that it depends on.
+  /// `value` in the region of `root`, with the unstored values that it depends on.
+  Value copy_into_region(Value value, Value root) {
+    if (value != root && stored_.contains(value)) return rewriter_[value];
+    if (copies_[value].root == root) return copies_[value].value;
+    Values operands = value.op().operands;
+    for (Value& operand : operands) operand = copy_into_region(operand, root);
+    builder_.location = value.op().location;
+    const Value result = builder_.add_like(value.op(), std::move(operands))[0];
+    if (value != root) result->name = value->name;
+    result->is_recomputed = value->is_recomputed;
+    copies_[value] = {root, result};
+    return result;
+  }
+
   Value build_region(Value root) {
-    ValueMap<Value> copies;
-    const std::function<Value(Value)> copy = [&](Value value) {
-      if (value != root && stored_.contains(value)) return rewriter_[value];
-      if (copies.contains(value)) return copies[value];
-      Values operands;
-      for (const Value operand : value.op().operands) operands.push_back(copy(operand));
-      builder_.location = value.op().location;
-      const Value result = builder_.add_like(value.op(), std::move(operands))[0];
-      if (value != root) result->name = value->name;
-      result->is_recomputed = value->is_recomputed;
-      return copies[value] = result;
-    };
-    const Value fused = builder_.add_with_regions(kFused, {[&] { return Values{copy(root)}; }})[0];
+    const Value fused =
+        builder_.add_with_regions(kFused, {[&] { return Values{copy_into_region(root, root)}; }})[0];
     fused->name = root->name;
     fused->layout = root->layout;
     fused->is_recomputed = root->is_recomputed;
@@ -81,9 +85,16 @@ class Fuser {
     return fused;
   }
 
+  /// An old value's latest copy, and the stored value whose region that is in.
+  struct Copy {
+    Value root;
+    Value value;
+  };
+
   Rewriter& rewriter_;
   Builder& builder_;
   IdSet stored_;
+  IdTable<Copy> copies_;
   ValueMap<const Block*> unclaimed_;
   Value status_;
 };
@@ -99,7 +110,7 @@ void fuse(Function& function) {
   }
   IdSet stored = choose_stored_values(function);
   Rewriter rewriter(function);
-  Fuser fuser(rewriter, std::move(stored));
+  Fuser fuser(rewriter, function, std::move(stored));
   for (const auto& op : rewriter.old_body()) fuser.fuse(*op);
   remove_dead_ops(function);
 }

@@ -1,9 +1,7 @@
 #include "passes/memory/chunk.h"
 
 #include <algorithm>
-#include <map>
 #include <ranges>
-#include <set>
 
 #include "ir/axes.h"
 #include "ir/regions.h"
@@ -56,7 +54,13 @@ class Chunker {
       if (must_keep(*op)) last_effect = op.get();
     }
     for (const int64_t place : dependencies.order()) {
-      if (is_emitted(*block[place])) emit(*block[place]);
+      const Op& op = *block[place];
+      if (!is_emitted(op)) continue;
+      if (&block == &rewriter_.old_body() && !plan_.cuts.contains(&op)) {
+        rewriter_.move(place);
+      } else {
+        emit(op);
+      }
     }
   }
 
@@ -199,27 +203,25 @@ struct Choice {
   ChunkPlan plan;
 };
 
-void choose(const ChunkContext& context, int depth, Choice& best) {
-  std::vector<const Op*> seeds;
-  for (const auto& op : context.block) {
+void choose(const Block& block, ChunkContext& context, int depth, Choice& best) {
+  std::vector<std::pair<int64_t, const Op*>> seeds;  // With their bytes.
+  for (const auto& op : block) {
     const int inner_depth = depth + (op->is(kChunked) ? 1 : 0);
-    if (is_loop(*op) && inner_depth < kMaxChunkedDepth)
-      choose({op->regions[0], context.stored, context.settings, context.peak_bytes}, inner_depth, best);
+    if (is_loop(*op) && inner_depth < kMaxChunkedDepth) choose(op->regions[0], context, inner_depth, best);
     if (op->regions.empty() && !op->operands.empty() && !op->results.empty() &&
         context.stored.contains(op->result()))
-      seeds.push_back(op.get());
+      seeds.emplace_back(op->type().bytes(), op.get());
   }
-  std::ranges::stable_sort(seeds, std::greater<>(), [](const Op* op) { return op->type().bytes(); });
-  std::set<std::pair<const Op*, int64_t>> covered;
+  std::ranges::stable_sort(seeds, std::greater<>(), [](const auto& seed) { return seed.first; });
+  ChunkPlanner planner(block, context);
   size_t tried = 0;
-  for (const Op* seed : seeds) {
+  for (const auto& [bytes, seed] : seeds) {
     bool is_new = false;
     for (const Dimension& dimension : dimensions_of(*seed)) {
-      if (dimension.result_axis == kWhole || covered.contains({seed, dimension.result_axis})) continue;
+      if (dimension.result_axis == kWhole || planner.has_cut(*seed, dimension.result_axis)) continue;
       is_new = true;
-      ChunkPlan plan = plan_chunks(context, *seed, dimension);
-      for (const auto& [op, cut] : plan.cuts) covered.emplace(op, cut.result_axis);
-      if (plan.worth > best.plan.worth) best = {&context.block, std::move(plan)};
+      ChunkPlan plan = planner.plan(*seed, dimension);
+      if (plan.worth > best.plan.worth) best = {&block, std::move(plan)};
     }
     if (is_new && ++tried == kMaxSeeds) break;
   }
@@ -240,7 +242,8 @@ void apply(Function& function, const Choice& choice) {
   if (is_outermost) {
     Chunker(rewriter, choice.plan).build(rewriter.old_body());
   } else {
-    for (const auto& op : rewriter.old_body()) rewriter.rewrite(*op, in_loop);
+    for (size_t position = 0; position < rewriter.old_body().size(); ++position)
+      rewriter.move(position, in_loop);
   }
   remove_dead_ops(function);
 }
@@ -255,7 +258,8 @@ void chunk(Function& function, const Settings& settings) {
     if (peak < static_cast<double>(settings.memory.min_bytes)) return;
     for (const auto& op : function.body) peak += op->is(kRead) ? bytes_of(op->result()) : 0;
     Choice choice;
-    choose({function.body, stored, settings, peak}, 0, choice);
+    ChunkContext context{stored, settings, peak, IdTable<int32_t>(function)};
+    choose(function.body, context, 0, choice);
     if (choice.block == nullptr) return;
     apply(function, choice);
     prune_scans(function);

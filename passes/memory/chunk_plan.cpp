@@ -1,15 +1,15 @@
 #include "passes/memory/chunk_plan.h"
 
 #include <algorithm>
-#include <deque>
 #include <map>
 #include <numeric>
+#include <queue>
 #include <ranges>
-#include <set>
+#include <utility>
 
-#include "ir/axes.h"
 #include "ir/regions.h"
 #include "passes/cost.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::passes {
 namespace {
@@ -32,130 +32,164 @@ constexpr double kMinSpeedGain = 0.08;
 constexpr double kPassesOverWhole = 2;
 constexpr double kPassesOverPartial = 3;
 
-bool is_free(const Op& op) { return op.def->kind == OpKind::source || is_view(op); }
+using Positions = std::vector<int32_t>;
 
-class Planner {
+}  // namespace
+
+/// The making of one plan. An op goes by its position in the block.
+class ChunkPlanner::Attempt {
  public:
-  explicit Planner(const ChunkContext& context)
-      : context_(context),
-        effort_(context.settings.memory),
-        positions_(context.index.positions),
-        is_in_loop_(context.block.size()),
-        first_phases_(context.block.size()) {}
+  explicit Attempt(ChunkPlanner& planner)
+      : planner_(planner),
+        context_(planner.context_),
+        effort_(context_.settings.memory),
+        nodes_(planner.nodes_),
+        states_(nodes_.size()) {}
 
-  ChunkPlan plan(const Op& seed, const Dimension& dimension) {
+  ChunkPlan plan(int32_t seed, const Dimension& dimension) {
     spread_cut(seed, dimension);
-    drop_small_sources(bytes_of(seed.result()) * kSmallShare);
+    drop_small_sources(nodes_[seed].bytes * kSmallShare);
+    for (const int32_t position : reached_) {
+      const Dimension* cut = states_[position].cut;
+      if (cut != nullptr && cut->result_axis != kWhole)
+        planner_.nodes_[position].cut_axes |= 1U << cut->result_axis;
+    }
     assign_phases();
     find_results();
-    for (ChunkPlan::Phase& phase : plan_.phases) choose_trips(phase);
-    if (plan_.worth == 0) return std::move(plan_);
+    for (Phase& phase : phases_) choose_trips(phase);
+    if (worth_ == 0) return {};
     anchor_unchunked_values();
     find_results();
-    return std::move(plan_);
+    return finished_plan();
   }
 
  private:
-  bool is_cut(const Op& op) const { return plan_.cuts.contains(&op); }
-  bool is_partial(const Op& op) const { return plan_.cuts.at(&op).result_axis == kWhole; }
+  struct Phase {
+    int64_t trips = 1;
+    Positions ops;
+    Positions results;  ///< Ascending, as are the ops.
 
-  void spread_cut(const Op& seed, const Dimension& dimension) {
-    std::deque<const Op*> pending;
-    const auto try_to_cut = [&](const Op& op, const std::function<bool(const Dimension&)>& matches) {
-      if (is_cut(op) || !positions_.contains(&op) || op.results.size() != 1) return;
-      for (const Dimension& each : dimensions_of(op)) {
-        if (!matches(each) || std::gcd(parts_, each.parts) < 2) continue;
-        parts_ = std::gcd(parts_, each.parts);
-        plan_.cuts[&op] = each;
-        pending.push_back(&op);
-        return;
-      }
-    };
+    bool hands_on(int32_t position) const { return std::ranges::binary_search(results, position); }
+  };
+
+  struct State {
+    const Dimension* cut = nullptr;
+    double repeat_time = 0;  ///< To compute it again from the anchors.
+    int32_t first_phase = 0;
+    int32_t last_use = 0;  ///< Within the phase that is being tallied.
+    bool is_in_loop = false;
+    bool is_anchor = false;  ///< A later phase reads it, since it takes too long to compute again.
+  };
+
+  bool is_partial(int32_t position) const { return states_[position].cut->result_axis == kWhole; }
+
+  /// As ChunkPlan::flows().
+  bool flows(int32_t user, size_t index) const {
+    const int64_t axis = states_[user].cut->operand_axes[index];
+    const int32_t source = nodes_[user].uses[index].source;
+    return axis != kWhole && source >= 0 && states_[source].cut != nullptr &&
+           states_[source].cut->result_axis == axis;
+  }
+
+  template <class Predicate>
+  void try_to_cut(int32_t position, const Predicate& matches) {
+    if (position < 0 || states_[position].cut != nullptr) return;
+    for (const Dimension& each : planner_.described(position).dimensions) {
+      if (!matches(each)) continue;
+      const int64_t parts = each.parts == parts_ ? parts_ : std::gcd(parts_, each.parts);
+      if (parts < 2) continue;
+      parts_ = parts;
+      states_[position].cut = &each;
+      reached_.push_back(position);
+      return;
+    }
+  }
+
+  void spread_cut(int32_t seed, const Dimension& dimension) {
     try_to_cut(seed, [&](const Dimension& each) { return each.result_axis == dimension.result_axis; });
-    for (; !pending.empty(); pending.pop_front()) {
-      const Op& op = *pending.front();
-      const Dimension own = plan_.cuts[&op];
-      for (size_t i = 0; i < op.operands.size(); ++i) {
+    for (size_t next = 0; next < reached_.size();) {
+      const int32_t position = reached_[next++];
+      const Node& node = nodes_[position];
+      const Dimension& own = *states_[position].cut;
+      for (size_t i = 0; i < node.uses.size(); ++i) {
         if (own.operand_axes[i] != kWhole)
-          try_to_cut(op.operands[i].op(),
+          try_to_cut(node.uses[i].source,
                      [&](const Dimension& each) { return each.result_axis == own.operand_axes[i]; });
       }
-      if (own.result_axis == kWhole || op.def->kind == OpKind::source) continue;
-      const auto users = context_.index.users.find(op.result());
-      if (users == context_.index.users.end()) continue;
-      for (const Op* user : users->second) {
-        const size_t i = std::ranges::find(user->operands, op.result()) - user->operands.begin();
-        try_to_cut(*user, [&](const Dimension& each) { return each.operand_axes[i] == own.result_axis; });
+      if (own.result_axis == kWhole || node.uses.empty()) continue;
+      for (const int32_t user : node.users) {
+        const std::vector<Use>& uses = nodes_[user].uses;
+        try_to_cut(user, [&](const Dimension& each) {
+          return each.operand_axes[std::ranges::find(uses, position, &Use::source) - uses.begin()] ==
+                 own.result_axis;
+        });
       }
     }
   }
 
   void drop_small_sources(double small_bytes) {
-    std::vector<size_t> cut;
-    for (const auto& entry : plan_.cuts) cut.push_back(positions_.at(entry.first));
-    std::ranges::sort(cut);
-    for (const size_t position : cut) {
-      const Op& op = *context_.block[position];
-      bool stays = !is_free(op) && !is_partial(op) && bytes_of(op.result()) > small_bytes;
-      for (size_t i = 0; i < op.operands.size(); ++i)
-        stays |= plan_.flows(op, i) && is_in_loop_[context_.index.uses[position][i].source];
-      is_in_loop_[position] = stays;
+    for (int32_t position = 0; position < std::ssize(nodes_); ++position) {
+      State& state = states_[position];
+      if (state.cut == nullptr) continue;
+      const Node& node = nodes_[position];
+      state.is_in_loop = !node.is_free && !is_partial(position) && node.bytes > small_bytes;
+      for (size_t i = 0; i < node.uses.size(); ++i)
+        state.is_in_loop |= flows(position, i) && states_[node.uses[i].source].is_in_loop;
       // A free op costs nothing to copy into the loops, and is there already for the ops outside.
-      if (!stays && !is_free(op)) plan_.cuts.erase(&op);
+      if (!state.is_in_loop && !node.is_free) state.cut = nullptr;
     }
   }
 
-  /// Also finds the anchors: the values that a later phase reads, since they take too long to compute again.
+  /// Also finds the anchors.
   void assign_phases() {
-    std::unordered_map<const Op*, double> repeat_times;
-    for (size_t position = 0; position < context_.block.size(); ++position) {
-      const Op& op = *context_.block[position];
-      int64_t& phase = first_phases_[position];
-      const bool in_loop = is_in_loop_[position];
-      double time = in_loop ? arithmetic_time(op) : 0;
+    for (int32_t position = 0; position < std::ssize(nodes_); ++position) {
+      const Node& node = nodes_[position];
+      State& state = states_[position];
+      double time = node.time;
       double read = 0;
-      const std::vector<BlockIndex::Use>& uses = context_.index.uses[position];
-      for (size_t i = 0; i < uses.size(); ++i) {
-        const auto& [value, source] = uses[i];
+      for (size_t i = 0; i < node.uses.size(); ++i) {
+        const int32_t source = node.uses[i].source;
         if (source < 0) continue;
-        const bool flows = in_loop && plan_.flows(op, i);
-        phase = std::max(phase, first_phases_[source] + (!flows && is_in_loop_[source] ? 1 : 0));
-        if (flows && !anchors_.contains(&value.op())) time += repeat_times[&value.op()];
-        if (flows && anchors_.contains(&value.op())) read += bytes_of(value);
+        const State& from = states_[source];
+        const bool is_chunked = state.is_in_loop && flows(position, i);
+        state.first_phase =
+            std::max(state.first_phase, from.first_phase + (!is_chunked && from.is_in_loop ? 1 : 0));
+        if (is_chunked && !from.is_anchor) time += from.repeat_time;
+        if (is_chunked && from.is_anchor) read += nodes_[source].bytes;
       }
-      if (!in_loop) continue;
-      const double bytes = bytes_of(op.result());
-      repeat_times[&op] = time + std::max(read - bytes, 0.0) * context_.settings.traits.byte_time;
-      if (is_partial(op) ||
-          repeat_times[&op] >
-              effort_.recompute_price * std::max(bytes, 4.0 * static_cast<double>(op.type().elements())))
-        anchors_.insert(&op);
-      plan_.phases.resize(std::max(std::ssize(plan_.phases), phase + 1));
+      if (!state.is_in_loop) continue;
+      state.repeat_time = time + std::max(read - node.bytes, 0.0) * context_.settings.traits.byte_time;
+      const double wide_bytes = std::max(node.bytes, 4.0 * static_cast<double>(node.op->type().elements()));
+      state.is_anchor = is_partial(position) || state.repeat_time > effort_.recompute_price * wide_bytes;
+      if (state.first_phase >= std::ssize(phases_)) phases_.resize(state.first_phase + 1);
     }
   }
 
   /// Works back from the last phase, since what a phase hands on is what later ones and the other ops need.
   void find_results() {
-    std::vector<std::set<size_t>> results(plan_.phases.size());
-    const auto hand_on = [&](int64_t source) {
-      if (source >= 0 && is_in_loop_[source]) results[first_phases_[source]].insert(source);
+    std::vector<Positions> results(phases_.size());
+    const auto hand_on = [&](int32_t source) {
+      if (source >= 0 && states_[source].is_in_loop) results[states_[source].first_phase].push_back(source);
     };
-    for (size_t position = 0; position < context_.block.size(); ++position) {
-      if (is_in_loop_[position]) continue;
-      for (const BlockIndex::Use& use : context_.index.uses[position]) hand_on(use.source);
+    for (size_t position = 0; position < nodes_.size(); ++position) {
+      if (states_[position].is_in_loop) continue;
+      for (const Use& use : nodes_[position].uses) hand_on(use.source);
     }
-    for (int64_t index = std::ssize(plan_.phases) - 1; index >= 0; --index) {
-      ChunkPlan::Phase& phase = plan_.phases[index];
-      for (const size_t position : results[index])
-        phase.results.push_back(context_.block[position]->result());
-      for (std::set<size_t> pending = results[index]; !pending.empty();
-           pending.erase(std::prev(pending.end()))) {
-        const size_t position = *pending.rbegin();
-        const Op& op = *phase.ops.emplace_back(context_.block[position].get());
-        for (size_t i = 0; i < op.operands.size(); ++i) {
-          const auto& [value, source] = context_.index.uses[position][i];
-          if (plan_.flows(op, i) && (first_phases_[source] == index || !anchors_.contains(&value.op()))) {
-            pending.insert(source);
+    for (int64_t index = std::ssize(phases_) - 1; index >= 0; --index) {
+      stop_if_cancelled();
+      Phase& phase = phases_[index];
+      phase.results = results[index];
+      std::ranges::sort(phase.results);
+      phase.results.erase(std::ranges::unique(phase.results).begin(), phase.results.end());
+      for (std::priority_queue pending(phase.results.begin(), phase.results.end()); !pending.empty();) {
+        const int32_t position = pending.top();
+        pending.pop();
+        if (!phase.ops.empty() && phase.ops.back() == position) continue;
+        phase.ops.push_back(position);
+        for (size_t i = 0; i < nodes_[position].uses.size(); ++i) {
+          const int32_t source = nodes_[position].uses[i].source;
+          if (flows(position, i) && (states_[source].first_phase == index || !states_[source].is_anchor)) {
+            pending.push(source);
           } else {
             hand_on(source);
           }
@@ -173,42 +207,45 @@ class Planner {
     double inside = 0;     ///< The most bytes that it stores for itself at once.
   };
 
-  Tally tally(const ChunkPlan::Phase& phase) const {
-    const TargetTraits& traits = context_.settings.traits;
-    const ValueSet results(phase.results.begin(), phase.results.end());
-    // A value that is not stored keeps its operands until its own last use.
-    std::unordered_map<const Op*, size_t> last_uses;
-    for (const Op* op : std::views::reverse(phase.ops)) {
-      const size_t needed = context_.stored.contains(op->result()) ? positions_.at(op) : last_uses[op];
-      for (const Value operand : op->operands)
-        last_uses[&operand.op()] = std::max(last_uses[&operand.op()], needed);
+  void find_last_uses(const Phase& phase) {
+    for (const int32_t position : phase.ops) states_[position].last_use = 0;
+    for (const int32_t position : std::views::reverse(phase.ops)) {
+      // A value that is not stored keeps its operands until its own last use.
+      const int32_t needed = nodes_[position].is_stored ? position : states_[position].last_use;
+      for (const Use& use : nodes_[position].uses) {
+        if (use.source >= 0) states_[use.source].last_use = std::max(states_[use.source].last_use, needed);
+      }
     }
-    // What follows it is its epilogue, so its result takes no memory anyway.
-    const Op* last_contraction = nullptr;
-    for (const Op* op : phase.ops)
-      last_contraction = op->def->kind == OpKind::contraction ? op : last_contraction;
-    std::map<size_t, double> freed;
+  }
+
+  Tally tally(const Phase& phase) {
+    const TargetTraits& traits = context_.settings.traits;
+    find_last_uses(phase);
+    // The ops after the last contraction are its epilogue, so its result takes no memory anyway.
+    int32_t last_contraction = -1;
+    for (const int32_t position : phase.ops)
+      last_contraction = nodes_[position].is_contraction ? position : last_contraction;
+    std::map<int32_t, double> freed;
     double alive = 0;
     Tally sums;
-    for (const Op* op : phase.ops) {
-      for (; !freed.empty() && freed.begin()->first < positions_.at(op); freed.erase(freed.begin()))
+    for (const int32_t position : phase.ops) {
+      for (; !freed.empty() && freed.begin()->first < position; freed.erase(freed.begin()))
         alive -= freed.begin()->second;
-      const double bytes = bytes_of(op->result());
-      const bool stored = context_.stored.contains(op->result());
-      sums.time += arithmetic_time(*op) + (stored ? 2 * move_time(bytes, traits) : 0);
-      sums.trip_time += stored ? traits.launch_time : 0;
-      if (is_partial(*op)) {
-        sums.trip_time += kPassesOverPartial * move_time(bytes, traits);
-      } else if (results.contains(op->result())) {
-        sums.handed_on += stored ? bytes : 2 * bytes;
-      } else if (stored && op != last_contraction) {
-        alive += bytes;
+      const Node& node = nodes_[position];
+      sums.time += node.time + (node.is_stored ? 2 * move_time(node.bytes, traits) : 0);
+      sums.trip_time += node.is_stored ? traits.launch_time : 0;
+      if (is_partial(position)) {
+        sums.trip_time += kPassesOverPartial * move_time(node.bytes, traits);
+      } else if (phase.hands_on(position)) {
+        sums.handed_on += node.is_stored ? node.bytes : 2 * node.bytes;
+      } else if (node.is_stored && position != last_contraction) {
+        alive += node.bytes;
         sums.inside = std::max(sums.inside, alive);
-        freed[last_uses[op]] += bytes;
+        freed[states_[position].last_use] += node.bytes;
       }
-      for (size_t i = 0; op->def->kind == OpKind::contraction && i < op->operands.size(); ++i) {
-        if (plan_.cuts.at(op).operand_axes[i] == kWhole)
-          sums.trip_time += kPassesOverWhole * move_time(bytes_of(op->operands[i]), traits);
+      for (size_t i = 0; node.is_contraction && i < node.uses.size(); ++i) {
+        if (states_[position].cut->operand_axes[i] == kWhole)
+          sums.trip_time += kPassesOverWhole * move_time(bytes_of(node.uses[i].value), traits);
       }
     }
     return sums;
@@ -216,14 +253,14 @@ class Planner {
 
   /// The time that is saved on values that only fit in cache as chunks. Most of a contraction's result never
   /// leaves its tile anyway.
-  double cache_gain(const ChunkPlan::Phase& phase, double trips) const {
+  double cache_gain(const Phase& phase, double trips) const {
     const TargetTraits& traits = context_.settings.traits;
     double gain = 0;
-    for (const Op* op : phase.ops) {
-      const double bytes = bytes_of(op->result());
-      if (!context_.stored.contains(op->result()) || op->def->kind == OpKind::contraction ||
-          is_partial(*op) || contains(phase.results, op->result()) ||
-          bytes / trips > traits.cache_bytes * kChunkShareOfCache)
+    for (const int32_t position : phase.ops) {
+      const Node& node = nodes_[position];
+      const double bytes = node.bytes;
+      if (!node.is_stored || node.is_contraction || is_partial(position) ||
+          bytes / trips > traits.cache_bytes * kChunkShareOfCache || phase.hands_on(position))
         continue;
       gain += kPassesOverPartial * (move_time(bytes, traits) - trips * move_time(bytes / trips, traits));
     }
@@ -231,10 +268,9 @@ class Planner {
   }
 
   /// The fastest number of trips, or more if that saves a good share of the peak for little time.
-  void choose_trips(ChunkPlan::Phase& phase) {
-    // Maps and reductions alone mostly share one kernel's tiles, which is chunking enough unless every byte
-    // counts.
-    const auto contracts = [](const Op* op) { return op->def->kind == OpKind::contraction; };
+  void choose_trips(Phase& phase) {
+    // Maps and reductions alone mostly share one kernel's tiles, so only a budget makes a loop worthwhile.
+    const auto contracts = [&](int32_t position) { return nodes_[position].is_contraction; };
     if (effort_.min_bytes > 0 && std::ranges::none_of(phase.ops, contracts)) return;
     const Tally sums = tally(phase);
     const double inside = sums.inside;
@@ -255,56 +291,91 @@ class Planner {
       if (is_faster) least = cost;
     }
     if (phase.trips > 1)
-      plan_.worth += saved * (1 - 1 / static_cast<double>(phase.trips)) /
-                     (1 + kTimeWeight * std::max(chosen_cost, 0.0) / sums.time);
+      worth_ += saved * (1 - 1 / static_cast<double>(phase.trips)) /
+                (1 + kTimeWeight * std::max(chosen_cost, 0.0) / sums.time);
   }
 
   /// What is stored outside any loop is there for later phases to read.
   void anchor_unchunked_values() {
-    for (int64_t index = 0; index < std::ssize(plan_.phases); ++index) {
-      ChunkPlan::Phase& phase = plan_.phases[index];
-      for (const Op* op : phase.ops) {
-        const size_t position = positions_.at(op);
-        if (phase.trips == 1 && first_phases_[position] == index && is_in_loop_[position] &&
-            context_.stored.contains(op->result()))
-          anchors_.insert(op);
+    for (int64_t index = 0; index < std::ssize(phases_); ++index) {
+      Phase& phase = phases_[index];
+      for (const int32_t position : phase.ops) {
+        State& state = states_[position];
+        state.is_anchor |=
+            phase.trips == 1 && state.first_phase == index && state.is_in_loop && nodes_[position].is_stored;
       }
       phase = {.trips = phase.trips};
     }
   }
 
+  ChunkPlan finished_plan() const {
+    ChunkPlan plan{.worth = worth_};
+    for (const Phase& phase : phases_) {
+      ChunkPlan::Phase& added = plan.phases.emplace_back(ChunkPlan::Phase{.trips = phase.trips});
+      for (const int32_t position : phase.ops) added.ops.push_back(nodes_[position].op);
+      for (const int32_t position : phase.results) added.results.push_back(nodes_[position].op->result());
+    }
+    for (const int32_t position : reached_) {
+      if (states_[position].cut != nullptr) plan.cuts.emplace(nodes_[position].op, *states_[position].cut);
+    }
+    return plan;
+  }
+
+  ChunkPlanner& planner_;
   const ChunkContext& context_;
   const MemoryEffort& effort_;
-  const std::unordered_map<const Op*, size_t>& positions_;
-  std::vector<bool> is_in_loop_;  ///< By position, as is the next.
-  std::vector<int64_t> first_phases_;
-  ChunkPlan plan_;
+  const std::vector<Node>& nodes_;
+  std::vector<State> states_;
+  Positions reached_;  ///< By the cut, in that order.
+  std::vector<Phase> phases_;
   int64_t parts_ = 0;
-  std::unordered_set<const Op*> anchors_;
+  double worth_ = 0;
 };
 
-}  // namespace
-
-BlockIndex::BlockIndex(const Block& block) {
-  for (const auto& op : block) {
-    std::vector<Use>& own = uses.emplace_back();
-    for (const Value use : uses_of(*op)) {
-      const auto source = positions.find(&use.op());
-      own.push_back({use, source != positions.end() ? static_cast<int64_t>(source->second) : -1});
-      users[use].push_back(op.get());
+ChunkPlanner::ChunkPlanner(const Block& block, ChunkContext& context)
+    : context_(context), nodes_(block.size()) {
+  for (int32_t position = 0; position < std::ssize(block); ++position) {
+    const Op& op = *block[position];
+    context.positions[op] = position;
+    Node& node = nodes_[position];
+    node.op = &op;
+    const Values uses = uses_of(op);
+    node.uses.reserve(uses.size());
+    for (const Value use : uses) {
+      const int32_t source = context.positions[use.op()];
+      const bool is_own = source < position && nodes_[source].op == &use.op();
+      node.uses.push_back({use, is_own ? source : -1});
+      if (is_own) nodes_[source].users.push_back(position);
     }
-    positions.emplace(op.get(), positions.size());
   }
+}
+
+const ChunkPlanner::Node& ChunkPlanner::described(int32_t position) {
+  Node& node = nodes_[position];
+  if (std::exchange(node.is_described, true) || node.op->results.size() != 1) return node;
+  const Op& op = *node.op;
+  node.dimensions = dimensions_of(op);
+  node.bytes = bytes_of(op.result());
+  node.time = arithmetic_time(op);
+  node.is_stored = context_.stored.contains(op.result());
+  node.is_free = op.def->kind == OpKind::source || is_view(op);
+  node.is_contraction = op.def->kind == OpKind::contraction;
+  return node;
+}
+
+ChunkPlan ChunkPlanner::plan(const Op& seed, const Dimension& dimension) {
+  stop_if_cancelled();
+  return Attempt(*this).plan(context_.positions[seed], dimension);
+}
+
+bool ChunkPlanner::has_cut(const Op& op, int64_t axis) const {
+  return (nodes_[context_.positions[op]].cut_axes >> axis & 1U) != 0;
 }
 
 bool ChunkPlan::flows(const Op& user, size_t index) const {
   const int64_t axis = cuts.at(&user).operand_axes[index];
   const auto source = cuts.find(&user.operands[index].op());
   return axis != kWhole && source != cuts.end() && source->second.result_axis == axis;
-}
-
-ChunkPlan plan_chunks(const ChunkContext& context, const Op& seed, const Dimension& dimension) {
-  return Planner(context).plan(seed, dimension);
 }
 
 }  // namespace gradplan::passes

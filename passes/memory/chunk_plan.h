@@ -27,31 +27,52 @@ struct ChunkPlan {
   bool flows(const ir::Op& user, size_t index) const;
 };
 
-/// A block's data flow. An op goes by its position.
-struct BlockIndex {
-  explicit BlockIndex(const ir::Block& block);
+/// What the plans for all blocks of a function share.
+struct ChunkContext {
+  const ir::IdSet& stored;
+  const Settings& settings;
+  double peak_bytes = 0;           ///< Of the whole function. Saving a sliver of it is not worth a loop.
+  ir::IdTable<int32_t> positions;  ///< Of each op in its own block.
+};
+
+/// Makes the plans for one block. Each takes time in proportion to the block.
+class ChunkPlanner {
+ public:
+  ChunkPlanner(const ir::Block& block, ChunkContext& context);
+
+  /// The plan that follows from cutting `seed` along `dimension`, or an empty one if that has no worth.
+  ChunkPlan plan(const ir::Op& seed, const Dimension& dimension);
+  /// Whether an earlier plan cut the op's result along `axis`, so that it is no new seed.
+  bool has_cut(const ir::Op& op, int64_t axis) const;
+
+ private:
+  class Attempt;
 
   struct Use {
     ir::Value value;
-    int64_t source = 0;  ///< Negative for a value from outside the block.
+    int32_t source = 0;  ///< The position of its op, or -1 for a value from outside the block.
   };
 
-  std::unordered_map<const ir::Op*, size_t> positions;
-  std::vector<std::vector<Use>> uses;  ///< Each op's operands, and then what its regions capture.
-  ir::ValueMap<std::vector<const ir::Op*>> users;
-};
+  /// What is known of an op, whatever the plan.
+  struct Node {
+    const ir::Op* op = nullptr;
+    std::vector<Use> uses;  ///< Its operands, and then what its regions capture.
+    std::vector<int32_t> users;
+    uint32_t cut_axes = 0;  ///< A bit for each axis that has_cut().
+    // The rest is filled in when a plan first reaches the op.
+    bool is_described = false;
+    std::vector<Dimension> dimensions;
+    double bytes = 0;
+    double time = 0;
+    bool is_stored = false;
+    bool is_free = false;  ///< A source or a view.
+    bool is_contraction = false;
+  };
 
-/// What plans for one block share.
-struct ChunkContext {
-  const ir::Block& block;
-  const ir::IdSet& stored;
-  const Settings& settings;
-  double peak_bytes = 0;  ///< Of the whole function. Saving a sliver of it is not worth a loop.
-  BlockIndex index{block};
-};
+  const Node& described(int32_t position);
 
-/// The plan that follows from cutting `seed` along `dimension`. Of one that has no worth, only `cuts` is
-/// right.
-ChunkPlan plan_chunks(const ChunkContext& context, const ir::Op& seed, const Dimension& dimension);
+  const ChunkContext& context_;
+  std::vector<Node> nodes_;  ///< By position.
+};
 
 }  // namespace gradplan::passes

@@ -7,6 +7,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "support/compile_monitor.h"
+
 namespace gradplan::passes {
 namespace {
 
@@ -165,6 +167,7 @@ Packing place_in_order(const PackingProblem& problem, std::span<const size_t> or
   for (size_t index = 0; index < given.size(); ++index) place(index, given[index]);
   for (const size_t index : order) {
     if (index < given.size()) continue;
+    stop_if_cancelled();
     const std::vector<Extent> taken = occupancy.taken(problem.buffers[index]);
     work += kWorkPerExtent * std::ssize(taken);
     place(index, best_fit(taken, problem.buffers[index].bytes));
