@@ -8,12 +8,10 @@ One of PyTorch's own optimizers runs only on samples, one for each kind of param
 copied for each parameter.
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import torch
@@ -21,14 +19,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import InternalError
-from . import branches, internals, shadows, stock_optimizers
+from . import branches, internals, optimizer_samples, stock_optimizers
 from .assumptions import Assumption
 from .branches import Outcome
 from .call import Call
 from .failures import is_our_bug
-from .graph import DATA, Shape, Value
+from .graph import Value
 from .locations import collected_refusals, describe_here, refuse
 from .memory import Record
+from .optimizer_parameters import Parameter, entry_for, records_of
 from .optimizer_state import (
     KERNEL_CHOICES,
     Kind,
@@ -44,21 +43,8 @@ from .optimizer_state import (
 from .patching import Patches
 from .recorder import Recorder
 from .sources import Setting, Source
-from .templates import Template
 
 _STARTED = "started"
-
-
-@dataclass(eq=False)
-class _Parameter:
-    tensor: Tensor
-    group: int
-    state: ParameterState
-    sources: dict[str, Source] = field(default_factory=dict)
-    entries: dict[str, Any] = field(default_factory=dict)  # the stand-ins for its state, as they are now
-    is_updated: bool = False
-    started: Value | None = None  # whether it has had its first step, if that one differs
-    is_sample: bool = False  # it stands for all of a kind, and its values are placeholders
 
 
 @dataclass
@@ -66,17 +52,13 @@ class _Recording:
     """One version of the update. Its outcome has a Record for a tensor, and (parameter, key) for state."""
 
     outcome: Outcome
-    layouts: dict[_Parameter, Layout]
+    layouts: dict[Parameter, Layout]
     assumptions: dict[Assumption, None]
 
 
 def _read_option(optimizer: Optimizer, group: int, key: str, index: int | None, call: Call) -> float:
     value = optimizer.param_groups[group][key]
     return float(value if index is None else value[index])
-
-
-def _traded_shapes(sample: _Parameter, parameter: _Parameter) -> dict[Shape, Shape]:
-    return {tuple(sample.tensor.shape): tuple(parameter.tensor.shape)}
 
 
 class OptimizerCapture:
@@ -96,7 +78,7 @@ class OptimizerCapture:
         for index, group in enumerate(optimizer.param_groups):
             on_device = bool(group.get("fused") or group.get("capturable"))
             for tensor in group["params"]:
-                parameter = _Parameter(
+                parameter = Parameter(
                     tensor, index, ParameterState(optimizer, tensor, name_of(tensor), on_device)
                 )
                 self._parameters.append(parameter)
@@ -150,7 +132,7 @@ class OptimizerCapture:
             layout[key] = kind
         return layout
 
-    def _source(self, parameter: _Parameter, key: str, kind: Kind, fetch: Callable[[Call], Tensor]) -> Source:
+    def _source(self, parameter: Parameter, key: str, kind: Kind, fetch: Callable[[Call], Tensor]) -> Source:
         name = f"{self._prefix}optimizer.{parameter.state.name}.{key}"
         source = parameter.sources[key] = self._recorder.sources.add(
             name, "optimizer", dtype_for(kind), fetch
@@ -158,25 +140,22 @@ class OptimizerCapture:
         source.fresh = fresh_value(self.optimizer, key)
         return source
 
-    def _declare(self, parameter: _Parameter, layout: Layout) -> None:
+    def _declare(self, parameter: Parameter, layout: Layout) -> None:
         state = parameter.state
         state.layout = layout
         for key, kind in layout.items():
             if parameter.is_sample:
-                parameter.entries[key] = self._entry(kind, self._recorder.graph.placeholder(dtype_for(kind)))
+                parameter.entries[key] = entry_for(
+                    self._recorder, kind, self._recorder.graph.placeholder(dtype_for(kind))
+                )
                 continue
             if not isinstance(kind, tuple):
                 state.numbers[key] = state.cell(key, dtype_for(kind)[0])
             source = self._source(parameter, key, kind, partial(state.fetch, key))
             source.peek = partial(state.peek, key)
-            parameter.entries[key] = self._entry(kind, source.value)
+            parameter.entries[key] = entry_for(self._recorder, kind, source.value)
 
-    def _entry(self, kind: Kind, value: Value) -> Tensor:
-        return (
-            self._recorder.new_tensor(value) if isinstance(kind, tuple) else self._recorder.new_number(value)
-        )
-
-    def _declare_started(self, parameter: _Parameter) -> Value:
+    def _declare_started(self, parameter: Parameter) -> Value:
         if parameter.is_sample:
             return self._recorder.graph.placeholder((torch.bool, ()))
         cell, is_started = parameter.state.cell(_STARTED, torch.bool), parameter.state.is_started
@@ -185,17 +164,17 @@ class OptimizerCapture:
         source.is_refilled = True
         return source.value
 
-    def _zeros(self, layouts: Mapping[_Parameter, Layout], parameter: _Parameter) -> dict[str, Any]:
+    def _zeros(self, layouts: Mapping[Parameter, Layout], parameter: Parameter) -> dict[str, Any]:
         return {
-            key: self._entry(kind, self._recorder.graph.constant(0, kind))
+            key: entry_for(self._recorder, kind, self._recorder.graph.constant(0, kind))
             if isinstance(kind, tuple)
             else kind()
             for key, kind in layouts[parameter].items()
         }
 
-    def _copies(self, parameter: _Parameter) -> dict[str, Any]:
+    def _copies(self, parameter: Parameter) -> dict[str, Any]:
         return {
-            key: self._entry(kind, self._unchanged((parameter, key)))
+            key: entry_for(self._recorder, kind, self._unchanged((parameter, key)))
             for key, kind in parameter.state.layout.items()
         }
 
@@ -215,10 +194,10 @@ class OptimizerCapture:
 
     def _run(
         self,
-        parameters: list[_Parameter],
-        start: Callable[[_Parameter], dict[str, Any]],
+        parameters: list[Parameter],
+        start: Callable[[Parameter], dict[str, Any]],
         closure: Callable[[], Any] | None,
-        layouts: dict[_Parameter, Layout],
+        layouts: dict[Parameter, Layout],
     ) -> Outcome:
         """Steps these parameters from the given state, and undoes that."""
         recorder, optimizer = self._recorder, self.optimizer
@@ -281,14 +260,14 @@ class OptimizerCapture:
 
     def _record(
         self,
-        parameters: list[_Parameter],
-        start: Callable[[_Parameter], dict[str, Any]],
+        parameters: list[Parameter],
+        start: Callable[[Parameter], dict[str, Any]],
         closure: Callable[[], Any] | None,
     ) -> _Recording:
         recorder = self._recorder
-        layouts: dict[_Parameter, Layout] = {}
+        layouts: dict[Parameter, Layout] = {}
 
-        def run(some: list[_Parameter]) -> Callable[[], Outcome]:
+        def run(some: list[Parameter]) -> Callable[[], Outcome]:
             return partial(self._run, some, start, closure, layouts)
 
         with recorder.assumptions.set_aside() as assumptions:
@@ -314,7 +293,7 @@ class OptimizerCapture:
         return all(key in a and key in b and fingerprints[a[key]] == fingerprints[b[key]] for key in shared)
 
     def _record_first_step(
-        self, parameters: list[_Parameter], closure: Callable[[], Any] | None
+        self, parameters: list[Parameter], closure: Callable[[], Any] | None
     ) -> _Recording | None:
         """None for an optimizer that cannot do without the state that it has, such as Adagrad."""
         if not any(parameter.entries for parameter in parameters):
@@ -327,7 +306,7 @@ class OptimizerCapture:
                     raise
                 return None
 
-    def _update(self, parameters: list[_Parameter], closure: Callable[[], Any] | None) -> Outcome:
+    def _update(self, parameters: list[Parameter], closure: Callable[[], Any] | None) -> Outcome:
         recorder = self._recorder
         first = self._record_first_step(parameters, closure)
         new = []
@@ -372,133 +351,29 @@ class OptimizerCapture:
             )
         return later.outcome
 
-    def _keys_of(self, parameter: _Parameter) -> list[Hashable]:
-        records = self._records_of(parameter)
+    def _keys_of(self, parameter: Parameter) -> list[Hashable]:
+        records = records_of(self._recorder, parameter)
         return [
             *records,
             *(each.root for each in records),
             *((parameter, key) for key in parameter.state.layout),
         ]
 
-    # Recording once for each kind of parameter
-
     def _update_all(self, closure: Callable[[], Any] | None) -> Outcome:
-        if not self._are_updated_apart():
-            return self._update(self._parameters, closure)
-        by_kind: dict[Hashable, _Parameter] = {}
-        samples = {}
-        for parameter in self._parameters:
-            kind = self._kind_of(parameter)
-            if kind not in by_kind:
-                by_kind[kind] = self._sample_of(parameter)
-            samples[parameter] = by_kind[kind]
-        outcome = self._update(list(by_kind.values()), closure)
-        self._declare_like(samples)
-        return self._copy_updates(samples, outcome)
-
-    def _records_of(self, parameter: _Parameter) -> list[Record]:
-        """Its own, and its gradient's if it has one."""
-        tensors = (parameter.tensor, self._recorder.gradients.get(parameter.tensor))
-        return [self._recorder.record_of(each) for each in tensors if each is not None]
-
-    def _operands_of(self, parameter: _Parameter) -> list[Value]:
-        """All that its update can depend on, besides the hyperparameters."""
-        return [
-            *map(self._recorder.memory.read, self._records_of(parameter)),
-            *map(self._recorder.data_of, parameter.entries.values()),
-            *filter(None, [parameter.started]),
-        ]
-
-    def _are_updated_apart(self) -> bool:
-        """Whether the optimizer's code and the tensors' memory keep one update from affecting another."""
-        recorder = self._recorder
-        if not stock_optimizers.treats_parameters_apart(self.optimizer, self._step):
-            return False
-        records = [record for parameter in self._parameters for record in self._records_of(parameter)]
-        return (
-            recorder.graph.is_outermost()
-            and len(set(records)) == len(records)
-            and all(each.parent is None and each.value.depends_on == DATA for each in records)
-        )
-
-    def _kind_of(self, parameter: _Parameter) -> Hashable:
-        """Parameters of one kind make the optimizer run the same operators."""
-        tensors = [each.shadow for each in self._records_of(parameter)]
-        operands = self._operands_of(parameter)
-        shape = operands[0].shape
-        any_shape_will_do = (
-            stock_optimizers.ignores_shapes(self.optimizer)
-            and tensors[0].numel() > 1
-            and all(each.is_contiguous() for each in tensors)
-            and all(each.shape in (shape, ()) for each in operands)
-        )
-        return (
-            parameter.group,
-            parameter.is_updated,
-            parameter.state.may_be_new,
-            len(tensors),
-            *((key, isinstance(kind, tuple)) for key, kind in parameter.state.layout.items()),
-            *(
-                (each.dtype, each.active, bool(each.shape) if any_shape_will_do else each.shape)
-                for each in operands
-            ),
-            None if any_shape_will_do else tuple(each.stride() for each in tensors),
-        )
-
-    def _sample_of(self, parameter: _Parameter) -> _Parameter:
-        recorder = self._recorder
-        placeholders = iter(
-            [recorder.graph.placeholder(v.type, v.active) for v in self._operands_of(parameter)]
-        )
-        tensor, *gradient = (
-            recorder.new_tensor(next(placeholders), shadows.Layout(each.shadow).make())
-            for each in self._records_of(parameter)
-        )
-        if gradient:
-            recorder.gradients.set(tensor, *gradient)
-        state = copy.copy(parameter.state)
-        entries = {key: self._entry(kind, next(placeholders)) for key, kind in state.layout.items()}
-        started = next(placeholders, None)
-        return replace(
-            parameter, tensor=tensor, state=state, entries=entries, started=started, is_sample=True
-        )
-
-    def _declare_like(self, samples: Mapping[_Parameter, _Parameter]) -> None:
-        """Gives each parameter the state that its sample has gained."""
+        recorder, parameters = self._recorder, self._parameters
+        is_stock = stock_optimizers.treats_parameters_apart(self.optimizer, self._step)
+        if not is_stock or not optimizer_samples.can_stand_for(recorder, parameters):
+            return self._update(parameters, closure)
+        samples = optimizer_samples.make_samples(recorder, parameters)
+        outcome = self._update(list(dict.fromkeys(samples.values())), closure)
         for parameter, sample in samples.items():
             parameter.state.may_be_new = sample.state.may_be_new
             if not parameter.entries:
-                shapes = _traded_shapes(sample, parameter)
-                layout = {
-                    key: (kind[0], shapes.get(kind[1], kind[1])) if isinstance(kind, tuple) else kind
-                    for key, kind in sample.state.layout.items()
-                }
-                self._declare(parameter, layout)
+                self._declare(parameter, optimizer_samples.layout_like(sample, parameter))
         for parameter, sample in samples.items():
             if sample.started and not parameter.started:
                 parameter.started = self._declare_started(parameter)
-
-    def _copy_updates(self, samples: Mapping[_Parameter, _Parameter], of_samples: Outcome) -> Outcome:
-        def places_of(parameter: _Parameter) -> list[Hashable]:
-            return [*self._records_of(parameter), *((parameter, key) for key in parameter.entries)]
-
-        templates = {}
-        for sample in dict.fromkeys(samples.values()):
-            places = places_of(sample)
-            results = [of_samples[each] for each in places if each in of_samples]
-            templates[sample] = (
-                Template(self._operands_of(sample), results),
-                [p in of_samples for p in places],
-            )
-        outcome: Outcome = {}
-        for parameter, sample in samples.items():
-            template, are_set = templates[sample]
-            operands, shapes = self._operands_of(parameter), _traded_shapes(sample, parameter)
-            results = template.apply(self._recorder.graph, operands, shapes)
-            outcome.update(zip(compress(places_of(parameter), are_set), results, strict=True))
-        # As in eager, a later backward pass must notice that what it saved has changed.
-        torch.autograd.graph.increment_version([each.shadow for each in outcome if isinstance(each, Record)])
-        return outcome
+        return optimizer_samples.copy_updates(recorder, samples, outcome)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Stands for `optimizer.step`."""
@@ -547,7 +422,7 @@ class OptimizerCapture:
                 assert isinstance(key, tuple)
                 parameter, name = key
                 kept = value if skips is None else recorder.graph.select(skips, self._unchanged(key), value)
-                parameter.entries[name] = self._entry(parameter.state.layout[name], kept)
+                parameter.entries[name] = entry_for(self._recorder, parameter.state.layout[name], kept)
                 parameter.is_updated = True
         self._shown_state.update({p.tensor: dict(p.entries) for p in self._parameters if p.entries})
 
