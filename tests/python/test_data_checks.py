@@ -262,6 +262,7 @@ def test_constants_and_an_optimizers_arithmetic_add_no_check(tmp_path):
         noise = torch.normal(0.0, torch.ones(600, 500)).mean() + torch.bernoulli(tensor([0.1, 0.2, 1.0]))
         (layer(x) * noise * (count // 2 + count % tensor([2, 3, 4]))).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
     step = gradplan.compile_function(train, (torch.ones(3), tensor(5)), modules=layer, optimizers=optimizer)
     step.save(tmp_path / "plan")
