@@ -13,4 +13,4 @@ add_custom_command(OUTPUT source_hash.h
 
 gradplan_library(gp_driver budget_search.cpp driver.cpp identity.cpp options.cpp targets.cpp source_hash.h)
 target_include_directories(gp_driver PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(gp_driver PUBLIC gp_codegen PRIVATE gp_cpu gp_cuda gp_llvm nlohmann_json::nlohmann_json)
+target_link_libraries(gp_driver PUBLIC gp_codegen PRIVATE gp_cpu gp_cuda gp_llvm nlohmann_json::nlohmann_json Threads::Threads)

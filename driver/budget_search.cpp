@@ -6,6 +6,7 @@
 #include <set>
 
 #include "codegen/plan_builder.h"
+#include "driver/background_task.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/memory/schedule.h"
@@ -80,39 +81,39 @@ class Search {
         source_state_(module.state),
         target_(target),
         settings_(settings),
-        alone_{.state = final_state} {}
+        final_state_(final_state) {}
 
   void add_ladder(const MemoryEffort& each) {
     settings_.memory = each;
-    std::unique_ptr<ir::Function> fused = run(passes::kFusionPhase, lowered());
+    std::unique_ptr<ir::Function> fused = run(passes::kFusionPhase, lowered(), final_state_);
     if (!seen_.insert(fingerprint(*fused)).second) return;
     std::optional<Activity> activity("schedule");
     Ladder& ladder = ladders_.emplace_back(std::move(fused), settings_);
     activity.reset();
     Form form = measure(ladder, ladder.schedules.count() - 1);
     ladder.smallest = form.use;
-    offer_as_smallest(std::move(form));
-  }
-
-  void offer_as_smallest(Form form) {
     if (!best.function || form.use.total() < best.use.total()) best = std::move(form);
   }
 
-  /// Moves to the fastest form that `fits`.
-  void speed_up(const Fits& fits) {
+  /// Moves to the fastest form that `fits`. `free_form` shows how far the estimates are off.
+  void speed_up(const Fits& fits, const Form& free_form) {
+    passes::Settings as_it_is = settings_;
+    as_it_is.memory = {.recompute_share = 0, .min_bytes = INT64_MAX};
+    const int64_t error =
+        free_form.use.arena - passes::Schedules(*free_form.function, as_it_is).peak_bytes(0);
     for (const Ladder& ladder : ladders_) {
-      if (fits(ladder.smallest)) climb(ladder, fits);
+      if (fits(ladder.smallest)) climb(ladder, fits, error);
     }
   }
 
-  Form measure(std::unique_ptr<ir::Function> function, double time) {
-    alone_.functions.clear();
-    alone_.functions.push_back(std::move(function));
-    const MemoryUse use = plan::memory_use(plan_without_code(alone_, target_, settings_));
-    return {std::move(alone_.functions[0]), use, time};
+  Form measure(std::unique_ptr<ir::Function> function, double time) const {
+    ir::Module alone{.state = final_state_};
+    alone.functions.push_back(std::move(function));
+    const MemoryUse use = plan::memory_use(plan_without_code(alone, target_, settings_));
+    return {std::move(alone.functions[0]), use, time};
   }
 
-  Form best;
+  Form best;  ///< The smallest so far, until speed_up().
 
  private:
   struct Ladder {
@@ -124,7 +125,7 @@ class Search {
     MemoryUse smallest;
   };
 
-  Form measure(const Ladder& ladder, size_t rung) {
+  Form measure(const Ladder& ladder, size_t rung) const {
     std::optional<Activity> activity("schedule");
     std::unique_ptr<ir::Function> function = ladder.schedules.build(rung);
     activity.reset();
@@ -132,25 +133,32 @@ class Search {
   }
 
   /// Looks for the first rung that fits. A measurement is slow, so it guesses that rung from the schedules'
-  /// estimates, corrected by their error at the latest measurement. Mostly two confirm the guess.
-  void climb(const Ladder& ladder, const Fits& fits) {
+  /// estimates, corrected by their `error` at the latest measurement. Mostly two confirm the guess.
+  void climb(const Ladder& ladder, const Fits& fits, int64_t error) {
     const passes::Schedules& schedules = ladder.schedules;
-    size_t known_rung = schedules.count() - 1;
-    MemoryUse known_use = ladder.smallest;
     const auto seems_to_fit = [&](size_t rung) {
-      MemoryUse use = known_use;
-      use.arena += schedules.peak_bytes(rung) - schedules.peak_bytes(known_rung);
+      MemoryUse use = ladder.smallest;
+      use.arena = schedules.peak_bytes(rung) + error;
       return fits(use);
     };
     size_t low = 0;
     size_t high = schedules.count();
     while (high > 0 && schedules.time(high - 1) >= best.time) --high;
+    std::optional<BackgroundTask<Form>> ahead;
+    size_t ahead_rung = 0;
     for (int guesses = 0; low < high; ++guesses) {
       size_t rung = guesses < kMaxGuesses ? low : (low + high) / 2;
       while (guesses < kMaxGuesses && rung + 1 < high && !seems_to_fit(rung)) ++rung;
-      Form form = measure(ladder, rung);
-      known_rung = rung;
-      known_use = form.use;
+      // The next rung to measure is mostly the one before, so that is done meanwhile. Its result counts only
+      // if the search does come to it, so the plan does not depend on the number of cores.
+      const bool is_under_way = ahead && ahead_rung == rung;
+      if (!is_under_way) ahead.reset();
+      if (!is_under_way && rung > low) {
+        ahead_rung = rung - 1;
+        ahead.emplace([this, &ladder, ahead_rung] { return measure(ladder, ahead_rung); });
+      }
+      Form form = is_under_way ? ahead->get() : measure(ladder, rung);
+      error = form.use.arena - schedules.peak_bytes(rung);
       if (fits(form.use)) {
         high = rung;
         if (form.time < best.time) best = std::move(form);
@@ -166,18 +174,16 @@ class Search {
     if (settings_.memory.nests_scans == lowered_nests_scans_ ||
         std::ranges::none_of(ir::all_ops(lowered_.body), is_scan))
       return lowered_;
-    if (!lowered_otherwise_) {
-      alone_.state = source_state_;
-      lowered_otherwise_ = run(passes::kLoweringPhase, source_);
-    }
+    if (!lowered_otherwise_) lowered_otherwise_ = run(passes::kLoweringPhase, source_, source_state_);
     return *lowered_otherwise_;
   }
 
-  std::unique_ptr<ir::Function> run(const passes::Phase& phase, const ir::Function& function) {
-    alone_.functions.clear();
-    alone_.functions.push_back(ir::clone(function));
-    passes::run_phase(phase, alone_, settings_);
-    return std::move(alone_.functions[0]);
+  std::unique_ptr<ir::Function> run(const passes::Phase& phase, const ir::Function& function,
+                                    const std::vector<StateVariable>& state) const {
+    ir::Module alone{.state = state};
+    alone.functions.push_back(ir::clone(function));
+    passes::run_phase(phase, alone, settings_);
+    return std::move(alone.functions[0]);
   }
 
   const ir::Function& source_;
@@ -187,7 +193,7 @@ class Search {
   const std::vector<StateVariable>& source_state_;
   const codegen::Target& target_;
   passes::Settings settings_;
-  ir::Module alone_;
+  const std::vector<StateVariable>& final_state_;
   std::set<ir::Ints> seen_;
   std::deque<Ladder> ladders_;
 };
@@ -228,6 +234,17 @@ ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
   ir::Module result = clone(module);
   passes::run_phase(passes::kLoweringPhase, result, settings);
   const ir::Module lowered = clone(result);
+  std::deque<Search> searches;
+  for (size_t i = 0; i < module.functions.size(); ++i)
+    searches.emplace_back(module, *module.functions[i], *lowered.functions[i], lowered.state, target,
+                          settings);
+  BackgroundTask<void> cheap_ladders([&] {
+    for (const MemoryEffort& each : std::span(kEfforts).first(kCheapEfforts)) {
+      for (Search& search : searches) search.add_ladder(each);
+    }
+  });
+
+  // The form that each function has with no budget.
   passes::run_phase(passes::kFusionPhase, result, settings);
   passes::run_phase(passes::kOrderingPhase, result, settings);
   passes::verify_result("the pipeline", result);
@@ -235,26 +252,25 @@ ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
   const MemoryUse free_use = plan::memory_use(plan_without_code(result, target, settings));
   if (free_use.total() <= budget) return result;
 
-  std::deque<Search> searches;
+  cheap_ladders.get();
   std::vector<MemoryUse> uses;
   std::vector<Form> free_forms;
-  for (size_t i = 0; i < module.functions.size(); ++i) {
-    Search& search = searches.emplace_back(module, *module.functions[i], *lowered.functions[i], lowered.state,
-                                           target, settings);
+  for (size_t i = 0; i < searches.size(); ++i) {
     std::unique_ptr<ir::Function>& function = result.functions[i];
-    free_forms.push_back(module.functions.size() == 1 ? Form{std::move(function), free_use}
-                                                      : search.measure(std::move(function), 0));
-    search.offer_as_smallest({ir::clone(*free_forms[i].function), free_forms[i].use, 0});
-    uses.push_back(search.best.use);
+    const Form& form =
+        free_forms.emplace_back(searches.size() == 1 ? Form{std::move(function), free_use}
+                                                     : searches[i].measure(std::move(function), 0));
+    if (form.use.total() <= searches[i].best.use.total())
+      searches[i].best = {ir::clone(*form.function), form.use};
+    uses.push_back(searches[i].best.use);
   }
-  bool is_possible = false;
-  for (size_t tried = 0; tried < kEfforts.size() && (!is_possible || tried < kCheapEfforts); ++tried) {
+  for (size_t tried = kCheapEfforts; tried < kEfforts.size() && combined_peak(uses) > budget; ++tried) {
     for (size_t i = 0; i < searches.size(); ++i) {
       searches[i].add_ladder(kEfforts.at(tried));
       uses[i] = searches[i].best.use;
     }
-    is_possible = combined_peak(uses) <= budget;
   }
+  const bool is_possible = combined_peak(uses) <= budget;
   for (size_t i = 0; i < searches.size(); ++i) {
     const auto fits = [&](const MemoryUse& use) {
       uses[i] = use;
@@ -263,7 +279,7 @@ ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
     if (is_possible && fits(free_forms[i].use)) {
       searches[i].best = std::move(free_forms[i]);
     } else if (is_possible) {
-      searches[i].speed_up(fits);
+      searches[i].speed_up(fits, free_forms[i]);
     }
     uses[i] = searches[i].best.use;
     result.functions[i] = std::move(searches[i].best.function);
