@@ -66,7 +66,7 @@ class Meeting {
     barrier_.arrive_and_wait();
     std::vector<const Tensor*> by_replica;
     by_replica.reserve(shown_.size());
-    // One that has failed has left. Any values will do then, as the call fails.
+    // A replica that has failed gives no operand. Any values will do then, as the whole call fails.
     for (const Tensor& each : shown_)
       by_replica.push_back(each.type == operand.type && !each.elements.empty() ? &each : &operand);
     Tensor result = evaluate_collective(op, index, by_replica, rank);

@@ -42,15 +42,28 @@ void carry_hints(Value from, Value to) {
 Rewriter::Rewriter(Function& function)
     : old_body_(std::exchange(function.body, {})),
       own_builder_(std::in_place, function),
-      builder_(*own_builder_) {
+      builder_(*own_builder_),
+      replacements_by_id_(function.ids) {
   function.body.reserve(old_body_.size());
 }
 
 Value Rewriter::operator[](Value old) const {
-  const auto found = replacements_.find(old);
-  internal_check(found != replacements_.end() || !own_builder_ || has_moved_ops_,
-                 "a value is used before it is rewritten");
-  return found != replacements_.end() ? found->second : old;
+  std::optional<Value> replacement;
+  if (old->id < replacements_by_id_.size()) {
+    replacement = replacements_by_id_[old->id];
+  } else if (const auto found = replacements_.find(old); found != replacements_.end()) {
+    replacement = found->second;
+  }
+  internal_check(replacement || !own_builder_ || has_moved_ops_, "a value is used before it is rewritten");
+  return replacement.value_or(old);
+}
+
+void Rewriter::replace(Value old, Value replacement) {
+  if (old->id < replacements_by_id_.size()) {
+    replacements_by_id_[old->id] = replacement;
+  } else {
+    replacements_[old] = replacement;
+  }
 }
 
 Values Rewriter::operands_of(const Op& old) const {

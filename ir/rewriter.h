@@ -25,7 +25,7 @@ class Rewriter {
   /// The new value that stands for an old one.
   Value operator[](Value old) const;
   Values operands_of(const Op& old) const;
-  void replace(Value old, Value replacement) { replacements_[old] = replacement; }
+  void replace(Value old, Value replacement);
 
   /// Appends what `rule` makes of an old op, or else a copy of it.
   void rewrite(const Op& old, const Rule& rule = {});
@@ -46,6 +46,8 @@ class Rewriter {
   Block old_body_;
   std::optional<Builder> own_builder_;
   Builder& builder_;
+  // An array by id is faster, but only a rewriter of a whole function can afford to make one.
+  std::vector<std::optional<Value>> replacements_by_id_;
   ValueMap<Value> replacements_;
   bool has_moved_ops_ = false;  ///< Their results stand for themselves.
 };

@@ -9,7 +9,7 @@ namespace {
 
 using namespace ir;
 
-// A product does two flops in each slot that any other operation takes.
+// A vector operation takes as long as a multiply-add, which is two flops.
 constexpr double kTimePerOperation = 2;
 
 double elements_of(Value value) { return static_cast<double>(value.type().elements()); }

@@ -3,7 +3,7 @@
 namespace gradplan::ir {
 namespace {
 
-/// Checks the operands of an `attention`, or with 4 of them before the mask, of its gradient.
+/// Validates the operands of an `attention`, or with 4 of them before the mask, of its gradient.
 void expect_whole_operands(const Op& op, size_t count) {
   const Values& in = op.operands;
   expect(in.size() == count || in.size() == count + 1, op, "takes {} or {} operands, but has {}", count,

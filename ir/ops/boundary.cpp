@@ -59,7 +59,7 @@ const OpDef kCheck{.name = "check",
                    }};
 
 // What the commit pass makes of a `check`. The operand is the call's status: (check, position, value).
-// That of a `check_finding` or a `check_condition` has the limit 0, and only the last `shows` a dtype.
+// For the other two kinds of check the limit is 0. `shows` is empty except for a `check_condition`.
 const OpDef kReport{.name = "report",
                     .kind = OpKind::effect,
                     .attributes = {{"check", AttributeKind::integer},

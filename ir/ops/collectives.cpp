@@ -49,7 +49,7 @@ OpDef marker(std::string_view name) {
           .jvp = [](const Op&, const Values& tangents) { return tangents; }};
 }
 
-/// No engine adds narrow floats.
+/// The runtime's collectives do not add 16-bit floats.
 Value in_full_precision(Value x, const std::function<Value(Value)>& reduce) {
   return is_narrow(x.dtype()) ? convert(reduce(convert(x, DType::f32)), x.dtype()) : reduce(x);
 }

@@ -91,7 +91,8 @@ const OpDef kCheckCondition{.name = "check_condition",
 
 Value bits(Value x) { return apply(kBits, {x}); }
 
-// Each part of the element rides below its position in a key, so the smallest keys give both in one pass.
+// A key holds a bad element's position in its high bits, and a part of its value in the low ones. So one
+// minimum finds the first position together with that part.
 void require(Value holds, const std::string& message, Value shown) {
   if (always_holds(holds)) return;
   Builder& builder = holds.builder();

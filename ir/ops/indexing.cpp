@@ -38,7 +38,7 @@ Types infer_tensor(const Op& op) {
   return {type};
 }
 
-/// Checks the first two operands, and gives the type of the elements that they name.
+/// Validates the first two operands, and gives the type of the elements that they name.
 TensorType indexed_type(const Op& op) {
   const Value x = op.operands[0];
   const Value index = op.operands[1];

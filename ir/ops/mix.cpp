@@ -5,7 +5,7 @@
 namespace gradplan::ir {
 namespace {
 
-// The code for one group of results is written out.
+// These are small, because the code for one group of results is fully unrolled.
 constexpr int64_t kMaxSide = 8;
 constexpr size_t kMaxAxes = 2;
 

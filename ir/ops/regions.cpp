@@ -9,7 +9,7 @@
 namespace gradplan::ir {
 namespace {
 
-/// Checks a region's arguments against `arguments`, and gives the types that it yields.
+/// Validates a region's arguments against `arguments`, and gives the types that it yields.
 Types expect_region(const Op& op, const Block& region, const Types& arguments) {
   expect(!region.empty() && region.back()->is(kYield), op, "a region must end with a yield");
   const Types actual = types_of(arguments_of(region));

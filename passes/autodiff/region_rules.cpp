@@ -18,7 +18,7 @@ using namespace ir;
 void append(Values& list, std::span<const Value> more) { list.insert(list.end(), more.begin(), more.end()); }
 Value or_zeros(Value gradient, Value like) { return gradient ? gradient : full_like(like, 0); }
 
-/// Builds a region's forward values again. Its checks have been made already, but for a custom backward's.
+/// Builds a region's forward values again. Only a custom backward keeps its checks: the others have run.
 Values recompute(Builder& builder, const Block& region, const Values& arguments) {
   return Rewriter(builder).rewrite_region(
       region, arguments, [](Rewriter& rewriter, const Op& old, const Values& operands) {
@@ -181,7 +181,8 @@ class ScanPullBack {
   Values uses_;
   int64_t count_;
   std::unordered_set<Value, Value::Hash> reached_;
-  // Which take part: the first and second by result, the others by use.
+  // What takes part in the backward scan. The first two lists are positions among the scan's results, and the
+  // others among its uses.
   Ints carried_;
   Ints stacks_;
   Ints rows_;

@@ -151,7 +151,8 @@ class StorageChooser {
       uses.repeated |= (i == 0 && repeats_operand(op)) || (moves && own.repeated) || op.is(kAttentionPart);
       uses.feeds_contraction |= is_factor || (moves && is_view(op) && own.feeds_contraction);
       uses.is_copied |= op.is(kMix) || (moves && is_view(op) && own.is_copied);
-      // A convolution's padding is whatever lies outside its image's buffer.
+      // A convolution takes every position outside its image's buffer as padding, so the image must be
+      // stored.
       const bool is_image = op.is(kConvWeightGrad) || (i == 0 && (op.is(kConv) || op.is(kConvInputGrad)));
       uses.needs_memory |= is_image || op.def->is_pinned() || is_loop(op) || is_collective(op);
     }

@@ -11,7 +11,7 @@ namespace {
 
 using namespace ir;
 
-// With fewer, two histories are no shorter than one.
+// With fewer trips, two nested scans would keep as many carried values as one.
 constexpr int64_t kMinNestedTrips = 9;
 
 /// The first axis of `x` as `leading`.

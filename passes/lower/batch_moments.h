@@ -8,7 +8,7 @@
 namespace gradplan::passes {
 
 /// The results of a `moments` over a batch, from just enough parts to fill the target. Then one kernel reads
-/// the operand and a second combines the parts. Nothing if the examples alone are parts enough.
+/// the operand and a second combines the parts. Nothing if one part for each example already fills it.
 std::optional<ir::Values> moments_in_more_parts(const ir::Op& moments, const TargetTraits& traits);
 
 }  // namespace gradplan::passes

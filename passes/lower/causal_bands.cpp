@@ -9,7 +9,7 @@ namespace {
 
 using namespace ir;
 
-// Four bands do five eighths of the work. Each is a kernel of its own.
+// Four bands skip three eighths of the scores. More would skip little more, and each needs its own kernels.
 constexpr int64_t kMaxBands = 4;
 
 int64_t row_axis(Value x) { return x.rank() - 2; }

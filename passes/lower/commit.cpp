@@ -53,7 +53,7 @@ Status run_check(const Op& check, Value checked, int64_t number, const Status& o
   return choose(lt(first, integer_like(first, x.type().elements())), number, first, value, otherwise);
 }
 
-/// The same for a `check_finding`.
+/// The same for a check for non-finite values.
 Status run_check_non_finite(Value firsts, int64_t number, const Status& otherwise) {
   const Value first = firsts.rank() == 0 ? firsts : first_bad(firsts, ne(firsts, 0.0)).second;
   const Value position = binary(kShiftRight, first, std::countr_zero<uint64_t>(kNonFiniteKinds));
@@ -185,7 +185,7 @@ void commit(Function& function) {
   }
   const Value status =
       checks[0]->is(kReport) ? repeat_reports(rewriter, checks) : report_checks(rewriter, checks, replicas);
-  // Reading the status itself puts its store before every update.
+  // Each update reads the stored status, and so comes after the kernel that writes it.
   const Value clear = eq(reshape(slice_axis(status, 0, 0, 1), {}), 0.0);
   clear->name = "status.clear";
 

@@ -16,17 +16,18 @@ namespace {
 
 using namespace ir;
 
-// Values this much smaller than the seed are computed before the loops, if they can be. A count of the labels
-// then does not end a phase.
+// Values this much smaller than the seed are computed before the loops, if they can be. Then a small sum,
+// such as a count of the labels, does not end a phase.
 constexpr double kSmallShare = 1.0 / 64;
-// A loop must hold this share of the peak, and is cut no finer than the second share.
+// A loop must save the first share of the peak, and its chunks need be no smaller than the second.
 constexpr double kWorthwhileShare = 1.0 / 8;
 constexpr double kFinestShare = 1.0 / 32;
 constexpr int64_t kMaxTrips = 256;
 // Between two axes, 1% of time counts as this many percent of the memory saved.
 constexpr double kTimeWeight = 10;
-// Several chunks are alive at once. Below this gain, the estimate is noise.
+// A chunk may fill only this share of the cache, since several are alive at once.
 constexpr double kChunkShareOfCache = 0.35;
+// A smaller gain is within the error of the estimate.
 constexpr double kMinSpeedGain = 0.08;
 // Each trip reads a whole operand and prepares it; and reads, adds to and writes a partial result.
 constexpr double kPassesOverWhole = 2;
@@ -274,7 +275,7 @@ class ChunkPlanner::Attempt {
     if (effort_.min_bytes > 0 && std::ranges::none_of(phase.ops, contracts)) return;
     const Tally sums = tally(phase);
     const double inside = sums.inside;
-    // The results take their memory from the start, where they could have taken the place of other values.
+    // A loop's results are alive from its first trip, so they can no longer reuse the memory of dead values.
     const double saved = inside - std::min(sums.handed_on, inside) / 2;
     const bool saves_memory = saved >= context_.peak_bytes * kWorthwhileShare &&
                               context_.peak_bytes * kFinestShare >= static_cast<double>(effort_.min_bytes);

@@ -94,7 +94,7 @@ std::vector<Rematerializer::Step> Rematerializer::candidates(const Timeline& now
   std::vector<std::pair<double, Step>> priced;
   for (const int32_t tensor : droppable) {
     const int64_t bytes = graph_.bytes[tensor];
-    // The estimate does not see that a task may be repeated already, or may merely move.
+    // A tensor that is dropped elsewhere is recomputed anyway, so to drop it here may only move that work.
     const double discount = choices.drops[tensor].empty() ? 1 : 0.5;
     for (const int64_t kept_bytes : {bytes / 16, bytes * 3 / 4}) {
       Step step = drop(tensor, peak.turn, is_alive, now, kept_bytes);

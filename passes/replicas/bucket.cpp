@@ -16,7 +16,7 @@ namespace {
 using namespace ir;
 using Ops = std::vector<const Op*>;
 
-// The last bucket has no backward pass left to hide behind, and each one costs a latency.
+// More buckets shrink the last one, whose exchange overlaps no computation, but each adds a latency.
 constexpr int64_t kBuckets = 8;
 constexpr int64_t kMaxBucketBytes = int64_t{32} << 20;
 
@@ -25,8 +25,8 @@ bool is_heavy(const Op& op) {
   return is_loop(op) || (op.is(kFused) && std::ranges::any_of(op.regions[0], contracts));
 }
 
-/// The ops but the collectives, with those last that wait for an exchange and hold up nothing heavy. The
-/// effects go there too, which keeps their order.
+/// The ops other than collectives. An op that waits for a collective goes to the end, unless a heavy op needs
+/// it. So do all effects, which keeps their order.
 Ops order_around_collectives(const Block& body) {
   std::unordered_set<const Op*> urgent;
   for (const auto& op : std::views::reverse(body)) {

@@ -16,8 +16,10 @@ std::set<std::string> drifting_buffers(const Module& module, const std::vector<O
   std::set<std::string> names;
   if (std::ranges::none_of(ops, [](const Op* op) { return op->is(kParameterGradient); })) return names;
   for (const Op* op : ops) {
-    if (op->is(kWrite) && module.find_state(op->attributes.text("state"))->role == StateRole::buffer)
-      names.insert(op->attributes.text("state"));
+    if (op->is(kWrite)) names.insert(op->attributes.text("state"));
+  }
+  for (const StateVariable& variable : module.state) {
+    if (variable.role != StateRole::buffer) names.erase(variable.name);
   }
   for (const Op* op : ops) {
     if (op->is(kUnshared) && op->operands[0].is(kRead))

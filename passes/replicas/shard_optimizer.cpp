@@ -25,15 +25,17 @@ bool reduces_everything(const Op& op) {
          op.type().elements() == 1 && is_float(op.type().dtype);
 }
 
+using StateByName = std::unordered_map<std::string_view, const StateVariable*>;
+
 /// The values that have the same bits on every replica.
-ValueSet uniform_values(const Module& module, const Block& body) {
+ValueSet uniform_values(const StateByName& state, const Block& body) {
   ValueSet uniform;
   for (const auto& op : body) {
     bool is_uniform = std::ranges::all_of(op->operands, [&](Value x) { return uniform.contains(x); });
     if (is_collective(*op)) is_uniform = !op->is(kReduceScatter);
     if (op->is(kInput) || !op->regions.empty()) is_uniform = false;
     if (op->is(kRead)) {
-      const StateRole role = module.find_state(op->attributes.text("state"))->role;
+      const StateRole role = state.at(op->attributes.text("state"))->role;
       is_uniform = role != StateRole::buffer && role != StateRole::seed;
     }
     if (is_uniform) std::ranges::copy(op->all_results(), std::inserter(uniform, uniform.end()));
@@ -43,12 +45,12 @@ ValueSet uniform_values(const Module& module, const Block& body) {
 
 class Sharder {
  public:
-  Sharder(const Module& module, Function& function, const std::set<std::string>& names, int64_t replicas)
-      : module_(module),
+  Sharder(const StateByName& state, Function& function, const std::set<std::string>& names, int64_t replicas)
+      : state_(state),
         function_(function),
         names_(names),
         replicas_(replicas),
-        uniform_(uniform_values(module, function.body)) {
+        uniform_(uniform_values(state, function.body)) {
     for (const auto& op : std::views::reverse(function.body)) {
       if (touches_shard(*op, kWrite) || (keeps_positions(*op) && feeds_state_.contains(op->result())))
         feeds_state_.insert(op->operands.begin(), op->operands.end());
@@ -93,7 +95,7 @@ class Sharder {
   /// Null for an op that stays whole.
   Value compute_part(const Op& old) {
     if (touches_shard(old, kRead))
-      return read(rewriter_->builder(), *module_.find_state(old.attributes.text("state")));
+      return read(rewriter_->builder(), *state_.at(old.attributes.text("state")));
     if (old.is(kAllReduce) && old.attributes.text("combiner") == "sum" && feeds_state_.contains(old.result()))
       return reduce_scatter(in_rows((*rewriter_)[old.operands[0]]));
     if (!keeps_positions(old) || !uniform_.contains(old.result()) ||
@@ -112,7 +114,7 @@ class Sharder {
         padded_with(old.operands[0], is_sum ? 0 : identity_of(combiner_of(*old.def), old.type().dtype));
     const Value own =
         apply(is_sum ? kReduceSum : *old.def, {old.is(kVectorNorm) ? x * x : x}, {{"axes", Ints{0}}});
-    // The engines' maximum and minimum may lose a NaN.
+    // The maximum and minimum of MPI and NCCL may lose a NaN.
     const Value total = is_sum ? all_reduce(own, replicas_)
                                : apply(*old.def, {all_gather(own, replicas_)}, {{"axes", Ints{0}}});
     return reshape(old.is(kVectorNorm) ? sqrt(total) : total, old.type().shape);
@@ -152,7 +154,7 @@ class Sharder {
     return select(lt(position, static_cast<double>(elements)), part, filler);
   }
 
-  /// All replicas run one plan, so it is by an exchange that each learns its number.
+  /// This replica's rank. All replicas run the same plan, so only a collective can tell them apart.
   Value rank() {
     if (!rank_) {
       const Value sum = reduce_scatter(iota(rewriter_->builder(), {DType::i64, {replicas_}}, 0));
@@ -162,7 +164,7 @@ class Sharder {
     return rank_;
   }
 
-  const Module& module_;
+  const StateByName& state_;
   Function& function_;
   const std::set<std::string>& names_;
   int64_t replicas_;
@@ -178,7 +180,9 @@ class Sharder {
 void shard_optimizer(Module& module, const Settings& settings) {
   if (!settings.options.shard_optimizer || settings.options.replicas == 1) return;
   std::set<std::string> names;
+  StateByName state;
   for (StateVariable& variable : module.state) {
+    state.emplace(variable.name, &variable);
     const int64_t elements = variable.type.elements();
     if (variable.role != StateRole::optimizer || variable.is_sharded() || elements < kMinShardedElements ||
         variable.initializer.kind != Initializer::Kind::constant)
@@ -188,7 +192,7 @@ void shard_optimizer(Module& module, const Settings& settings) {
     names.insert(variable.name);
   }
   for (const auto& function : module.functions)
-    Sharder(module, *function, names, settings.options.replicas).run();
+    Sharder(state, *function, names, settings.options.replicas).run();
 }
 
 }  // namespace gradplan::passes

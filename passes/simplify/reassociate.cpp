@@ -14,7 +14,7 @@ namespace {
 using namespace ir;
 
 constexpr int64_t kChannels = 1;
-// A product with fewer terms than this spends its time on its results.
+// A product with fewer terms than this is bound by writing its results.
 constexpr int64_t kMinPartTerms = 16;
 
 bool is_pointwise(const Op& op) {
@@ -160,7 +160,7 @@ void reassociate(Function& function) {
   Reassociator reassociator(function);
   Rewriter rewriter(function);
   rewriter.builder().folder = [&](const Op& op) { return reassociator.fold(op); };
-  // A region's ops are copied through the folder too, but have no values that it may look through.
+  // The folder also sees the ops in regions, but leaves them alone: note() opens no value there.
   for (size_t position = 0; position < rewriter.old_body().size(); ++position) {
     const Op& old = *rewriter.old_body()[position];
     if (old.is(kConcat)) {

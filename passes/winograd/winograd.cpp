@@ -4,11 +4,11 @@
 #include <cmath>
 #include <map>
 #include <tuple>
-#include <unordered_set>
 
 #include "ir/axes.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
+#include "ir/tables.h"
 #include "passes/cost.h"
 #include "passes/memory/dimensions.h"
 #include "passes/winograd/correlation.h"
@@ -124,11 +124,11 @@ class Rewrite {
  private:
   /// Lists the eligible ops, and how often each runs on one weight.
   void collect(const Block& block, double trips, std::vector<std::pair<const Op*, double>>& found) const {
-    std::unordered_set<const Op*> own;
+    IdSet own;
     for (const auto& op : block) {
-      own.insert(op.get());
+      own.insert(*op);
       if (is_loop(*op)) collect(op->regions[0], static_cast<double>(op->attributes.integer("trips")), found);
-      if (is_eligible(*op)) found.emplace_back(op.get(), own.contains(&op->operands[1].op()) ? 1 : trips);
+      if (is_eligible(*op)) found.emplace_back(op.get(), own.contains(op->operands[1].op()) ? 1 : trips);
     }
   }
 
