@@ -5,6 +5,7 @@ add_subdirectory(cuda)
 
 # From fused IR to a plan, for any Target.
 gradplan_library(gp_codegen
+  code_cache.cpp
   collective_plan.cpp
   cost_overrides.cpp
   declare_arguments.cpp

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "codegen/kernel/identity.h"
 #include "codegen/kernel/print.h"
 
 namespace gradplan::codegen {
@@ -49,8 +50,8 @@ std::string listing(PlanBuilder& builder, const Target& target, Listing kind) {
   const LeakedOnError<llvm::LLVMContext> context;
   const LeakedOnError module(backend.new_module(*context));
   for (size_t i = 0; i < builder.kernels().size(); ++i) {
-    const KernelSource& source = builder.kernels()[i];
-    target.emit(*source.program, *source.kernel, builder.plan().kernels[i].name, backend, *module);
+    IsolatedKernel alone(*builder.kernels()[i].program, *builder.kernels()[i].kernel);
+    target.emit(alone.program, alone.kernel, builder.plan().kernels[i].name, backend, *module);
   }
   backend.optimize(*module);
   if (kind == Listing::assembly) return backend.assembly(*module);

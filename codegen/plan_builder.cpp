@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "codegen/kernel/identity.h"
 #include "codegen/kernel/lower.h"
-#include "codegen/kernel/print.h"
 #include "codegen/memory_plan.h"
 #include "plan/validate.h"
 #include "support/compile_monitor.h"
@@ -56,10 +56,10 @@ void PlanBuilder::add_variant(const ir::Function& function) {
 }
 
 /// Repeated layers, and the entries that share a forward pass, share their code.
-int64_t PlanBuilder::number_of(Program& program, const Kernel& kernel) {
-  const auto [known, is_new] = numbers_.emplace(code_identity(program, kernel), plan_.kernels.size());
+int64_t PlanBuilder::number_of(const Program& program, const Kernel& kernel) {
+  const auto [known, is_new] = numbers_.try_emplace(code_identity(program, kernel), plan_.kernels.size());
   if (!is_new) return known->second;
-  sources_.push_back({&program, &kernel});
+  sources_.push_back({&program, &kernel, known->first});
   const Stage& main = main_stage(kernel);
   plan::Kernel& added = plan_.kernels.emplace_back(target_.describe(program, kernel));
   added.name = fmt::format("{}_{}", main.label, known->second);

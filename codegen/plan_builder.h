@@ -1,8 +1,8 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "codegen/target.h"
@@ -13,8 +13,9 @@ namespace gradplan::codegen {
 
 /// The first use of one of the plan's kernels.
 struct KernelSource {
-  Program* program;
+  const Program* program;
   const Kernel* kernel;
+  std::string_view identity;
 };
 
 /// Takes fused IR to scheduled kernels, and to a plan that lacks only their code. Throws UserError.
@@ -40,13 +41,13 @@ class PlanBuilder {
 
  private:
   void add_variant(const ir::Function& function);
-  int64_t number_of(Program& program, const Kernel& kernel);
+  int64_t number_of(const Program& program, const Kernel& kernel);
 
   const Target& target_;
   plan::Plan plan_;
   std::deque<Unit> units_;
   std::vector<KernelSource> sources_;
-  std::map<std::string, int64_t> numbers_;
+  std::unordered_map<std::string, int64_t> numbers_;
 };
 
 }  // namespace gradplan::codegen

@@ -32,7 +32,8 @@ class Target {
   virtual void overlap_launches(plan::Plan& plan) const = 0;
 
   virtual Backend backend() const = 0;
-  /// Adds the kernel to `module`, as a function called `name`.
+  /// Adds the kernel to `module`, as a function called `name`. The code may depend on the kernel and the arch
+  /// alone, since those are its key in the cache.
   virtual void emit(Program& program, const Kernel& kernel, const std::string& name, const Backend& backend,
                     llvm::Module& module) const = 0;
   /// The code of an optimized module with one kernel, named kKernelSymbol. It may be cached.

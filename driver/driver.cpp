@@ -1,8 +1,11 @@
 #include "driver/driver.h"
 
+#include <cstdlib>
+
 #include "codegen/generate_code.h"
 #include "codegen/plan_builder.h"
 #include "driver/budget_search.h"
+#include "driver/identity.h"
 #include "driver/targets.h"
 #include "passes/pipeline.h"
 #include "plan/memory_use.h"
@@ -11,8 +14,19 @@
 
 namespace gradplan::driver {
 
-Compiler::Compiler(const CompileOptions& options)
-    : target_(make_target(options)), settings_(target_->traits(), options) {}
+std::optional<codegen::CodeCache> user_cache() {
+  for (const auto& [variable, folder] : {std::pair("GRADPLAN_CACHE_DIR", "kernels"),
+                                         {"XDG_CACHE_HOME", "gradplan/kernels"},
+                                         {"HOME", ".cache/gradplan/kernels"}}) {
+    const char* root = std::getenv(variable);
+    if (root != nullptr && *root != '\0')
+      return codegen::CodeCache(std::filesystem::path(root) / folder, compiler_identity());
+  }
+  return std::nullopt;
+}
+
+Compiler::Compiler(const CompileOptions& options, std::optional<codegen::CodeCache> cache)
+    : target_(make_target(options)), settings_(target_->traits(), options), cache_(std::move(cache)) {}
 
 plan::Plan Compiler::compile(ir::Module module) const { return generate(optimize(std::move(module))); }
 
@@ -25,7 +39,8 @@ ir::Module Compiler::optimize(ir::Module module) const {
 plan::Plan Compiler::generate(const ir::Module& module) const {
   codegen::PlanBuilder builder(module, *target_, settings_.options);
   builder.overlap_launches();
-  target_->link(codegen::generate_code(builder.kernels(), *target_), builder.plan());
+  target_->link(codegen::generate_code(builder.kernels(), *target_, cache_ ? &*cache_ : nullptr),
+                builder.plan());
 
   const Activity activity("verify");
   if (const auto fault = plan::find_fault(builder.plan())) internal_error("malformed plan: {}", *fault);

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "codegen/code_cache.h"
 #include "codegen/listing.h"
 #include "ir/ir.h"
 #include "passes/settings.h"
@@ -11,10 +12,14 @@
 /// The compiler's entry point, for every frontend.
 namespace gradplan::driver {
 
+/// The folder `kernels` of $GRADPLAN_CACHE_DIR, or else of the user's cache. None for a user with no home.
+std::optional<codegen::CodeCache> user_cache();
+
 /// Takes a frontend's IR to a plan. Equal modules and options give equal plans. Throws UserError.
 class Compiler {
  public:
-  explicit Compiler(const CompileOptions& options);
+  /// Kernels that `cache` holds are not compiled again.
+  explicit Compiler(const CompileOptions& options, std::optional<codegen::CodeCache> cache = {});
 
   const codegen::Target& target() const { return *target_; }
   const passes::Settings& settings() const { return settings_; }
@@ -36,6 +41,7 @@ class Compiler {
  private:
   std::unique_ptr<codegen::Target> target_;
   passes::Settings settings_;
+  std::optional<codegen::CodeCache> cache_;
 };
 
 }  // namespace gradplan::driver

@@ -27,6 +27,9 @@ struct TargetTraits {
   int64_t max_tile_bytes = 0;       ///< The most memory that the stages of a tile pass to each other.
   int64_t contiguous_elements = 0;  ///< How much of a tensor's innermost axis a tile should hold.
   int64_t vector_elements = 1;  ///< A tile starts at a multiple of this, so that its accesses can be wide.
+  /// A stage with less than one in this many parts of its kernel's work has no say in the tiles. With no
+  /// cache to gather its scattered accesses, even a small stage can take most of the time.
+  int64_t minor_stage_share = 4;
 
   // Costs. Time is counted in the flops that a large product would do meanwhile.
   double elements_per_test = 0;  ///< The work of a scatter that pays for one more tile testing a destination.

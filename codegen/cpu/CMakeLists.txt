@@ -4,9 +4,9 @@ gradplan_library(gp_cpu
   code_blob.cpp
   emit.cpp
   emit_contraction.cpp
+  emit_scatter_sort.cpp
   emit_transposing.cpp
   emit_vectorized.cpp
-  emit_walk.cpp
   opaque_masks.cpp
   operand_packing.cpp
   register_tile.cpp

@@ -54,8 +54,8 @@ class Blocker {
     }
     // A panel that is read in place takes whole cache lines, and only some of the cache's sets.
     if (const int64_t pitch = pitch_bytes(program, stage_, operands[1]);
-        !packs && stride_along(program.address(operands[1]), stage_.register_tile->vector_axis) == 1 &&
-        pitch > stage_.register_tile->panel() * byte_size(operands[1]->dtype) &&
+        !packs && stride_along(program.address(operands[1]), stage_.register_tile()->vector_axis) == 1 &&
+        pitch > stage_.register_tile()->panel() * byte_size(operands[1]->dtype) &&
         pitch_bytes(program, stage_, operands[0]) > kCacheLineBytes)
       max_step_terms_ =
           std::max(kMinSplitTerms,

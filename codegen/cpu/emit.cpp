@@ -42,10 +42,10 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
         tiles->getArg(i);
   }
   const auto emit_stage = [&](const Stage& stage, const ir::Ints& extents) {
-    if (stage.is_contraction) {
+    if (stage.is<Contraction>()) {
       emit_contraction(context, stage, extents, machine);
-    } else if (stage.walk) {
-      emit_walk(context, stage, extents, machine);
+    } else if (stage.is<Scatter, Sort>()) {
+      emit_scatter_or_sort(context, stage, extents, machine);
     } else if (!emit_transposing(context, stage, extents, machine)) {
       emit_vectorized(context, stage, extents, machine);
     }

@@ -25,7 +25,7 @@ class ContractionStage {
         stage_(stage),
         extents_(extents),
         store_(stage.stores[0]),
-        tile_(*stage.register_tile),
+        tile_(*stage.register_tile()),
         dtype_(store_.value->dtype),
         width_(tile_.lanes),
         panel_(tile_.panel()),

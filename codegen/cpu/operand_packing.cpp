@@ -20,8 +20,8 @@ class Packer {
         kernel_(kernel),
         stage_(kernel.stages[0]),
         extents_(step_extents(kernel, stage_)),
-        vector_axis_(stage_.register_tile->vector_axis),
-        width_(stage_.register_tile->panel()),
+        vector_axis_(stage_.register_tile()->vector_axis),
+        width_(stage_.register_tile()->panel()),
         reduction_(reduction_order(program, stage_)) {}
 
   const Expr* broadcast_operand(const Expr* load) {
@@ -48,7 +48,7 @@ class Packer {
       sharing_tiles *= ceil_div(stage_.axes[i].extent, extents_[i]);
       rows *= extents_[i];
     }
-    const RegisterTile& registers = *stage_.register_tile;
+    const RegisterTile& registers = *stage_.register_tile();
     const bool contiguous =
         load->guard() == nullptr && stride_along(program_.address(load), vector_axis_) == 1;
     const bool reused = rows > kMinReuse * registers.inner.count * registers.outer.count;

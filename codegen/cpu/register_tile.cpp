@@ -157,8 +157,12 @@ void choose_register_tile(Program& program, Stage& stage, const Machine& machine
     chooser.consider(axis, product->operands[0], product->operands[1]);
     chooser.consider(axis, product->operands[1], product->operands[0]);
   }
-  stage.register_tile = chooser.best;
-  if (chooser.best) product = program.pool.apply(ir::kMul, product->dtype, chooser.best_operands);
+  if (!chooser.best) {
+    stage.kind = LoopNest{};
+    return;
+  }
+  stage.as<Contraction>()->tile = *chooser.best;
+  product = program.pool.apply(ir::kMul, product->dtype, chooser.best_operands);
 }
 
 }  // namespace gradplan::codegen::cpu

@@ -23,9 +23,9 @@ constexpr int64_t kMaxLightTiles = 64;
 ir::Ints result_axes(const Stage& stage) {
   ir::Ints axes = ir::axis_range(0, std::ssize(stage.axes));
   std::erase_if(axes, [&](int64_t axis) {
-    return stage.axes[axis].reduced || axis == stage.register_tile->vector_axis;
+    return stage.axes[axis].reduced || axis == stage.register_tile()->vector_axis;
   });
-  axes.push_back(stage.register_tile->vector_axis);
+  axes.push_back(stage.register_tile()->vector_axis);
   return axes;
 }
 
@@ -35,7 +35,7 @@ class Scheduler {
       : program_(program), machine_(machine), is_private_(find_private_buffers(program)) {}
 
   void schedule(Kernel kernel) {
-    if (kernel.stages[0].is_contraction) {
+    if (kernel.stages[0].is<Contraction>()) {
       schedule_contraction(std::move(kernel));
       return;
     }
@@ -97,7 +97,7 @@ class Scheduler {
   void schedule_contraction(Kernel kernel) {
     const Store& result = kernel.stages[0].stores[0];
     if (stride_along(program_.address(result.buffer, result.indices),
-                     kernel.stages[0].register_tile->vector_axis) != 1) {
+                     kernel.stages[0].register_tile()->vector_axis) != 1) {
       Stage transposing = redirect(kernel.stages[0], 1, 0, ".transposed");
       kernel.stages.insert(kernel.stages.begin() + 1, std::move(transposing));
     }
@@ -134,8 +134,7 @@ class Scheduler {
 
 void schedule(Program& program, std::vector<Stage> stages, const Machine& machine) {
   for (Stage& stage : stages) {
-    if (stage.is_contraction) choose_register_tile(program, stage, machine);
-    stage.is_contraction = stage.register_tile.has_value();
+    if (stage.is<Contraction>()) choose_register_tile(program, stage, machine);
   }
   form_kernels(program, std::move(stages), machine.traits);
   Scheduler scheduler(program, machine);

@@ -42,7 +42,7 @@ void skew_planes(Program& program) {
     for (const Stage& stage : kernel.stages) {
       std::map<BufferId, Places> touched;
       for (const Access& access : accesses(stage))
-        (stage.is_contraction ? contracted : touched)[access.buffer].push_back(access.indices);
+        (stage.is<Contraction>() ? contracted : touched)[access.buffer].push_back(access.indices);
       for (auto& [buffer, places] : touched) {
         if (stage.stores.size() > 1 && places.size() >= kManyPlanes) planar[buffer] = std::move(places);
       }

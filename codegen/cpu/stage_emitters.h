@@ -21,7 +21,8 @@ void emit_vectorized(TileContext& context, const Stage& stage, const ir::Ints& e
                      const Machine& machine);
 
 /// A scatter or a sort. Terms are tested, and rows updated, a vector at a time.
-void emit_walk(TileContext& context, const Stage& stage, const ir::Ints& extents, const Machine& machine);
+void emit_scatter_or_sort(TileContext& context, const Stage& stage, const ir::Ints& extents,
+                          const Machine& machine);
 
 /// Covers `extent` positions with a loop over blocks of `block`, and then one shorter block if some are left.
 void for_blocks(TileContext& context, int64_t extent, int64_t block,

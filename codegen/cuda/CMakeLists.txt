@@ -9,7 +9,7 @@ gradplan_library(gp_cuda
   emit_attention.cpp
   emit_points.cpp
   emit_product.cpp
-  emit_walk.cpp
+  emit_scatter_sort.cpp
   library_product.cpp
   link_ptx.cpp
   pad_rows.cpp

@@ -32,7 +32,7 @@ int64_t sums_of(const Stage& stage, int64_t step) {
 
 /// One stage that does both, if they belong together.
 std::optional<Stage> both(const Stage& first, const Stage& second) {
-  if (!second.attention || first.stores.size() + second.stores.size() != 2) return std::nullopt;
+  if (!second.is<Attention>() || first.stores.size() + second.stores.size() != 2) return std::nullopt;
   const Attention& a = attention_of(first);
   const Attention& b = attention_of(second);
   const auto shares = [&](Attention::Role role) { return a.operands.at(role) == b.operands.at(role); };
@@ -55,8 +55,8 @@ std::optional<Stage> both(const Stage& first, const Stage& second) {
   merged.stores = {first.stores[0], second.stores[0]};
   merged.recomputed_flops = first.recomputed_flops + second.recomputed_flops;
   if (is_forward)
-    merged.attention->operands[Attention::largest] = merged.attention->operands[Attention::inverse_sum] =
-        nullptr;
+    merged.as<Attention>()->operands[Attention::largest] =
+        merged.as<Attention>()->operands[Attention::inverse_sum] = nullptr;
   return sums_of(merged, kAttentionWarpRows) <= kMaxSums ? std::optional(merged) : std::nullopt;
 }
 
@@ -64,7 +64,7 @@ std::optional<Stage> both(const Stage& first, const Stage& second) {
 
 void pair_attention(std::vector<Stage>& stages) {
   for (size_t i = 0; i < stages.size(); ++i) {
-    for (size_t j = i + 1; stages[i].attention && j < std::min(stages.size(), i + kMaxDistance); ++j) {
+    for (size_t j = i + 1; stages[i].is<Attention>() && j < std::min(stages.size(), i + kMaxDistance); ++j) {
       std::optional<Stage> merged = both(stages[i], stages[j]);
       if (!merged) continue;
       const auto between = std::span(stages).subspan(i + 1, j - i - 1);
@@ -77,15 +77,16 @@ void pair_attention(std::vector<Stage>& stages) {
   }
 }
 
-void choose_attention_box(Stage& stage, const Machine& machine) {
-  Attention& attention = *stage.attention;
+void choose_attention_shape(Stage& stage, const Machine& machine) {
+  Attention& attention = std::get<Attention>(stage.kind);
   attention.precision = machine.precision_of(load_of(attention.operands[Attention::query])->dtype, false);
-  stage.box.assign(stage.axes.size(), 1);
+  stage.block_shape.assign(stage.axes.size(), 1);
   for (const int64_t axis : {attention.width_axis, attention.value_axis})
-    stage.box[axis] = padded(stage.axes[axis].extent);
-  stage.box[attention.norm_axis] = 2;
-  int64_t& rows = stage.box[own_axis(stage)] = std::min(padded(stage.axes[own_axis(stage)].extent), kMaxRows);
-  int64_t& step = stage.box[walked_axis(stage)] =
+    stage.block_shape[axis] = padded(stage.axes[axis].extent);
+  stage.block_shape[attention.norm_axis] = 2;
+  int64_t& rows = stage.block_shape[own_axis(stage)] =
+      std::min(padded(stage.axes[own_axis(stage)].extent), kMaxRows);
+  int64_t& step = stage.block_shape[walked_axis(stage)] =
       std::min(padded(stage.axes[walked_axis(stage)].extent), kMaxStep);
   while (step > kAttentionWarpRows &&
          (sums_of(stage, step) > kMaxSums || attention_bytes(stage) > kMaxSharedBytes))
@@ -110,13 +111,13 @@ AttentionTiles tiles_of(const Stage& attention) {
 
 int64_t attention_bytes(const Stage& attention) {
   const AttentionTiles tiles = tiles_of(attention);
-  const ir::Ints& box = attention.box;
+  const ir::Ints& shape = attention.block_shape;
   const auto width = [&](const std::array<const Expr*, 2>& pair) {
-    return box[attention_of(attention).width_axis] +
-           (pair[1] != nullptr ? box[attention_of(attention).value_axis] : 0);
+    return shape[attention_of(attention).width_axis] +
+           (pair[1] != nullptr ? shape[attention_of(attention).value_axis] : 0);
   };
-  const int64_t rows = box[own_axis(attention)];
-  const int64_t step = box[walked_axis(attention)];
+  const int64_t rows = shape[own_axis(attention)];
+  const int64_t step = shape[walked_axis(attention)];
   return (rows * (width(tiles.own) + tiles.weights * step) + 2 * step * width(tiles.walked)) *
          byte_size(load_of(tiles.own[0])->dtype);
 }

@@ -12,8 +12,8 @@ constexpr int64_t kAttentionWarpRows = 16;
 /// the gradients of the keys and the values.
 void pair_attention(std::vector<Stage>& stages);
 
-/// Gives the stage the largest box whose tiles fit in shared memory and in registers.
-void choose_attention_box(Stage& stage, const Machine& machine);
+/// Gives the stage the largest block shape whose tiles fit in shared memory and in registers.
+void choose_attention_shape(Stage& stage, const Machine& machine);
 
 /// The operands in shared memory, by their roles: the first of each pair makes the scores, and the second,
 /// unless it is null, the scores' cotangents.

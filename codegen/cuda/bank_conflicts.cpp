@@ -153,7 +153,9 @@ void avoid_bank_conflicts(Program& program, const Kernel& kernel, int64_t max_by
   }
   const int64_t limit = scratch_layout(program, kernel).bytes + max_bytes;
   for (const auto& [buffer, stages] : users) {
-    if (std::ranges::any_of(stages, [](const Stage* stage) { return stage->walk || !stage->box.empty(); }))
+    if (std::ranges::any_of(stages, [](const Stage* stage) {
+          return stage->is<Scatter, Sort>() || !stage->block_shape.empty();
+        }))
       continue;
     const int64_t room = limit - scratch_layout(program, kernel).bytes;
     LayoutSearch(program, kernel, buffer, stages,

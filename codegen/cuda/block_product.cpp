@@ -73,15 +73,15 @@ int64_t positions_in(const Stage& stage, const Ints& axes) {
   return count;
 }
 
-/// Finds the box that covers some axes in the fewest pieces of a given capacity.
+/// Finds the block shape that covers some axes in the fewest pieces of a given capacity.
 class Cutter {
  public:
   struct Cut {
-    Ints box;  ///< From the innermost axis.
+    Ints shape;  ///< From the innermost axis.
     int64_t pieces = 1;
   };
 
-  /// The box of the innermost axis is a multiple of `unit`, and at least `least` if the axis is.
+  /// The block shape of the innermost axis is a multiple of `unit`, and at least `least` if the axis is.
   Cutter(const Stage& stage, const Ints& axes, int64_t unit, int64_t least) : unit_(unit), least_(least) {
     for (const int64_t axis : std::views::reverse(axes)) extents_.push_back(stage.axes[axis].extent);
   }
@@ -99,7 +99,7 @@ class Cutter {
       const Cut& rest = cut(capacity / size, first + 1);
       if (ceil_div(extent, size) * rest.pieces >= best.pieces) continue;
       best = {{size}, ceil_div(extent, size) * rest.pieces};
-      best.box.insert(best.box.end(), rest.box.begin(), rest.box.end());
+      best.shape.insert(best.shape.end(), rest.shape.begin(), rest.shape.end());
     }
     return best;
   }
@@ -124,14 +124,16 @@ class Chooser {
   int64_t choose(bool may_split) {
     // The columns are contiguous in the result.
     const size_t row_factor = least_step(roles_.own[0]) < least_step(roles_.own[1]) ? 1 : 0;
-    BlockProduct product{.rows = {roles_.own.at(row_factor)},
-                         .columns = {roles_.own.at(1 - row_factor)},
-                         .terms = {roles_.terms},
-                         .row_factor = row_factor,
-                         .precision = machine_.precision_of(dtype_, stage_.is_convolution)};
+    BlockProduct product{
+        .rows = {roles_.own.at(row_factor)},
+        .columns = {roles_.own.at(1 - row_factor)},
+        .terms = {roles_.terms},
+        .row_factor = row_factor,
+        .precision = machine_.precision_of(dtype_, stage_.as<Contraction>()->is_convolution)};
     std::array cutters{cutter_of(product.rows), cutter_of(product.columns), cutter_of(product.terms)};
     double least = INFINITY;
     int64_t chosen_parts = 1;
+    std::optional<BlockProduct> best;
     for (const auto& [height, width, depth] :
          machine_.product_shape ? std::vector{*machine_.product_shape} : product_shapes(dtype_)) {
       product.rows.size = height;
@@ -144,14 +146,14 @@ class Chooser {
       for (int64_t parts = 1; parts <= (may_split ? std::min(steps, kMaxParts) : 1); parts *= 2) {
         const double estimate = time(product, blocks, steps, parts);
         if (estimate >= least) continue;
-        std::tie(least, chosen_parts, stage_.block_product) = std::tuple(estimate, parts, product);
+        std::tie(least, chosen_parts, best) = std::tuple(estimate, parts, product);
       }
     }
-    product = stage_.block_product.value_or(product);
-    stage_.box.assign(stage_.axes.size(), 1);
+    stage_.as<Contraction>()->tile = product = best.value_or(product);
+    stage_.block_shape.assign(stage_.axes.size(), 1);
     for (size_t i = 0; const BlockProduct::Side* side : {&product.rows, &product.columns, &product.terms}) {
       auto axis = side->axes.rbegin();
-      for (const int64_t size : cutters.at(i++).cut(side->size).box) stage_.box[*axis++] = size;
+      for (const int64_t size : cutters.at(i++).cut(side->size).shape) stage_.block_shape[*axis++] = size;
     }
     return chosen_parts;
   }
@@ -168,10 +170,10 @@ class Chooser {
     int64_t least = 1;
     if (side.axes.empty()) return {stage_, side.axes, unit, least};
     const int64_t inner = side.axes.back();
-    Ints box(stage_.axes.size(), 1);
-    box[inner] = kVectorBytes;
+    Ints shape(stage_.axes.size(), 1);
+    shape[inner] = kVectorBytes;
     for (size_t i = 0; i < 2; ++i) {
-      unit = std::max(unit, copied_vector(program_, stage_, box, factor_of(stage_, i), inner).lanes);
+      unit = std::max(unit, copied_vector(program_, stage_, shape, factor_of(stage_, i), inner).lanes);
       if (distance(program_.address(factor_of(stage_, i)), inner) == 1)
         least = kSectorBytes / byte_size(dtype_);
     }
@@ -207,7 +209,7 @@ class Chooser {
     const double resident = std::min(waves, 4 * kSchedulers / warps);
 
     const double multiplying = height * width * real(product.terms.size) /
-                               machine_.products_per_cycle(dtype_, stage_.is_convolution) *
+                               machine_.products_per_cycle(dtype_, stage_.as<Contraction>()->is_convolution) *
                                std::max(1.0, kSchedulers / (warps * resident));
     // Without tensor cores, a warp's lanes share what they read less well.
     const double sharing = (height * real(product.column_warps) + width * real(product.row_warps)) *
@@ -272,12 +274,13 @@ int64_t choose_block_product(Program& program, Stage& contraction, const Machine
   return Chooser(program, contraction, machine).choose(may_split);
 }
 
-Vector copied_vector(Program& program, const Stage& stage, const Ints& box, const Expr* load, int64_t axis) {
+Vector copied_vector(Program& program, const Stage& stage, const Ints& shape, const Expr* load,
+                     int64_t axis) {
   Vector vector{axis, kVectorBytes / byte_size(load->dtype)};
   for (const Axis& each : stage.axes) vector.units.push_back(each.extent > 1 ? 1 : 0);
   for (; vector.lanes > 1; vector.lanes /= 2) {
     vector.units[axis] = vector.lanes;
-    if (box[axis] % vector.lanes == 0 && vector.can_load(program, load)) break;
+    if (shape[axis] % vector.lanes == 0 && vector.can_load(program, load)) break;
   }
   return vector;
 }
@@ -285,18 +288,19 @@ Vector copied_vector(Program& program, const Stage& stage, const Ints& box, cons
 int64_t used_size(const Stage& contraction, const BlockProduct::Side& side) {
   int64_t last = 0;
   for (const int64_t axis : side.axes)
-    last = last * contraction.box[axis] + std::min(contraction.box[axis], contraction.axes[axis].extent) - 1;
+    last = last * contraction.block_shape[axis] +
+           std::min(contraction.block_shape[axis], contraction.axes[axis].extent) - 1;
   return last + 1;
 }
 
 int64_t result_pitch(const Stage& contraction) {
-  const BlockProduct::Side columns = contraction.block_product.value_or(BlockProduct()).columns;
+  const BlockProduct::Side& columns = contraction.block_product()->columns;
   const int64_t used = round_up(used_size(contraction, columns), 4);
   return used <= 8 ? used : result_pitch(columns.size);
 }
 
 int64_t operand_bytes(const Stage& contraction) {
-  const BlockProduct& product = *contraction.block_product;
+  const BlockProduct& product = *contraction.block_product();
   return product.slots * (product.rows.size + product.columns.size) * product.terms.size *
          byte_size(factor_of(contraction, 0)->dtype);
 }

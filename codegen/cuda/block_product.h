@@ -18,12 +18,12 @@ bool is_worth_tiles(Program& program, const Stage& contraction, const Machine& m
 /// The shapes that a product of such operands may have.
 std::vector<ProductShape> product_shapes(DType operands);
 
-/// Gives the contraction its box and its block product. If `may_split`, the fastest way may be to cut its
-/// terms into parts: then it gives their number, and else 1.
+/// Gives the contraction its block shape and its block product. If `may_split`, the fastest way may be to cut
+/// its terms into parts: then it gives their number, and else 1.
 int64_t choose_block_product(Program& program, Stage& contraction, const Machine& machine, bool may_split);
 
-/// The widest vector along `axis` with which a tile of `load` can be copied, when tiles cover `box`.
-Vector copied_vector(Program& program, const Stage& stage, const ir::Ints& box, const Expr* load,
+/// The widest vector along `axis` with which a tile of `load` can be copied, when tiles cover `block shape`.
+Vector copied_vector(Program& program, const Stage& stage, const ir::Ints& shape, const Expr* load,
                      int64_t axis);
 
 /// The row length of a result's tile in shared memory, which puts neighbouring rows in other banks.

@@ -23,7 +23,7 @@ constexpr size_t kMaxEpilogueDistance = 16;
 
 /// Norms go straight to global memory, from one lane of each row.
 bool is_through_scratch(const Stage& stage, const Store& store) {
-  return !stage.attention || store.part != ir::AttentionPart::norm;
+  return !stage.is<Attention>() || store.part != ir::AttentionPart::norm;
 }
 
 ir::Ints axes_in(const Indices& indices) {
@@ -48,10 +48,10 @@ class Preparer {
 
   LibraryCalls run() {
     for (size_t i = 0; i < pending_.size(); ++i) {
-      if (pending_[i].attention) {
-        choose_attention_box(pending_[i], machine_);
+      if (pending_[i].is<Attention>()) {
+        choose_attention_shape(pending_[i], machine_);
         add_with_copies(std::move(pending_[i]));
-      } else if (pending_[i].is_contraction) {
+      } else if (pending_[i].is<Contraction>()) {
         add_contraction(i);
       } else {
         done_.push_back(std::move(pending_[i]));
@@ -77,7 +77,7 @@ class Preparer {
     const int64_t parts =
         is_tiled ? choose_block_product(program_, stage, machine_, true) : plain_parts(stage);
     std::optional<Stage> sum = parts > 1 ? std::optional(split_terms(program_, stage, parts)) : std::nullopt;
-    stage.is_contraction = is_tiled;
+    if (!is_tiled) stage.kind = LoopNest{};
     is_tiled ? add_with_copies(std::move(stage)) : done_.push_back(std::move(stage));
     if (sum) done_.push_back(std::move(*sum));
   }
@@ -150,17 +150,17 @@ class Preparer {
 ir::Ints tile_strides(const Stage& stage, const Store& store) {
   BlockProduct::Side rows;
   BlockProduct::Side columns;
-  if (stage.block_product) {
-    std::tie(rows, columns) = std::pair(stage.block_product->rows, stage.block_product->columns);
+  if (stage.block_product() != nullptr) {
+    std::tie(rows, columns) = std::pair(stage.block_product()->rows, stage.block_product()->columns);
   } else {
     rows = {{own_axis(stage)}};
-    columns = {{column_axis(stage, store)}, stage.box[column_axis(stage, store)]};
+    columns = {{column_axis(stage, store)}, stage.block_shape[column_axis(stage, store)]};
   }
-  const int64_t pitch = stage.block_product ? result_pitch(stage) : result_pitch(columns.size);
+  const int64_t pitch = stage.block_product() != nullptr ? result_pitch(stage) : result_pitch(columns.size);
   ir::Ints strides(stage.axes.size());
   for (auto [side, stride] : {std::pair(&columns, int64_t{1}), {&rows, pitch}}) {
     for (const int64_t axis : std::views::reverse(side->axes))
-      strides[axis] = std::exchange(stride, stride * stage.box[axis]);
+      strides[axis] = std::exchange(stride, stride * stage.block_shape[axis]);
   }
   return strides;
 }

@@ -10,8 +10,8 @@ namespace gradplan::codegen::cuda {
 using LibraryCalls = std::map<BufferId, LibraryCall>;
 
 /// Decides how each contraction and each part of attention is done: by the library, by a block's warps, or as
-/// a plain reduction; whole or in parts. Those with a box then store into buffers of their own, which must
-/// become scratch, and glued stages copy those to the results.
+/// a plain reduction; whole or in parts. Those with a block shape then store into buffers of their own, which
+/// must become scratch, and glued stages copy those to the results.
 LibraryCalls prepare_block_stages(Program& program, std::vector<Stage>& stages, const Machine& machine);
 
 /// Makes scratch of the buffers that the kernel's first stage stores into. Needs the tile sizes.

@@ -4,7 +4,7 @@
 #include <llvm/IR/Module.h>
 
 #include "codegen/cuda/emitters.h"
-#include "codegen/kernel/walk.h"
+#include "codegen/kernel/scatter_sort.h"
 
 namespace gradplan::codegen::cuda {
 namespace {
@@ -29,12 +29,12 @@ void emit_stage(TileContext& context, const Block& block, const Stage& stage, co
     emit_points(context, block, *start, extents_of_results(stage, extents));
     synchronize_block(context.builder);
   }
-  if (stage.attention) {
+  if (stage.is<Attention>()) {
     emit_attention(context, block, stage);
-  } else if (stage.block_product) {
+  } else if (stage.block_product() != nullptr) {
     emit_product(context, block, stage);
   } else {
-    (stage.walk ? emit_walk : emit_points)(context, block, stage, extents);
+    (stage.is<Scatter, Sort>() ? emit_scatter_or_sort : emit_points)(context, block, stage, extents);
   }
 }
 

@@ -32,22 +32,22 @@ class AttentionEmitter {
         operands_(tiles_of(stage)),
         own_(own_axis(stage)),
         walked_(walked_axis(stage)),
-        step_(stage.box[walked_]),
+        step_(stage.block_shape[walked_]),
         dtype_(load_of(operands_.own[0])->dtype),
         finds_norm_(attention_.operands[Attention::largest] == nullptr) {
     Value* warp = builder_.CreateUDiv(thread_number(builder_), builder_.getInt32(kWarpThreads));
     rows_ = {builder_.CreateMul(warp, builder_.getInt32(kAttentionWarpRows)), kAttentionWarpRows};
     for (size_t i = 0; i < 2; ++i) {
       if (operands_.own.at(i) != nullptr)
-        own_tiles_.at(i) = add_tile(stage.box[own_], stage.box[width_axis(i)], 1);
+        own_tiles_.at(i) = add_tile(stage.block_shape[own_], stage.block_shape[width_axis(i)], 1);
       if (operands_.walked.at(i) != nullptr)
-        walked_tiles_.at(i) = add_tile(step_, stage.box[width_axis(i)], 2);
+        walked_tiles_.at(i) = add_tile(step_, stage.block_shape[width_axis(i)], 2);
     }
     for (const Store& store : stage.stores) {
       if (store.part == AttentionPart::norm) continue;
       const size_t operand = column_axis(stage, store) == attention_.value_axis ? 1 : 0;
-      results_.push_back({&store, operand, add_tile(stage.box[own_], step_, 1),
-                          product(stage.box[width_axis(operand)], false)});
+      results_.push_back({&store, operand, add_tile(stage.block_shape[own_], step_, 1),
+                          product(stage.block_shape[width_axis(operand)], false)});
     }
   }
 
@@ -72,8 +72,9 @@ class AttentionEmitter {
     if (finds_norm_) finish_norm(layout);
     for (const Result& result : results_) {
       const int64_t axis = width_axis(result.operand);
-      result.sums.store(context_.pointers.at(result.store->buffer), result_pitch(stage_.box[axis]),
-                        std::min(stage_.box[own_], stage_.axes[own_].extent), stage_.axes[axis].extent);
+      result.sums.store(context_.pointers.at(result.store->buffer), result_pitch(stage_.block_shape[axis]),
+                        std::min(stage_.block_shape[own_], stage_.axes[own_].extent),
+                        stage_.axes[axis].extent);
     }
   }
 
@@ -117,7 +118,7 @@ class AttentionEmitter {
     if (!attention_.is_causal) return {begin, end};
     if (walked_ == attention_.query_axis)
       return {builder_.CreateAnd(own_origin(), builder_.getInt32(-step_)), end};
-    Value* seen = builder_.CreateAdd(own_origin(), builder_.getInt32(stage_.box[own_]));
+    Value* seen = builder_.CreateAdd(own_origin(), builder_.getInt32(stage_.block_shape[own_]));
     return {begin, builder_.CreateBinaryIntrinsic(llvm::Intrinsic::smin, seen, end)};
   }
 
@@ -143,7 +144,7 @@ class AttentionEmitter {
   Value* clamped(const Position& position, Value* origin, int64_t axis) {
     Value* whole =
         builder_.CreateAdd(builder_.CreateAdd(origin, position.counter), builder_.getInt32(position.offset));
-    if (stage_.axes[axis].extent % stage_.box[axis] == 0) return whole;
+    if (stage_.axes[axis].extent % stage_.block_shape[axis] == 0) return whole;
     return builder_.CreateBinaryIntrinsic(llvm::Intrinsic::umin, whole,
                                           builder_.getInt32(stage_.axes[axis].extent - 1));
   }

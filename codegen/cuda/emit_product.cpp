@@ -59,7 +59,9 @@ class ProductEmitter {
   }
 
  private:
-  int64_t steps_along(int64_t axis) const { return ceil_div(stage_.axes[axis].extent, stage_.box[axis]); }
+  int64_t steps_along(int64_t axis) const {
+    return ceil_div(stage_.axes[axis].extent, stage_.block_shape[axis]);
+  }
 
   Value* number(int64_t value) {
     return builder_.getIntN(steps_ * product_.terms.size < INT32_MAX / 2 ? 32 : 64, value);
@@ -76,8 +78,8 @@ class ProductEmitter {
       Point corner(stage_.axes.size());
       int64_t stride = 1;
       for (const int64_t axis : std::views::reverse(product_.terms.axes)) {
-        corner[axis].step =
-            builder_.CreateMul(digit_of(builder_, step, stride, steps_along(axis)), number(stage_.box[axis]));
+        corner[axis].step = builder_.CreateMul(digit_of(builder_, step, stride, steps_along(axis)),
+                                               number(stage_.block_shape[axis]));
         stride *= steps_along(axis);
       }
       for (size_t i = 0; i < 2; ++i)
@@ -100,7 +102,7 @@ class ProductEmitter {
 }  // namespace
 
 void emit_product(TileContext& context, const Block& block, const Stage& stage) {
-  ProductEmitter(context, block, stage, *stage.block_product).emit();
+  ProductEmitter(context, block, stage, *stage.block_product()).emit();
 }
 
 }  // namespace gradplan::codegen::cuda

@@ -10,9 +10,10 @@ void emit_points(TileContext& context, const Block& block, const Stage& stage, c
 
 /// A sort, or a scatter whose results have their initial values. Each result is only ever written by one
 /// thread, so nothing is atomic.
-void emit_walk(TileContext& context, const Block& block, const Stage& stage, const ir::Ints& extents);
+void emit_scatter_or_sort(TileContext& context, const Block& block, const Stage& stage,
+                          const ir::Ints& extents);
 
-/// These two take the ragged edges of their box themselves.
+/// These two take the ragged edges of their block shape themselves.
 void emit_product(TileContext& context, const Block& block, const Stage& stage);
 void emit_attention(TileContext& context, const Block& block, const Stage& stage);
 

@@ -60,8 +60,10 @@ std::optional<plan::Matrix> matrix(const Index& address, const Loop& batch, cons
 bool is_worth_a_call(const Program& program, const Stage& stage, const Machine& machine) {
   const DType dtype = factor_of(stage, 0)->dtype;
   const double gain =
-      static_cast<double>(stage.points()) / machine.products_per_cycle(dtype, stage.is_convolution) *
-      (machine.precision_of(dtype, stage.is_convolution) == Precision::f32 ? kPlainGain : kTensorGain);
+      static_cast<double>(stage.points()) /
+      machine.products_per_cycle(dtype, stage.as<Contraction>()->is_convolution) *
+      (machine.precision_of(dtype, stage.as<Contraction>()->is_convolution) == Precision::f32 ? kPlainGain
+                                                                                              : kTensorGain);
   const double passing =
       2 * static_cast<double>(program.buffers[stage.stores[0].buffer].bytes()) / machine.bytes_per_cycle;
   return (gain - passing) / static_cast<double>(machine.multiprocessors) >= 2 * machine.launch_time;
@@ -104,11 +106,12 @@ std::optional<LibraryCall> match_library_product(Program& program, const Stage& 
     const bool separate =
         roles->batch.axis == kNone || (c && c->batch_stride >= roles->m.extent * c->row_stride);
     if (!a || !b || !c || c->column_stride != 1 || !separate) continue;
-    return LibraryCall{{roles->batch.extent, roles->m.extent, roles->n.extent, roles->k.extent, *a, *b, *c,
-                        machine.precision_of(left->dtype, contraction.is_convolution) == Precision::tf32},
-                       {{left->number, plan::Access::read},
-                        {right->number, plan::Access::read},
-                        {store.buffer, plan::Access::write}}};
+    return LibraryCall{
+        {roles->batch.extent, roles->m.extent, roles->n.extent, roles->k.extent, *a, *b, *c,
+         machine.precision_of(left->dtype, contraction.as<Contraction>()->is_convolution) == Precision::tf32},
+        {{left->number, plan::Access::read},
+         {right->number, plan::Access::read},
+         {store.buffer, plan::Access::write}}};
   }
   return std::nullopt;
 }
@@ -117,7 +120,7 @@ std::optional<LibraryCall> match_library_product(Program& program, const Stage& 
 std::optional<Store> absorb_epilogue(Program& program, const Stage& contraction, const Stage& map,
                                      LibraryCall& call) {
   const Store& made = contraction.stores[0];
-  if (map.stores.size() != 1 || map.walk || map.collective || map.stores[0].combine != nullptr)
+  if (map.stores.size() != 1 || map.is<Scatter, Sort, plan::Collective>() || map.stores[0].combine != nullptr)
     return std::nullopt;
   const Store& store = map.stores[0];
   const Buffer& result = program.buffers[store.buffer];

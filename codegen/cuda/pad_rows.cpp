@@ -55,7 +55,7 @@ void pad_rows(Program& program, const std::vector<Stage>& stages) {
       const Buffer& buffer = program.buffers[access.buffer];
       const int64_t length = row_length(buffer);
       const bool is_odd =
-          stage.is_contraction && length * byte_size(buffer.type.dtype) % alignment_for(length) != 0;
+          stage.is<Contraction>() && length * byte_size(buffer.type.dtype) % alignment_for(length) != 0;
       if (is_odd && length >= kShortRowElements) odd_lengths.insert(length);
       // Single elements of f32 can still be copied in the background, but narrow floats cannot.
       if (is_odd && length > 2 && is_narrow(buffer.type.dtype)) odd_factors.insert(access.buffer);

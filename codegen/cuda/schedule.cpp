@@ -12,8 +12,8 @@
 #include "codegen/cuda/transposes.h"
 #include "codegen/kernel/attention_stage.h"
 #include "codegen/kernel/form_kernels.h"
+#include "codegen/kernel/scatter_sort.h"
 #include "codegen/kernel/tiling.h"
-#include "codegen/kernel/walk.h"
 
 namespace gradplan::codegen::cuda {
 namespace {
@@ -47,27 +47,28 @@ int64_t blocks_wanted(const Kernel& kernel, const Machine& machine) {
 
 int64_t threads_wanted(const Kernel& kernel) {
   const Stage& first = kernel.stages[0];
-  if (first.attention) return first.box[own_axis(first)] / kAttentionWarpRows * kWarpThreads;
-  if (first.block_product)
-    return first.block_product->row_warps * first.block_product->column_warps * kWarpThreads;
+  if (first.is<Attention>()) return first.block_shape[own_axis(first)] / kAttentionWarpRows * kWarpThreads;
+  if (first.block_product() != nullptr)
+    return first.block_product()->row_warps * first.block_product()->column_warps * kWarpThreads;
   int64_t threads = kWarpThreads;
   for (const Stage& stage : kernel.stages) {
     const ir::Ints extents = step_extents(kernel, stage);
-    const int64_t points = element_count(stage.walk ? extents_of_results(stage, extents) : extents);
+    const int64_t points =
+        element_count(stage.is<Scatter, Sort>() ? extents_of_results(stage, extents) : extents);
     threads = std::max(threads, points / kPointsPerThread);
-    if (stage.walk) {
+    if (stage.is<Scatter, Sort>()) {
       const int64_t lines = std::min(element_count(extents_across_lines(stage, extents)), kMaxThreads);
-      threads = std::max(threads, lines * (walks_by_warp(stage) ? kWarpThreads : 1));
+      threads = std::max(threads, lines * (takes_a_warp(stage) ? kWarpThreads : 1));
     }
   }
-  return std::min(power_of_two_for(threads), first.mark ? kMaxLoopThreads : kMaxThreads);
+  return std::min(power_of_two_for(threads), first.is<LoopMark>() ? kMaxLoopThreads : kMaxThreads);
 }
 
-void tile_as_box(Kernel& kernel) {
+void tile_as_block(Kernel& kernel) {
   const Stage& first = kernel.stages[0];
   for (int64_t i = 0; i < std::ssize(kernel.grid); ++i) {
     GridAxis& axis = kernel.grid[i];
-    axis.tile = axis.step = std::min(first.box[first.axis_on(i)], axis.extent);
+    axis.tile = axis.step = std::min(first.block_shape[first.axis_on(i)], axis.extent);
   }
 }
 
@@ -90,10 +91,10 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
     if (const auto call = call_of(kernel); call != calls.end())
       std::tie(kernel.product, kernel.product_arguments) =
           std::tie(call->second.product, call->second.arguments);
-    if (kernel.stages[0].box.empty()) {
+    if (kernel.stages[0].block_shape.empty()) {
       choose_tiles(program, kernel, blocks_wanted(kernel, machine), machine.traits);
     } else {
-      tile_as_box(kernel);
+      tile_as_block(kernel);
       keep_results_in_scratch(program, kernel);
       for (const Store& store : kernel.stages[0].stores) is_private[store.buffer] = false;
     }
@@ -112,9 +113,9 @@ int64_t shared_bytes(const Program& program, const Kernel& kernel) {
   int64_t most = 0;
   for (const Kernel& part : kernel.each_part()) {
     const Stage& first = part.stages[0];
-    const int64_t operands = first.attention       ? attention_bytes(first)
-                             : first.block_product ? operand_bytes(first)
-                                                   : 0;
+    const int64_t operands = first.is<Attention>()              ? attention_bytes(first)
+                             : first.block_product() != nullptr ? operand_bytes(first)
+                                                                : 0;
     most = std::max(
         {most, operands, scratch_layout(program, part).bytes + exchange_bytes(part, kernel.threads)});
   }

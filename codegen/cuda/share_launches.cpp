@@ -6,8 +6,6 @@
 #include <ranges>
 #include <span>
 
-#include "ir/ops.h"
-
 namespace gradplan::codegen::cuda {
 namespace {
 
@@ -24,6 +22,7 @@ constexpr int64_t kNegligibleBytes = 4 << 10;
 struct Launch {
   std::vector<Kernel> parts;
   std::map<BufferId, bool> writes;  ///< Has every buffer that they touch.
+  std::vector<BufferId> factors;    ///< What the first part multiplies, if it starts with a product.
   bool is_fence = false;
   bool is_small = true;
   bool can_share = true;
@@ -39,15 +38,13 @@ struct Launch {
            });
   }
 
-  /// A product's registers and shared memory would slow down a large kernel beside it. But products that come
-  /// from one op, such as the phases of a strided gradient, fill the GPU better together.
+  /// A product's registers and shared memory would slow down a large kernel beside it. But products that
+  /// share a factor, such as the phases of a strided gradient, fill the GPU better together.
   bool can_take(const Launch& rider) const {
     if (!can_share || !rider.can_share || parts.empty() || rider.parts.empty()) return false;
     if (is_weight_gradient != rider.is_weight_gradient) return false;
-    const Stage& own = parts[0].stages[0];
-    const Stage& theirs = rider.parts[0].stages[0];
-    const bool are_siblings = own.block_product && theirs.block_product && own.label == theirs.label &&
-                              own.origin == theirs.origin && parts[0].threads == rider.parts[0].threads;
+    const bool are_siblings = std::ranges::find_first_of(factors, rider.factors) != factors.end() &&
+                              parts[0].threads == rider.parts[0].threads;
     const bool suits = are_siblings || (is_small && rider.is_small) || (!has_product && !rider.has_product);
     return suits && parts.size() + rider.parts.size() <= kMaxParts &&
            writes.size() + rider.writes.size() <= kMaxArguments;
@@ -95,10 +92,14 @@ class Sharer {
       life = {std::min(life.low, std::ssize(launches_) - 1), std::ssize(launches_) - 1};
     }
     for (const Stage& stage : kernel.stages) {
-      launch.can_share &= !stage.mark && !stage.attention;
-      launch.is_weight_gradient |= stage.label == ir::kConvWeightGrad.name;
-      launch.has_product |= stage.block_product.has_value();
+      launch.can_share &= !stage.is<LoopMark>() && !stage.is<Attention>();
+      launch.is_weight_gradient |= stage.is<Contraction>() && stage.as<Contraction>()->is_weight_gradient;
+      launch.has_product |= stage.block_product() != nullptr;
       launch.is_small &= bytes <= kSmallBytes && flops(stage) <= kSmallFlops;
+    }
+    for (const Access& access : accesses(kernel.stages[0])) {
+      if (kernel.stages[0].block_product() != nullptr && !access.writes)
+        launch.factors.push_back(access.buffer);
     }
     launch.is_fence = !kernel.has_code();
     launch.can_share &=
@@ -112,8 +113,8 @@ class Sharer {
     return buffer.space == plan::Space::arena ? std::min(buffer.bytes(), kMaxElements) : 0;
   }
 
-  /// Moves a launch into an earlier one. In a row of those that could take it, the first is best: what
-  /// follows it may then come up too.
+  /// Moves a launch into an earlier one. Of consecutive launches that could take it, it prefers the earliest,
+  /// which leaves the most room for its dependents to move up too.
   bool rise(int64_t from) {
     ir::Ints row;
     const auto joins_row = [&] {

@@ -46,7 +46,7 @@ class Copier {
         element_axes_(tile.is_along_terms ? source.term_axes : source.outer_axes),
         lines_(tile.is_along_terms ? tile.outer : tile.terms),
         length_(tile.is_along_terms ? tile.terms : tile.outer),
-        lanes_(copied_vector(context.program, stage, stage.box, load_, element_axes_.back()).lanes) {}
+        lanes_(copied_vector(context.program, stage, stage.block_shape, load_, element_axes_.back()).lanes) {}
 
   void emit(int64_t threads) {
     Value* thread = thread_number(builder_);
@@ -68,15 +68,16 @@ class Copier {
   }
 
  private:
-  /// Moves `point` to a place in the flattened box of `axes`, and gives whether the box has that place.
+  /// Moves `point` to a place in the flattened block shape of `axes`, and gives whether the block shape has
+  /// that place.
   Value* locate(const ir::Ints& axes, const Position& place, int64_t size, Point& point) {
     int64_t count = 1;
-    for (const int64_t axis : axes) count *= stage_.box[axis];
+    for (const int64_t axis : axes) count *= stage_.block_shape[axis];
     Value* number = sum_of(builder_, place.counter, place.offset);
     int64_t step = 1;
     for (const int64_t axis : std::views::reverse(axes)) {
-      point[axis].counter = digit_of(builder_, number, step, stage_.box[axis]);
-      step *= stage_.box[axis];
+      point[axis].counter = digit_of(builder_, number, step, stage_.block_shape[axis]);
+      step *= stage_.block_shape[axis];
     }
     return count == size ? builder_.getTrue() : is_below(builder_, number, count);
   }
@@ -90,7 +91,7 @@ class Copier {
     for (const ir::Ints* axes : {&line_axes_, &element_axes_}) {
       for (const int64_t axis : *axes) {
         const int64_t extent = stage_.axes[axis].extent;
-        if (extent % stage_.box[axis] == 0) continue;
+        if (extent % stage_.block_shape[axis] == 0) continue;
         // As an index, an axis of one position is a constant.
         Value* position =
             extent > 1 ? emitter.index(context_.program.pool.axis(axis, extent)) : point[axis].counter;

@@ -25,7 +25,8 @@ struct SharedTile {
                        const Position& term) const;
 };
 
-/// What a tile holds: `load` over the stage's box along these axes, each list flattened from the outermost.
+/// What a tile holds: `load` over the stage's block shape along these axes, each list flattened from the
+/// outermost.
 struct TileSource {
   const Expr* load = nullptr;
   ir::Ints outer_axes;
@@ -35,8 +36,8 @@ struct TileSource {
 /// Whether the source's terms lie closer together in memory than its outer positions.
 bool lies_along_terms(Program& program, const TileSource& source);
 
-/// Starts to fill a tile, with zeros outside the box, the axes and the load's guard. The steps of `corner`
-/// say where the box is on the axes that are not on the grid.
+/// Starts to fill a tile, with zeros outside the block shape, the axes and the load's guard. The steps of
+/// `corner` say where the block shape is on the axes that are not on the grid.
 void start_copy(TileContext& context, const Block& block, const Stage& stage, const TileSource& source,
                 const SharedTile& tile, const Point& corner);
 

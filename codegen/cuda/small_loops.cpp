@@ -32,28 +32,28 @@ void choose_small_loops(std::vector<Stage>& stages, const Machine& machine) {
   std::vector<Trip> open;
   for (size_t i = 0; i < stages.size(); ++i) {
     const Stage& stage = stages[i];
-    if (stage.mark && stage.mark->opens) {
+    if (stage.is<LoopMark>() && stage.as<LoopMark>()->opens) {
       open.push_back({.opening = i, .launched = machine.launch_time});
-    } else if (stage.mark) {
+    } else if (stage.is<LoopMark>()) {
       Trip trip = open.back();
       open.pop_back();
       const std::span<Stage> loop = std::span(stages).subspan(trip.opening, i + 1 - trip.opening);
       // The schedule may add a buffer of partial sums for each one that is here.
       if (2 * count_buffers(loop) > kMaxParameters) trip.in_block = INFINITY;
-      const auto trips = static_cast<double>(stage.mark->trips);
+      const auto trips = static_cast<double>(stage.as<LoopMark>()->trips);
       if (!open.empty()) {
         open.back().in_block += trips * trip.in_block;
         open.back().launched += trips * std::min(trip.launched, trip.in_block);
       }
       if (trip.in_block > trip.launched) continue;
       for (Stage& inner : loop) {
-        inner.is_contraction = false;
-        if (inner.mark) inner.mark->is_in_kernel = true;
+        if (inner.is<Contraction>()) inner.kind = LoopNest{};
+        if (inner.is<LoopMark>()) inner.as<LoopMark>()->is_in_kernel = true;
       }
     } else if (!open.empty()) {
-      const int64_t steps = stage.is_contraction ? stage.points() : work(stage);
+      const int64_t steps = stage.is<Contraction>() ? stage.points() : work(stage);
       open.back().in_block +=
-          stage.collective || stage.attention ? INFINITY : static_cast<double>(steps) / kWorkPerCycle;
+          stage.is<plan::Collective, Attention>() ? INFINITY : static_cast<double>(steps) / kWorkPerCycle;
       // Maps mostly share a launch with what they follow.
       if (std::ranges::any_of(stage.axes, &Axis::reduced)) open.back().launched += machine.launch_time;
     }
@@ -78,7 +78,7 @@ void close_small_loops(Program& program) {
     }
     if (mark && mark->opens) repeats.push_back(saturating_product(repeats.back(), mark->trips));
     if (mark && !mark->opens) repeats.pop_back();
-    const auto is_mark = [](const Stage& stage) { return stage.mark.has_value(); };
+    const auto is_mark = [](const Stage& stage) { return stage.is<LoopMark>(); };
     if (repeats.size() == 1 && std::ranges::all_of(kernels.back().stages, is_mark)) kernels.pop_back();
   }
   program.kernels = std::move(kernels);

@@ -40,7 +40,7 @@ Ints by_falling_step(const Index& address, Ints axes) {
 /// The parallel axes in the order in which the stage makes its results, from the outermost.
 Ints result_order(Program& program, const Stage& stage, const std::vector<Loop>& loops) {
   Ints inner;
-  if (const std::optional<BlockProduct>& product = stage.block_product) {
+  if (const BlockProduct* product = stage.block_product()) {
     inner = product->rows.axes;
     inner.insert(inner.end(), product->columns.axes.begin(), product->columns.axes.end());
   } else {
@@ -63,19 +63,19 @@ Stage split_terms(Program& program, Stage& contraction, int64_t parts) {
   for (const Axis& axis : contraction.axes) extents.push_back(axis.extent);
   const std::vector<Loop> loops = stage_loops(program, contraction, extents, ir::axis_range(0, rank));
   const Ints results = result_order(program, contraction, loops);
-  Ints terms = contraction.block_product ? contraction.block_product->terms.axes : Ints();
+  Ints terms = contraction.block_product() != nullptr ? contraction.block_product()->terms.axes : Ints();
   for (const Loop& loop : loops) {
-    if (loop.reduced && !contraction.block_product) terms.push_back(loop.axis);
+    if (loop.reduced && contraction.block_product() == nullptr) terms.push_back(loop.axis);
   }
 
   for (const int64_t axis : terms) {
-    const int64_t box = contraction.box.empty() ? 1 : contraction.box[axis];
-    const int64_t steps = ceil_div(extents[axis], box);
+    const int64_t covered = contraction.block_shape.empty() ? 1 : contraction.block_shape[axis];
+    const int64_t steps = ceil_div(extents[axis], covered);
     const int64_t pieces = std::min(parts, steps);
-    if (pieces > 1) cut_axis(program, contraction, axis, ceil_div(steps, pieces) * box);
+    if (pieces > 1) cut_axis(program, contraction, axis, ceil_div(steps, pieces) * covered);
     parts /= pieces;
   }
-  if (!contraction.box.empty()) contraction.box.resize(contraction.axes.size(), 1);
+  if (!contraction.block_shape.empty()) contraction.block_shape.resize(contraction.axes.size(), 1);
 
   Ints kept = ir::axis_range(rank, std::ssize(contraction.axes));
   kept.insert(kept.end(), results.begin(), results.end());

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "codegen/cuda/machine.h"
-#include "codegen/kernel/walk.h"
+#include "codegen/kernel/scatter_sort.h"
 #include "ir/axes.h"
 
 namespace gradplan::codegen::cuda {
@@ -128,22 +128,22 @@ ThreadMap map_threads(Program& program, const Kernel& kernel, const Stage& stage
   return map;
 }
 
-bool walks_by_warp(const Stage& stage) {
-  if (!is_scatter(stage)) return mostly_sifts(stage);
-  const Walk& walk = walk_of(stage);
+bool takes_a_warp(const Stage& stage) {
+  if (!stage.is<Scatter>()) return mostly_sifts(stage);
+  const auto& [line, destination, initial] = std::get<Scatter>(stage.kind);
   int64_t row = 1;
   for (int64_t axis = 0; axis < std::ssize(stage.axes); ++axis) {
-    if (axis != walk.term_axis && axis != walk.line_axis && !depends_on_axis(walk.destination, axis))
+    if (axis != line.term_axis && axis != line.line_axis && !depends_on_axis(destination, axis))
       row *= stage.axes[axis].extent;
   }
   // The lanes share the testing of the terms, or the elements that go to one place.
-  return std::max(row, stage.axes[walk.term_axis].extent) >= kWarpThreads / 2;
+  return std::max(row, stage.axes[line.term_axis].extent) >= kWarpThreads / 2;
 }
 
 int64_t exchange_bytes(const Kernel& kernel, int64_t threads) {
   int64_t bytes = 0;
   for (const Stage& stage : kernel.stages) {
-    if (threads == kWarpThreads || stage.walk || !stage.box.empty()) continue;
+    if (threads == kWarpThreads || stage.is<Scatter, Sort>() || !stage.block_shape.empty()) continue;
     for (const Store& store : stage.stores) {
       if (store.combine != nullptr) bytes = std::max(bytes, threads * kLanes * byte_size(store.value->dtype));
     }

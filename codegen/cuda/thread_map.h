@@ -35,8 +35,8 @@ struct ThreadMap {
 ThreadMap map_threads(Program& program, const Kernel& kernel, const Stage& stage, const ir::Ints& extents,
                       int64_t threads);
 
-/// Whether a warp, rather than a thread, walks each line of a scatter or a sort.
-bool walks_by_warp(const Stage& stage);
+/// Whether a warp, rather than a thread, takes each line of a scatter or a sort.
+bool takes_a_warp(const Stage& stage);
 
 /// The shared memory, after the kernel's scratch, through which warps combine their partial results.
 int64_t exchange_bytes(const Kernel& kernel, int64_t threads);

@@ -114,7 +114,7 @@ class Transposer {
 void transpose_through_scratch(Program& program, Kernel& kernel, int64_t max_bytes) {
   std::vector<Stage> stages;
   for (Stage& stage : kernel.stages) {
-    if (stage.walk || stage.mark || !stage.box.empty()) {
+    if (stage.is<Scatter, Sort, LoopMark>() || !stage.block_shape.empty()) {
       stages.push_back(std::move(stage));
     } else {
       Transposer(program, kernel, stage, max_bytes).add_to(stages);

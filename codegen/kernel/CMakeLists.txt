@@ -3,6 +3,7 @@ gradplan_library(gp_kernel
   collective_stage.cpp
   expr.cpp
   form_kernels.cpp
+  identity.cpp
   index.cpp
   kernel.cpp
   loops.cpp
@@ -12,8 +13,8 @@ gradplan_library(gp_kernel
   overwrite_operands.cpp
   print.cpp
   reorder.cpp
+  scatter_sort.cpp
   stage_builder.cpp
   tiling.cpp
-  update_in_place.cpp
-  walk.cpp)
+  update_in_place.cpp)
 target_link_libraries(gp_kernel PUBLIC gp_passes)

@@ -54,14 +54,11 @@ Stage build_attention(Program& program, const ir::Op& part, BufferId target, con
                           .value = program.pool.zero(DType::f32),
                           .combine = &ir::kAdd,
                           .part = made});
-  stage.attention = attention;
+  stage.kind = attention;
   return stage;
 }
 
-const Attention& attention_of(const Stage& stage) {
-  if (!stage.attention) internal_error("{} is not attention", stage.label);
-  return *stage.attention;
-}
+const Attention& attention_of(const Stage& stage) { return std::get<Attention>(stage.kind); }
 
 const Store* store_of(const Stage& attention, AttentionPart part) {
   const auto found = std::ranges::find(attention.stores, part, &Store::part);

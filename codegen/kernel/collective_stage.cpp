@@ -58,8 +58,8 @@ passes::ValueSet spent_by_collectives(const ir::Function& function) {
 void lower_collective(LoweringContext& context, const Op& op, const passes::ValueSet& spent,
                       std::vector<Stage>& stages) {
   Program& program = context.program;
-  Stage stage{.label = std::string(op.def->name), .origin = op.location, .collective = describe(op)};
-  const bool in_place = stage.collective->is_in_place();
+  Stage stage{.label = std::string(op.def->name), .origin = op.location, .kind = describe(op)};
+  const bool in_place = stage.as<plan::Collective>()->is_in_place();
   for (size_t i = 0; i < op.operands.size(); ++i) {
     const Value operand = op.operands[i];
     BufferId source = context.buffers.at(operand);

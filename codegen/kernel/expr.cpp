@@ -200,21 +200,23 @@ const Expr* Substitution::rebuild(const Expr* expr) {
     case Kind::in_range: return pool_.in_range(indices[0], expr->number);
     case Kind::apply: return pool_.apply(*expr->op, expr->dtype, std::move(operands));
     case Kind::load: {
-      const Expr* load =
-          pool_.load(expr->number, expr->dtype, std::move(indices), operands.empty() ? nullptr : operands[0]);
+      const Expr* load = pool_.load(foreign_buffer ? foreign_buffer(expr->number) : expr->number, expr->dtype,
+                                    std::move(indices), operands.empty() ? nullptr : operands[0]);
       return on_load && load->kind == Kind::load ? on_load(load) : load;
     }
-    default: return expr;
+    default: return foreign_buffer ? pool_.constant(expr->dtype, expr->value) : expr;
   }
 }
 
 Index Substitution::rebuild_atom(const Expr* atom) {
   switch (atom->kind) {
-    case Kind::axis: return axes.empty() ? Index::of(atom) : axes[atom->number];
+    case Kind::axis:
+      if (!axes.empty()) return axes[atom->number];
+      return foreign_buffer ? pool_.axis(atom->number, atom->range.high + 1) : Index::of(atom);
     case Kind::quotient: return pool_.quotient((*this)(atom->indices[0]), atom->number);
     case Kind::remainder: return pool_.remainder((*this)(atom->indices[0]), atom->number);
     case Kind::bounded: return pool_.bounded((*this)(atom->operands[0]), atom->range);
-    default: return Index::of(atom);
+    default: return foreign_buffer ? pool_.origin(atom->number, atom->range.high) : Index::of(atom);
   }
 }
 

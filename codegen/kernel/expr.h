@@ -81,6 +81,8 @@ class Substitution {
   Indices axes;
   /// Sees each rebuilt load, and gives it or its replacement.
   std::function<const Expr*(const Expr*)> on_load;
+  /// If set, the expressions come from another program, and this gives each of its buffers' number here.
+  std::function<BufferId(BufferId)> foreign_buffer;
 
   const Expr* operator()(const Expr* expr);
   Index operator()(const Index& index);

@@ -6,8 +6,8 @@
 
 #include "codegen/kernel/loops.h"
 #include "codegen/kernel/merge_stages.h"
+#include "codegen/kernel/scatter_sort.h"
 #include "codegen/kernel/tiling.h"
-#include "codegen/kernel/walk.h"
 #include "ir/axes.h"
 #include "passes/dependencies.h"
 
@@ -22,7 +22,8 @@ constexpr size_t kMaxSiblings = 3;
 // A buffer is large if it has this share of the largest, and this many bytes.
 constexpr int64_t kLargeShare = 16;
 constexpr int64_t kMinLargeBytes = 256 << 10;
-// An epilogue may have this many points for each of a box's results, and must use whole sectors of memory.
+// An epilogue may have this many points for each of a block shape's results, and must use whole sectors of
+// memory.
 constexpr int64_t kMaxEpiloguePoints = 4;
 constexpr int64_t kMinRunElements = 8;
 
@@ -43,7 +44,7 @@ class KernelFormer {
   }
 
   void add(Stage stage, const std::function<bool(const Kernel&)>& is_closed) {
-    if (stage.mark) {
+    if (stage.is<LoopMark>()) {
       graph_.add_node(true);
       kernels_.push_back({.stages = {std::move(stage)}});
       return;
@@ -56,7 +57,7 @@ class KernelFormer {
     }
     Kernel own = kernel_of(program_, stage);
     // These decide how their kernel is cut into tiles.
-    const bool leads = stage.is_contraction || stage.attention || is_scatter(stage) || stage.collective;
+    const bool leads = stage.is<Contraction, Attention, Scatter, plan::Collective>();
     int64_t node = leads || stage.is_glued ? kNone : join(stage, own, before);
     if (stage.is_glued) {
       node = std::ssize(kernels_) - 1;
@@ -64,7 +65,7 @@ class KernelFormer {
     } else if (node == kNone) {
       node = graph_.add_node();
       kernels_.push_back(std::move(own));
-      if (stage.collective || (is_closed && is_closed(kernels_.back()))) closed_.insert(node);
+      if (stage.is<plan::Collective>() || (is_closed && is_closed(kernels_.back()))) closed_.insert(node);
     }
     for (const int64_t earlier : before) graph_.add_edge(earlier, node);
     for (const BufferId buffer : arena_buffers(stage)) {
@@ -123,7 +124,7 @@ class KernelFormer {
       if (writes(own, plan::Space::state) && writes(kernel, plan::Space::status)) continue;
       std::optional<Kernel> merged = share_loops(program_, kernel, stage);
       // To share only an operand is not worth constraining a contraction's tiles.
-      const bool may_follow = kernel.stages[0].is_contraction || kernel.stages[0].attention
+      const bool may_follow = kernel.stages[0].is<Contraction, Attention>()
                                   ? reads_from(stage, candidate.node)
                                   : before.contains(candidate.node);
       if (!merged && may_follow && kernel.stages.size() < kMaxStages) merged = append_stage(kernel, stage);
@@ -184,7 +185,7 @@ class KernelFormer {
   }
 
   /// Whether the stages after the first do well on the tiles that it has chosen for itself.
-  bool suits_box(Kernel kernel) const {
+  bool suits_block(Kernel kernel) const {
     const ir::Ints tile = tile_granules(program_, kernel, traits_);
     for (size_t i = 0; i < tile.size(); ++i) kernel.grid[i].tile = kernel.grid[i].step = tile[i];
     const int64_t results = kernel.stages[1].points();
@@ -205,7 +206,7 @@ class KernelFormer {
 
   bool is_gain(const Kernel& merged, const Kernel& first, const Kernel& second) const {
     const int64_t tiles = possible_tiles(merged);
-    if (!first.stages[0].box.empty()) return tiles == possible_tiles(first) && suits_box(merged);
+    if (!first.stages[0].block_shape.empty()) return tiles == possible_tiles(first) && suits_block(merged);
     const auto keeps_parallel = [&](const Kernel& part, int64_t part_work) {
       return tiles >= std::min({traits_.min_tiles, part_work / traits_.small_work, possible_tiles(part)});
     };
@@ -236,7 +237,8 @@ void remove_unread_stores(Program& program) {
       });
       for (const Access& access : accesses(stage)) read.insert(access.buffer);
     }
-    std::erase_if(kernel.stages, [](const Stage& stage) { return stage.stores.empty() && !stage.mark; });
+    std::erase_if(kernel.stages,
+                  [](const Stage& stage) { return stage.stores.empty() && !stage.is<LoopMark>(); });
   }
   std::erase_if(program.kernels, [](const Kernel& kernel) { return kernel.stages.empty(); });
 }

@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "codegen/kernel/attention_stage.h"
-#include "codegen/kernel/walk.h"
+#include "codegen/kernel/scatter_sort.h"
 #include "ir/axes.h"
 #include "ir/ops.h"
 
@@ -12,6 +12,18 @@ namespace gradplan::codegen {
 namespace {
 
 constexpr int64_t kScratchAlignment = 64;
+
+/// Visits the expressions that a stage has besides those of its stores.
+void for_each_operand(auto& stage, const auto& visit) {
+  if (auto* attention = stage.template as<Attention>()) {
+    for (auto& operand : attention->operands) {
+      if (operand != nullptr) visit(operand);
+    }
+  } else if (auto* scatter = stage.template as<Scatter>()) {
+    visit(scatter->initial);
+    visit(scatter->destination);
+  }
+}
 
 }  // namespace
 
@@ -32,10 +44,23 @@ ir::Ints strides_in_layout(const Shape& shape, const ir::Ints& layout) {
   return ir::pick(row_major_strides(ir::pick(shape, layout)), ir::inverse_permutation(layout));
 }
 
+const RegisterTile* Stage::register_tile() const {
+  return is<Contraction>() ? std::get_if<RegisterTile>(&as<Contraction>()->tile) : nullptr;
+}
+
+const BlockProduct* Stage::block_product() const {
+  return is<Contraction>() ? std::get_if<BlockProduct>(&as<Contraction>()->tile) : nullptr;
+}
+
+const LineAxes* Stage::line() const {
+  return is<Scatter>() ? &as<Scatter>()->line : is<Sort>() ? &as<Sort>()->line : nullptr;
+}
+
 int64_t Stage::points() const {
-  int64_t count = walk ? steps_per_line(*this) : 1;
-  for (int64_t i = 0; i < (attention ? attention->width_axis : std::ssize(axes)); ++i) {
-    if (!walk || (i != walk->term_axis && i != walk->line_axis))
+  const LineAxes* own = line();
+  int64_t count = own != nullptr ? steps_per_line(*this) : 1;
+  for (int64_t i = 0; i < (is<Attention>() ? as<Attention>()->width_axis : std::ssize(axes)); ++i) {
+    if (own == nullptr || (i != own->term_axis && i != own->line_axis))
       count = saturating_product(count, axes[i].extent);
   }
   return count;
@@ -43,13 +68,7 @@ int64_t Stage::points() const {
 
 std::vector<const Expr*> Stage::exprs() const {
   ExprList list;
-  for (size_t role = 0; attention && role < attention->operands.size(); ++role) {
-    if (const Expr* operand = attention->operands.at(role)) list.add(operand);
-  }
-  if (walk && walk->kind == Walk::Kind::scatter) {
-    list.add(walk->initial);
-    list.add(walk->destination);
-  }
+  for_each_operand(*this, [&](const Expr* operand) { list.add(operand); });
   for (const Store& store : stores) {
     list.add(store.value);
     for (const Index& index : store.indices) list.add(index);
@@ -63,13 +82,7 @@ int64_t Stage::axis_on(int64_t grid_axis) const {
 }
 
 void Stage::substitute(Substitution& substitution) {
-  for (size_t role = 0; attention && role < attention->operands.size(); ++role) {
-    if (const Expr*& operand = attention->operands.at(role)) operand = substitution(operand);
-  }
-  if (walk && walk->kind == Walk::Kind::scatter) {
-    walk->initial = substitution(walk->initial);
-    walk->destination = substitution(walk->destination);
-  }
+  for_each_operand(*this, [&](const Expr*& operand) { operand = substitution(operand); });
   for (Store& store : stores) {
     store.indices = substitution(store.indices);
     store.value = substitution(store.value);
@@ -81,6 +94,16 @@ int64_t Kernel::tiles() const {
   for (const GridAxis& axis : grid) count *= axis.tiles();
   for (const Kernel& part : parts) count += part.tiles();
   return count;
+}
+
+std::optional<LoopMark> Kernel::mark() const {
+  return stages.size() == 1 && stages[0].is<LoopMark>() ? std::optional(*stages[0].as<LoopMark>())
+                                                        : std::nullopt;
+}
+
+std::optional<plan::Collective> Kernel::collective() const {
+  const auto* own = stages.front().as<plan::Collective>();
+  return own != nullptr ? std::optional(*own) : std::nullopt;
 }
 
 BufferId Program::add_buffer(Buffer buffer) {
@@ -124,8 +147,8 @@ std::vector<plan::Argument> arguments(const Program& program, const Kernel& kern
   for (const Stage& stage : kernel.stages) {
     for (const Access& access : accesses(stage)) {
       if (program.buffers[access.buffer].is_scratch) continue;
-      // A walk, and a reduction in the counted loop, read back what their earlier steps wrote.
-      const bool carries = stage.walk || &stage < kernel.stages.data() + kernel.looped_stages;
+      // A scatter, a sort and a reduction in the counted loop read back what their earlier steps wrote.
+      const bool carries = stage.is<Scatter, Sort>() || &stage < kernel.stages.data() + kernel.looped_stages;
       const plan::Access kind = !access.writes ? read : carries ? read_write : write;
       const auto known = std::ranges::find(found, access.buffer, &plan::Argument::buffer);
       if (known == found.end()) {
@@ -159,17 +182,18 @@ int64_t flops(const Stage& stage) {
   const auto is_float_reduction = [](const Store& store) {
     return store.combine != nullptr && is_float(store.value->dtype);
   };
-  const int64_t per_point = stage.attention ? 2 * products_per_pair(stage)
-                                            : std::ranges::count_if(stage.exprs(), is_arithmetic) +
-                                                  std::ranges::count_if(stage.stores, is_float_reduction);
+  const int64_t per_point = stage.is<Attention>()
+                                ? 2 * products_per_pair(stage)
+                                : std::ranges::count_if(stage.exprs(), is_arithmetic) +
+                                      std::ranges::count_if(stage.stores, is_float_reduction);
   return saturating_product(saturating_product(stage.points(), per_point), stage.repeats);
 }
 
 int64_t work(const Stage& stage) {
   constexpr int64_t kProductsPerUnit = 16;
   constexpr int64_t kOperationsPerUnit = 8;
-  if (stage.attention) return flops(stage) / kProductsPerUnit + 1;
-  if (stage.is_contraction) {
+  if (stage.is<Attention>()) return flops(stage) / kProductsPerUnit + 1;
+  if (stage.is<Contraction>()) {
     // A thin product takes as long to move its tensors as to multiply them.
     int64_t moved = 0;
     for (const Access& access : accesses(stage)) {
@@ -192,7 +216,7 @@ int64_t work(const Kernel& kernel) {
 
 const Stage& main_stage(const Kernel& kernel) {
   return *std::ranges::max_element(kernel.stages, {}, [](const Stage& stage) {
-    return std::tuple(stage.is_contraction || stage.attention, !stage.mark, work(stage));
+    return std::tuple(stage.is<Contraction, Attention>(), !stage.is<LoopMark>(), work(stage));
   });
 }
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "codegen/kernel/block_stages.h"
+#include "codegen/kernel/stage_kinds.h"
 #include "plan/plan.h"
 
 namespace gradplan::ir {
@@ -15,7 +15,6 @@ enum class AttentionPart : uint8_t;
 /// a sequence of stages.
 namespace gradplan::codegen {
 
-constexpr int64_t kNone = -1;
 /// Counts of points and operations stop here rather than overflow. Every stage has fewer points.
 constexpr int64_t kMaxCount = int64_t{1} << 56;
 
@@ -58,72 +57,39 @@ struct Store {
   ir::AttentionPart part{};  ///< In a stage of attention, what it holds. `value` then only has its type.
 };
 
-/// A reduction that makes a whole line of results in one walk along its terms, in order. It reads back the
-/// line as it goes.
-struct Walk {
-  enum class Kind : uint8_t {
-    /// Each result starts as `initial`, and the terms whose `destination` it is are combined into it, or else
-    /// replace it. A tile may own any part of the line.
-    scatter,
-    /// The results are the positions of the first terms in a stable sort. Both axes count as reduced.
-    ascending,
-    descending,
-  };
-
-  Kind kind = Kind::scatter;
-  int64_t term_axis = kNone;
-  int64_t line_axis = kNone;
-  const Expr* destination = nullptr;  ///< An i64, which may be off the line.
-  const Expr* initial = nullptr;
-};
-
-/// The block of a contraction's result that stays in registers: rows x vectors.
-struct RegisterTile {
-  int64_t vector_axis = kNone;
-  int64_t vectors = 1;
-  int64_t lanes = 1;  ///< In each vector.
-  struct Rows {
-    int64_t axis = kNone;
-    int64_t count = 1;
-  };
-  Rows inner;
-  Rows outer;  ///< Used when the inner axis is too short to fill the registers.
-
-  /// The positions along the vector axis.
-  int64_t panel() const { return vectors * lanes; }
-};
-
-/// The start or end of a run of kernels that repeats. Nothing moves across it.
-struct LoopMark {
-  bool opens = false;
-  int64_t trips = 0;
-  bool is_in_kernel = false;  ///< The loop is to be one kernel, with the marks among its stages.
-};
-
-/// A loop nest. At each point it first computes every value, then does every store.
+/// Loops over some axes, whose stores say what they compute.
 struct Stage {
-  std::string label;  ///< The op that it was made for.
+  std::string label;  ///< The op that it was made for. Like `origin`, it is for people only.
   Location origin;
   std::vector<Axis> axes;
   std::vector<Store> stores;
-  std::optional<Walk> walk;  ///< If set, it has one store, whose value is the term.
-  /// It has one store, the sum of products of two loads with affine addresses, which may be widened from
-  /// 16 bits.
-  bool is_contraction = false;
-  bool is_convolution = false;  ///< Or a gradient of one. It decides a contraction's precision.
-  std::optional<RegisterTile> register_tile;
-  std::optional<LoopMark> mark;  ///< If set, the stage does nothing else.
+  StageKind kind;
+  /// For attention and a BlockProduct, the positions of each axis that a GPU's block covers at once. They may
+  /// pass the axis's end.
+  ir::Ints block_shape;
   int64_t recomputed_flops = 0;  ///< The part of flops() that repeats earlier work.
-  /// If set, the stage has no code and no axes. It has a store of a load for each buffer that it exchanges.
-  std::optional<plan::Collective> collective;
-  std::optional<Attention> attention;
-  std::optional<BlockProduct> block_product;
-  /// For those two, the positions of each axis that a block covers at once. They may pass the axis's end.
-  ir::Ints box;
-  bool is_glued = false;  ///< It must be in the kernel of the stage before it.
-  int64_t repeats = 1;    ///< The trips of the loops around it within its kernel.
+  bool is_glued = false;         ///< It must be in the kernel of the stage before it.
+  int64_t repeats = 1;           ///< The trips of the loops around it within its kernel.
   /// For a buffer whose values overwrite each other: the ones that it touches, counting from 0. Else just 0.
   std::map<BufferId, Range> generations;
+
+  template <class... Kinds>
+  bool is() const {
+    return (std::holds_alternative<Kinds>(kind) || ...);
+  }
+  /// Null for a stage of another kind.
+  template <class Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(&kind);
+  }
+  template <class Kind>
+  Kind* as() {
+    return std::get_if<Kind>(&kind);
+  }
+  /// These are null for a stage that has none.
+  const RegisterTile* register_tile() const;
+  const BlockProduct* block_product() const;
+  const LineAxes* line() const;
 
   int64_t points() const;
   /// Every expression, operands first.
@@ -159,9 +125,9 @@ struct Kernel {
   std::span<const Kernel> each_part() const { return parts.empty() ? std::span(this, 1) : std::span(parts); }
   int64_t tiles() const;
   /// Set if the kernel is nothing but a mark.
-  std::optional<LoopMark> mark() const { return stages.size() == 1 ? stages[0].mark : std::nullopt; }
-  const std::optional<plan::Collective>& collective() const { return stages.front().collective; }
-  bool has_code() const { return !mark() && !collective(); }
+  std::optional<LoopMark> mark() const;
+  std::optional<plan::Collective> collective() const;
+  bool has_code() const { return stages.size() > 1 || !stages[0].is<LoopMark, plan::Collective>(); }
 };
 
 /// One function on its way to a plan variant.

@@ -131,9 +131,9 @@ class FunctionLowering {
          counter});
     update_in_place(program_, stages_, updates);
 
-    outer_stages.push_back({.label = "scan", .origin = scan.location, .mark = LoopMark{true, trips}});
+    outer_stages.push_back({.label = "scan", .origin = scan.location, .kind = LoopMark{true, trips}});
     std::ranges::move(stages_, std::back_inserter(outer_stages));
-    outer_stages.push_back({.label = "scan", .origin = scan.location, .mark = LoopMark{false, trips}});
+    outer_stages.push_back({.label = "scan", .origin = scan.location, .kind = LoopMark{false, trips}});
     stages_ = std::move(outer_stages);
   }
 
@@ -155,7 +155,7 @@ class FunctionLowering {
     user_check(stage.points() < kMaxCount, stage.origin, "{} is too large: it takes {} steps or more",
                stage.label, kMaxCount);
     // A view that no fixed steps describe is copied, rather than giving up on a fast contraction.
-    if (value.op().def->kind == ir::OpKind::contraction && !stage.is_contraction &&
+    if (value.op().def->kind == ir::OpKind::contraction && !stage.is<Contraction>() &&
         stage.stores[0].combine != nullptr) {
       for (const Value operand : value.op().operands) {
         if (context_.buffers.contains(operand)) continue;

@@ -79,7 +79,7 @@ std::optional<ir::Ints> match_axes(const Stage& host, const Indices& host_at, co
 
 /// The guest rewritten on the host's axes, if they have the same points and reduce alike.
 std::optional<Stage> on_axes_of(Program& program, const Stage& host, const Stage& guest) {
-  if (host.is_contraction || host.attention || host.walk || guest.walk ||
+  if (host.is<Contraction, Attention, Scatter, Sort>() || guest.is<Scatter, Sort>() ||
       host.axes.size() != guest.axes.size() || host.points() != guest.points())
     return std::nullopt;
   std::optional<ir::Ints> matches;

@@ -48,7 +48,7 @@ class Overwriter {
       Kernel& kernel = program_.kernels[index];
       rename(kernel);
       // A loop within the kernel would read its operands again.
-      if (kernel.product || kernel.stages[0].mark) continue;
+      if (kernel.product || kernel.stages[0].is<LoopMark>()) continue;
       for (size_t stage = kernel.looped_stages; stage < kernel.stages.size(); ++stage) {
         for (size_t store = 0; store < kernel.stages[stage].stores.size(); ++store)
           try_store(index, kernel.stages[stage], store);
@@ -76,7 +76,7 @@ class Overwriter {
     const BufferId result = store.buffer;
     // A result that a loop builds up over its trips is not new here.
     const bool covers = stage.points() == program_.buffers[result].type.elements();
-    if (stage.walk || store.combine != nullptr || !covers || !is_temporary(result) ||
+    if (stage.is<Scatter, Sort>() || store.combine != nullptr || !covers || !is_temporary(result) ||
         lives_[result].first != index)
       return;
     for (const Access& access : accesses(stage)) {

@@ -31,20 +31,20 @@ std::string grid_of(const Kernel& kernel) {
   return fmt::format(" grid({})", joined(grid));
 }
 
-/// How a block divides a stage that has a box.
+/// How a block divides a stage that has a block shape.
 std::string block_of(const Stage& stage) {
   const auto side = [&](const ir::Ints& axes) {
     std::vector<std::string> parts;
-    for (const int64_t axis : axes) parts.push_back(fmt::format("{} of i{}", stage.box[axis], axis));
+    for (const int64_t axis : axes) parts.push_back(fmt::format("{} of i{}", stage.block_shape[axis], axis));
     return joined(parts);
   };
-  if (const std::optional<Attention>& attention = stage.attention) {
+  if (const auto* attention = stage.as<Attention>()) {
     return fmt::format(
         " {} block({})", to_string(attention->precision),
         side({attention->query_axis, attention->key_axis, attention->width_axis, attention->value_axis}));
   }
-  const std::optional<BlockProduct>& product = stage.block_product;
-  if (!product) return "";
+  const BlockProduct* product = stage.block_product();
+  if (product == nullptr) return "";
   return fmt::format(" {} block({}x{}x{}) warps({}x{}) slots({}) rows({}) columns({}) terms({})",
                      to_string(product->precision), product->rows.size, product->columns.size,
                      product->terms.size, product->row_warps, product->column_warps, product->slots,
@@ -53,7 +53,7 @@ std::string block_of(const Stage& stage) {
 
 class KernelPrinter {
  public:
-  KernelPrinter(const Program& program, bool anonymous) : program_(program), anonymous_(anonymous) {}
+  explicit KernelPrinter(const Program& program) : program_(program) {}
 
   std::string print(const Kernel& kernel, const std::string& name) {
     if (kernel.collective()) return print_collective(kernel);
@@ -96,7 +96,7 @@ class KernelPrinter {
     };
     if (kernel.looped_stages > 0) open("for each step");
     for (int64_t i = 0; i < std::ssize(kernel.stages); ++i) {
-      const std::optional<LoopMark>& mark = kernel.stages[i].mark;
+      const auto* mark = kernel.stages[i].as<LoopMark>();
       if (!mark) print(kernel.stages[i], indent);
       if (mark && mark->opens) open(fmt::format("repeat {} times", mark->trips));
       if (mark ? !mark->opens : i + 1 == kernel.looped_stages) close();
@@ -106,9 +106,7 @@ class KernelPrinter {
   void declare(std::string_view role, BufferId id) {
     const Buffer& buffer = program_.buffers[id];
     if (!names_.contains(id)) {
-      const std::string hint = anonymous_                       ? "b"
-                               : ir::is_plain_name(buffer.name) ? buffer.name
-                                                                : ir::quote(buffer.name);
+      const std::string hint = ir::is_plain_name(buffer.name) ? buffer.name : ir::quote(buffer.name);
       const int64_t repeats = name_counts_[hint]++;
       names_[id] = repeats == 0 ? hint : fmt::format("{}'{}", hint, repeats);
     }
@@ -127,14 +125,15 @@ class KernelPrinter {
     }
     const bool reduces = std::ranges::any_of(stage.axes, &Axis::reduced);
     out_ += fmt::format("{}{}({})", indent,
-                        stage.is_contraction ? "contract"
-                        : stage.attention    ? "attend"
-                        : stage.walk         ? "walk"
-                        : reduces            ? "reduce"
-                                             : "map",
+                        stage.is<Contraction>() ? "contract"
+                        : stage.is<Attention>() ? "attend"
+                        : stage.is<Scatter>()   ? "scatter"
+                        : stage.is<Sort>()      ? "sort"
+                        : reduces               ? "reduce"
+                                                : "map",
                         joined(axes));
-    if (stage.register_tile) {
-      const RegisterTile& tile = *stage.register_tile;
+    if (stage.register_tile() != nullptr) {
+      const RegisterTile& tile = *stage.register_tile();
       std::vector<std::string> parts;
       for (const RegisterTile::Rows& rows : {tile.outer, tile.inner}) {
         if (rows.axis != kNone) parts.push_back(fmt::format("{} of i{}", rows.count, rows.axis));
@@ -144,7 +143,7 @@ class KernelPrinter {
     }
     out_ += block_of(stage);
     const std::string place = ir::quote(to_string(stage.origin));
-    out_ += anonymous_ ? " {\n" : fmt::format(" {{  // {}\n", place.substr(1, place.size() - 2));
+    out_ += fmt::format(" {{  // {}\n", place.substr(1, place.size() - 2));
 
     values_.clear();
     for (const Expr* expr : stage.exprs()) {
@@ -156,8 +155,9 @@ class KernelPrinter {
       out_ += fmt::format("{}  {} = {}\n", indent, values_[expr], definition);
     }
     for (const Store& store : stage.stores) {
-      out_ += fmt::format("{}  {} = {}\n", indent, element(store.buffer, store.indices),
-                          stage.attention ? attended(store, *stage.attention) : stored(store, stage.walk));
+      out_ +=
+          fmt::format("{}  {} = {}\n", indent, element(store.buffer, store.indices),
+                      stage.is<Attention>() ? attended(store, *stage.as<Attention>()) : stored(store, stage));
     }
     out_ += indent + "}\n";
   }
@@ -172,17 +172,18 @@ class KernelPrinter {
                        ir::to_string(ir::Attribute(attention.scale)));
   }
 
-  std::string stored(const Store& store, const std::optional<Walk>& walk) {
+  std::string stored(const Store& store, const Stage& stage) {
     const std::string value = spell(store.value);
-    if (!walk)
-      return store.combine != nullptr ? fmt::format("reduce {} {}", store.combine->name, value) : value;
-    if (walk->kind != Walk::Kind::scatter) {
-      return fmt::format("i{} ranked i{} by {} {}", walk->term_axis, walk->line_axis,
-                         walk->kind == Walk::Kind::ascending ? "ascending" : "descending", value);
+    if (const auto* sort = stage.as<Sort>()) {
+      return fmt::format("i{} ranked i{} by {} {}", sort->line.term_axis, sort->line.line_axis,
+                         sort->is_descending ? "descending" : "ascending", value);
     }
-    return fmt::format("{}, then {} {} for each i{} with {} == i{}", spell(walk->initial),
-                       store.combine != nullptr ? store.combine->name : "set", value, walk->term_axis,
-                       spell(walk->destination), walk->line_axis);
+    if (const auto* scatter = stage.as<Scatter>()) {
+      return fmt::format("{}, then {} {} for each i{} with {} == i{}", spell(scatter->initial),
+                         store.combine != nullptr ? store.combine->name : "set", value,
+                         scatter->line.term_axis, spell(scatter->destination), scatter->line.line_axis);
+    }
+    return store.combine != nullptr ? fmt::format("reduce {} {}", store.combine->name, value) : value;
   }
 
   std::string define(const Expr* expr) {
@@ -214,9 +215,8 @@ class KernelPrinter {
       case Kind::remainder: return fmt::format("mod({}, {})", spell(expr->indices[0]), expr->number);
       case Kind::bounded: return spell(expr->operands[0]);
       case Kind::constant:
-        return (is_float(expr->dtype) ? ir::to_string(ir::Attribute(expr->value.real))
-                                      : std::to_string(expr->value.integer)) +
-               (anonymous_ ? std::string(to_string(expr->dtype)) : "");
+        return is_float(expr->dtype) ? ir::to_string(ir::Attribute(expr->value.real))
+                                     : std::to_string(expr->value.integer);
       default: return values_.at(expr);
     }
   }
@@ -235,7 +235,6 @@ class KernelPrinter {
   }
 
   const Program& program_;
-  bool anonymous_;
   std::string out_;
   std::map<BufferId, std::string> names_;
   std::map<std::string, int64_t> name_counts_;
@@ -245,11 +244,7 @@ class KernelPrinter {
 }  // namespace
 
 std::string print(const Program& program, const Kernel& kernel, const std::string& name) {
-  return KernelPrinter(program, false).print(kernel, name);
-}
-
-std::string code_identity(const Program& program, const Kernel& kernel) {
-  return KernelPrinter(program, true).print(kernel, "");
+  return KernelPrinter(program).print(kernel, name);
 }
 
 }  // namespace gradplan::codegen

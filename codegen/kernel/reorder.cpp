@@ -12,7 +12,7 @@ bool can_pass(const Stage& stage, std::span<const Stage> others) {
     });
   };
   return std::ranges::none_of(others, [&](const Stage& other) {
-    return other.mark || other.collective || std::ranges::any_of(accesses(other), clashes);
+    return other.is<LoopMark, plan::Collective>() || std::ranges::any_of(accesses(other), clashes);
   });
 }
 

@@ -381,13 +381,13 @@ void split_axis(Program& program, Stage& stage, int64_t split, int64_t inner) {
   stage.substitute(substitution);
 }
 
-Stage build_walk(LoweringContext& context, const Op& op, BufferId target) {
+Stage build_scatter_or_sort(LoweringContext& context, const Op& op, BufferId target) {
   Program& program = context.program;
   const bool sorts = op.is(ir::kArgsort);
   const int64_t axis = op.attributes.integer("axis");
   Stage stage{.label = std::string(op.def->name), .origin = program.buffers[target].origin};
-  Walk walk;
-  // A walk keeps its own two axes even if they have one position.
+  LineAxes line;
+  // These two axes stay even if they have one position.
   const auto add_own_axis = [&](int64_t& number, Axis own) {
     number = std::ssize(stage.axes);
     stage.axes.push_back(own);
@@ -396,25 +396,24 @@ Stage build_walk(LoweringContext& context, const Op& op, BufferId target) {
   Store store{.buffer = target};
   for (int64_t i = 0; i < op.type().rank(); ++i) {
     const int64_t size = op.type().shape[i];
-    store.indices.push_back(i == axis ? add_own_axis(walk.line_axis, {size, sorts})
+    store.indices.push_back(i == axis ? add_own_axis(line.line_axis, {size, sorts})
                                       : program.add_axis(stage, {size}));
   }
   const Value terms = op.operands.back();
   Indices at = store.indices;
-  at[axis] = add_own_axis(walk.term_axis, {terms.shape()[axis], true});
+  at[axis] = add_own_axis(line.term_axis, {terms.shape()[axis], true});
 
   ElementBuilder builder(context);
   const Expr* always = program.pool.truth(true);
   store.value = builder.element(terms, at, always);
   if (sorts) {
-    walk.kind = op.attributes.integer("descending") != 0 ? Walk::Kind::descending : Walk::Kind::ascending;
+    stage.kind = Sort{line, op.attributes.integer("descending") != 0};
   } else {
     store.combine = ir::scatter_combiner(op);
-    walk.initial = builder.element(op.operands[0], store.indices, always);
-    walk.destination = builder.position(op.operands[1], at, always);
+    const Expr* initial = builder.element(op.operands[0], store.indices, always);
+    stage.kind = Scatter{line, builder.position(op.operands[1], at, always), initial};
   }
   stage.stores.push_back(std::move(store));
-  stage.walk = walk;
   return stage;
 }
 
@@ -470,7 +469,7 @@ Stage build_stage(LoweringContext& context, Value value, BufferId target) {
   const Op& op = value.op();
   const bool is_copy = context.buffers.contains(value);
   if (!is_copy && op.is(ir::kMix)) return build_mix(context, op, target);
-  if (!is_copy && passes::is_walk(op)) return build_walk(context, op, target);
+  if (!is_copy && passes::is_walk(op)) return build_scatter_or_sort(context, op, target);
   if (!is_copy && op.is(ir::kAttentionPart)) {
     ElementBuilder builder(context);
     return build_attention(program, op, target, [&](Value x, const Indices& at) {
@@ -504,9 +503,9 @@ Stage build_stage(LoweringContext& context, Value value, BufferId target) {
       expr = expr->operands[0];
     return expr->kind == Expr::Kind::load && program.address(expr).is_affine();
   };
-  stage.is_convolution = contracts && !op.is(ir::kDot);
-  stage.is_contraction = contracts && stage.stores[0].combine != nullptr &&
-                         std::ranges::all_of(stage.stores[0].value->operands, is_affine_load);
+  if (contracts && stage.stores[0].combine != nullptr &&
+      std::ranges::all_of(stage.stores[0].value->operands, is_affine_load))
+    stage.kind = Contraction{!op.is(ir::kDot), op.is(ir::kConvWeightGrad)};
   return stage;
 }
 

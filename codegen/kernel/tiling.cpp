@@ -7,7 +7,7 @@
 #include <set>
 
 #include "codegen/kernel/loops.h"
-#include "codegen/kernel/walk.h"
+#include "codegen/kernel/scatter_sort.h"
 #include "ir/axes.h"
 
 namespace gradplan::codegen {
@@ -85,24 +85,23 @@ Kernel kernel_of(Program& program, Stage stage) {
 
 ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::TargetTraits& traits) {
   ir::Ints granules(kernel.grid.size(), 1);
-  if (const Stage& first = kernel.stages[0]; !first.box.empty()) {
+  if (const Stage& first = kernel.stages[0]; !first.block_shape.empty()) {
     for (int64_t i = 0; i < std::ssize(granules); ++i)
-      granules[i] = std::min(first.box[first.axis_on(i)], kernel.grid[i].extent);
+      granules[i] = std::min(first.block_shape[first.axis_on(i)], kernel.grid[i].extent);
     return granules;
   }
   const int64_t main_work = work(main_stage(kernel));
-  // With no cache to gather its scattered accesses, even a small stage can take most of the time.
-  const int64_t minor_share = traits.vector_elements > 1 ? 64 : 4;
+  const int64_t minor_share = traits.minor_stage_share;
   for (const Stage& stage : kernel.stages) {
     const int64_t points = stage.points();
-    if (!stage.is_contraction && work(stage) < ceil_div(main_work, minor_share)) continue;
+    if (!stage.is<Contraction>() && work(stage) < ceil_div(main_work, minor_share)) continue;
     for (const Access& access : accesses(stage)) {
       // Only the accesses that make up most of the traffic have a say. A gather can do so in a small tensor.
       const Index address = program.address(access.buffer, *access.indices);
       const bool large =
           std::max(program.buffers[access.buffer].type.elements(), points_moved(stage, address)) >=
           ceil_div(points, std::min<int64_t>(minor_share / 2, 8));
-      if (stage.is_contraction ? !access.writes : !large) continue;
+      if (stage.is<Contraction>() ? !access.writes : !large) continue;
       for (int64_t grid_axis = 0; grid_axis < std::ssize(granules); ++grid_axis) {
         const int64_t stride = distance_along(address, stage.axis_on(grid_axis));
         if (stride == 0) continue;
@@ -114,11 +113,11 @@ ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::Tar
       }
     }
   }
-  if (const Stage& first = kernel.stages[0]; is_scatter(first)) {
-    if (const int64_t line = first.axes[walk_of(first).line_axis].grid_axis; line != kNone)
+  if (const Stage& first = kernel.stages[0]; first.is<Scatter>()) {
+    if (const int64_t line = first.axes[first.line()->line_axis].grid_axis; line != kNone)
       granules[line] = std::max(granules[line], line_granule(first, traits));
   }
-  if (const std::optional<RegisterTile>& registers = kernel.stages[0].register_tile) {
+  if (const RegisterTile* registers = kernel.stages[0].register_tile()) {
     const auto hold_whole = [&](int64_t axis, int64_t block) {
       const int64_t grid_axis = axis != kNone ? kernel.stages[0].axes[axis].grid_axis : kNone;
       if (grid_axis != kNone) granules[grid_axis] = round_up(granules[grid_axis], block);

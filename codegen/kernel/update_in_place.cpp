@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "codegen/kernel/walk.h"
+#include "codegen/kernel/scatter_sort.h"
 #include "passes/dependencies.h"
 
 namespace gradplan::codegen {
@@ -11,7 +11,7 @@ namespace {
 
 /// Whether the stage could overwrite `state` as it goes.
 bool reads_only_own_point(const Stage& stage, BufferId state) {
-  if (stage.walk) return can_walk_in_place(stage, state);
+  if (stage.is<Scatter, Sort>()) return can_replace_in_place(stage, state);
   const Store& store = stage.stores[0];
   return std::ranges::all_of(accesses(stage), [&](const Access& access) {
     return access.buffer != state ||
@@ -54,8 +54,8 @@ void update_in_place(Program& program, std::vector<Stage>& stages, const std::ve
   int64_t depth = 0;
   for (const Stage& stage : stages) {
     // The stages of a loop are in their final order already.
-    const int64_t node = graph.add_node(stage.mark || depth > 0);
-    if (stage.mark) depth += stage.mark->opens ? 1 : -1;
+    const int64_t node = graph.add_node(stage.is<LoopMark>() || depth > 0);
+    if (stage.is<LoopMark>()) depth += stage.as<LoopMark>()->opens ? 1 : -1;
     for (const Access& access : accesses(stage)) {
       if (access.writes) {
         writers[access.buffer] = node;

@@ -5,7 +5,7 @@ gradplan_library(gp_llvm
   math.cpp
   point_emitter.cpp
   scalar_ops.cpp
-  tile_emitter.cpp
-  walk_emitter.cpp)
+  scatter_sort_emitter.cpp
+  tile_emitter.cpp)
 target_link_libraries(gp_llvm PUBLIC gp_kernel ${GRADPLAN_LLVM_LIBRARIES})
 target_include_directories(gp_llvm SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS})

@@ -17,7 +17,7 @@ BasicBlock* new_block(llvm::IRBuilderBase& builder, const char* name) {
 /// Branches on whether each grid axis, from the stage's axis `first` on, is at its short last step.
 void emit_variants(TileContext& context, const Stage& stage, ir::Ints extents, size_t first,
                    const StageEmitter& emit_stage) {
-  for (size_t i = first; i < extents.size() && stage.box.empty(); ++i) {
+  for (size_t i = first; i < extents.size() && stage.block_shape.empty(); ++i) {
     const Axis& axis = stage.axes[i];
     const int64_t rest = axis.extent % extents[i];
     if (rest == 0) continue;
@@ -74,9 +74,9 @@ void emit_tile(TileContext& context, Value* tile, const StageEmitter& emit_stage
   const std::function<int64_t(int64_t, int64_t)> emit_stages = [&](int64_t i, int64_t end) {
     for (; i < end; ++i) {
       const Stage& stage = kernel.stages[i];
-      if (stage.mark && !stage.mark->opens) break;
-      if (stage.mark) {
-        emit_loop(builder, builder.getInt64(0), builder.getInt64(stage.mark->trips), 1,
+      if (stage.is<LoopMark>() && !stage.as<LoopMark>()->opens) break;
+      if (stage.is<LoopMark>()) {
+        emit_loop(builder, builder.getInt64(0), builder.getInt64(stage.as<LoopMark>()->trips), 1,
                   [&](Value*) { i = emit_stages(i + 1, end); });
         continue;
       }

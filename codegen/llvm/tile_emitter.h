@@ -26,9 +26,9 @@ struct TileContext {
 /// A target's code for a stage that covers `extents` positions of each axis, from the tile's origins.
 using StageEmitter = std::function<void(const Stage& stage, const ir::Ints& extents)>;
 
-/// Emits the tile whose number is the integer `tile`: its loops and its stages. A stage with no box is
-/// emitted again for each ragged edge of the grid, so all of its loop bounds are constants. `after_stage`, if
-/// set, is called between stages.
+/// Emits the tile whose number is the integer `tile`: its loops and its stages. A stage with no block shape
+/// is emitted again for each ragged edge of the grid, so all of its loop bounds are constants. `after_stage`,
+/// if set, is called between stages.
 void emit_tile(TileContext& context, llvm::Value* tile, const StageEmitter& emit_stage,
                const std::function<void()>& after_stage = {});
 

@@ -48,7 +48,7 @@ void compile(const Model& model, const std::string& plan_path, bool times_passes
   check_writable(plan_path);
   CompileMonitor monitor;
   const CompileMonitor::Attachment attachment(monitor);
-  plan::save(driver::Compiler(model.options).compile(load(model)), plan_path);
+  plan::save(driver::Compiler(model.options, driver::user_cache()).compile(load(model)), plan_path);
   if (times_passes) write_standard_output(monitor.timings());
 }
 

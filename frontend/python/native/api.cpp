@@ -134,7 +134,8 @@ Outcome gradplan_compile(const char* trace, const char* options, CompileMonitor*
   return guarded([&] {
     const CompileMonitor::Attachment attachment(*monitor);
     try {
-      *out_plan = share(driver::Compiler(driver::parse_options(options)).compile(read_trace(trace)));
+      *out_plan = share(
+          driver::Compiler(driver::parse_options(options), driver::user_cache()).compile(read_trace(trace)));
     } catch (const BudgetError& error) {
       *out_minimum_bytes = error.minimum_bytes();
       throw;

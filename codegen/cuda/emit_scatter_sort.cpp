@@ -5,8 +5,8 @@
 #include "codegen/cuda/emitters.h"
 #include "codegen/cuda/machine.h"
 #include "codegen/cuda/thread_map.h"
-#include "codegen/kernel/walk.h"
-#include "codegen/llvm/walk_emitter.h"
+#include "codegen/kernel/scatter_sort.h"
+#include "codegen/llvm/scatter_sort_emitter.h"
 
 namespace gradplan::codegen::cuda {
 namespace {
@@ -28,7 +28,7 @@ class ThreadTeam : public Team {
   Value* number() const { return builder_.CreateUDiv(thread_, builder_.getInt64(size_)); }
 
   void sift(const Point& point, const Test& test, const Visit& visit) override {
-    const int64_t axis = walk_of(stage_).term_axis;
+    const int64_t axis = stage_.line()->term_axis;
     const int64_t terms = stage_.axes[axis].extent;
     emit_loop(builder_, builder_.getInt64(0), builder_.getInt64(terms), size_, [&](Value* first) {
       Value* own = builder_.CreateAdd(first, lane_);
@@ -62,24 +62,26 @@ class ThreadTeam : public Team {
 
 }  // namespace
 
-void emit_walk(TileContext& context, const Block& block, const Stage& stage, const ir::Ints& extents) {
+void emit_scatter_or_sort(TileContext& context, const Block& block, const Stage& stage,
+                          const ir::Ints& extents) {
   llvm::IRBuilderBase& builder = context.builder;
-  const Walk& walk = walk_of(stage);
-  const int64_t size = walks_by_warp(stage) ? kWarpThreads : 1;
+  const int64_t size = takes_a_warp(stage) ? kWarpThreads : 1;
   const int64_t teams = block.threads / size;
   ThreadTeam team(context, stage, size);
   const std::vector<Loop> loops = stage_loops(context.program, stage, extents_across_lines(stage, extents));
   Point point(stage.axes.size());
-  if (!is_scatter(stage)) {
+  if (!stage.is<Scatter>()) {
     share_out(builder, loops, point, team.number(), teams, [&] { emit_sort(context, stage, team, point); });
     return;
   }
 
   // A warp's lanes update the elements that share a destination. Spare warps divide the line among them.
+  const auto& scatter = std::get<Scatter>(stage.kind);
   std::vector<Loop> lines;
   std::vector<Loop> row;
-  for (const Loop& loop : loops) (depends_on_axis(walk.destination, loop.axis) ? lines : row).push_back(loop);
-  const int64_t owned = extents[walk.line_axis];
+  for (const Loop& loop : loops)
+    (depends_on_axis(scatter.destination, loop.axis) ? lines : row).push_back(loop);
+  const int64_t owned = extents[scatter.line.line_axis];
   const int64_t shares = std::clamp<int64_t>(teams / points_in(lines), 1, owned);
   Value* share = builder.CreateURem(team.number(), builder.getInt64(shares));
   const auto update_row = [&] {

@@ -2,10 +2,11 @@
 
 #include "codegen/llvm/point_emitter.h"
 
-/// The parts of a walk that every target shares. A target supplies the loops over the parallel axes.
+/// The parts of a scatter and a sort that every target shares. A target supplies the loops over the parallel
+/// axes.
 namespace gradplan::codegen {
 
-/// The vector lanes or threads that walk one line together.
+/// The vector lanes or threads that go through one line together.
 class Team {
  public:
   /// Gives an i1 for each of the emitter's lanes.

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "codegen/cpu/stage_emitters.h"
-#include "codegen/kernel/walk.h"
-#include "codegen/llvm/walk_emitter.h"
+#include "codegen/kernel/scatter_sort.h"
+#include "codegen/llvm/scatter_sort_emitter.h"
 
 namespace gradplan::codegen::cpu {
 namespace {
@@ -18,7 +18,7 @@ class VectorTeam : public Team {
 
   void sift(const Point& point, const Test& test, const Visit& visit) override {
     llvm::IRBuilderBase& builder = context_.builder;
-    const int64_t axis = walk_of(stage_).term_axis;
+    const int64_t axis = stage_.line()->term_axis;
     for_blocks(context_, stage_.axes[axis].extent, width_, [&](Position start, int64_t lanes) {
       Point first = point;
       first[axis] = start;
@@ -41,18 +41,18 @@ class VectorTeam : public Team {
 };
 
 void emit_scatter(TileContext& context, const Stage& stage, const ir::Ints& extents, int64_t width) {
-  const Walk& walk = walk_of(stage);
+  const auto& [axes, destination, initial] = std::get<Scatter>(stage.kind);
   // The elements that share a destination and lie together in memory are updated together.
   const Store& store = stage.stores[0];
   const Index address = context.program.address(store.buffer, store.indices);
-  const int64_t owned = extents[walk.line_axis];
-  const int64_t line = stage.axes[walk.line_axis].extent;
+  const int64_t owned = extents[axes.line_axis];
+  const int64_t line = stage.axes[axes.line_axis].extent;
   std::vector<Loop> outer;
   std::vector<Loop> row;
   for (const Loop& loop : stage_loops(context.program, stage, extents_across_lines(stage, extents))) {
     const bool in_row =
-        !depends_on_axis(walk.destination, loop.axis) &&
-        (line == 1 || stride_along(address, loop.axis) < stride_along(address, walk.line_axis));
+        !depends_on_axis(destination, loop.axis) &&
+        (line == 1 || stride_along(address, loop.axis) < stride_along(address, axes.line_axis));
     (in_row ? row : outer).push_back(loop);
   }
   const Loop along_vector = row.empty() ? Loop() : row.back();
@@ -75,11 +75,12 @@ void emit_scatter(TileContext& context, const Stage& stage, const ir::Ints& exte
 
 }  // namespace
 
-void emit_walk(TileContext& context, const Stage& stage, const ir::Ints& extents, const Machine& machine) {
+void emit_scatter_or_sort(TileContext& context, const Stage& stage, const ir::Ints& extents,
+                          const Machine& machine) {
   const int64_t width = machine.vector_bytes / std::max<int64_t>(byte_size(stage.stores[0].value->dtype), 4);
   if (const std::optional<Stage> start = initial_stage(context.program, stage))
     emit_vectorized(context, *start, extents_of_results(stage, extents), machine);
-  if (is_scatter(stage)) {
+  if (stage.is<Scatter>()) {
     emit_scatter(context, stage, extents, width);
     return;
   }

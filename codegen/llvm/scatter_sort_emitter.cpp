@@ -1,8 +1,8 @@
-#include "codegen/llvm/walk_emitter.h"
+#include "codegen/llvm/scatter_sort_emitter.h"
 
 #include <llvm/IR/IRBuilder.h>
 
-#include "codegen/kernel/walk.h"
+#include "codegen/kernel/scatter_sort.h"
 #include "codegen/llvm/scalar_ops.h"
 
 namespace gradplan::codegen {
@@ -37,18 +37,18 @@ Value* sort_key(llvm::IRBuilderBase& builder, Value* x, DType dtype) {
 /// no key is looked up again.
 class HeapSort {
  public:
-  HeapSort(TileContext& context, const Stage& stage, const Walk& walk, Point point)
+  HeapSort(TileContext& context, const Stage& stage, Point point)
       : context_(context),
         builder_(context.builder),
         stage_(stage),
-        walk_(walk),
+        line_(*stage.line()),
         point_(std::move(point)),
         is_packed_(byte_size(stage.stores[0].value->dtype) <= 4 &&
-                   stage.axes[walk.term_axis].extent <= INT32_MAX),
+                   stage.axes[line_.term_axis].extent <= INT32_MAX),
         half_(builder_.getIntNTy(is_packed_ ? 32 : 64)) {}
 
   void emit(Team& team) {
-    const int64_t kept = stage_.axes[walk_.line_axis].extent;
+    const int64_t kept = stage_.axes[line_.line_axis].extent;
     team.lead([&] {
       count(0, kept, [&](Value* slot) { set(slot, term(slot)); });
       count(0, kept / 2, [&](Value* done) {
@@ -56,7 +56,7 @@ class HeapSort {
         sift_down(get(slot), slot, number(kept));
       });
     });
-    if (kept < stage_.axes[walk_.term_axis].extent) offer_the_rest(team, kept);
+    if (kept < stage_.axes[line_.term_axis].extent) offer_the_rest(team, kept);
     team.lead([&] {
       count(1, kept, [&](Value* done) {
         Value* size = builder_.CreateSub(number(kept), done);
@@ -85,11 +85,11 @@ class HeapSort {
     const Expr* value = stage_.stores[0].value;
     Value* key = sort_key(builder_, emitter.value(value), value->dtype);
     key = builder_.CreateSExt(key, key->getType()->getWithNewType(half_));
-    return walk_.kind == Walk::Kind::descending ? builder_.CreateNot(key) : key;
+    return stage_.as<Sort>()->is_descending ? builder_.CreateNot(key) : key;
   }
 
   Value* term(Value* position) {
-    PointEmitter emitter = at(walk_.term_axis, position);
+    PointEmitter emitter = at(line_.term_axis, position);
     llvm::Type* whole = half_->getExtendedType();
     Value* high = builder_.CreateShl(builder_.CreateZExt(key_at(emitter), whole), half_->getBitWidth());
     return builder_.CreateOr(high, builder_.CreateZExt(position, whole));
@@ -102,16 +102,16 @@ class HeapSort {
     return builder_.CreateZExt(builder_.CreateTrunc(term, half_), builder_.getInt64Ty());
   }
 
-  void write(Value* slot, Value* result) { at(walk_.line_axis, slot).store(stage_.stores[0], result); }
+  void write(Value* slot, Value* result) { at(line_.line_axis, slot).store(stage_.stores[0], result); }
   void set(Value* slot, Value* term) { write(slot, is_packed_ ? term : position_of(term)); }
 
   Value* get(Value* slot) {
-    PointEmitter emitter = at(walk_.line_axis, slot);
+    PointEmitter emitter = at(line_.line_axis, slot);
     Value* held = stored_value(context_, emitter, stage_.stores[0]);
     return is_packed_ ? held : term(held);
   }
 
-  /// A term enters the heap only if it beats the root, which gets rarer as the walk goes on. At a tie the
+  /// A term enters the heap only if it beats the root, which gets rarer as the sort goes on. At a tie the
   /// earlier term stays.
   void offer_the_rest(Team& team, int64_t kept) {
     const Variable threshold(builder_, llvm::Constant::getNullValue(half_));
@@ -165,7 +165,7 @@ class HeapSort {
   TileContext& context_;
   llvm::IRBuilderBase& builder_;
   const Stage& stage_;
-  const Walk& walk_;
+  const LineAxes& line_;
   Point point_;
   bool is_packed_;
   llvm::IntegerType* half_;  ///< Of a term.
@@ -189,10 +189,10 @@ void for_each_bit(llvm::IRBuilderBase& builder, Value* bits, Value* first, const
 void for_each_owned_term(TileContext& context, const Stage& scatter, Team& team, Point& point, int64_t extent,
                          const std::function<void()>& body, int64_t shares, Value* share) {
   llvm::IRBuilderBase& builder = context.builder;
-  const Walk& walk = walk_of(scatter);
+  const LineAxes& line = *scatter.line();
   const auto destination = [&](PointEmitter& emitter) {
-    Value* position = emitter.value(walk.destination);
-    const int64_t grid_axis = scatter.axes[walk.line_axis].grid_axis;
+    Value* position = emitter.value(scatter.as<Scatter>()->destination);
+    const int64_t grid_axis = scatter.axes[line.line_axis].grid_axis;
     if (grid_axis == kNone) return position;
     return builder.CreateSub(position, in_lanes_of(builder, position, context.origins[grid_axis]));
   };
@@ -205,11 +205,11 @@ void for_each_owned_term(TileContext& context, const Stage& scatter, Team& team,
                              builder.CreateICmpEQ(builder.CreateURem(position, number(shares)), share));
   };
   team.sift(point, is_owned, [&](Value* term) {
-    point[walk.term_axis] = {term};
+    point[line.term_axis] = {term};
     PointEmitter emitter(context, scatter, point);
-    point[walk.line_axis] = {destination(emitter)};
+    point[line.line_axis] = {destination(emitter)};
     body();
-    point[walk.term_axis] = point[walk.line_axis] = {};
+    point[line.term_axis] = point[line.line_axis] = {};
   });
 }
 
@@ -225,7 +225,7 @@ void emit_update(TileContext& context, const Stage& scatter, const Point& point,
 }
 
 void emit_sort(TileContext& context, const Stage& sort, Team& team, const Point& point) {
-  HeapSort(context, sort, walk_of(sort), point).emit(team);
+  HeapSort(context, sort, point).emit(team);
 }
 
 }  // namespace gradplan::codegen
