@@ -13,6 +13,8 @@
 namespace gradplan::codegen {
 namespace {
 
+constexpr std::chrono::milliseconds kCancelInterval{50};
+
 double cpu_now() {
   timespec t;
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
@@ -50,26 +52,26 @@ std::vector<std::string> generate_code(std::span<const KernelSource> kernels, co
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     const Backend backend = target.backend();
-    try {
-      for (size_t i = next++; i < kernels.size(); i = next++) {
-        stop_if_cancelled();
-        const std::string key = fmt::format("{} {}", arch, kernels[i].identity);
-        std::optional<std::string> cached = cache != nullptr ? cache->find(key) : std::nullopt;
-        codes[i] = cached ? std::move(*cached) : compile(kernels[i], target, backend);
-        if (cache != nullptr && !cached) cache->store(key, codes[i]);
-      }
-    } catch (...) {
-      next = kernels.size();  // The other threads stop too.
-      throw;
+    for (size_t i = next++; i < kernels.size(); i = next++) {
+      const std::string key = fmt::format("{} {}", arch, kernels[i].identity);
+      std::optional<std::string> cached = cache != nullptr ? cache->find(key) : std::nullopt;
+      codes[i] = cached ? std::move(*cached) : compile(kernels[i], target, backend);
+      if (cache != nullptr && !cached) cache->store(key, codes[i]);
     }
   };
-  const size_t threads =
-      std::min<size_t>(kernels.size(), llvm::hardware_concurrency().compute_thread_count());
-  std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < threads)
-    helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));
-  work();
-  for (std::future<void>& helper : helpers) helper.get();
+  // This thread only waits. The passes have fragmented its heap, which would slow LLVM down.
+  std::vector<std::future<void>> workers(
+      std::min<size_t>(kernels.size(), llvm::hardware_concurrency().compute_thread_count()));
+  try {
+    for (std::future<void>& worker : workers) worker = std::async(std::launch::async | std::launch::deferred, work);
+    for (std::future<void>& worker : workers) {
+      while (worker.wait_for(kCancelInterval) == std::future_status::timeout) stop_if_cancelled();
+      worker.get();
+    }
+  } catch (...) {
+    next = kernels.size();  // The workers stop after their present kernels.
+    throw;
+  }
   if (cache != nullptr) cache->evict();
   return codes;
 }

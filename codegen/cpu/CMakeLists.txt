@@ -7,6 +7,8 @@ gradplan_library(gp_cpu
   emit_scatter_sort.cpp
   emit_transposing.cpp
   emit_vectorized.cpp
+  join_functions.cpp
+  loops.cpp
   opaque_masks.cpp
   operand_packing.cpp
   register_tile.cpp

@@ -6,9 +6,11 @@
 #include <llvm/TargetParser/Host.h>
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 #include <span>
 
+#include "codegen/cpu/join_functions.h"
 #include "codegen/cpu/opaque_masks.h"
 #include "support/error.h"
 
@@ -19,6 +21,74 @@ const std::vector<Arch> kArchs{
     {"x86-64-v3", 32, 16, {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}},
     {"x86-64-v4", 64, 32, {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}},
 };
+
+// Each kernel pays for every pass, if only to set it up.
+constexpr auto kSkippedPasses = std::to_array<std::string_view>({
+    // Strength reduction would take a third of the time. The emitters build their addresses loop by loop
+    // instead.
+    "canon-freeze",
+    "loop-reduce",
+    // For what no kernel has: calls, exceptions, atomics, garbage collection, matrix tiles and x87 code.
+    "atomic-expand",
+    "callbrprepare",
+    "dwarf-eh-prepare",
+    "expand-memcmp",
+    "fixup-statepoint-caller-saved",
+    "funclet-layout",
+    "gc-analysis",
+    "gc-lowering",
+    "indirectbr-expand",
+    "mergeicmps",
+    "objc-arc-contract",
+    "partially-inline-libcalls",
+    "replace-with-veclib",
+    "shadow-stack-gc-lowering",
+    "stackmap-liveness",
+    "tilepreconfig",
+    "x86-cf-opt",
+    "x86-lower-amx-intrinsics",
+    "x86-lower-amx-type",
+    "x86-lower-tile-copy",
+    "x86-tile-config",
+    // For instrumentation, hardening and debugging, which we never ask for.
+    "cfi-instr-inserter",
+    "fentry-insert",
+    "kcfi",
+    "livedebugvalues",
+    "machine-sanmd",
+    "patchable-function",
+    "post-inline-ee-instrument",
+    "pseudo-probe-inserter",
+    "regallocscoringpass",
+    "remove-loads-into-fake-uses",
+    "removeredundantdebugvalues",
+    "safe-stack",
+    "stack-frame-layout",
+    "x86-lvi-load",
+    "x86-lvi-ret",
+    "x86-return-thunks",
+    "x86-seses",
+    "x86-slh",
+    "xray-instrumentation",
+    // These tune branchy scalar code, or what lies outside the loops.
+    "consthoist",
+    "early-ifcvt",
+    "early-tailduplication",
+    "interleaved-access",
+    "lrshrink",
+    "machine-combiner",
+    "machine-latecleanup",
+    "post-RA-sched",
+    "postra-machine-sink",
+    "shrink-wrap",
+    "stack-coloring",
+    "tailduplication",
+    "x86-avoid-sfb",
+    "x86-cmov-conversion",
+    "x86-fixup-bw-insts",
+    "x86-optimize-leas",
+    "x86-partial-reduction",
+});
 
 void initialize() {
   LLVMInitializeX86TargetInfo();
@@ -34,6 +104,11 @@ void prepare_function(llvm::Function& function) {
   function.addFnAttr("probe-stack", "inline-asm");
   // The tuning of x86-64-v4 itself prefers 256-bit vectors. The generic one has no view on their width.
   function.addFnAttr("tune-cpu", "generic");
+}
+
+void join_and_hide_masks(llvm::Module& module) {
+  join_functions(module);
+  make_masks_opaque(module);
 }
 
 }  // namespace
@@ -77,8 +152,9 @@ Backend make_backend(std::string_view arch) {
   const Arch& found = find_arch(arch);
   return Backend({.triple = "x86_64-unknown-linux-gnu",
                   .arch = found.name,
+                  .skipped_passes = kSkippedPasses,
                   .prepare_function = prepare_function,
-                  .after_cleanup = &found == kArchs.data() ? make_masks_opaque : nullptr});
+                  .after_cleanup = &found == kArchs.data() ? join_and_hide_masks : join_functions});
 }
 
 }  // namespace gradplan::codegen::cpu

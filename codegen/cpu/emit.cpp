@@ -41,13 +41,15 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
     context.pointers[i < globals.size() ? globals[i].buffer : scratch.offsets[i - globals.size()].first] =
         tiles->getArg(i);
   }
-  const auto emit_stage = [&](const Stage& stage, const ir::Ints& extents) {
+  const auto emit_stage = [&](const Stage& stage) {
     if (stage.is<Contraction>()) {
-      emit_contraction(context, stage, extents, machine);
+      emit_contraction(context, stage, machine);
     } else if (stage.is<Scatter, Sort>()) {
-      emit_scatter_or_sort(context, stage, extents, machine);
-    } else if (!emit_transposing(context, stage, extents, machine)) {
-      emit_vectorized(context, stage, extents, machine);
+      for_each_edge(context, stage,
+                    [&](const ir::Ints& extents) { emit_scatter_or_sort(context, stage, extents, machine); });
+    } else {
+      const std::vector<Loop> loops = step_loops(program, kernel, stage);
+      if (!emit_transposing(context, stage, loops, machine)) emit_vectorized(context, stage, loops, machine);
     }
   };
   emit_loop(
@@ -68,31 +70,6 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
   values.insert(values.end(), {entry->getArg(2), entry->getArg(3)});
   builder.CreateCall(tiles, values);
   builder.CreateRetVoid();
-}
-
-void for_blocks(TileContext& context, int64_t extent, int64_t block,
-                const std::function<void(Position, int64_t)>& body) {
-  llvm::IRBuilderBase& builder = context.builder;
-  const int64_t covered = extent / block * block;
-  if (covered == block) body({}, block);
-  if (covered > block) {
-    emit_loop(builder, builder.getInt64(0), builder.getInt64(covered), block,
-              [&](Value* start) { body({start}, block); });
-  }
-  if (covered < extent) body({nullptr, covered}, extent - covered);
-}
-
-void for_points(TileContext& context, std::span<const Loop> loops, Point& point,
-                const std::function<void()>& body) {
-  if (loops.empty()) {
-    body();
-    return;
-  }
-  for_blocks(context, loops[0].extent, 1, [&](Position position, int64_t) {
-    point[loops[0].axis] = position;
-    for_points(context, loops.subspan(1), point, body);
-  });
-  point[loops[0].axis] = {};
 }
 
 }  // namespace gradplan::codegen::cpu

@@ -14,16 +14,16 @@ namespace {
 
 using llvm::Value;
 
-// The innermost loop is unrolled to about this many FMAs.
-constexpr int64_t kUnrolledProducts = 48;
+// A whole register tile's innermost loop is unrolled until it has this many FMAs.
+constexpr int64_t kUnrolledProducts = 24;
+constexpr int64_t kMaxUnroll = 4;
 
 class ContractionStage {
  public:
-  ContractionStage(TileContext& context, const Stage& stage, const ir::Ints& extents, const Machine& machine)
+  ContractionStage(TileContext& context, const Stage& stage, const Machine& machine)
       : context_(context),
         builder_(context.builder),
         stage_(stage),
-        extents_(extents),
         store_(stage.stores[0]),
         tile_(*stage.register_tile()),
         dtype_(store_.value->dtype),
@@ -32,7 +32,7 @@ class ContractionStage {
         point_(stage.axes.size()) {
     int64_t terms = 1;
     const ir::Ints own{tile_.vector_axis, tile_.inner.axis, tile_.outer.axis};
-    for (const Loop& loop : stage_loops(context.program, stage, extents, own)) {
+    for (const Loop& loop : step_loops(context.program, context.kernel, stage, own)) {
       if (loop.reduced) terms *= loop.extent;
       if (std::ranges::find(own, loop.axis) == own.end())
         (loop.reduced                                            ? reduced_
@@ -114,7 +114,7 @@ class ContractionStage {
   }
 
   void for_blocks_of(int64_t axis, int64_t block, const std::function<void(int64_t)>& body) {
-    for_blocks(context_, axis == kNone ? 1 : extents_[axis], block, [&](Position start, int64_t size) {
+    for_blocks(context_, step_loop(context_.kernel, stage_, axis), block, [&](Position start, int64_t size) {
       if (axis != kNone) point_[axis] = start;
       body(size);
     });
@@ -162,16 +162,8 @@ class ContractionStage {
         sums.emplace_back(builder_, emit_constant(builder_.getContext(), dtype_, {}, count));
     }
 
-    const Loop innermost = reduced_.empty() ? Loop() : reduced_.back();
-    int64_t unroll = std::clamp<int64_t>(kUnrolledProducts / std::ssize(sums), 1, 4);
-    if (innermost.extent <= 3) unroll = innermost.extent;
     for_points(context_, std::span(reduced_).first(reduced_.size() - (reduced_.empty() ? 0 : 1)), point_,
-               [&] {
-                 for_blocks(context_, innermost.extent, unroll, [&](Position start, int64_t terms) {
-                   if (innermost.axis != kNone) point_[innermost.axis] = start;
-                   emit_products(rows, lanes, terms, sums);
-                 });
-               });
+               [&] { emit_innermost_loop(rows, lanes, sums); });
 
     const View result = view(store_.buffer, store_.indices);
     const auto for_sums = [&](const std::function<void(const Variable&, Value*, int64_t)>& visit) {
@@ -189,6 +181,26 @@ class ContractionStage {
     }
     for_sums([&](const Variable& sum, Value* place, int64_t) {
       builder_.CreateAlignedStore(sum.get(), place, llvm::Align(byte_size(dtype_)));
+    });
+  }
+
+  /// The operands' pointers move along with it, which spares each load an index register.
+  void emit_innermost_loop(const Rows& rows, const ir::Ints& lanes, const std::vector<Variable>& sums) {
+    const Loop loop = reduced_.empty() ? Loop() : reduced_.back();
+    const bool is_edge =
+        rows.count() < tile_.outer.count * tile_.inner.count || std::ssize(lanes) < tile_.vectors;
+    const int64_t unroll = loop.extent < kMaxUnroll ? loop.extent
+                           : is_edge ? 1
+                                     : std::min(ceil_div(kUnrolledProducts, std::ssize(sums)), kMaxUnroll);
+    const std::vector<const Expr*>& operands = store_.value->operands;
+    std::array views{view(operands[0]->number, operands[0]->indices),
+                     view(operands[1]->number, operands[1]->indices)};
+    const std::array pointers{Variable(builder_, views[0].pointer), Variable(builder_, views[1].pointer)};
+    for_blocks(context_, loop, unroll, [&](Position /*start*/, int64_t terms) {
+      for (size_t side = 0; side < 2; ++side) views.at(side).pointer = pointers.at(side).get();
+      emit_products(views[0], views[1], rows, lanes, terms, sums);
+      for (size_t side = 0; side < 2 && !reduced_.empty(); ++side)
+        pointers.at(side).set(element(views.at(side), rows, 0, 0, terms));
     });
   }
 
@@ -210,11 +222,8 @@ class ContractionStage {
     return call;
   }
 
-  void emit_products(const Rows& rows, const ir::Ints& lanes, int64_t terms,
-                     const std::vector<Variable>& sums) {
-    const std::vector<const Expr*>& operands = store_.value->operands;
-    View broadcast = view(operands[0]->number, operands[0]->indices);
-    const View panel = view(operands[1]->number, operands[1]->indices);
+  void emit_products(View broadcast, const View& panel, const Rows& rows, const ir::Ints& lanes,
+                     int64_t terms, const std::vector<Variable>& sums) {
     const bool varies = stride_along(broadcast.address, tile_.vector_axis) != 0;
     const bool slides = terms > 1 && rows_slide_along_terms();
     prefetch_next(broadcast, 0, rows, 1, terms);
@@ -240,7 +249,6 @@ class ContractionStage {
   TileContext& context_;
   llvm::IRBuilderBase& builder_;
   const Stage& stage_;
-  const ir::Ints& extents_;
   const Store& store_;
   const RegisterTile& tile_;
   DType dtype_;
@@ -256,9 +264,8 @@ class ContractionStage {
 
 }  // namespace
 
-void emit_contraction(TileContext& context, const Stage& stage, const ir::Ints& extents,
-                      const Machine& machine) {
-  ContractionStage(context, stage, extents, machine).emit();
+void emit_contraction(TileContext& context, const Stage& stage, const Machine& machine) {
+  ContractionStage(context, stage, machine).emit();
 }
 
 }  // namespace gradplan::codegen::cpu

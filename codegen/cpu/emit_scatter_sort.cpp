@@ -19,7 +19,7 @@ class VectorTeam : public Team {
   void sift(const Point& point, const Test& test, const Visit& visit) override {
     llvm::IRBuilderBase& builder = context_.builder;
     const int64_t axis = stage_.line()->term_axis;
-    for_blocks(context_, stage_.axes[axis].extent, width_, [&](Position start, int64_t lanes) {
+    for_blocks(context_, {axis, stage_.axes[axis].extent}, width_, [&](Position start, int64_t lanes) {
       Point first = point;
       first[axis] = start;
       PointEmitter emitter(context_, stage_, std::move(first), {axis, lanes, width_});
@@ -65,7 +65,7 @@ void emit_scatter(TileContext& context, const Stage& stage, const ir::Ints& exte
     emit_update(context, stage, first, {along_vector.axis, lanes, width});
   };
   const auto update_row = [&] {
-    for_points(context, row, point, [&] { for_blocks(context, along_vector.extent, width, update); });
+    for_points(context, row, point, [&] { for_blocks(context, along_vector, width, update); });
   };
   // A tile that owns the whole line passes over nothing.
   VectorTeam team(context, stage, owned == line ? 1 : width);
@@ -79,7 +79,8 @@ void emit_scatter_or_sort(TileContext& context, const Stage& stage, const ir::In
                           const Machine& machine) {
   const int64_t width = machine.vector_bytes / std::max<int64_t>(byte_size(stage.stores[0].value->dtype), 4);
   if (const std::optional<Stage> start = initial_stage(context.program, stage))
-    emit_vectorized(context, *start, extents_of_results(stage, extents), machine);
+    emit_vectorized(context, *start, stage_loops(context.program, *start, extents_of_results(stage, extents)),
+                    machine);
   if (stage.is<Scatter>()) {
     emit_scatter(context, stage, extents, width);
     return;

@@ -1,6 +1,7 @@
 #include <llvm/IR/IRBuilder.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "codegen/cpu/stage_emitters.h"
@@ -26,30 +27,56 @@ Value* resized(llvm::IRBuilderBase& builder, Value* value, int64_t lanes) {
   return builder.CreateShuffleVector(value, mask);
 }
 
-/// Transposes a square of vectors by swapping ever smaller off-diagonal blocks.
+/// The first or the second half of two vectors' units of `unit` elements, taken in turn, within each group of
+/// `group` elements. On groups of 16 bytes that is one `unpck`.
+std::vector<int> interleaving(int size, int group, int unit, int half) {
+  std::vector<int> mask(size);
+  for (int lane = 0; lane < size; ++lane) {
+    const int turn = lane % group / unit;
+    mask[lane] = turn % 2 * size + lane / group * group + half * group / 2 + turn / 2 * unit + lane % unit;
+  }
+  return mask;
+}
+
+/// The even or the odd groups of one vector, and then those of the other: one `vshuff32x4` or `vperm2f128`.
+std::vector<int> alternating(int size, int group, int half) {
+  std::vector<int> mask(size);
+  for (int lane = 0; lane < size; ++lane) mask[lane] = (lane / group * 2 + half) * group + lane % group;
+  return mask;
+}
+
+/// The same value, which the back end cannot look into. Its search for better shuffles through a whole transpose
+/// finds none, and takes longer than all the rest of a kernel.
+Value* fenced(llvm::IRBuilderBase& builder, Value* vector) {
+  if (llvm::isa<llvm::Constant>(vector)) return vector;
+  auto* type = llvm::cast<llvm::VectorType>(vector->getType());
+  auto* floats =
+      llvm::VectorType::get(type->getScalarSizeInBits() == 32 ? builder.getFloatTy() : builder.getDoubleTy(), type);
+  return builder.CreateBitCast(builder.CreateArithmeticFence(builder.CreateBitCast(vector, floats), floats), type);
+}
+
+/// Transposes a square of vectors: first within their groups of 16 bytes, and then the groups.
 void transpose(llvm::IRBuilderBase& builder, std::vector<Value*>& rows) {
   const int size = static_cast<int>(rows.size());
-  for (int block = size / 2; block > 0; block /= 2) {
-    std::vector<int> upper(size);
-    std::vector<int> lower(size);
-    for (int lane = 0; lane < size; ++lane) {
-      const bool second_half = (lane & block) != 0;
-      upper[lane] = second_half ? size + lane - block : lane;
-      lower[lane] = second_half ? size + lane : lane + block;
-    }
+  const int group = 128 / static_cast<int>(rows[0]->getType()->getScalarSizeInBits());
+  for (int distance = 1; distance < size; distance *= 2) {
     for (int row = 0; row < size; ++row) {
-      if ((row & block) != 0) continue;
-      Value* first = rows[row];
-      Value* second = rows[row + block];
-      rows[row] = builder.CreateShuffleVector(first, second, upper);
-      rows[row + block] = builder.CreateShuffleVector(first, second, lower);
+      if ((row & distance) != 0) continue;
+      const std::array pair{rows[row], rows[row + distance]};
+      for (const int half : {0, 1}) {
+        const std::vector<int> mask =
+            distance < group ? interleaving(size, group, distance, half) : alternating(size, group, half);
+        rows[row + half * distance] = fenced(builder, builder.CreateShuffleVector(pair[0], pair[1], mask));
+      }
     }
   }
+  // Two rounds of interleaving leave the middle two of every four rows exchanged.
+  for (int row = 0; group == 4 && row < size; row += group) std::swap(rows[row + 1], rows[row + 2]);
 }
 
 }  // namespace
 
-bool emit_transposing(TileContext& context, const Stage& stage, const ir::Ints& extents,
+bool emit_transposing(TileContext& context, const Stage& stage, std::vector<Loop> loops,
                       const Machine& machine) {
   const Store& store = stage.stores[0];
   const DType dtype = store.value->dtype;
@@ -67,7 +94,6 @@ bool emit_transposing(TileContext& context, const Stage& stage, const ir::Ints& 
              return access.writes != writes || stride == 0 || stride == 1;
            });
   };
-  std::vector<Loop> loops = stage_loops(context.program, stage, extents);
   const auto written =
       std::ranges::find_if(loops, [&](const Loop& loop) { return is_contiguous(loop, true); });
   const auto read = std::ranges::find_if(loops, [&](const Loop& loop) { return is_contiguous(loop, false); });
@@ -85,8 +111,8 @@ bool emit_transposing(TileContext& context, const Stage& stage, const ir::Ints& 
     return PointEmitter(context, stage, point, {along.axis, lanes, width});
   };
   for_points(context, loops, point, [&] {
-    for_blocks(context, along_write.extent, width, [&](Position first_row, int64_t rows) {
-      for_blocks(context, along_read.extent, width, [&](Position first_column, int64_t columns) {
+    for_blocks(context, along_write, width, [&](Position first_row, int64_t rows) {
+      for_blocks(context, along_read, width, [&](Position first_column, int64_t columns) {
         std::vector<Value*> block(width,
                                   llvm::PoisonValue::get(register_type(builder.getContext(), dtype, width)));
         for (int64_t row = 0; row < rows; ++row) {

@@ -12,18 +12,21 @@ namespace {
 
 using llvm::Value;
 
-constexpr int64_t kMaxUnroll = 4;
-// Unrolling stops once a loop's body would have about this many operations.
-constexpr int64_t kUnrolledOperations = 64;
+// A reduction keeps up to this many sums apart, as long as its loop's body stays within about this many
+// operations.
+constexpr int64_t kMaxSums = 4;
+constexpr int64_t kSummedOperations = 64;
+// A map is unrolled only if it is so light that its loop's own instructions would count.
+constexpr int64_t kLightOperations = 4;
 // In operations: each lane of a gather or scatter, and summing across a vector.
 constexpr double kCostPerGatheredLane = 1.5;
 constexpr double kCostOfHorizontalSum = 10;
 
 class VectorizedStage {
  public:
-  VectorizedStage(TileContext& context, const Stage& stage, const ir::Ints& extents, const Machine& machine)
+  VectorizedStage(TileContext& context, const Stage& stage, const std::vector<Loop>& loops,
+                  const Machine& machine)
       : context_(context), stage_(stage), point_(stage.axes.size()) {
-    const std::vector<Loop> loops = stage_loops(context.program, stage, extents);
     for (const Store& store : stage.stores) {
       if (store.combine != nullptr) reductions_.push_back(&store);
     }
@@ -37,12 +40,7 @@ class VectorizedStage {
     for (const Loop& loop : loops) {
       if (loop.axis != vector_.axis) (loop.reduced ? reduced_ : parallel_).push_back(loop);
     }
-    unroll_ = std::clamp<int64_t>(kUnrolledOperations / (operations_ + 1), 1, kMaxUnroll);
-    // Several sums at once hide the latency of each; too many would spill.
-    if (!reductions_.empty())
-      unroll_ = std::clamp<int64_t>(machine.vector_registers / 4 / std::ssize(reductions_), 1,
-                                    std::max<int64_t>(unroll_, 2));
-    unroll_ = std::bit_floor(static_cast<uint64_t>(unroll_));
+    unroll_ = choose_unroll(machine);
   }
 
   void emit() {
@@ -50,7 +48,7 @@ class VectorizedStage {
       if (vector_.reduced) {
         emit_along_reduction();
       } else {
-        for_blocks(context_, vector_.extent, unroll_ * width_,
+        for_blocks(context_, vector_, unroll_ * width_,
                    [&](Position start, int64_t size) { emit_across_results(start, size); });
       }
     });
@@ -59,6 +57,17 @@ class VectorizedStage {
  private:
   /// One running result for each reduction.
   using Accumulators = std::vector<Variable>;
+
+  int64_t choose_unroll(const Machine& machine) const {
+    if (reductions_.empty()) {
+      const bool is_even = vector_.extent % (2 * width_) == 0 && vector_.last_extent % (2 * width_) == 0;
+      return operations_ <= kLightOperations && is_even ? 2 : 1;
+    }
+    // Several sums at once hide the latency of each; too many would spill.
+    const int64_t most = std::clamp<int64_t>(kSummedOperations / (operations_ + 1), 2, kMaxSums);
+    const int64_t sums = std::clamp<int64_t>(machine.vector_registers / 4 / std::ssize(reductions_), 1, most);
+    return std::bit_floor(static_cast<uint64_t>(sums));
+  }
 
   void choose_vector_loop(const std::vector<Loop>& loops) {
     const std::vector<Access> touched = accesses(stage_);
@@ -134,7 +143,7 @@ class VectorizedStage {
     const int64_t rest = vector_.extent % width_;
     const Accumulators tail = rest > 0 ? start_accumulators(rest) : Accumulators();
     for_points(context_, reduced_, point_, [&] {
-      for_blocks(context_, vector_.extent, unroll_ * width_, [&](Position start, int64_t size) {
+      for_blocks(context_, vector_, unroll_ * width_, [&](Position start, int64_t size) {
         for (int64_t done = 0; done < size; done += width_) {
           const int64_t lanes = std::min(width_, size - done);
           accumulate(start + done, lanes, lanes == width_ ? whole[done / width_] : tail);
@@ -190,11 +199,11 @@ class VectorizedStage {
 
 }  // namespace
 
-void emit_vectorized(TileContext& context, const Stage& stage, const ir::Ints& extents,
+void emit_vectorized(TileContext& context, const Stage& stage, const std::vector<Loop>& loops,
                      const Machine& machine) {
   internal_check(context.is_first_step == nullptr || stage.stores[0].combine == nullptr,
                  "only a contraction can carry its result through the counted loop");
-  VectorizedStage(context, stage, extents, machine).emit();
+  VectorizedStage(context, stage, loops, machine).emit();
 }
 
 }  // namespace gradplan::codegen::cpu

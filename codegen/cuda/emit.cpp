@@ -24,17 +24,19 @@ Value* shared_memory(llvm::Module& module) {
   return memory;
 }
 
-void emit_stage(TileContext& context, const Block& block, const Stage& stage, const ir::Ints& extents) {
-  if (const std::optional<Stage> start = initial_stage(context.program, stage)) {
-    emit_points(context, block, *start, extents_of_results(stage, extents));
-    synchronize_block(context.builder);
-  }
+void emit_stage(TileContext& context, const Block& block, const Stage& stage) {
   if (stage.is<Attention>()) {
     emit_attention(context, block, stage);
-  } else if (stage.block_product() != nullptr) {
+  } else if (stage.is<Contraction>()) {
     emit_product(context, block, stage);
   } else {
-    (stage.is<Scatter, Sort>() ? emit_scatter_or_sort : emit_points)(context, block, stage, extents);
+    for_each_edge(context, stage, [&](const ir::Ints& extents) {
+      if (const std::optional<Stage> start = initial_stage(context.program, stage)) {
+        emit_points(context, block, *start, extents_of_results(stage, extents));
+        synchronize_block(context.builder);
+      }
+      (stage.is<LoopNest>() ? emit_points : emit_scatter_or_sort)(context, block, stage, extents);
+    });
   }
 }
 
@@ -47,8 +49,7 @@ void emit_part(TileContext context, int64_t threads, Value* tile) {
     context.pointers[buffer] = builder.CreatePtrAdd(shared, builder.getInt64(offset));
   const Block block{threads, shared, builder.CreatePtrAdd(shared, builder.getInt64(scratch.bytes))};
   emit_tile(
-      context, tile,
-      [&](const Stage& stage, const ir::Ints& extents) { emit_stage(context, block, stage, extents); },
+      context, tile, [&](const Stage& stage) { emit_stage(context, block, stage); },
       [&] { synchronize_block(builder); });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 #include "ir/ops.h"
 
@@ -220,8 +221,27 @@ Index Substitution::rebuild_atom(const Expr* atom) {
   }
 }
 
+bool ExprList::is_new(const Expr* expr) {
+  const auto slot_of = [&](const Expr* wanted) -> const Expr*& {
+    auto slot = static_cast<size_t>(wanted->id);
+    for (slot &= seen_.size() - 1; seen_[slot] != nullptr && seen_[slot] != wanted;)
+      slot = (slot + 1) & (seen_.size() - 1);
+    return seen_[slot];
+  };
+  if (2 * seen_count_ >= seen_.size()) {
+    for (const Expr* known :
+         std::exchange(seen_, std::vector<const Expr*>(std::max<size_t>(4 * seen_.size(), 64)))) {
+      if (known != nullptr) slot_of(known) = known;
+    }
+    exprs_.reserve(seen_.size() / 2);
+  }
+  if (std::exchange(slot_of(expr), expr) != nullptr) return false;
+  ++seen_count_;
+  return true;
+}
+
 void ExprList::add(const Expr* expr) {
-  if (!seen_.insert(expr).second) return;
+  if (!is_new(expr)) return;
   for (const Expr* operand : expr->operands) add(operand);
   for (const Index& index : expr->indices) add(index);
   exprs_.push_back(expr);

@@ -5,7 +5,6 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "codegen/kernel/index.h"
 #include "ir/op_def.h"
@@ -105,7 +104,11 @@ class ExprList {
   std::vector<const Expr*> exprs() && { return std::move(exprs_); }
 
  private:
-  std::unordered_set<const Expr*> seen_;
+  bool is_new(const Expr* expr);
+
+  /// An open hash table. Lists are built so often that a node for each entry would take most of their time.
+  std::vector<const Expr*> seen_;
+  size_t seen_count_ = 0;
   std::vector<const Expr*> exprs_;
 };
 

@@ -45,18 +45,11 @@ bool counts_from_whole_vector(const Kernel& kernel, const Stage& stage, const In
   return aligned && index.constant == 0 && std::ranges::all_of(index.terms, is_own);
 }
 
-}  // namespace
-
-std::vector<Loop> stage_loops(Program& program, const Stage& stage, const ir::Ints& extents,
-                              const ir::Ints& apart) {
-  const Indices forms = index_forms(program, stage);
-  std::vector<Loop> loops;
-  for (int64_t axis = 0; axis < std::ssize(extents); ++axis) {
-    if (extents[axis] > 1) loops.push_back({axis, extents[axis], stage.axes[axis].reduced});
-  }
+std::vector<Loop> joined(std::vector<Loop> loops, const Indices& forms, const ir::Ints& apart) {
+  std::erase_if(loops, [](const Loop& loop) { return loop.extent == 1; });
   const auto follows_on = [&](const Loop& outer, const Loop& inner) {
-    if (&outer == &inner || outer.reduced != inner.reduced || ir::contains(apart, outer.axis) ||
-        ir::contains(apart, inner.axis)) {
+    if (&outer == &inner || outer.reduced != inner.reduced || inner.ragged_grid_axis != kNone ||
+        ir::contains(apart, outer.axis) || ir::contains(apart, inner.axis)) {
       return false;
     }
     return std::ranges::all_of(forms, [&](const Index& form) {
@@ -70,6 +63,8 @@ std::vector<Loop> stage_loops(Program& program, const Stage& stage, const ir::In
       ++inner;
       continue;
     }
+    loops[inner].ragged_grid_axis = outer->ragged_grid_axis;
+    loops[inner].last_extent = loops[inner].extent * outer->last_extent;
     loops[inner].extent *= outer->extent;
     loops.erase(outer);
     inner = 0;
@@ -80,6 +75,34 @@ std::vector<Loop> stage_loops(Program& program, const Stage& stage, const ir::In
     return total;
   });
   return loops;
+}
+
+}  // namespace
+
+std::vector<Loop> stage_loops(Program& program, const Stage& stage, const ir::Ints& extents,
+                              const ir::Ints& apart) {
+  std::vector<Loop> loops;
+  loops.reserve(extents.size());
+  for (int64_t axis = 0; axis < std::ssize(extents); ++axis)
+    loops.push_back({axis, extents[axis], stage.axes[axis].reduced});
+  return joined(std::move(loops), index_forms(program, stage), apart);
+}
+
+std::vector<Loop> step_loops(Program& program, const Kernel& kernel, const Stage& stage,
+                             const ir::Ints& apart) {
+  std::vector<Loop> loops;
+  loops.reserve(stage.axes.size());
+  for (int64_t axis = 0; axis < std::ssize(stage.axes); ++axis)
+    loops.push_back(step_loop(kernel, stage, axis));
+  return joined(std::move(loops), index_forms(program, stage), apart);
+}
+
+Loop step_loop(const Kernel& kernel, const Stage& stage, int64_t axis) {
+  if (axis == kNone) return {};
+  const auto& [extent, reduced, grid_axis] = stage.axes[axis];
+  if (grid_axis == kNone) return {axis, extent, reduced};
+  const int64_t step = kernel.grid[grid_axis].step;
+  return {axis, step, reduced, extent % step != 0 ? grid_axis : kNone, extent % step};
 }
 
 ir::Ints step_extents(const Kernel& kernel, const Stage& stage) {

@@ -10,12 +10,21 @@ struct Loop {
   int64_t axis = kNone;
   int64_t extent = 1;
   bool reduced = false;
+  /// If set, the last step of this grid axis is short, and the loop then has `last_extent` positions.
+  int64_t ragged_grid_axis = kNone;
+  int64_t last_extent = 0;
 };
 
 /// The loops that cover `extents` positions of each of the stage's axes, from the largest steps in memory to
 /// the smallest. Axes with one position get none. Those in `apart` are not joined with any other.
 std::vector<Loop> stage_loops(Program& program, const Stage& stage, const ir::Ints& extents,
                               const ir::Ints& apart = {});
+
+/// The same for every step of every tile, the short ones too.
+std::vector<Loop> step_loops(Program& program, const Kernel& kernel, const Stage& stage,
+                             const ir::Ints& apart = {});
+/// The one of those along `axis` alone, or a loop of one position for kNone.
+Loop step_loop(const Kernel& kernel, const Stage& stage, int64_t axis);
 
 /// The positions of each axis in a full step of a tile.
 ir::Ints step_extents(const Kernel& kernel, const Stage& stage);

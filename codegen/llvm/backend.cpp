@@ -69,11 +69,28 @@ void verify(const llvm::Module& module) {
   if (llvm::verifyModule(module, &stream)) internal_error("the generated LLVM IR is not valid: {}", problems);
 }
 
-std::string emit(llvm::TargetMachine& machine, llvm::Module& module, llvm::CodeGenFileType type) {
-  verify(module);
+class SelectivePassManager : public llvm::legacy::PassManager {
+ public:
+  explicit SelectivePassManager(std::span<const std::string_view> skipped) : skipped_(skipped) {}
+
+  void add(llvm::Pass* pass) override {
+    const llvm::PassInfo* info = llvm::Pass::lookupPassInfo(pass->getPassID());
+    if (info != nullptr && llvm::is_contained(skipped_, std::string_view(info->getPassArgument()))) {
+      delete pass;
+    } else {
+      PassManager::add(pass);
+    }
+  }
+
+ private:
+  std::span<const std::string_view> skipped_;
+};
+
+std::string emit(llvm::TargetMachine& machine, std::span<const std::string_view> skipped_passes,
+                 llvm::Module& module, llvm::CodeGenFileType type) {
   llvm::SmallString<0> output;
   llvm::raw_svector_ostream stream(output);
-  const LeakedOnError<llvm::legacy::PassManager> passes;
+  const LeakedOnError passes(std::make_unique<SelectivePassManager>(skipped_passes));
   const bool failed = machine.addPassesToEmitFile(*passes, stream, nullptr, type);
   internal_check(!failed, "LLVM cannot emit this kind of file for {}", machine.getTargetCPU().str());
   run_passes(module, [&] { passes->run(module); });
@@ -145,11 +162,11 @@ void Backend::optimize(llvm::Module& module) const {
 }
 
 std::string Backend::assembly(llvm::Module& module) const {
-  return emit(*machine_, module, llvm::CodeGenFileType::AssemblyFile);
+  return emit(*machine_, description_.skipped_passes, module, llvm::CodeGenFileType::AssemblyFile);
 }
 
 std::string Backend::object_file(llvm::Module& module) const {
-  return emit(*machine_, module, llvm::CodeGenFileType::ObjectFile);
+  return emit(*machine_, description_.skipped_passes, module, llvm::CodeGenFileType::ObjectFile);
 }
 
 }  // namespace gradplan::codegen

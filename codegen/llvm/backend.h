@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,6 +52,8 @@ class Backend {
     std::string triple;
     std::string arch;
     std::string more_cleanup;  ///< Passes to add to ours, each after a comma.
+    /// Passes of the back end that our code has no use for, by their names on llc's command line.
+    std::span<const std::string_view> skipped_passes;
     void (*prepare_function)(llvm::Function&) = nullptr;
     void (*after_cleanup)(llvm::Module&) = nullptr;
   };

@@ -6,6 +6,7 @@
 
 #include "codegen/kernel/loops.h"
 #include "codegen/llvm/scalar_ops.h"
+#include "ir/axes.h"
 #include "ir/ops.h"
 
 namespace gradplan::codegen {
@@ -137,8 +138,27 @@ void PointEmitter::store(const Store& store, Value* value) {
 Value* PointEmitter::pointer(BufferId buffer, const Indices& indices) {
   llvm::IRBuilderBase& builder = context_.builder;
   llvm::Type* element = memory_type(builder.getContext(), context_.program.buffers[buffer].type.dtype);
-  return builder.CreateGEP(element, context_.pointers.at(buffer),
-                           index(context_.program.address(buffer, indices)));
+  const Index address = context_.program.address(buffer, indices);
+  Value* moved = context_.pointers.at(buffer);
+  if (context_.counters.empty()) return builder.CreateGEP(element, moved, index(address));
+
+  // One step for each loop, so that each step can leave the loops within it.
+  const Sum sum = terms_of(address);
+  std::map<int64_t, Terms> by_depth;
+  for (const Terms& terms : {sum.terms, sum.steps}) {
+    for (const auto& term : terms) by_depth[depth_of(term.first)].push_back(term);
+  }
+  for (const auto& [depth, terms] : by_depth) moved = builder.CreateGEP(element, moved, sum_of(terms, false));
+  return sum.constant != 0 ? builder.CreateGEP(element, moved, builder.getInt64(sum.constant)) : moved;
+}
+
+int64_t PointEmitter::depth_of(Value* value) const {
+  if (llvm::isa<llvm::Constant>(value) || ir::contains(context_.origins, value)) return 0;
+  const auto counter = std::ranges::find(context_.counters, value);
+  if (counter != context_.counters.end()) return counter - context_.counters.begin() + 1;
+  const auto* arithmetic = llvm::dyn_cast<llvm::BinaryOperator>(value);
+  if (arithmetic == nullptr) return std::ssize(context_.counters) + 1;
+  return std::max(depth_of(arithmetic->getOperand(0)), depth_of(arithmetic->getOperand(1)));
 }
 
 Value* PointEmitter::lane_pointers(BufferId buffer, const Indices& indices) {
@@ -153,15 +173,12 @@ std::optional<int64_t> PointEmitter::stride(const Index& index) const {
   return lane_stride(context_.kernel, stage_, index, lanes_.axis, lanes_.width);
 }
 
-Value* PointEmitter::index(const Index& index) {
-  llvm::IRBuilderBase& builder = context_.builder;
+PointEmitter::Sum PointEmitter::terms_of(const Index& index) {
   // Origins come first and the constant last, so that the slow-changing part of the sum can leave the loops
   // and the constant can go into the instruction.
-  using Terms = std::vector<std::pair<Value*, int64_t>>;
   ir::Ints origin_factors(context_.origins.size());
-  Terms terms;
-  Terms steps;
-  int64_t constant = index.constant;
+  Sum sum{.constant = index.constant};
+  auto& [terms, steps, constant] = sum;
   for (const auto& [atom, coefficient] : index.terms) {
     if (atom->kind == Kind::origin) {
       origin_factors[atom->number] += coefficient;
@@ -182,23 +199,26 @@ Value* PointEmitter::index(const Index& index) {
   for (size_t i = origin_factors.size(); i-- > 0;) {
     if (origin_factors[i] != 0) terms.emplace(terms.begin(), context_.origins[i], origin_factors[i]);
   }
-  const bool wraps = context_.narrows_indices && is_narrow(index);
+  return sum;
+}
+
+Value* PointEmitter::sum_of(const Terms& terms, bool wraps) {
+  llvm::IRBuilderBase& builder = context_.builder;
   Value* zero = builder.getIntN(wraps ? 32 : 64, 0);
-  const auto add = [&](Value* x, Value* y) {
-    return x == zero ? y : y == zero ? x : builder.CreateAdd(x, y, "", false, !wraps);
-  };
-  const auto sum_of = [&](const Terms& list) {
-    Value* sum = zero;
-    for (const auto& [factor, coefficient] : list) {
-      Value* term = builder.CreateSExtOrTrunc(factor, zero->getType());
-      sum = add(sum, coefficient == 1
-                         ? term
-                         : builder.CreateMul(term, number_like(zero, coefficient), "", false, !wraps));
-    }
-    return sum;
-  };
-  Value* fixed = sum_of(terms);
-  return add(add(fixed, sum_of(steps)), number_like(zero, constant));
+  Value* sum = zero;
+  for (const auto& [factor, coefficient] : terms) {
+    Value* term = builder.CreateSExtOrTrunc(factor, zero->getType());
+    if (coefficient != 1) term = builder.CreateMul(term, number_like(zero, coefficient), "", false, !wraps);
+    sum = sum == zero ? term : term == zero ? sum : builder.CreateAdd(sum, term, "", false, !wraps);
+  }
+  return sum;
+}
+
+Value* PointEmitter::index(const Index& index) {
+  const Sum sum = terms_of(index);
+  const bool wraps = context_.narrows_indices && is_narrow(index);
+  Value* fixed = sum_of(sum.terms, wraps);
+  return sum_of({{fixed, 1}, {sum_of(sum.steps, wraps), 1}, {number_like(fixed, sum.constant), 1}}, wraps);
 }
 
 Value* PointEmitter::all_lanes(const Index& index) {

@@ -55,6 +55,17 @@ class PointEmitter {
   llvm::Value* load(const Expr* load);
   llvm::Value* load_at(const Expr* load, llvm::Value* mask);
 
+  using Terms = std::vector<std::pair<llvm::Value*, int64_t>>;  ///< Factors and their coefficients.
+  struct Sum {
+    Terms terms;
+    Terms steps;
+    int64_t constant = 0;
+  };
+  Sum terms_of(const Index& index);
+  llvm::Value* sum_of(const Terms& terms, bool wraps);
+  /// How many of the open loops a value needs.
+  int64_t depth_of(llvm::Value* value) const;
+
   std::optional<int64_t> stride(const Index& index) const;
   /// An i32 or an i64, and a vector unless it is the same in every lane.
   llvm::Value* all_lanes(const Index& index);

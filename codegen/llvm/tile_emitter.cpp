@@ -15,23 +15,21 @@ BasicBlock* new_block(llvm::IRBuilderBase& builder, const char* name) {
 }
 
 /// Branches on whether each grid axis, from the stage's axis `first` on, is at its short last step.
-void emit_variants(TileContext& context, const Stage& stage, ir::Ints extents, size_t first,
-                   const StageEmitter& emit_stage) {
-  for (size_t i = first; i < extents.size() && stage.block_shape.empty(); ++i) {
+void emit_edges(TileContext& context, const Stage& stage, ir::Ints extents, size_t first,
+                const std::function<void(const ir::Ints&)>& emit) {
+  for (size_t i = first; i < extents.size(); ++i) {
     const Axis& axis = stage.axes[i];
     const int64_t rest = axis.extent % extents[i];
     if (rest == 0) continue;
-    llvm::IRBuilderBase& builder = context.builder;
-    const auto emit_rest = [&] { emit_variants(context, stage, extents, i + 1, emit_stage); };
-    emit_if(builder,
-            builder.CreateICmpULT(context.origins[axis.grid_axis], builder.getInt64(axis.extent - rest)),
-            emit_rest, [&] {
+    const auto emit_rest = [&] { emit_edges(context, stage, extents, i + 1, emit); };
+    emit_if(context.builder, context.builder.CreateNot(is_short_step(context, axis.grid_axis)), emit_rest,
+            [&] {
               extents[i] = rest;
               emit_rest();
             });
     return;
   }
-  emit_stage(stage, extents);
+  emit(extents);
 }
 
 /// Opens the counted loops of the grid axes from `first` on.
@@ -80,7 +78,7 @@ void emit_tile(TileContext& context, Value* tile, const StageEmitter& emit_stage
                   [&](Value*) { i = emit_stages(i + 1, end); });
         continue;
       }
-      emit_variants(context, stage, step_extents(kernel, stage), 0, emit_stage);
+      emit_stage(stage);
       if (after_stage && (i + 1 < std::ssize(kernel.stages) || i < kernel.looped_stages)) after_stage();
     }
     return i;
@@ -91,6 +89,17 @@ void emit_tile(TileContext& context, Value* tile, const StageEmitter& emit_stage
     context.is_first_step = nullptr;
   }
   emit_stages(kernel.looped_stages, std::ssize(kernel.stages));
+}
+
+Value* is_short_step(TileContext& context, int64_t grid_axis) {
+  const GridAxis& axis = context.kernel.grid[grid_axis];
+  return context.builder.CreateICmpUGE(context.origins[grid_axis],
+                                       context.builder.getInt64(axis.extent / axis.step * axis.step));
+}
+
+void for_each_edge(TileContext& context, const Stage& stage,
+                   const std::function<void(const ir::Ints&)>& emit) {
+  emit_edges(context, stage, step_extents(context.kernel, stage), 0, emit);
 }
 
 void emit_loop(llvm::IRBuilderBase& builder, Value* begin, Value* end, int64_t step,

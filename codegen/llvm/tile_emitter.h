@@ -20,17 +20,25 @@ struct TileContext {
   std::vector<llvm::Value*> origins;  ///< For each grid axis, an i64.
   /// Within the counted loop, whether this is its first step. Null elsewhere.
   llvm::Value* is_first_step = nullptr;
+  /// The counters of the open loops, from the outermost, if addresses are to be built up loop by loop.
+  std::vector<llvm::Value*> counters;
   bool narrows_indices = false;  ///< Index arithmetic is 32-bit wherever that is enough.
 };
 
-/// A target's code for a stage that covers `extents` positions of each axis, from the tile's origins.
-using StageEmitter = std::function<void(const Stage& stage, const ir::Ints& extents)>;
+using StageEmitter = std::function<void(const Stage& stage)>;
 
-/// Emits the tile whose number is the integer `tile`: its loops and its stages. A stage with no block shape
-/// is emitted again for each ragged edge of the grid, so all of its loop bounds are constants. `after_stage`,
-/// if set, is called between stages.
+/// Emits the tile whose number is the integer `tile`: its loops and its stages. `after_stage`, if set, is
+/// called between stages.
 void emit_tile(TileContext& context, llvm::Value* tile, const StageEmitter& emit_stage,
                const std::function<void()>& after_stage = {});
+
+/// Whether the current step is the short last one of a grid axis.
+llvm::Value* is_short_step(TileContext& context, int64_t grid_axis);
+
+/// Calls `emit` with the positions of each of the stage's axes in a step: once for full steps, and again,
+/// under a branch, for each ragged edge of the grid. So all of its loop bounds are constants.
+void for_each_edge(TileContext& context, const Stage& stage,
+                   const std::function<void(const ir::Ints&)>& emit);
 
 /// for (i = begin; i < end; i += step) body(i), on integers of one type. With `may_be_empty` false the first
 /// test is left out.
