@@ -15,31 +15,14 @@ namespace {
 
 constexpr std::chrono::milliseconds kCancelInterval{50};
 
-double cpu_now() {
-  timespec t;
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &t);
-  return t.tv_sec * 1e3 + t.tv_nsec * 1e-6;
-}
 std::string compile(const KernelSource& source, const Target& target, const Backend& backend) {
   IsolatedKernel alone(*source.program, *source.kernel);
   const LeakedOnError<llvm::LLVMContext> context;
   context->setDiscardValueNames(true);
   const LeakedOnError module(backend.new_module(*context));
-  const auto t0 = cpu_now();
   target.emit(alone.program, alone.kernel, std::string(kKernelSymbol), backend, *module);
-  const auto t1 = cpu_now();
-  const auto n1 = module->getInstructionCount();
   backend.optimize(*module);
-  const auto t2 = cpu_now();
-  const auto n2 = module->getInstructionCount();
-  std::string code = target.assemble(backend, *module);
-  if (getenv("STATS")) {
-    std::string l;
-    for (auto& s : source.kernel->stages) l += s.label + ",";
-    fmt::print("K {} {} {:.2f} {:.2f} {:.2f} {} {} {}\n", main_stage(*source.kernel).label, code.size(),
-               t1 - t0, t2 - t1, cpu_now() - t2, n1, n2, l);
-  }
-  return code;
+  return target.assemble(backend, *module);
 }
 
 }  // namespace
@@ -63,7 +46,8 @@ std::vector<std::string> generate_code(std::span<const KernelSource> kernels, co
   std::vector<std::future<void>> workers(
       std::min<size_t>(kernels.size(), llvm::hardware_concurrency().compute_thread_count()));
   try {
-    for (std::future<void>& worker : workers) worker = std::async(std::launch::async | std::launch::deferred, work);
+    for (std::future<void>& worker : workers)
+      worker = std::async(std::launch::async | std::launch::deferred, work);
     for (std::future<void>& worker : workers) {
       while (worker.wait_for(kCancelInterval) == std::future_status::timeout) stop_if_cancelled();
       worker.get();

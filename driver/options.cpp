@@ -69,7 +69,8 @@ std::vector<Option> declare_options() {
        .help = "Refuse a plan that needs more, such as 2GiB",
        .set =
            [](auto& options, const auto& value) {
-             options.memory_budget = parse_bytes(value);
+             options.memory_budget = parse_number<int64_t>(value);  // Exact, even past 2^53.
+             if (options.memory_budget.value_or(-1) < 0) options.memory_budget = parse_bytes(value);
              user_check(options.memory_budget.has_value(), "'{}' is not a size such as 512MiB or 2GB", value);
            }},
       count_option("max_threads", &CompileOptions::max_threads, kMaxThreads,

@@ -14,7 +14,7 @@ if(CUDAToolkit_FOUND)
 endif()
 
 gradplan_unit_test(random_program_test
-                   SOURCES random_program.cpp random_program_test.cpp shrink.cpp value_generator.cpp
+                   SOURCES identity_test.cpp random_program.cpp random_program_test.cpp shrink.cpp value_generator.cpp
                            value_generator_indexing.cpp value_generator_regions.cpp value_generator_shapes.cpp
                    LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(schedule_test SOURCES schedule_test.cpp LIBRARIES gp_differential)
@@ -22,6 +22,7 @@ if(CUDAToolkit_FOUND)
   gradplan_unit_test(cuda_kernels_test SOURCES cuda_kernels_test.cpp cuda_large_test.cpp
                      LIBRARIES gp_differential gp_sample)
 endif()
+gradplan_unit_test(driver_test SOURCES code_cache_test.cpp options_test.cpp LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(index_test SOURCES index_test.cpp LIBRARIES gp_kernel)
 gradplan_unit_test(extremes_test SOURCES extremes_test.cpp LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(verifier_test SOURCES verifier_test.cpp LIBRARIES gp_differential GTest::gmock)

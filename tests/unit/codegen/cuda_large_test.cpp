@@ -39,7 +39,7 @@ class LargeLaunch {
  private:
   static plan::Plan compile(void (*build)(Program&), Precision precision) {
     const CompileOptions options{.target = "cuda", .precision = precision};
-    return driver::Compiler(options).generate(fused_module(Case{"", build}.text()), options);
+    return driver::Compiler(options).generate(fused_module(Case{"", build}.text(), options));
   }
 
   const plan::Variant& variant() const { return plan_.entries[0].variants[0]; }
