@@ -184,7 +184,7 @@ INSTANTIATE_TEST_SUITE_P(, InPrecision, testing::Values(Precision::f32, Precisio
 TEST(HalfProducts, EveryLayoutAndTheLibrary) {
   for (int64_t way = 0; way < 8; ++way) {
     CompileOptions options = runnable_targets().back();
-    if (way >= 4) options = with_every_rewrite(options);
+    if (way >= 4) options = on_a_small_gpu(options);
     const std::string text = text_of([&](Program& p) {
       const int64_t terms = 400 + way % 3;
       const Value a = convert(p.in(way % 2 == 0 ? Shape{24, terms} : Shape{terms, 24}), DType::f16);

@@ -144,6 +144,11 @@ std::string program_text(const std::function<void(ir::Module&, ir::Builder&)>& b
   return ir::print(module, {.locations = false});
 }
 
+CompileOptions on_a_small_gpu(CompileOptions options) {
+  options.costs.insert({{"multiprocessors", 1}, {"launch_cycles", 0}, {"latency_cycles", 0}});
+  return options;
+}
+
 CompileOptions with_every_rewrite(CompileOptions options) {
   options.costs.insert({{"min_winograd_gain", 0},
                         {"min_winograd_channels", 1},
@@ -154,9 +159,7 @@ CompileOptions with_every_rewrite(CompileOptions options) {
                         {"recompute_share", 3},
                         {"min_saved_bytes", 0},
                         {"nests_scans", 1}});
-  if (options.target == "cuda")
-    options.costs.insert({{"multiprocessors", 1}, {"launch_cycles", 0}, {"latency_cycles", 0}});
-  return options;
+  return options.target == "cuda" ? on_a_small_gpu(options) : options;
 }
 
 bool has_every_rewrite(const CompileOptions& options) { return options.costs.contains("min_winograd_gain"); }

@@ -13,8 +13,10 @@ namespace gradplan::test {
 /// The text of a module with one function, `step`.
 std::string program_text(const std::function<void(ir::Module&, ir::Builder&)>& build);
 
+/// The options with a GPU so small that small programs get the kernels of large ones.
+CompileOptions on_a_small_gpu(CompileOptions options);
 /// The options with costs under which Winograd, causal bands, chunking and recomputation pay wherever they
-/// are possible. A GPU becomes so small that small programs get the kernels of large ones.
+/// are possible. A GPU is small too.
 CompileOptions with_every_rewrite(CompileOptions options);
 bool has_every_rewrite(const CompileOptions& options);
 
