@@ -12,12 +12,11 @@ namespace {
 
 using llvm::Value;
 
-// A reduction keeps up to this many sums apart, as long as its loop's body stays within about this many
-// operations.
-constexpr int64_t kMaxSums = 4;
-constexpr int64_t kSummedOperations = 64;
-// A map is unrolled only if it is so light that its loop's own instructions would count.
-constexpr int64_t kLightOperations = 4;
+constexpr int64_t kMaxUnroll = 4;
+// Unrolling stops once a loop's body would have about this many operations.
+constexpr int64_t kUnrolledOperations = 64;
+// A stage with fewer points is over before unrolling has gained what it costs to compile.
+constexpr int64_t kMinUnrolledPoints = 1 << 16;
 // In operations: each lane of a gather or scatter, and summing across a vector.
 constexpr double kCostPerGatheredLane = 1.5;
 constexpr double kCostOfHorizontalSum = 10;
@@ -59,14 +58,14 @@ class VectorizedStage {
   using Accumulators = std::vector<Variable>;
 
   int64_t choose_unroll(const Machine& machine) const {
-    if (reductions_.empty()) {
-      const bool is_even = vector_.extent % (2 * width_) == 0 && vector_.last_extent % (2 * width_) == 0;
-      return operations_ <= kLightOperations && is_even ? 2 : 1;
-    }
+    if (stage_.points() < kMinUnrolledPoints) return 1;
+    int64_t unroll = std::clamp<int64_t>(kUnrolledOperations / (operations_ + 1), 1, kMaxUnroll);
     // Several sums at once hide the latency of each; too many would spill.
-    const int64_t most = std::clamp<int64_t>(kSummedOperations / (operations_ + 1), 2, kMaxSums);
-    const int64_t sums = std::clamp<int64_t>(machine.vector_registers / 4 / std::ssize(reductions_), 1, most);
-    return std::bit_floor(static_cast<uint64_t>(sums));
+    if (!reductions_.empty()) {
+      unroll = std::clamp<int64_t>(machine.vector_registers / 4 / std::ssize(reductions_), 1,
+                                   std::max<int64_t>(unroll, 2));
+    }
+    return std::bit_floor(static_cast<uint64_t>(unroll));
   }
 
   void choose_vector_loop(const std::vector<Loop>& loops) {
