@@ -23,6 +23,22 @@ llvm::Function* begin_function(llvm::IRBuilderBase& builder, size_t pointers, co
   return function;
 }
 
+void emit_loop_nest(TileContext& context, const Stage& stage, const Machine& machine) {
+  const auto emit = [&](const std::vector<Loop>& loops) {
+    if (!emit_transposing(context, stage, loops, machine)) emit_vectorized(context, stage, loops, machine);
+  };
+  const auto loops_over = [&](const ir::Ints& extents) {
+    return stage_loops(context.program, stage, extents);
+  };
+  // Nothing joins a ragged loop from outside. Where that would leave loops short, each edge gets its own.
+  const std::vector<Loop> loops = step_loops(context.program, context.kernel, stage);
+  if (loops.size() == loops_over(step_extents(context.kernel, stage)).size()) {
+    emit(loops);
+  } else {
+    for_each_edge(context, stage, [&](const ir::Ints& extents) { emit(loops_over(extents)); });
+  }
+}
+
 }  // namespace
 
 void emit_kernel(Program& program, const Kernel& kernel, const std::string& name, const Machine& machine,
@@ -48,8 +64,7 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
       for_each_edge(context, stage,
                     [&](const ir::Ints& extents) { emit_scatter_or_sort(context, stage, extents, machine); });
     } else {
-      const std::vector<Loop> loops = step_loops(program, kernel, stage);
-      if (!emit_transposing(context, stage, loops, machine)) emit_vectorized(context, stage, loops, machine);
+      emit_loop_nest(context, stage, machine);
     }
   };
   emit_loop(

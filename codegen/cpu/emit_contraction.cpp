@@ -14,8 +14,10 @@ namespace {
 
 using llvm::Value;
 
-// A whole register tile's innermost loop is unrolled until it has this many FMAs.
-constexpr int64_t kUnrolledProducts = 24;
+// The innermost loop is unrolled to about this many FMAs.
+constexpr int64_t kUnrolledProducts = 48;
+// With fewer products in all, unrolling gains less than it costs to compile.
+constexpr double kMinUnrolledWork = 1 << 20;
 constexpr int64_t kMaxUnroll = 4;
 
 class ContractionStage {
@@ -184,14 +186,23 @@ class ContractionStage {
     });
   }
 
+  int64_t choose_unroll(const Rows& rows, const ir::Ints& lanes) const {
+    // A register tile at an edge does only its share of the products.
+    auto products = static_cast<double>(stage_.points());
+    const auto count_edge = [&](int64_t axis, int64_t size, int64_t whole) {
+      if (size < whole) products *= static_cast<double>(size) / static_cast<double>(stage_.axes[axis].extent);
+    };
+    count_edge(tile_.outer.axis, rows.outer, tile_.outer.count);
+    count_edge(tile_.inner.axis, rows.inner, tile_.inner.count);
+    count_edge(tile_.vector_axis, std::ssize(lanes) * width_, panel_);
+    if (products < kMinUnrolledWork) return 1;
+    return std::clamp<int64_t>(kUnrolledProducts / (rows.count() * std::ssize(lanes)), 1, kMaxUnroll);
+  }
+
   /// The operands' pointers move along with it, which spares each load an index register.
   void emit_innermost_loop(const Rows& rows, const ir::Ints& lanes, const std::vector<Variable>& sums) {
     const Loop loop = reduced_.empty() ? Loop() : reduced_.back();
-    const bool is_edge =
-        rows.count() < tile_.outer.count * tile_.inner.count || std::ssize(lanes) < tile_.vectors;
-    const int64_t unroll = loop.extent < kMaxUnroll ? loop.extent
-                           : is_edge ? 1
-                                     : std::min(ceil_div(kUnrolledProducts, std::ssize(sums)), kMaxUnroll);
+    const int64_t unroll = loop.extent < kMaxUnroll ? loop.extent : choose_unroll(rows, lanes);
     const std::vector<const Expr*>& operands = store_.value->operands;
     std::array views{view(operands[0]->number, operands[0]->indices),
                      view(operands[1]->number, operands[1]->indices)};

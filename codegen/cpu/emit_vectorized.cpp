@@ -16,7 +16,7 @@ constexpr int64_t kMaxUnroll = 4;
 // Unrolling stops once a loop's body would have about this many operations.
 constexpr int64_t kUnrolledOperations = 64;
 // A stage with fewer points is over before unrolling has gained what it costs to compile.
-constexpr int64_t kMinUnrolledPoints = 1 << 16;
+constexpr int64_t kMinUnrolledPoints = 1 << 14;
 // In operations: each lane of a gather or scatter, and summing across a vector.
 constexpr double kCostPerGatheredLane = 1.5;
 constexpr double kCostOfHorizontalSum = 10;
