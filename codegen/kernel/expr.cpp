@@ -1,6 +1,7 @@
 #include "codegen/kernel/expr.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numeric>
 #include <utility>
@@ -56,6 +57,29 @@ int64_t count_nonlinear(const Index& index) {
 
 bool is_truth(const Expr* expr, bool value) {
   return expr->kind == Kind::constant && expr->dtype == DType::boolean && (expr->value.integer != 0) == value;
+}
+
+std::array<int64_t, 8> scalars_of(const Expr& expr) {
+  return {static_cast<int64_t>(expr.kind),
+          static_cast<int64_t>(expr.dtype),
+          expr.number,
+          expr.range.low,
+          expr.range.high,
+          std::bit_cast<int64_t>(expr.value.real),
+          expr.value.integer,
+          std::bit_cast<int64_t>(expr.op)};
+}
+
+size_t hash_of(const Expr& expr) {
+  uint64_t hash = 0;
+  const auto mix = [&](int64_t number) { hash = (std::rotl(hash, 23) ^ number) * 0x9E3779B97F4A7C15; };
+  std::ranges::for_each(scalars_of(expr), mix);
+  for (const Expr* operand : expr.operands) mix(operand->id);
+  for (const Index& index : expr.indices) {
+    mix(index.constant);
+    for (const auto& [atom, coefficient] : index.terms) mix(atom->id ^ (coefficient << 24));
+  }
+  return hash ^ (hash >> 32);
 }
 
 }  // namespace
@@ -149,28 +173,27 @@ const Expr* ExprPool::apply(const ir::OpDef& op, DType dtype, std::vector<const 
 }
 
 const Expr* ExprPool::intern(Expr expr) {
-  std::vector<int64_t> fields{static_cast<int64_t>(expr.kind),
-                              static_cast<int64_t>(expr.dtype),
-                              expr.number,
-                              expr.range.low,
-                              expr.range.high,
-                              std::bit_cast<int64_t>(expr.value.real),
-                              expr.value.integer,
-                              std::bit_cast<int64_t>(expr.op),
-                              std::ssize(expr.operands)};
-  for (const Expr* operand : expr.operands) fields.push_back(operand->id);
-  for (const Index& index : expr.indices) {
-    fields.insert(fields.end(), {index.constant, std::ssize(index.terms)});
-    for (const Index::Term& term : index.terms)
-      fields.insert(fields.end(), {term.atom->id, term.coefficient});
+  const auto slot_of = [&](size_t hash, const auto& is_match) -> auto& {
+    size_t slot = hash & (table_.size() - 1);
+    while (table_[slot].second != nullptr && !is_match(table_[slot])) slot = (slot + 1) & (table_.size() - 1);
+    return table_[slot];
+  };
+  if (2 * exprs_.size() >= table_.size()) {
+    for (const auto& known :
+         std::exchange(table_, decltype(table_)(std::max<size_t>(2 * table_.size(), 256)))) {
+      if (known.second != nullptr) slot_of(known.first, [](const auto&) { return false; }) = known;
+    }
   }
-  const Expr*& known =
-      by_key_[{reinterpret_cast<const char*>(fields.data()), fields.size() * sizeof(int64_t)}];
-  if (known == nullptr) {
+  const size_t hash = hash_of(expr);
+  auto& slot = slot_of(hash, [&](const auto& known) {
+    return known.first == hash && scalars_of(*known.second) == scalars_of(expr) &&
+           known.second->operands == expr.operands && known.second->indices == expr.indices;
+  });
+  if (slot.second == nullptr) {
     expr.id = std::ssize(exprs_);
-    known = &exprs_.emplace_back(std::move(expr));
+    slot = {hash, &exprs_.emplace_back(std::move(expr))};
   }
-  return known;
+  return slot.second;
 }
 
 const Expr* Substitution::operator()(const Expr* expr) {
@@ -180,6 +203,7 @@ const Expr* Substitution::operator()(const Expr* expr) {
 }
 
 Index Substitution::operator()(const Index& index) {
+  if (axes.empty() && !foreign_buffer && index.is_affine()) return index;
   Index sum = index.constant;
   for (const auto& [atom, coefficient] : index.terms) sum = sum + rebuild_atom(atom) * coefficient;
   return sum;
@@ -187,6 +211,7 @@ Index Substitution::operator()(const Index& index) {
 
 Indices Substitution::operator()(const Indices& indices) {
   Indices rebuilt;
+  rebuilt.reserve(indices.size());
   for (const Index& index : indices) rebuilt.push_back((*this)(index));
   return rebuilt;
 }
@@ -196,6 +221,8 @@ const Expr* Substitution::rebuild(const Expr* expr) {
   operands.reserve(expr->operands.size());
   for (const Expr* operand : expr->operands) operands.push_back((*this)(operand));
   Indices indices = (*this)(expr->indices);
+  if (!foreign_buffer && operands == expr->operands && indices == expr->indices)
+    return on_load && expr->kind == Kind::load ? on_load(expr) : expr;
   switch (expr->kind) {
     case Kind::index: return pool_.index(indices[0], expr->dtype);
     case Kind::in_range: return pool_.in_range(indices[0], expr->number);
@@ -205,7 +232,7 @@ const Expr* Substitution::rebuild(const Expr* expr) {
                                     std::move(indices), operands.empty() ? nullptr : operands[0]);
       return on_load && load->kind == Kind::load ? on_load(load) : load;
     }
-    default: return foreign_buffer ? pool_.constant(expr->dtype, expr->value) : expr;
+    default: return pool_.constant(expr->dtype, expr->value);
   }
 }
 
@@ -253,6 +280,7 @@ void ExprList::add(const Index& index) {
 
 bool depends_on_axis(const Expr* expr, int64_t axis) {
   if (expr->kind == Kind::axis) return expr->number == axis;
+  if (expr->operands.empty() && expr->indices.empty()) return false;
   ExprList list;
   list.add(expr);
   return std::ranges::any_of(list.exprs(),

@@ -3,7 +3,6 @@
 #include <deque>
 #include <functional>
 #include <optional>
-#include <string>
 #include <unordered_map>
 
 #include "codegen/kernel/index.h"
@@ -68,7 +67,8 @@ class ExprPool {
   const Expr* intern(Expr expr);
 
   std::deque<Expr> exprs_;
-  std::unordered_map<std::string, const Expr*> by_key_;
+  /// An open hash table of them, with their hashes.
+  std::vector<std::pair<size_t, const Expr*>> table_;
 };
 
 /// Rebuilds expressions with some axes and loads replaced.

@@ -10,6 +10,7 @@
 #include "codegen/kernel/tiling.h"
 #include "ir/axes.h"
 #include "passes/dependencies.h"
+#include "support/compile_monitor.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -248,7 +249,10 @@ void remove_unread_stores(Program& program) {
 void form_kernels(Program& program, std::vector<Stage> stages, const passes::TargetTraits& traits,
                   const std::function<bool(const Kernel&)>& is_closed) {
   KernelFormer former(program, stages, traits);
-  for (Stage& stage : stages) former.add(std::move(stage), is_closed);
+  for (Stage& stage : stages) {
+    stop_if_cancelled();
+    former.add(std::move(stage), is_closed);
+  }
   former.finish();
   remove_unread_stores(program);
 }

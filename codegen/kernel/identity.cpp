@@ -129,7 +129,7 @@ class IdentityWriter {
 
   void add(const Stage& stage) {
     const auto& [label, origin, axes, stores, kind, block_shape, recomputed_flops, is_glued, repeats,
-                 generations] = stage;
+                 generations, known_closure] = stage;
     add_all(axes, stores, kind, block_shape);
   }
 

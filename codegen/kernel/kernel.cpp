@@ -66,14 +66,32 @@ int64_t Stage::points() const {
   return count;
 }
 
-std::vector<const Expr*> Stage::exprs() const {
-  ExprList list;
-  for_each_operand(*this, [&](const Expr* operand) { list.add(operand); });
-  for (const Store& store : stores) {
-    list.add(store.value);
-    for (const Index& index : store.indices) list.add(index);
+const ExprClosure& Stage::closure() const {
+  const auto for_each_root = [&](const auto& visit) {
+    for_each_operand(*this, visit);
+    for (const Store& store : stores) {
+      visit(store.value);
+      for (const Index& index : store.indices) {
+        for (const Index::Term& term : index.terms) visit(term.atom);
+      }
+    }
+  };
+  if (known_closure) {
+    const std::vector<const Expr*>& roots = known_closure->roots;
+    size_t count = 0;
+    bool is_current = true;
+    for_each_root(
+        [&](const Expr* root) { is_current = is_current && count < roots.size() && roots[count++] == root; });
+    if (is_current && count == roots.size()) return *known_closure;
   }
-  return std::move(list).exprs();
+  ExprClosure found;
+  ExprList list;
+  for_each_root([&](const Expr* root) { list.add(found.roots.emplace_back(root)); });
+  found.exprs = std::move(list).exprs();
+  std::ranges::copy_if(found.exprs, std::back_inserter(found.loads),
+                       [](const Expr* expr) { return expr->kind == Expr::Kind::load; });
+  known_closure = std::make_shared<const ExprClosure>(std::move(found));
+  return *known_closure;
 }
 
 int64_t Stage::axis_on(int64_t grid_axis) const {
@@ -132,10 +150,10 @@ Index Program::origin(const Kernel& kernel, int64_t grid_axis) {
 }
 
 std::vector<Access> accesses(const Stage& stage) {
+  const std::vector<const Expr*>& loads = stage.closure().loads;
   std::vector<Access> found;
-  for (const Expr* expr : stage.exprs()) {
-    if (expr->kind == Expr::Kind::load) found.push_back({expr->number, &expr->indices, false});
-  }
+  found.reserve(loads.size() + stage.stores.size());
+  for (const Expr* load : loads) found.push_back({load->number, &load->indices, false});
   for (const Store& store : stage.stores) found.push_back({store.buffer, &store.indices, true});
   return found;
 }
@@ -184,7 +202,7 @@ int64_t flops(const Stage& stage) {
   };
   const int64_t per_point = stage.is<Attention>()
                                 ? 2 * products_per_pair(stage)
-                                : std::ranges::count_if(stage.exprs(), is_arithmetic) +
+                                : std::ranges::count_if(stage.closure().exprs, is_arithmetic) +
                                       std::ranges::count_if(stage.stores, is_float_reduction);
   return saturating_product(saturating_product(stage.points(), per_point), stage.repeats);
 }
@@ -204,7 +222,7 @@ int64_t work(const Stage& stage) {
     }
     return std::min(stage.points() / kProductsPerUnit + moved / 2 + 1, kMaxCount);
   }
-  const int64_t operations = std::ranges::count(stage.exprs(), Expr::Kind::apply, &Expr::kind);
+  const int64_t operations = std::ranges::count(stage.closure().exprs, Expr::Kind::apply, &Expr::kind);
   return saturating_product(stage.points(), 1 + operations / kOperationsPerUnit);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -57,6 +58,13 @@ struct Store {
   ir::AttentionPart part{};  ///< In a stage of attention, what it holds. `value` then only has its type.
 };
 
+/// The expressions that some roots depend on, operands first.
+struct ExprClosure {
+  std::vector<const Expr*> roots;
+  std::vector<const Expr*> exprs;
+  std::vector<const Expr*> loads;
+};
+
 /// Loops over some axes, whose stores say what they compute.
 struct Stage {
   std::string label;  ///< The op that it was made for. Like `origin`, it is for people only.
@@ -72,6 +80,8 @@ struct Stage {
   int64_t repeats = 1;           ///< The trips of the loops around it within its kernel.
   /// For a buffer whose values overwrite each other: the ones that it touches, counting from 0. Else just 0.
   std::map<BufferId, Range> generations;
+  /// Kept by closure(), since schedules ask for it many times between two changes.
+  mutable std::shared_ptr<const ExprClosure> known_closure;
 
   template <class... Kinds>
   bool is() const {
@@ -93,7 +103,9 @@ struct Stage {
 
   int64_t points() const;
   /// Every expression, operands first.
-  std::vector<const Expr*> exprs() const;
+  std::vector<const Expr*> exprs() const { return closure().exprs; }
+  /// It lasts until the stage changes.
+  const ExprClosure& closure() const;
   /// The stage's axis that follows a grid axis, or kNone.
   int64_t axis_on(int64_t grid_axis) const;
   void substitute(Substitution& substitution);

@@ -184,6 +184,7 @@ void move_to_scratch(Program& program, Kernel& kernel, const std::vector<bool>& 
     buffer.is_scratch = true;
   });
 
+  if (corners.empty()) return;
   const auto relative = [&](BufferId buffer, Indices indices) {
     if (!corners.contains(buffer)) return indices;
     for (size_t i = 0; i < indices.size(); ++i) indices[i] = indices[i] - corners[buffer][i];

@@ -90,7 +90,13 @@ void update_in_place(Program& program, std::vector<Stage>& stages, const std::ve
                : load;
   };
   std::vector<Stage> ordered;
-  for (const int64_t node : graph.order()) ordered.emplace_back(std::move(stages[node])).substitute(rename);
+  ordered.reserve(stages.size());
+  for (const int64_t node : graph.order()) {
+    Stage& stage = ordered.emplace_back(std::move(stages[node]));
+    if (std::ranges::any_of(stage.closure().loads,
+                            [&](const Expr* load) { return in_place.contains(load->number); }))
+      stage.substitute(rename);
+  }
   stages = std::move(ordered);
 }
 
