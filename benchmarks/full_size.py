@@ -55,7 +55,10 @@ def compile_here(name: str, budget: int | None, folder: Path | None) -> Compiled
 
 
 def compile_apart(name: str, budget: int | None = None, folder: Path | None = None) -> Compiled:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with (
+        tempfile.TemporaryDirectory() as os.environ["GRADPLAN_CACHE_DIR"],
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
         return pool.submit(compile_here, name, budget, folder).result()
 
 
@@ -114,7 +117,6 @@ def main() -> None:
     parser.add_argument("--run", choices=SHARES, help="also run a step of this one under its budget")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["GRADPLAN_CACHE_DIR"] = f"{folder}/cache"
         print_budgets(print_free_plans(arguments.names), arguments.run, Path(folder))
 
 

@@ -73,46 +73,50 @@ def mean_square(y: Tensor) -> Tensor:
     return y.square().mean()
 
 
-# Widths vary a little, since equal layers share their kernels. Each gives a network and its input.
-STACKS: dict[str, Callable[[int], tuple[nn.Module, Tensor]]] = {
-    "Dense, each of another width": lambda n: (
-        dense_stack([256 + i for i in range(n + 1)]),
-        torch.randn(64, 256),
-    ),
-    "Convolution and batch norm, each of another width": lambda n: (
-        nn.Sequential(*(nn.Sequential(conv_norm(64 + i, 65 + i), nn.ReLU()) for i in range(n))),
-        torch.randn(8, 64, 16, 16),
-    ),
-    "Transformer blocks": lambda n: (
-        nn.Sequential(*(Block(128, 4) for _ in range(n))),
-        torch.randn(4, 128, 128),
-    ),
+def dense_network(layers: int) -> tuple[nn.Module, Tensor]:
+    return dense_stack([64 + i for i in range(layers + 1)]), torch.randn(64, 64)
+
+
+def convolutional_network(layers: int) -> tuple[nn.Module, Tensor]:
+    blocks = (nn.Sequential(conv_norm(64 + i, 65 + i), nn.ReLU()) for i in range(layers))
+    return nn.Sequential(*blocks), torch.randn(8, 64, 16, 16)
+
+
+def transformer(layers: int) -> tuple[nn.Module, Tensor]:
+    return nn.Sequential(*(Block(128, 4) for _ in range(layers))), torch.randn(4, 128, 128)
+
+
+# Widths vary a little, since equal layers share their kernels. Each has the layers of its shallow network.
+STACKS = {
+    "Equal transformer blocks": (6, transformer),
+    "Convolution and batch norm, each of another width": (8, convolutional_network),
+    "Dense, each of another width": (100, dense_network),
 }
 
 
 def compile_seconds(network: nn.Module, x: Tensor) -> float:
     optimizer = torch.optim.Adam(network.parameters())
-    return seconds_of(lambda: gradplan.compile(network, (x,), optimizer=optimizer, loss=mean_square))
+    with tempfile.TemporaryDirectory() as os.environ["GRADPLAN_CACHE_DIR"]:
+        return seconds_of(lambda: gradplan.compile(network, (x,), optimizer=optimizer, loss=mean_square))
 
 
-def print_growth(layers: int) -> None:
-    print(f"\n| Layers | {layers}, s | {10 * layers}, s | Ratio |\n" + "| --- " * 4 + "|")
-    for name, build in STACKS.items():
+def print_growth() -> None:
+    print("\n| Network | Layers | Compiling, s | Ten times as many, s | Ratio |\n" + "| --- " * 5 + "|")
+    for name, (layers, build) in STACKS.items():
         compile_seconds(*build(1))  # so that imports count for neither
         few, many = (compile_seconds(*build(count)) for count in (layers, 10 * layers))
-        print(f"| {name} | {few:.2f} | {many:.2f} | {many / few:.1f} |", flush=True)
+        print(f"| {name} | {layers} | {few:.2f} | {many:.2f} | {many / few:.1f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark overheads", description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, help="for the limits; default: all")
-    parser.add_argument("--layers", type=int, default=8, help="of the shallow networks")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GRADPLAN_CACHE_DIR"] = f"{folder}/cache"
         print_limits(arguments.names, Path(folder))
         print_start(Path(folder))
-        print_growth(arguments.layers)
+        print_growth()
 
 
 if __name__ == "__main__":
