@@ -21,7 +21,7 @@ constexpr double kMaxBoxSparsity = 16;
 constexpr double kProductsPerMove = 4;
 // A partial result is written, read back and added.
 constexpr double kMovesPerPartial = 4;
-// The first few tiles are worth any price; more are worth this share of the time for each doubling.
+// A kernel gets this many tiles at any cost. Each further doubling may slow it by this factor.
 constexpr int64_t kEssentialTiles = 4;
 constexpr double kMaxSlowdown = 1.04;
 

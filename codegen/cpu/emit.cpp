@@ -30,7 +30,8 @@ void emit_loop_nest(TileContext& context, const Stage& stage, const Machine& mac
   const auto loops_over = [&](const ir::Ints& extents) {
     return stage_loops(context.program, stage, extents);
   };
-  // Nothing joins a ragged loop from outside. Where that would leave loops short, each edge gets its own.
+  // A loop of varying length cannot merge with the one around it. If that costs a merge, each edge of the
+  // grid gets its own code instead.
   const std::vector<Loop> loops = step_loops(context.program, context.kernel, stage);
   if (loops.size() == loops_over(step_extents(context.kernel, stage)).size()) {
     emit(loops);

@@ -9,7 +9,7 @@ namespace gradplan::codegen::cuda {
 
 bool Vector::is_aligned(const Index& index) const {
   const auto is_multiple = [&](const Index::Term& term) {
-    // An origin only ever takes back what its axis has added.
+    // An origin occurs only to make its own axis relative to the tile, so it does not affect alignment.
     if (term.atom->kind == Expr::Kind::origin) return true;
     const int64_t unit = term.atom->kind == Expr::Kind::axis ? units[term.atom->number] : 1;
     return term.coefficient % lanes * (unit % lanes) % lanes == 0;

@@ -13,7 +13,7 @@
 namespace gradplan::codegen::cuda {
 namespace {
 
-// Beyond the pass itself: the warp stalls, and so does whatever queues behind it.
+// A conflict costs more than its extra pass: the warp stalls, and so does whatever queues behind it.
 constexpr double kConflictPenalty = 3;
 
 /// Each dimension's step clears the dimensions inside it, and then perhaps moves on to a chosen bank.

@@ -58,7 +58,7 @@ Roles roles_of(Program& program, const Stage& stage) {
   for (size_t factor = 0; factor < 2; ++factor)
     std::ranges::stable_sort(roles.own.at(factor), std::greater<>(),
                              [&](int64_t axis) { return step(factor, axis); });
-  // Where the factors disagree on the order of the terms, the larger has its way.
+  // If the factors' layouts suggest different orders of the terms, the larger factor decides.
   const auto bytes = [&](size_t factor) { return program.buffers[factor_of(stage, factor)->number].bytes(); };
   const size_t larger = bytes(0) >= bytes(1) ? 0 : 1;
   std::ranges::stable_sort(roles.terms, std::greater<>(), [&](int64_t axis) {

@@ -26,7 +26,7 @@ constexpr int64_t kPointsPerThread = 4;
 constexpr int64_t kMinBlockPoints = 1 << 10;
 constexpr int64_t kMaxBlockPoints = 1 << 12;
 constexpr int64_t kBlocksPerMultiprocessor = 8;
-// Halving can double this once more, and still stay within a grid's limit.
+// Tiles are halved until there are this many, which may give twice as many. That still fits a grid.
 constexpr int64_t kMaxBlocks = int64_t{1} << 28;
 // Two blocks of this size fit on an A100's multiprocessor.
 constexpr int64_t kModestSharedBytes = 80 << 10;

@@ -14,7 +14,7 @@ constexpr int64_t kLanes = 4;
 constexpr double kLargeShare = 1.0 / 6;
 // A vector that is taken lane by lane from scratch has four lanes in each bank.
 constexpr double kLargeScratchShare = 1.0 / 64;
-// Scratch can take any order, so global memory has the say.
+// Scratch can be laid out in any order, so accesses to global memory decide.
 constexpr double kScratchWeight = 0.4;
 // With no more terms than this, a thread's own loop beats shuffles.
 constexpr int64_t kFewTerms = 4;

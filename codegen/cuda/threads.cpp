@@ -36,7 +36,7 @@ Value* block_number(llvm::IRBuilderBase& builder) {
 
 Value* thread_number(llvm::IRBuilderBase& builder) {
   llvm::CallInst* number = builder.CreateIntrinsic(llvm::Intrinsic::nvvm_read_ptx_sreg_tid_x, {});
-  // The bound folds many tests and digits away.
+  // With a known upper bound, LLVM removes many comparisons and divisions.
   const auto threads = builder.GetInsertBlock()->getParent()->getFnAttributeAsParsedInteger("nvvm.reqntid");
   number->addRangeRetAttr({llvm::APInt(32, 0), llvm::APInt(32, threads)});
   return number;

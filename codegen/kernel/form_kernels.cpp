@@ -23,7 +23,7 @@ constexpr size_t kMaxSiblings = 3;
 // A buffer is large if it has this share of the largest, and this many bytes.
 constexpr int64_t kLargeShare = 16;
 constexpr int64_t kMinLargeBytes = 256 << 10;
-// An epilogue may have this many points for each of a block shape's results, and must use whole sectors of
+// An epilogue may have this many points for each result of a block's product, and must use whole sectors of
 // memory.
 constexpr int64_t kMaxEpiloguePoints = 4;
 constexpr int64_t kMinRunElements = 8;
@@ -100,7 +100,7 @@ class KernelFormer {
       const TensorType& type = program_.buffers[access.buffer].type;
       if (writers_.contains(access.buffer)) found.push_back({writers_[access.buffer], true, type.bytes()});
       if (type.elements() < stage.points()) continue;
-      // To chain all that read one hyperparameter would keep them from running side by side.
+      // Merging all the readers of one hyperparameter would keep them from running side by side.
       if (traits_.has_concurrent_kernels && type.elements() == 1 &&
           all_readers_[access.buffer] > kMaxSiblings)
         continue;
@@ -124,7 +124,7 @@ class KernelFormer {
       if (!keeps_memory(stage, candidate.node, before)) continue;
       if (writes(own, plan::Space::state) && writes(kernel, plan::Space::status)) continue;
       std::optional<Kernel> merged = share_loops(program_, kernel, stage);
-      // To share only an operand is not worth constraining a contraction's tiles.
+      // A stage constrains a contraction's tiles, so it joins one only if it reads the result.
       const bool may_follow = kernel.stages[0].is<Contraction, Attention>()
                                   ? reads_from(stage, candidate.node)
                                   : before.contains(candidate.node);

@@ -56,7 +56,7 @@ class Overwriter {
     }
   }
 
-  /// In kernels.
+  /// The first and the last kernel that touch a buffer.
   struct Life {
     int64_t first = kNone;
     int64_t last = kNone;

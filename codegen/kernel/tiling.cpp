@@ -96,7 +96,7 @@ ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::Tar
     const int64_t points = stage.points();
     if (!stage.is<Contraction>() && work(stage) < ceil_div(main_work, minor_share)) continue;
     for (const Access& access : accesses(stage)) {
-      // Only the accesses that make up most of the traffic have a say. A gather can do so in a small tensor.
+      // Only accesses with much of the traffic count. A gather may have that even from a small tensor.
       const Index address = program.address(access.buffer, *access.indices);
       const bool large =
           std::max(program.buffers[access.buffer].type.elements(), points_moved(stage, address)) >=

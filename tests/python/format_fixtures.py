@@ -35,9 +35,7 @@ def write_data(folder):
 
 def plan_schema():
     """Without its comments."""
-    lines = (
-        re.sub(r"\s*//.*", "", line) for line in (ROOT / "plan/plan.fbs").read_text().splitlines()
-    )
+    lines = (re.sub(r"\s*//.*", "", line) for line in (ROOT / "plan/plan.fbs").read_text().splitlines())
     return "".join(f"{line}\n" for line in lines if line)
 
 
