@@ -12,6 +12,7 @@ import argparse
 import fnmatch
 import itertools
 import logging
+import re
 import sys
 import warnings
 from collections import Counter
@@ -24,6 +25,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal import common_methods_invocations as database
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gradplan
@@ -59,13 +61,25 @@ def without_memory(like: Tensor) -> Tensor:
     return tensor
 
 
-def rejects_dtypes(function: Function, tensors: Sequence[Tensor]) -> bool:
-    """Fake tensors accept a few mixtures of dtypes that real ones do not, with or without autocast."""
+class _Casts(TorchDispatchMode):
+    happened = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.happened |= func is torch.ops.aten._to_copy.default
+        return func(*args, **(kwargs or {}))
+
+
+def rejects_dtypes(function: Function, tensors: Sequence[Tensor], narrow: torch.dtype) -> bool:
+    """Fake tensors accept a few dtypes that real ones do not.
+
+    That counts only where autocast casts nothing, since its casts might have made the call right.
+    """
+    with FakeTensorMode(), _Casts() as casts, torch.autocast("cuda", narrow):
+        function(*[torch.empty(t.shape, dtype=t.dtype, device="cuda") for t in tensors])
     try:
-        with torch.autocast("cpu"):
-            function(*tensors)
+        function(*[each.clone() for each in tensors])
     except RuntimeError as error:
-        return str(error).startswith("Found dtype")
+        return not casts.happened and bool(re.search("(dtype|scalar type|tensors but got) ", str(error)))
     return False
 
 
@@ -92,12 +106,12 @@ def compare(
     except gradplan.CaptureError:
         return "refused", ""
     except Exception as error:
-        return "failed", f"{type(error).__name__}: {error}"
-    if found == expected:
-        return "matches", ""
-    return (
-        ("not in eager", "") if rejects_dtypes(function, tensors) else ("wrong", f"{found}, not {expected}")
-    )
+        verdict = "failed", f"{type(error).__name__}: {error}"
+    else:
+        if found == expected:
+            return "matches", ""
+        verdict = "wrong", f"{found}, not {expected}"
+    return ("not in eager", "") if is_cuda and rejects_dtypes(function, tensors, narrow) else verdict
 
 
 def variants(tensors: Sequence[Tensor], narrow: torch.dtype) -> Iterator[list[Tensor]]:

@@ -45,14 +45,15 @@ std::vector<int> alternating(int size, int group, int half) {
   return mask;
 }
 
-/// The same value, which the back end cannot look into. Its search for better shuffles through a whole transpose
-/// finds none, and takes longer than all the rest of a kernel.
+/// The same value, which the back end cannot look into. Its search for better shuffles through a whole
+/// transpose finds none, and takes longer than all the rest of a kernel.
 Value* fenced(llvm::IRBuilderBase& builder, Value* vector) {
   if (llvm::isa<llvm::Constant>(vector)) return vector;
   auto* type = llvm::cast<llvm::VectorType>(vector->getType());
-  auto* floats =
-      llvm::VectorType::get(type->getScalarSizeInBits() == 32 ? builder.getFloatTy() : builder.getDoubleTy(), type);
-  return builder.CreateBitCast(builder.CreateArithmeticFence(builder.CreateBitCast(vector, floats), floats), type);
+  auto* floats = llvm::VectorType::get(
+      type->getScalarSizeInBits() == 32 ? builder.getFloatTy() : builder.getDoubleTy(), type);
+  return builder.CreateBitCast(builder.CreateArithmeticFence(builder.CreateBitCast(vector, floats), floats),
+                               type);
 }
 
 /// Transposes a square of vectors: first within their groups of 16 bytes, and then the groups.
