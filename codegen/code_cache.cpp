@@ -8,6 +8,8 @@
 #include <llvm/Support/MemoryBuffer.h>
 #include <llvm/Support/raw_ostream.h>
 
+#include <tuple>
+
 namespace gradplan::codegen {
 namespace {
 
@@ -57,7 +59,7 @@ void CodeCache::store(std::string_view key, std::string_view code) const {
   llvm::raw_fd_ostream stream(descriptor, /*shouldClose=*/true);
   stream << digest_of(key, code) << code;
   stream.close();
-  if (stream.has_error() || fs::rename(temporary, path)) static_cast<void>(fs::remove(temporary));
+  if (stream.has_error() || fs::rename(temporary, path)) std::ignore = fs::remove(temporary);
   stream.clear_error();
 }
 

@@ -78,7 +78,7 @@ void pair_attention(std::vector<Stage>& stages) {
 }
 
 void choose_attention_shape(Stage& stage, const Machine& machine) {
-  Attention& attention = std::get<Attention>(stage.kind);
+  auto& attention = std::get<Attention>(stage.kind);
   attention.precision = machine.precision_of(load_of(attention.operands[Attention::query])->dtype, false);
   stage.block_shape.assign(stage.axes.size(), 1);
   for (const int64_t axis : {attention.width_axis, attention.value_axis})

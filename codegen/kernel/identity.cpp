@@ -70,9 +70,9 @@ class IdentityWriter {
     for (const auto& [atom, coefficient] : terms) add_all(atom, coefficient);
   }
 
-  void add(std::monostate /*none*/) {}
-  void add(LoopNest /*nest*/) { static_assert(std::is_empty_v<LoopNest>); }
-  void add(const plan::Collective& /*collective*/) { internal_error("a collective has no code"); }
+  static void add(std::monostate /*none*/) {}
+  static void add(LoopNest /*nest*/) { static_assert(std::is_empty_v<LoopNest>); }
+  static void add(const plan::Collective& /*collective*/) { internal_error("a collective has no code"); }
 
   void add(const RegisterTile& tile) {
     const auto& [vector_axis, vectors, lanes, inner, outer] = tile;
@@ -158,7 +158,7 @@ Stage isolated(const Stage& source, Substitution& copy) {
       .axes = source.axes, .stores = source.stores, .kind = source.kind, .block_shape = source.block_shape};
   stage.substitute(copy);
   for (Store& store : stage.stores) store.buffer = copy.foreign_buffer(store.buffer);
-  if (Contraction* contraction = stage.as<Contraction>()) *contraction = {.tile = contraction->tile};
+  if (auto* contraction = stage.as<Contraction>()) *contraction = {.tile = contraction->tile};
   return stage;
 }
 

@@ -80,8 +80,10 @@ const ExprClosure& Stage::closure() const {
     const std::vector<const Expr*>& roots = known_closure->roots;
     size_t count = 0;
     bool is_current = true;
-    for_each_root(
-        [&](const Expr* root) { is_current = is_current && count < roots.size() && roots[count++] == root; });
+    for_each_root([&](const Expr* root) {
+      is_current = is_current && count < roots.size() && roots[count] == root;
+      ++count;
+    });
     if (is_current && count == roots.size()) return *known_closure;
   }
   ExprClosure found;

@@ -87,7 +87,7 @@ void LoadedPlan::join_replicas(Program& program) {
       timer_ || !program.has_run ? for_launches : (program.replay ? for_replay : for_capture);
   const uint64_t least = std::ranges::min(communicator_->all_gather(own));
   if (least == for_launches) program.has_run = false;
-  if (least == for_capture) program.replay.reset();
+  if (least == for_capture) program.replay = nullptr;
 }
 
 // The kernels guard the state themselves, so the whole step is queued before its status is known.

@@ -159,7 +159,7 @@ void Nccl::join() {
 // One of them may be the rank that is stuck.
 void Nccl::abort() {
   for (const auto& each : replays_) {
-    if (const auto replay = each.lock()) replay->reset();
+    if (const auto replay = each.lock()) (*replay).reset();
   }
   std::packaged_task<void()> task([link = std::move(link_)] {
     const Device::Scope scope(link->device);
