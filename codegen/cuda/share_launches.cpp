@@ -93,7 +93,7 @@ class Sharer {
     }
     for (const Stage& stage : kernel.stages) {
       launch.can_share &= !stage.is<LoopMark>() && !stage.is<Attention>();
-      launch.is_weight_gradient |= stage.is<Contraction>() && stage.as<Contraction>()->is_weight_gradient;
+      launch.is_weight_gradient |= stage.is_weight_gradient;
       launch.has_product |= stage.block_product() != nullptr;
       launch.is_small &= bytes <= kSmallBytes && flops(stage) <= kSmallFlops;
     }

@@ -87,7 +87,7 @@ class IdentityWriter {
   }
 
   void add(const Contraction& contraction) {
-    const auto& [is_convolution, is_weight_gradient, tile] = contraction;
+    const auto& [is_convolution, tile] = contraction;
     add(tile);
   }
 
@@ -128,8 +128,8 @@ class IdentityWriter {
   }
 
   void add(const Stage& stage) {
-    const auto& [label, origin, axes, stores, kind, block_shape, recomputed_flops, is_glued, repeats,
-                 generations, known_closure] = stage;
+    const auto& [label, origin, axes, stores, kind, block_shape, recomputed_flops, is_weight_gradient,
+                 is_glued, repeats, generations, known_closure] = stage;
     add_all(axes, stores, kind, block_shape);
   }
 

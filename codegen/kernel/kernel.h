@@ -75,9 +75,10 @@ struct Stage {
   /// For attention and a BlockProduct, the positions of each axis that a GPU's block covers at once. They may
   /// pass the axis's end.
   ir::Ints block_shape;
-  int64_t recomputed_flops = 0;  ///< The part of flops() that repeats earlier work.
-  bool is_glued = false;         ///< It must be in the kernel of the stage before it.
-  int64_t repeats = 1;           ///< The trips of the loops around it within its kernel.
+  int64_t recomputed_flops = 0;     ///< The part of flops() that repeats earlier work.
+  bool is_weight_gradient = false;  ///< Of a convolution. Only an update waits for it.
+  bool is_glued = false;            ///< It must be in the kernel of the stage before it.
+  int64_t repeats = 1;              ///< The trips of the loops around it within its kernel.
   /// For a buffer whose values overwrite each other: the ones that it touches, counting from 0. Else just 0.
   std::map<BufferId, Range> generations;
   /// Kept by closure(), since schedules ask for it many times between two changes.

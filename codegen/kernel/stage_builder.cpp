@@ -505,7 +505,8 @@ Stage build_stage(LoweringContext& context, Value value, BufferId target) {
   };
   if (contracts && stage.stores[0].combine != nullptr &&
       std::ranges::all_of(stage.stores[0].value->operands, is_affine_load))
-    stage.kind = Contraction{!op.is(ir::kDot), op.is(ir::kConvWeightGrad)};
+    stage.kind = Contraction{.is_convolution = !op.is(ir::kDot)};
+  stage.is_weight_gradient = contracts && op.is(ir::kConvWeightGrad);
   return stage;
 }
 

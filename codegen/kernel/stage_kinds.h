@@ -54,8 +54,7 @@ struct BlockProduct {
 /// The stage has one store, the sum of products of two loads with affine addresses, which may be widened from
 /// 16 bits.
 struct Contraction {
-  bool is_convolution = false;      ///< Or a gradient of one. It decides the precision.
-  bool is_weight_gradient = false;  ///< Of a convolution. Only an update waits for it.
+  bool is_convolution = false;  ///< Or a gradient of one. It decides the precision.
   std::variant<std::monostate, RegisterTile, BlockProduct> tile;  ///< The target's schedule chooses it.
 };
 

@@ -15,6 +15,12 @@ import gradplan
 from simulated_gpu import simulator  # noqa: F401
 
 
+@pytest.fixture(autouse=True)
+def validating_distributions():
+    """It is PyTorch's default, but any use of torch.compile, as in eager's torch.cond, turns it off."""
+    distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def target(request):
     if request.param == "cuda":

@@ -405,12 +405,16 @@ def test_the_cache_serves_only_the_same_program_options_and_compiler(compilation
     assert len(compilations) == len(changes) + 1
 
 
+def plan_files(tmp_path):
+    return [path for path in (tmp_path / "cache").iterdir() if path.name != "kernels"]
+
+
 @pytest.mark.parametrize(
     "damage", [lambda b: b"", lambda b: b[:100], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]]
 )
 def test_a_damaged_cache_entry_is_rebuilt(damage, compilations, tmp_path):
     scaled()
-    (entry,) = (tmp_path / "cache").iterdir()
+    (entry,) = plan_files(tmp_path)
     good = entry.read_bytes()
     entry.write_bytes(damage(good))
     scaled()
@@ -424,17 +428,17 @@ def test_concurrent_writers_leave_one_whole_entry(compilations, tmp_path):
     count = len(compilations)
     scaled()
     assert len(compilations) == count
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert len(plan_files(tmp_path)) == 1
 
 
 def test_the_cache_drops_only_its_own_oldest_entries(compilations, tmp_path, monkeypatch):
     scaled()
-    (old,) = (tmp_path / "cache").iterdir()
+    (old,) = plan_files(tmp_path)
     os.utime(old, (0, 0))
     (tmp_path / "cache" / "mine.gplan").write_bytes(bytes(100_000))
     monkeypatch.setattr(_cache, "SIZE_LIMIT", old.stat().st_size * 3 // 2)
     scaled(gain=3)
-    assert sorted(path.stem == "mine" for path in old.parent.iterdir()) == [False, True]
+    assert sorted(path.stem == "mine" for path in plan_files(tmp_path)) == [False, True]
     assert not old.exists()
 
 
