@@ -265,3 +265,23 @@ def test_a_change_to_an_argument_of_a_registered_class_is_refused():
 
     with pytest.raises(gradplan.CaptureError, match="changes the Scaled among its arguments"):
         gradplan.compile_function(function, (Scaled(torch.rand(3), 2),))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.norm(dim=-1),
+        lambda x: torch.linalg.vector_norm(x[:, None], 3, (-2, -1)),
+        lambda x: F.pairwise_distance(x, x.flip(0) * 2),
+        F.pdist,
+        lambda x: torch.cdist(x, -x, p=1),
+    ],
+)
+def test_a_norm_over_an_axis_of_one_element(function):
+    def with_gradient(x):
+        x = x.detach().requires_grad_()
+        result = function(x)
+        return result, *torch.autograd.grad(result.square().sum(), x)
+
+    x = torch.arange(1.0, 6.0)[:, None]
+    torch.testing.assert_close(gradplan.compile_function(with_gradient, (x,))(x), with_gradient(x))

@@ -99,6 +99,11 @@ def _are_new(results: Any, operands: list[Tensor]) -> bool:
     return not any(internals.is_alias(a, b) for a in items_of(Tensor, results) for b in operands)
 
 
+def _with_positive_dims(x: Tensor, order: Any = 2, dims: list[int] | None = None, *others: Any) -> Any:
+    """The meta kernel of vector_norm keeps an axis of size 1 that a negative number names."""
+    return x, order, dims and [dim + x.ndim if -x.ndim <= dim < 0 else dim for dim in dims], *others
+
+
 class Shadows:
     """Many meta kernels are slow Python, so it remembers the layouts of their results."""
 
@@ -110,6 +115,8 @@ class Shadows:
         return internals.kernels_through(self._run_kernel)
 
     def _run_kernel(self, overload: internals.Overload, args: Any, kwargs: Any) -> Any:
+        if overload is internals.aten.linalg_vector_norm.default:
+            args = _with_positive_dims(*args)
         operands = (
             [] if overload.is_view or operator_for(overload).written else items_of(Tensor, [args, kwargs])
         )
