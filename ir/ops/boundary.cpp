@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/conditions.h"
+#include "ir/grad.h"
 #include "ir/ops/rules.h"
 
 namespace gradplan::ir {
@@ -115,20 +116,22 @@ const OpDef kIota{
     .axes = keeps_every_axis,
     .cost = operations(0)};
 
-// The operands are `outputs` values, then their cotangents, then the inputs.
+// The operands are `outputs` values, then their cotangents, then `cuts` values, then the inputs.
 const OpDef kGrad{.name = "grad",
                   .kind = OpKind::structure,
                   .operands = kVariadic,
-                  .attributes = {{"outputs", AttributeKind::integer}},
+                  .attributes = {{"outputs", AttributeKind::integer}, {"cuts", AttributeKind::integer}},
                   .infer = [](const Op& op) {
                     const int64_t outputs = expect_size(op, "outputs", 1);
-                    expect(std::ssize(op.operands) > 2 * outputs, op,
-                           "needs {} output(s), their cotangents and at least one input", outputs);
+                    const int64_t cuts = expect_size(op, "cuts", 0);
+                    expect(std::ssize(op.operands) > 2 * outputs + cuts, op,
+                           "needs {} output(s), their cotangents{} and at least one input", outputs,
+                           cuts > 0 ? fmt::format(", {} cut(s)", cuts) : "");
                     for (const Value operand : op.operands) expect_float(op, operand);
                     for (int64_t i = 0; i < outputs; ++i) {
                       expect_same_type(op, op.operands[i].type(), op.operands[outputs + i].type());
                     }
-                    return types_of(std::span(op.operands).subspan(2 * outputs));
+                    return types_of(grad_operands(op).inputs);
                   }};
 
 const OpDef kStopGradient{.name = "stop_gradient",
@@ -190,10 +193,25 @@ Value iota(Builder& builder, const TensorType& type, int64_t axis) {
 }
 
 Values grad(const Values& outputs, const Values& inputs, const Values& cotangents) {
-  Values operands = outputs;
-  operands.insert(operands.end(), cotangents.begin(), cotangents.end());
-  operands.insert(operands.end(), inputs.begin(), inputs.end());
-  return outputs.front().builder().add(kGrad, std::move(operands), {{"outputs", std::ssize(outputs)}});
+  return grad_with_cuts(outputs, inputs, cotangents, {});
+}
+
+Values grad_with_cuts(const Values& outputs, const Values& inputs, const Values& cotangents,
+                      const Values& cuts) {
+  Values operands;
+  for (const Values* part : {&outputs, &cotangents, &cuts, &inputs})
+    operands.insert(operands.end(), part->begin(), part->end());
+  return outputs.front().builder().add(kGrad, std::move(operands),
+                                       {{"outputs", std::ssize(outputs)}, {"cuts", std::ssize(cuts)}});
+}
+
+GradOperands split_grad_operands(const Op& grad, std::span<const Value> operands) {
+  const size_t outputs = grad.attributes.integer("outputs");
+  const size_t cuts = grad.attributes.integer("cuts");
+  return {.outputs = operands.first(outputs),
+          .cotangents = operands.subspan(outputs, outputs),
+          .cuts = operands.subspan(2 * outputs, cuts),
+          .inputs = operands.subspan(2 * outputs + cuts)};
 }
 
 Value stop_gradient(Value x) { return apply(kStopGradient, {x}); }

@@ -317,6 +317,7 @@ class Parser {
     Attributes attributes =
         (def.regions == 0 || !def.attributes.empty()) && accept("{") ? parse_attributes(def) : Attributes();
     if (version_ == 1) add_attributes_of_version_2(def, attributes);
+    if (&def == &kGrad && attributes.find("cuts") == nullptr) attributes.set("cuts", int64_t{0});
     std::vector<Result> stated;
     if (accept(":")) {
       parse_items([&] {

@@ -106,6 +106,7 @@ class FunctionPrinter {
     }
     std::string attributes;
     for (const AttributeSpec& spec : op.def->attributes) {
+      if (op.is(kGrad) && spec.name == "cuts" && op.attributes.integer("cuts") == 0) continue;
       append_item(attributes, fmt::format("{} = {}", spec.name, to_string(op.attributes.at(spec.name))));
     }
     out_ += indent + (results.empty() ? "" : results + " = ") + std::string(op.def->name);

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "ir/grad.h"
 #include "ir/regions.h"
 #include "passes/autodiff/reverse_mode.h"
 #include "passes/memory/checkpoints.h"
@@ -33,15 +34,16 @@ class Cotangents {
 };
 
 /// Grows `dependent` by the float results of the ops from `begin` on that depend on it differentiably, and
-/// returns those ops.
-std::vector<const Op*> propagate(const Block& block, size_t begin, ValueSet& dependent) {
+/// returns those ops. Dependence ends at the `cuts`.
+std::vector<const Op*> propagate(const Block& block, size_t begin, ValueSet& dependent,
+                                 const ValueSet& cuts = {}) {
   std::vector<const Op*> ops;
   for (const auto& op : block | std::views::drop(begin)) {
     if (std::ranges::none_of(differentiable_uses(*op), [&](Value x) { return dependent.contains(x); }))
       continue;
     ops.push_back(op.get());
     for (const Value result : op->all_results()) {
-      if (is_float(result.dtype())) dependent.insert(result);
+      if (is_float(result.dtype()) && !cuts.contains(result)) dependent.insert(result);
     }
   }
   return ops;
@@ -49,7 +51,8 @@ std::vector<const Op*> propagate(const Block& block, size_t begin, ValueSet& dep
 
 /// Linearizes `op` on stand-in tangents, then transposes the linear ops that this built, last first. Those
 /// ops are left dead; the factors that they computed from forward values live on in the transposed ones.
-void pull_back_by_jvp(Builder& builder, const Op& op, const ValueSet& active, Cotangents& cotangents) {
+void pull_back_by_jvp(Builder& builder, const Op& op, const Values& incoming, const ValueSet& active,
+                      Cotangents& cotangents) {
   const size_t begin = builder.block().size();
   Values tangents;
   ValueSet linear;
@@ -62,7 +65,7 @@ void pull_back_by_jvp(Builder& builder, const Op& op, const ValueSet& active, Co
 
   Cotangents local;
   for (size_t i = 0; i < result_tangents.size(); ++i) {
-    if (const Value cotangent = cotangents[op.result(i)]) local.add(result_tangents[i], cotangent);
+    if (incoming[i]) local.add(result_tangents[i], incoming[i]);
   }
   for (const Op* step : std::views::reverse(linear_ops)) {
     internal_check(step->def->transpose != nullptr, "the derivative of {} is not linear: it uses {}",
@@ -91,14 +94,13 @@ std::optional<Values> pull_back_whole(Builder& builder, const Op& op, const Valu
   return op.def->vjp ? op.def->vjp(op, incoming, wanted) : std::nullopt;
 }
 
-void pull_back(Builder& builder, const Op& op, const ValueSet& active, Cotangents& cotangents) {
-  Values incoming;
-  for (const Value result : op.all_results()) incoming.push_back(cotangents[result]);
+void pull_back(Builder& builder, const Op& op, const Values& incoming, const ValueSet& active,
+               Cotangents& cotangents) {
   const Values uses = differentiable_uses(op);
   std::vector<bool> wanted;
   for (const Value use : uses) wanted.push_back(active.contains(use));
   const std::optional<Values> outgoing = pull_back_whole(builder, op, incoming, wanted);
-  if (!outgoing) pull_back_by_jvp(builder, op, active, cotangents);
+  if (!outgoing) pull_back_by_jvp(builder, op, incoming, active, cotangents);
   for (size_t i = 0; outgoing && i < outgoing->size(); ++i) {
     if (wanted[i] && (*outgoing)[i]) cotangents.add(uses[i], (*outgoing)[i]);
   }
@@ -110,12 +112,10 @@ void name_gradient(Value gradient, Value of) {
 }
 
 Values expand_grad(Builder& builder, const Op& grad, const Values& operands) {
-  const int64_t count = grad.attributes.integer("outputs");
-  const auto cotangents = operands.begin() + count;
-  const Values inputs(cotangents + count, operands.end());
+  const auto [outputs, cotangents, cuts, inputs] = split_grad_operands(grad, operands);
+  const auto list = [](std::span<const Value> part) { return Values(part.begin(), part.end()); };
   const std::vector<const Block*> blocks = builder.open_blocks();
-  Values results =
-      gradients(builder, blocks, {operands.begin(), cotangents}, {cotangents, cotangents + count}, inputs);
+  Values results = gradients(builder, blocks, list(outputs), list(cotangents), list(inputs), list(cuts));
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!results[i]) results[i] = full_like(inputs[i], 0);
     if (grad.results[i].name.empty()) name_gradient(results[i], inputs[i]);
@@ -126,26 +126,32 @@ Values expand_grad(Builder& builder, const Op& grad, const Values& operands) {
 }  // namespace
 
 Values gradients(Builder& builder, std::span<const Block* const> blocks, const Values& outputs,
-                 const Values& cotangents, const Values& inputs) {
+                 const Values& cotangents, const Values& inputs, const Values& cuts) {
+  const ValueSet cut(cuts.begin(), cuts.end());
   ValueSet active(inputs.begin(), inputs.end());
   std::vector<const Op*> ops;
-  for (const Block* block : blocks) std::ranges::copy(propagate(*block, 0, active), std::back_inserter(ops));
+  for (const Block* block : blocks)
+    std::ranges::copy(propagate(*block, 0, active, cut), std::back_inserter(ops));
 
   const Location location = builder.location;
   Cotangents sums;
+  Cotangents past_cuts;  // What a cut hands back, in place of the sum that its users give it.
+  const auto handed_back = [&](Value value) -> Cotangents& { return cut.contains(value) ? past_cuts : sums; };
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (cotangents[i]) sums.add(outputs[i], cotangents[i]);
+    if (cotangents[i]) handed_back(outputs[i]).add(outputs[i], cotangents[i]);
   }
   for (const Op* op : std::views::reverse(ops)) {
     stop_if_cancelled();
+    Values incoming;
     bool reached = false;
     for (const Value result : op->all_results()) {
-      if (!sums[result]) continue;
-      name_gradient(sums[result], result);
+      incoming.push_back(handed_back(result)[result]);
+      if (!incoming.back()) continue;
+      name_gradient(incoming.back(), result);
       reached = true;
     }
     builder.location = op->location;
-    if (reached) pull_back(builder, *op, active, sums);
+    if (reached) pull_back(builder, *op, incoming, active, sums);
   }
   builder.location = location;
   Values results;

@@ -1,6 +1,7 @@
 #include "passes/autodiff/grad_inputs.h"
 
 #include "ir/axes.h"
+#include "ir/grad.h"
 #include "ir/regions.h"
 
 namespace gradplan::passes {
@@ -10,8 +11,10 @@ using namespace ir;
 GradInputs find_grad_inputs(const Function& function) {
   GradInputs inputs;
   for (const Op* op : all_ops(function.body)) {
-    if (op->is(kGrad))
-      inputs.insert(op->operands.begin() + 2 * op->attributes.integer("outputs"), op->operands.end());
+    if (!op->is(kGrad)) continue;
+    const GradOperands operands = grad_operands(*op);
+    inputs.insert(operands.cuts.begin(), operands.cuts.end());
+    inputs.insert(operands.inputs.begin(), operands.inputs.end());
   }
   return inputs;
 }

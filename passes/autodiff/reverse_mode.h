@@ -11,9 +11,10 @@ namespace gradplan::passes {
 std::optional<ir::Values> expand(ir::Rewriter& rewriter, const ir::Op& old, const ir::Values& operands);
 
 /// Builds the gradient of sum(outputs * cotangents) for each input, through the ops of `blocks` alone. Null
-/// is a symbolic zero, among the cotangents and the results.
+/// is a symbolic zero, among the cotangents and the results. `cuts` are those of ir::grad_with_cuts().
 ir::Values gradients(ir::Builder& builder, std::span<const ir::Block* const> blocks,
-                     const ir::Values& outputs, const ir::Values& cotangents, const ir::Values& inputs);
+                     const ir::Values& outputs, const ir::Values& cotangents, const ir::Values& inputs,
+                     const ir::Values& cuts = {});
 
 /// The values that an op's results depend on differentiably. For an op with regions, those include the values
 /// that it captures.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/axes.h"
+#include "ir/grad.h"
 #include "ir/non_finite.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
@@ -33,11 +35,12 @@ std::vector<Watched> losses_and_gradients(const Block& body) {
     if (!op->is(kGrad)) continue;
     user_check(std::ranges::none_of(body, [](const auto& each) { return each->is(kReport); }), op->location,
                "grad: cannot be checked in IR that the commit pass has seen");
-    const int64_t outputs = op->attributes.integer("outputs");
-    const auto inputs = std::span(op->operands).subspan(2 * outputs);
+    const auto [outputs, cotangents, cuts, inputs] = grad_operands(*op);
     if (std::ranges::none_of(inputs, read_behind)) continue;
-    for (const Value loss : std::span(op->operands).first(outputs))
-      watched.push_back({loss, "the loss", loss.op().location});
+    for (const Value output : outputs) {
+      // A cut is an activation, which may be infinite where it is masked.
+      if (!contains(cuts, output)) watched.push_back({output, "the loss", output.op().location});
+    }
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Op* read = read_behind(inputs[i]);
       if (read == nullptr || !first_users.contains(op->result(i))) continue;
