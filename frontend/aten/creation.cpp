@@ -98,6 +98,10 @@ void add_random(OperatorTable& table) {
       drawing(ops::normal, "mean", "std"));
   table.add("log_normal", drawing(ops::log_normal, "mean", "std"));
   table.add("uniform", drawing(ops::uniform, "from", "to"));
+  table.add("cauchy", drawing(ops::cauchy, "median", "sigma"));
+  table.add("geometric", [](const Call& call) {
+    return ops::geometric(call.generator(), call.result, call.operand("p"));
+  });
   table.add("exponential", [](const Call& call) {
     return ops::exponential(call.generator(), call.result, call.operand("lambd"));
   });

@@ -6,6 +6,7 @@
 #include "frontend/ops/views.h"
 #include "ir/collectives.h"
 #include "ir/conditions.h"
+#include "ir/grad.h"
 #include "ir/invalid_op.h"
 #include "ir/regions.h"
 
@@ -122,6 +123,7 @@ class EntryReader {
     call.result = declared_type(*std::ranges::find_if(out, has_elements));
     if (op.find('.') != std::string::npos) {
       const Operator& found = find_operator(op);
+      const ops::Generator::Seeds seeds(generator_, call.optional<Values>("seeds").value_or(Values()));
       call.widens = !found.takes_narrow || call.mixes_floats();
       Values values =
           (found.lower_empty && call.has_empty_tensor() ? found.lower_empty : found.lower)(call).values;
@@ -177,7 +179,8 @@ class EntryReader {
     if (outputs.empty()) {
       for (Value& gradient : gradients) gradient = ir::full_like(gradient, 0);
     } else {
-      gradients = ir::grad(outputs, gradients, present(args.at("cotangents")));
+      const Values cuts = args.contains("cuts") ? present(args.at("cuts")) : Values();
+      gradients = ir::grad_with_cuts(outputs, gradients, present(args.at("cotangents")), cuts);
     }
     return in_places_of(args.at("inputs"), gradients);
   }

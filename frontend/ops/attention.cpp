@@ -44,10 +44,16 @@ Value scaled_dot_product_attention(Value query, Value key, Value value, const At
     key = share_heads(check, key, query);
     value = share_heads(check, value, query);
   }
-  const Shape batch =
-      broadcast_shapes(check, broadcast_shapes(check, batch_of(query), batch_of(key)), batch_of(value));
-  for (Value* x : {&query, &key, &value})
-    *x = broadcast_to(*x, matrices(batch, rows_of(*x), x->shape().back()));
+  const Shape scores_batch = broadcast_shapes(check, batch_of(query), batch_of(key));
+  const Shape whole_batch = broadcast_shapes(check, scores_batch, batch_of(value));
+  // Values that share their weights also share what is dropped of them.
+  const Shape& batch = options.dropout ? scores_batch : whole_batch;
+  const auto with_batch = [](Value x, const Shape& sizes) {
+    return broadcast_to(x, matrices(sizes, rows_of(x), x.shape().back()));
+  };
+  query = with_batch(query, batch);
+  key = with_batch(key, batch);
+  value = with_batch(value, whole_batch);
 
   ir::Scoring scoring{
       .causal = options.is_causal,

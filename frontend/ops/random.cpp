@@ -8,6 +8,7 @@
 #include "frontend/ops/arguments.h"
 #include "frontend/ops/domains.h"
 #include "frontend/ops/indexing.h"
+#include "frontend/ops/math.h"
 #include "ir/conditions.h"
 
 namespace gradplan::ops {
@@ -26,7 +27,9 @@ Value drop(Generator& generator, Value x, int64_t axes, double p, bool training,
   if (!training || p == 0) return x;
   if (p == 1) return x * 0.0;
   const Ints leading = ir::axis_range(0, axes);
-  const Value keep = ir::ge(generator.rand({DType::f32, ir::pick(x.shape(), leading)}), p);
+  // These are the bits of bernoulli(1 - p), with which PyTorch's eager code drops.
+  const Value keep =
+      ir::lt(generator.rand_for(Distribution::bernoulli, {DType::f32, ir::pick(x.shape(), leading)}), 1 - p);
   const double scale = alpha ? 1 / std::sqrt((kSeluFloor * kSeluFloor * p + 1) * (1 - p)) : 1 / (1 - p);
   // A product, not a select: in PyTorch a dropped NaN stays NaN.
   const Value kept = ir::convert(keep, x.dtype());
@@ -45,7 +48,8 @@ DType working_type(DType dtype) { return dtype == DType::f64 ? dtype : DType::f3
 
 /// i64 numbers of kBitsPerDraw random bits.
 Value random_digit(Generator& generator, const Shape& shape) {
-  return ir::convert(generator.rand({DType::f32, shape}) * std::exp2(kBitsPerDraw), DType::i64);
+  return ir::convert(generator.rand_for(Distribution::integer, {DType::f32, shape}) * std::exp2(kBitsPerDraw),
+                     DType::i64);
 }
 
 /// An argument in its own shape.
@@ -75,8 +79,18 @@ Generator::Trip::Trip(Generator& generator, Value number, int64_t trips)
   generator.trip_ = outer_ ? outer_ * static_cast<double>(trips) + number : number;
 }
 
-Value Generator::draw(const char* name, const TensorType& type) {
-  Checker(name, state_.builder())(is_float(type.dtype), "draws floats, not {}", to_string(type.dtype));
+Generator::Seeds::Seeds(Generator& generator, Values seeds) : generator_(generator) {
+  generator.seeds_ = std::move(seeds);
+  generator.seed_index_ = 0;
+  generator.draws_from_seed_ = 0;
+}
+
+void Generator::next_seed() {
+  ++seed_index_;
+  draws_from_seed_ = 0;
+}
+
+Value Generator::draw_from_state(const Shape& shape) {
   if (draws_ == 0) {
     seed_ = state_.declare({"random.seed", {DType::i64, {}}, StateRole::seed});
     counter_ = state_.declare({"random.counter", {DType::i64, {}}, StateRole::counter});
@@ -84,8 +98,26 @@ Value Generator::draw(const char* name, const TensorType& type) {
   }
   // The large odd factor keeps the seeds of one run's trips apart from those of runs with nearby seeds.
   const Value seed = trip_ ? ops::add(seed_, trip_, int64_t{0x61C8864680B583EB}) : seed_;
+  return ir::random(seed, counter_, draws_++, shape);
+}
+
+// The seed is the last of the three keys, so that the encryption of the other two is folded.
+Value Generator::draw_from_seed(Distribution distribution, const Shape& shape) {
+  internal_check(seed_index_ < seeds_.size(), "{} seed(s) are too few for the operator", seeds_.size());
+  const auto key = [&](int64_t number) {
+    return ir::constant(builder(), {DType::i64, {}}, ir::Scalar{.integer = number});
+  };
+  const Values keys{key(static_cast<int64_t>(distribution)), key(draws_from_seed_++), seeds_[seed_index_]};
+  return builder().add(ir::kRandom, keys, {}, TensorType{DType::f32, shape})[0];
+}
+
+Value Generator::draw(Distribution distribution, const TensorType& type) {
+  const Checker check(distribution == Distribution::normal ? "randn" : "rand", builder());
+  check(is_float(type.dtype), "draws floats, not {}", to_string(type.dtype));
   const auto next = [&] {
-    return ir::convert(ir::random(seed, counter_, draws_++, type.shape), working_type(type.dtype));
+    const Value drawn =
+        seeds_.empty() ? draw_from_state(type.shape) : draw_from_seed(distribution, type.shape);
+    return ir::convert(drawn, working_type(type.dtype));
   };
   if (type.dtype != DType::f64) return next();
   const Value first = next();
@@ -94,16 +126,18 @@ Value Generator::draw(const char* name, const TensorType& type) {
   return two + ir::floor(next() * std::exp2(digits - 2 * kBitsPerDraw)) * std::exp2(-digits);
 }
 
-Value Generator::rand(const TensorType& type) {
-  const Value wide = draw("rand", type);
+Value Generator::rand(const TensorType& type) { return rand_for(Distribution::uniform, type); }
+
+Value Generator::rand_for(Distribution distribution, const TensorType& type) {
+  const Value wide = draw(distribution, type);
   if (!is_narrow(type.dtype)) return wide;
   return ir::convert(ir::minimum(wide, 1 - std::exp2(-digits_of(type.dtype))), type.dtype);
 }
 
 // The Box-Muller transform.
 Value Generator::randn(const TensorType& type) {
-  const Value radius = ir::sqrt(ir::log(1.0 - draw("randn", type)) * -2.0);
-  return ir::convert(radius * ir::cos(draw("randn", type) * (2 * std::numbers::pi)), type.dtype);
+  const Value radius = ir::sqrt(ir::log(1.0 - draw(Distribution::normal, type)) * -2.0);
+  return ir::convert(radius * ir::cos(draw(Distribution::normal, type) * (2 * std::numbers::pi)), type.dtype);
 }
 
 Value dropout(Generator& generator, Value x, double p, bool training) {
@@ -157,8 +191,8 @@ Value log_normal(Generator& generator, const TensorType& type, const Argument& m
 
 Value bernoulli(Generator& generator, const Shape& shape, const Argument& p) {
   require_probability("the probability of bernoulli", exactly(generator, p));
-  return ops::lt(
-      generator.rand({p.tensor && p.tensor.rank() > 0 ? working_type(p.dtype) : DType::f32, shape}), p);
+  const DType dtype = p.tensor && p.tensor.rank() > 0 ? working_type(p.dtype) : DType::f32;
+  return ops::lt(generator.rand_for(Distribution::bernoulli, {dtype, shape}), p);
 }
 
 // Code takes its logarithm, so the draw is moved off zero, by half a step, and may not round to it.
@@ -166,9 +200,28 @@ Value exponential(Generator& generator, const TensorType& type, const Argument& 
   constexpr double kLeastFloat16 = 0x1p-24;
   require_positive("the rate of exponential", exactly(generator, rate));
   const DType wide = working_type(type.dtype);
-  const Value draw = ir::maximum(generator.rand({wide, type.shape}), std::exp2(-digits_of(wide) - 1));
+  const Value draw = ir::maximum(generator.rand_for(Distribution::exponential, {wide, type.shape}),
+                                 std::exp2(-digits_of(wide) - 1));
   const Value time = ops::div(-ir::log1p(-draw), rate);
   return ir::convert(type.dtype == DType::f16 ? ir::maximum(time, kLeastFloat16) : time, type.dtype);
+}
+
+Value cauchy(Generator& generator, const TensorType& type, const Argument& median, const Argument& scale) {
+  require_positive("the scale of cauchy", exactly(generator, scale));
+  const DType wide = working_type(type.dtype);
+  const Value angle = (generator.rand_for(Distribution::cauchy, {wide, type.shape}) - 0.5) * std::numbers::pi;
+  const Value spread = ops::mul(ops::tan(angle), parameter(generator, scale, wide));
+  return ops::add(spread, parameter(generator, median, wide));
+}
+
+Value geometric(Generator& generator, const TensorType& type, const Argument& p) {
+  const Value chance = parameter(generator, p, DType::f64);
+  const Value is_positive = ir::gt(chance, 0.0);
+  ir::require(is_positive & ir::lt(chance, 1.0),
+              "the probability of geometric must be between 0 and 1, but is {}", chance);
+  const DType wide = working_type(type.dtype);
+  const Value draw = generator.rand_for(Distribution::geometric, {wide, type.shape});
+  return ir::floor(ops::div(ir::log1p(-draw), ir::convert(ir::log1p(-chance), wide))) + 1.0;
 }
 
 // The range times a random fraction, rounded down, by long multiplication from the fraction's last digit. It
@@ -211,7 +264,8 @@ Value multinomial(Generator& generator, Value weights, int64_t samples, bool rep
   const Value bounds = ops::unsqueeze(ops::cumsum(weights, -1), -2);
   Shape shape = weights.shape();
   shape.back() = samples;
-  const Value draws = ops::unsqueeze(generator.rand({weights.dtype(), shape}), -1);
+  const Value draws =
+      ops::unsqueeze(generator.rand_for(Distribution::categorical, {weights.dtype(), shape}), -1);
   const Value points = ops::mul(draws, ops::narrow(bounds, -1, -1, 1));
   return ops::sum(ops::le(bounds, points), {.dim = {-1}});
 }

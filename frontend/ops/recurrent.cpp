@@ -71,7 +71,10 @@ Values recurrent(Generator& generator, Value x, const Values& initial, const Val
 
   std::vector<Values> last(initial.size());
   for (int64_t layer = 0; layer < options.layers; ++layer) {
-    if (layer > 0) x = ops::dropout(generator, x, options.dropout, true);
+    if (layer > 0) {
+      x = ops::dropout(generator, x, options.dropout, true);
+      generator.next_seed();
+    }
     Values outputs;
     for (int64_t direction = 0; direction < directions; ++direction) {
       const int64_t row = layer * directions + direction;

@@ -48,6 +48,9 @@ bool is_interface(const Op& op, bool is_in_region) {
          (!is_in_region && op.def->is_pinned() && !is_data_check(op));
 }
 
+/// A float scalar that is computed or read may be a layer's own weight.
+bool is_number(Value value) { return value.rank() == 0 && (value.is(kInput) || is_integer(value.dtype())); }
+
 int64_t carried_bytes(const Repeat& repeat) {
   int64_t bytes = 0;
   for (const Repeat::Input& input : repeat.inputs)
@@ -98,6 +101,7 @@ class Finder {
   }
 
  private:
+  /// With its cuts, which are meant by identity too.
   static std::span<const Value> inputs_of(const Op& grad) {
     return std::span(grad.operands).subspan(2 * grad.attributes.integer("outputs"));
   }
@@ -193,7 +197,9 @@ class Finder {
         if (position_of(value) >= start + period || !numbers.emplace(value, numbers.size()).second) continue;
         const bool changes = ops_[at + period]->operands[i] != value;
         repeat.inputs.push_back({position_of(value) >= start ? carried : changes ? row : invariant});
-        if (repeat.inputs.back().kind == row && slice_behind(value) == nullptr) return std::nullopt;
+        if (repeat.inputs.back().kind != row || slice_behind(value) != nullptr) continue;
+        if (!is_number(value)) return std::nullopt;
+        repeat.inputs.back().kind = number;
       }
     }
     return numbers;
@@ -211,6 +217,7 @@ class Finder {
       if (input.kind == carried && trip > 0) return value == moved(in_model, distance);
       if (value.type() != in_model.type() || position_of(value) >= start) return false;
       if (input.kind == carried) return true;
+      if (input.kind == number) return is_number(value) && !is_grad_input(grad_inputs_, value);
       const Op* first = slice_behind(in_model);
       const Op* other = slice_behind(value);
       return first != nullptr && other != nullptr && first->operands == other->operands &&

@@ -20,6 +20,7 @@ struct Repeat {
       invariant,
       carried,  ///< From the trip before.
       row,      ///< A slice, from before the loop, of one tensor.
+      number,   ///< Another scalar from before the loop in each trip, such as the seed of a draw.
     };
     Kind kind = Kind::invariant;
     ir::Values by_trip;

@@ -40,6 +40,7 @@ class Roller {
       if (input.kind == carried)
         carried_.push_back({input.by_trip[1], outer[input.by_trip[0]], in_trip(1, input.by_trip[1])});
       if (input.kind == row) rows_.push_back(stack_rows(input));
+      if (input.kind == number) rows_.push_back(stack_numbers(input));
     }
     for (const Repeat::Varying& each : repeat.varying) rows_.push_back(stack_varying(each));
     find_results(last_uses);
@@ -96,6 +97,12 @@ class Roller {
     return reshape(stack_slices(outer_[slices[0]->operands[0]], slices, input.axis.value_or(0)), shape);
   }
 
+  Value stack_numbers(const Repeat::Input& input) {
+    Values parts;
+    for (const Value value : input.by_trip) parts.push_back(reshape(outer_[value], {1}));
+    return concat(parts, 0);
+  }
+
   /// The slices themselves if they can be taken before the loop, and otherwise the number that varies.
   Value stack_varying(const Repeat::Varying& varying) {
     std::vector<const Op*> ops;
@@ -139,7 +146,7 @@ class Roller {
     }
     for (const Repeat::Input& input : repeat_.inputs) {
       if (input.kind != carried)
-        inner.replace(input.by_trip[1], input.kind == row ? *argument++ : outer_[input.by_trip[1]]);
+        inner.replace(input.by_trip[1], input.kind == invariant ? outer_[input.by_trip[1]] : *argument++);
     }
     std::unordered_map<const Op*, std::pair<Value, std::optional<int64_t>>> varying;
     for (const Repeat::Varying& each : repeat_.varying)

@@ -4,6 +4,7 @@
 #include "codegen/cpu/machine.h"
 
 #include "ir/axes.h"
+#include "ir/grad.h"
 #include "ir/indexing.h"
 #include "ir/regions.h"
 #include "passes/autodiff/differentiate.h"
@@ -90,6 +91,19 @@ const std::vector<Loop> kLoops{
        for (int64_t t = 0; t < kTrips; ++t)
          x = sin(x + convert(random(seed, seed, t, x.shape()), DType::f64));
        return x;
+     }},
+    {"a_seed_for_each_trip", 1,
+     [](Value x, Value) {
+       Values seeds;
+       for (int64_t t = 0; t < kTrips; ++t)
+         seeds.push_back(constant(x.builder(), {DType::i64, {}}, static_cast<double>(t * t)));
+       for (const Value seed : seeds) x = sin(x + convert(random(seed, seeds[0], 0, x.shape()), DType::f64));
+       return x;
+     }},
+    {"a_cut_at_a_state_in_the_middle", 0,
+     [](Value x, Value w) {
+       const Values states = recur(x, w, std::identity());
+       return grad_with_cuts({states.back()}, {w}, {full_like(states.back(), 1)}, {states[kTrips / 2]})[0];
      }},
     {"a_gradient_within_each_trip", 1,
      [](Value x, Value w) {
