@@ -40,6 +40,7 @@ gradplan_library(gp_passes
   replicas/replicate.cpp
   replicas/shard_optimizer.cpp
   simplify/elementwise_rules.cpp
+  simplify/equal_scans.cpp
   simplify/indexing_rules.cpp
   simplify/linear_rules.cpp
   simplify/prune_scans.cpp

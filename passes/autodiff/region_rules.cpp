@@ -206,7 +206,11 @@ Values pull_back_regions(Builder& builder, const Op& op, const Values& cotangent
   user_check(!op.is(kChunked), op.location, "chunked: has no derivative; use scan");
   if (op.is(kCustomVjp)) return pull_back_custom(builder, op, cotangents);
   if (op.is(kCond)) return pull_back_cond(builder, op, cotangents, wanted);
-  return ScanPullBack(builder, op, cotangents, wanted).build();
+  // Two `grad` ops by different inputs, as a hook makes, then build equal scans. Simplification merges those,
+  // and drops what neither uses. A custom backward may fail, so it must be asked for.
+  const bool may_fail =
+      std::ranges::any_of(all_ops(op.regions[0]), [](const Op* inner) { return inner->is(kCustomVjp); });
+  return ScanPullBack(builder, op, cotangents, may_fail ? wanted : std::vector(wanted.size(), true)).build();
 }
 
 Values copy_scan_with_history(Rewriter& rewriter, const Op& old, const Values& operands) {

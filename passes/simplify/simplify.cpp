@@ -9,6 +9,7 @@
 #include "ir/ops.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
+#include "passes/simplify/equal_scans.h"
 #include "passes/simplify/prune_scans.h"
 #include "passes/simplify/rules.h"
 
@@ -48,7 +49,7 @@ Value apply_rules(const Op& op) {
   }
 }
 
-std::optional<Values> drop_custom_backward(Rewriter& /*rewriter*/, const Op& old, const Values& operands) {
+std::optional<Values> drop_custom_backward(const Op& old, const Values& operands) {
   user_check(!old.is(kGrad) && !old.is(kFused) && !old.is(kCheckpoint), old.location,
              "{}: run the differentiate pass first", old.def->name);
   return old.is(kCustomVjp) ? std::optional(operands) : std::nullopt;
@@ -94,7 +95,13 @@ class Simplifier {
 
 void simplify(Function& function) {
   Simplifier simplifier(function);
-  rewrite_in_place(function, drop_custom_backward, std::ref(simplifier));
+  EqualScans scans;
+  const Rewriter::Rule rule = [&](Rewriter& rewriter, const Op& old,
+                                  const Values& operands) -> std::optional<Values> {
+    if (!old.is(kScan) || old.results.empty()) return drop_custom_backward(old, operands);
+    return scans.first_like(rewriter.copy(old, operands, rule).front().op()).all_results();
+  };
+  rewrite_in_place(function, rule, std::ref(simplifier));
   prune_scans(function);
 }
 

@@ -208,6 +208,26 @@ def test_a_rolled_loop_draws_the_same():
     assert_same_draws(with_gradient(loop), example())
 
 
+def test_a_loop_with_an_input_for_each_seed_is_rolled_and_needs_no_state():
+    def report_for(trips):
+        def node(op, number, dtype, shape, **args):
+            return {"op": op, "args": args, "out": [{"v": number, "dtype": dtype, "shape": shape}]}
+
+        nodes = [node("input", i, "i64", [], name=f"seed{i}") for i in range(trips)]
+        nodes.append(node("input", trips, "f32", [64], name="x"))
+        for i in range(trips):
+            args = {"input": {"v": trips + i}, "p": 0.1, "train": True, "seeds": [{"v": i}]}
+            nodes.append(node("aten.dropout.default", trips + i + 1, "f32", [64], **args))
+        nodes.append({"op": "output", "args": {"name": "y", "value": {"v": 2 * trips}}, "out": []})
+        return _cache.plan_for(
+            [], [{"name": "loop", "files": [], "nodes": nodes}], {"target": "cpu"}
+        ).report()
+
+    rolled, unrolled = report_for(60), report_for(15)
+    assert rolled["code_bytes"] < unrolled["code_bytes"]
+    assert rolled["state"] == []
+
+
 def test_fused_kernels_are_avoided_only_where_they_would_drop(monkeypatch):
     seen = set()
 
