@@ -82,7 +82,7 @@ _scratch = _Scratch()
 def draw_seed(generator: torch.Generator | None, device: torch.device) -> int:
     """Advances the generator, or else the device's own. No mode sees it, and no GPU is waited for."""
     if device == _CPU or device.type != "cuda":
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[no-untyped-call]
             _scratch.draw(generator=generator)
         return _scratch.number[0]
     generator = generator or _default_generator(device)
@@ -247,7 +247,7 @@ def _is_plannable(tensor: Tensor) -> bool:
 def _draw(family: str, arguments: Arguments, seed: int, run: Callable[[], Any]) -> Any:
     """PyTorch's own kernel runs first: it checks the arguments, and lays out the results."""
     node = _node_for(family, arguments)  # before an operand is overwritten
-    x = arguments["self"].clone() if family == "rrelu_with_noise" else arguments.get("input")
+    x: Any = arguments["self"].clone() if family == "rrelu_with_noise" else arguments.get("input")
     results = run()
     result = results[0] if isinstance(results, tuple) else results
     if node is None or not _is_plannable(result):
@@ -308,13 +308,13 @@ class PlanDraws(TorchDispatchMode):
 
     def __enter__(self) -> Self:
         self._exits.append(ExitStack())
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self._exits[-1].enter_context(_UnfusedDropout())
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         self._exits.pop().close()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
