@@ -9,11 +9,10 @@
 
 #include "codegen/kernel/identity.h"
 #include "support/compile_monitor.h"
+#include "support/wait.h"
 
 namespace gradplan::codegen {
 namespace {
-
-constexpr std::chrono::milliseconds kCancelInterval{50};
 
 std::string compile(const KernelSource& source, const Target& target, const Backend& backend) {
   IsolatedKernel alone(*source.program, *source.kernel);
@@ -48,10 +47,7 @@ std::vector<std::string> generate_code(std::span<const KernelSource> kernels, co
   try {
     for (std::future<void>& worker : workers)
       worker = std::async(std::launch::async | std::launch::deferred, work);
-    for (std::future<void>& worker : workers) {
-      while (worker.wait_for(kCancelInterval) == std::future_status::timeout) stop_if_cancelled();
-      worker.get();
-    }
+    for (std::future<void>& worker : workers) get_unless_cancelled(worker);
   } catch (...) {
     next = kernels.size();  // The workers stop after their present kernels.
     throw;

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <future>
 #include <thread>
 
 #include "support/compile_monitor.h"
+#include "support/wait.h"
 
 namespace gradplan::driver {
 
@@ -29,11 +29,7 @@ class BackgroundTask {
   ~BackgroundTask() { monitor_.cancel(); }
 
   /// Throws what the work threw, or Cancelled if the caller's own compilation is.
-  T get() {
-    while (result_.wait_for(std::chrono::milliseconds(20)) == std::future_status::timeout)
-      stop_if_cancelled();
-    return result_.get();
-  }
+  T get() { return get_unless_cancelled(result_); }
 
  private:
   CompileMonitor monitor_;

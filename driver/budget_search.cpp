@@ -42,11 +42,6 @@ constexpr std::array kEfforts{effort(0, 0, false),    effort(0.03, 12, false),
 // These are always compared. The others cost more time, and are only tried until one fits.
 constexpr size_t kCheapEfforts = 2;
 
-plan::Plan plan_without_code(const ir::Module& module, const codegen::Target& target,
-                             const passes::Settings& settings) {
-  return std::move(codegen::PlanBuilder(module, target, settings.options).plan());
-}
-
 /// Tells apart the results of different efforts.
 ir::Ints fingerprint(const ir::Function& function) {
   const std::vector<ir::Op*> ops = ir::all_ops(function.body);
@@ -227,6 +222,11 @@ ir::Module clone(const ir::Module& module) {
 }
 
 }  // namespace
+
+plan::Plan plan_without_code(const ir::Module& module, const codegen::Target& target,
+                             const passes::Settings& settings) {
+  return std::move(codegen::PlanBuilder(module, target, settings.options).plan());
+}
 
 ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
                       const passes::Settings& settings) {

@@ -50,7 +50,7 @@ plan::Plan Compiler::generate(const ir::Module& module) const {
 }
 
 plan::Plan Compiler::without_code(const ir::Module& module) const {
-  return std::move(codegen::PlanBuilder(module, *target_, settings_.options).plan());
+  return plan_without_code(module, *target_, settings_);
 }
 
 std::string Compiler::listing(const ir::Module& module, codegen::Listing kind) const {

@@ -66,7 +66,7 @@ ir::Value Evaluation::declare(StateVariable variable) {
     user_check(!taken, builder().location, "this block owns '{}', but that name is also used outside it",
                variable.name);
   }
-  if (state().module().find_state(variable.name) != nullptr) return state().latest(variable.name);
+  if (state().find(variable.name) != nullptr) return state().latest(variable.name);
   return state().declare(variable);
 }
 
@@ -88,7 +88,7 @@ ir::Value Evaluation::find(const Field& name) {
                graph_.nodes[found->second.position].location.line);
     return use(found->second);
   }
-  const StateVariable* variable = state().module().find_state(prefix_ + text);
+  const StateVariable* variable = state().find(prefix_ + text);
   if (variable != nullptr && is_model_state(*variable)) return state().initial(prefix_ + text);
   return sees_outer_ ? outer_->find(name) : ir::Value();
 }

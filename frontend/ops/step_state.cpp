@@ -20,8 +20,15 @@ void hoist_reads(ir::Op& op, ir::Block& outer) {
 
 }  // namespace
 
+const StateVariable* StepState::find(const std::string& name) {
+  for (; indexed_ < module_.state.size(); ++indexed_)
+    positions_.emplace(module_.state[indexed_].name, indexed_);
+  const auto found = positions_.find(name);
+  return found != positions_.end() ? &module_.state[found->second] : nullptr;
+}
+
 ir::Value StepState::declare(const StateVariable& variable) {
-  const StateVariable* existing = module_.find_state(variable.name);
+  const StateVariable* existing = find(variable.name);
   if (existing == nullptr) {
     module_.state.push_back(variable);
   } else {
@@ -76,7 +83,7 @@ void StepState::commit() {
 
 StepState::Slot& StepState::slot(const std::string& name) {
   if (const auto found = slots_.find(name); found != slots_.end()) return found->second;
-  const StateVariable* variable = module_.find_state(name);
+  const StateVariable* variable = find(name);
   internal_check(variable != nullptr, "the state '{}' was not declared", name);
   const ir::Value value = ir::read(builder_, *variable);
   return slots_[name] = {value, value, {}};

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <unordered_map>
 
 #include "ir/builder.h"
 
@@ -15,6 +16,9 @@ class StepState {
 
   ir::Builder& builder() const { return builder_; }
   const ir::Module& module() const { return module_; }
+
+  /// The module's variable of that name, or null. Unlike Module::find_state(), it takes constant time.
+  const StateVariable* find(const std::string& name);
 
   /// Adds the variable to the module unless it is there, and gives its latest value. Throws UserError if
   /// other state has its name.
@@ -48,6 +52,9 @@ class StepState {
   ir::Builder& builder_;
   std::map<std::string, Slot> slots_;
   size_t assignments_ = 0;
+  /// In the module's state, which only grows.
+  std::unordered_map<std::string, size_t> positions_;
+  size_t indexed_ = 0;
 };
 
 }  // namespace gradplan::ops
