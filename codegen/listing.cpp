@@ -29,6 +29,8 @@ std::string kernels_text(const PlanBuilder::Unit& unit, const plan::Plan& plan) 
     const Kernel& kernel = unit.program.kernels[i];
     if (const std::optional<LoopMark> mark = kernel.mark()) {
       text += mark->opens ? fmt::format("repeat {} times\n", mark->trips) : "end repeat\n";
+    } else if (kernel.is_pause()) {
+      text += fmt::format("pause {}\n", ir::quote(kernel.stages[0].label));
     } else {
       text += stream_comment(entry->variants[unit.variant], launch++);
       text += print(unit.program, kernel, kernel.has_code() ? plan.kernels[unit.kernel_numbers[i]].name : "");

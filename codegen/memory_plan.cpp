@@ -21,7 +21,8 @@ plan::Buffer describe(const Buffer& buffer, int64_t first_launch) {
           .first = first_launch,
           .origin = buffer.origin,
           .type = buffer.type,
-          .is_carried = buffer.is_carried};
+          .is_carried = buffer.is_carried,
+          .after = buffer.after};
 }
 
 plan::Launch::Action action_of(const Kernel& kernel, int64_t number) {
@@ -59,11 +60,16 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
   plan::Variant& variant = program.variant;
   std::map<BufferId, int64_t> numbers;
   std::vector<size_t> open_loops;
+  auto pause = variant.pauses.begin();
   std::vector<Writes> writes(program.buffers.size());
   for (size_t i = 0; i < program.kernels.size(); ++i) {
     stop_if_cancelled();
     const Kernel& kernel = program.kernels[i];
     const int64_t time = std::ssize(variant.launches);
+    if (kernel.is_pause()) {
+      pause++->launch = variant.commit_point = time;
+      continue;
+    }
     if (kernel.mark() && kernel.mark()->opens) {
       open_loops.push_back(variant.loops.size());
       variant.loops.push_back({time, time, kernel.mark()->trips});

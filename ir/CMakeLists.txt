@@ -21,6 +21,7 @@ gradplan_library(gp_ir
   ops/mix.cpp
   ops/movement.cpp
   ops/normalization.cpp
+  ops/pauses.cpp
   ops/pooling.cpp
   ops/random.cpp
   ops/reduction.cpp

@@ -7,6 +7,7 @@
 #include "ir/conditions.h"
 #include "ir/non_finite.h"
 #include "ir/ops/rules.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "support/failed_condition.h"
 #include "support/non_finite.h"
@@ -165,7 +166,7 @@ class Interpreter {
     expect(!op.is(kGrad), op, "must be expanded by the differentiate pass before it can be run");
     if (op.is(kInput)) values_[op.result()] = bound(op, inputs_, op.attributes.text("name"));
     if (op.is(kRead)) values_[op.result()] = bound(op, state_, op.attributes.text("state"));
-    if (op.is(kOutput)) outputs[op.attributes.text("name")] = *operands[0];
+    if (op.is(kOutput) || (op.is(kPause) && value_at(op))) outputs[op.attributes.text("name")] = *operands[0];
     if (op.is(kWrite)) writes[op.attributes.text("state")] = *operands[0];
     if (op.is(kCheck)) run_check(op, *operands[0]);
     if (op.is(kCheckCondition)) run_check_condition(op, *operands[0], *operands[1]);

@@ -9,6 +9,7 @@
 #include "ir/mix.h"
 #include "ir/non_finite.h"
 #include "ir/ops/rules.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/special.h"
 #include "support/suggest.h"
@@ -121,6 +122,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kOutput,
                                               &kPad,
                                               &kParameterGradient,
+                                              &kPause,
                                               &kPolygamma,
                                               &kPow,
                                               &kRandom,

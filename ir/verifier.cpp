@@ -9,6 +9,7 @@
 #include "ir/conditions.h"
 #include "ir/non_finite.h"
 #include "ir/ops/rules.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/tables.h"
 #include "support/compile_monitor.h"
@@ -52,6 +53,19 @@ class FunctionVerifier {
     for (const auto& op : block) in_scope_[*op] = nullptr;
   }
 
+  /// After the body's block.
+  void verify_statuses_at_pauses() const {
+    const int64_t reports = checks_ > 0 && first_check_->is(kReport) ? checks_ : 0;
+    int64_t reported = 0;
+    for (const auto& op : function_.body) {
+      if (!op->is(kPause)) continue;
+      const int64_t checks = op->attributes.integer("checks");
+      expect(checks >= reported && checks <= reports, *op, "'checks' is {}, but must be from {} to {}",
+             checks, reported, reports);
+      reported = checks;
+    }
+  }
+
   const Interface& signature() const { return signature_; }
 
  private:
@@ -82,9 +96,10 @@ class FunctionVerifier {
 
   void verify_boundary(const Op& op) {
     if (is_data_check(op) || op.is(kCheckNonFinite) || op.is(kReport)) verify_check(op);
-    if (op.is(kInput) || op.is(kOutput)) {
+    if (op.is(kInput) || op.is(kOutput) || op.is(kPause)) {
       const std::string& name = op.attributes.text("name");
-      expect(signature_.emplace(op.def->name, name).second, op, "the name '{}' is used twice", name);
+      expect(signature_.emplace(op.is(kInput) ? kInput.name : kOutput.name, name).second, op,
+             "the name '{}' is used twice", name);
     }
     if (!op.is(kRead) && !op.is(kWrite)) return;
     const std::string& name = op.attributes.text("state");
@@ -139,6 +154,8 @@ void verify(const Module& module) {
   for (const auto& function : module.functions) {
     FunctionVerifier verifier(*function, state);
     verifier.verify_block(function->body, nullptr);
+    verifier.verify_statuses_at_pauses();
+    verify_pauses(function->body);
     const Interface& first = signatures.try_emplace(function->name, verifier.signature()).first->second;
     const auto is_output = [](const auto& entry) { return entry.first == kOutput.name; };
     user_check(std::ranges::equal(first | std::views::filter(is_output),

@@ -24,6 +24,7 @@ gradplan_library(gp_passes
   lower/causal_bands.cpp
   lower/commit.cpp
   lower/control_flow.cpp
+  lower/defer_late.cpp
   lower/lower.cpp
   lower/mix_precision.cpp
   lower/strided_convolution.cpp
@@ -32,6 +33,7 @@ gradplan_library(gp_passes
   memory/chunk.cpp
   memory/chunk_plan.cpp
   memory/dimensions.cpp
+  memory/hurry_pauses.cpp
   memory/rematerialize.cpp
   memory/schedule.cpp
   memory/task_graph.cpp

@@ -12,6 +12,7 @@
 #include "passes/loops/nest_scans.h"
 #include "passes/loops/roll_loops.h"
 #include "passes/lower/commit.h"
+#include "passes/lower/defer_late.h"
 #include "passes/lower/lower.h"
 #include "passes/lower/mix_precision.h"
 #include "passes/memory/checkpoints.h"
@@ -85,6 +86,8 @@ constexpr std::array kFusion{
            split_reductions(function, settings.traits);
          }},
     Pass{"fuse", "Choose the values to store, and fuse the rest into their users", for_any_target<fuse>},
+    Pass{"defer-late", "Move the work on late inputs and state behind their pauses",
+         for_any_target<defer_late>},
     Pass{"bucket", "Merge collectives, and start each as early as it can", bucket_collectives},
 };
 

@@ -7,6 +7,7 @@ gradplan_library(gp_plan
   collectives.cpp
   launches.cpp
   memory_use.cpp
+  pauses.cpp
   peak.cpp
   plan_file.cpp
   tables.cpp
@@ -14,6 +15,7 @@ gradplan_library(gp_plan
   verify.cpp
   verify_collectives.cpp
   verify_memory.cpp
+  verify_pauses.cpp
   verify_streams.cpp
   verify_values.cpp
   plan_generated.h)

@@ -50,7 +50,9 @@ enum class Space : uint8_t { state, input, output, constant, arena, status };
 struct Buffer {
   std::string name;
   Space space = Space::arena;
-  int64_t slot = 0;    ///< For state, inputs and outputs: which one.
+  /// For state, inputs and outputs: which one. For a status: the number of its pause, or 0 at the commit
+  /// point.
+  int64_t slot = 0;
   int64_t offset = 0;  ///< For the arena and the constants: where, in bytes.
   int64_t bytes = 0;
   int64_t first = 0;  ///< The first and last launch that touch it. Outside them, its arena bytes are free.
@@ -58,6 +60,7 @@ struct Buffer {
   Location origin;
   TensorType type;          ///< For messages.
   bool is_carried = false;  ///< A loop passes a value in it from one trip to the next.
+  int64_t after = 0;        ///< For state and inputs: the pause before which it may not exist, or 0.
 
   bool operator==(const Buffer&) const = default;
 };
@@ -196,7 +199,7 @@ struct Check {
   bool operator==(const Check&) const = default;
 };
 
-/// The buffer in Space::status. A variant with checks writes all of it on every call. If `check` is not zero,
+/// A buffer in Space::status. A variant with checks writes all of it on every call. If `check` is not zero,
 /// the call has left all state as it was, and its outputs mean nothing.
 struct Status {
   int64_t check = 0;  ///< 1 + the index of the first check that failed.
@@ -204,6 +207,20 @@ struct Status {
   /// plus the first replica that has one.
   int64_t position = 0;
   int64_t value = 0;
+};
+
+/// A place between two launches, outside any loop, where a run can stop. Pauses count from 1. No state is
+/// written before the last one, so a run that has stopped may be resumed or abandoned.
+struct Pause {
+  std::string name;
+  int64_t launch = 0;             ///< The first one after it.
+  std::optional<int64_t> output;  ///< The slot that is final here, for the host to read.
+  /// How many of the variant's checks, from the first, are reported here. If any are, the pause has a status,
+  /// which is this replica's own.
+  int64_t checks = 0;
+  Location origin;
+
+  bool operator==(const Pause&) const = default;
 };
 
 /// One of the model's named sizes, as `--size` sets it.
@@ -223,8 +240,9 @@ struct Variant {
   std::vector<Check> checks;
   int64_t commit_point = 0;  ///< The status is final before this launch, and no earlier one writes state.
   int64_t live_bytes = 0;
-  std::vector<Size> sizes;  ///< What it was compiled with, for messages. May be empty.
-  std::vector<Loop> loops;  ///< By their first launch, and an outer loop before an inner one.
+  std::vector<Size> sizes;    ///< What it was compiled with, for messages. May be empty.
+  std::vector<Loop> loops;    ///< By their first launch, and an outer loop before an inner one.
+  std::vector<Pause> pauses;  ///< In order, and none after the commit point.
 
   bool operator==(const Variant&) const = default;
 };

@@ -64,7 +64,7 @@ class Encoder {
     const auto shape = out_.CreateVector(buffer.type.shape);
     return fb::CreateBuffer(out_, name, code(buffer.space), buffer.slot, buffer.offset, buffer.bytes,
                             buffer.first, buffer.last, encode(buffer.origin), code(buffer.type.dtype), shape,
-                            buffer.is_carried);
+                            buffer.is_carried, buffer.after);
   }
 
   Offset<fb::Kernel> encode(const Kernel& kernel) {
@@ -116,6 +116,13 @@ class Encoder {
 
   Offset<fb::Size> encode(const Size& size) { return fb::CreateSize(out_, encode(size.name), size.value); }
 
+  Offset<fb::Pause> encode(const Pause& pause) {
+    const auto name = encode(pause.name);
+    flatbuffers::Optional<int64_t> output;
+    if (pause.output) output = *pause.output;
+    return fb::CreatePause(out_, name, pause.launch, output, pause.checks, encode(pause.origin));
+  }
+
   Offset<fb::Variant> encode(const Variant& variant) {
     const auto inputs = encode(variant.inputs);
     const auto outputs = encode(variant.outputs);
@@ -126,8 +133,9 @@ class Encoder {
     list.reserve(variant.loops.size());
     for (const Loop& loop : variant.loops) list.emplace_back(loop.first, loop.end, loop.trips);
     const auto loops = out_.CreateVectorOfStructs(list);
+    const auto pauses = encode(variant.pauses);
     return fb::CreateVariant(out_, inputs, outputs, buffers, launches, checks, variant.commit_point,
-                             variant.live_bytes, encode(variant.sizes), loops);
+                             variant.live_bytes, encode(variant.sizes), loops, pauses);
   }
 
   Offset<fb::Entry> encode(const Entry& entry) {
@@ -201,7 +209,7 @@ struct Decoder {
     return {decode(in->name()), Space{in->space()},   in->slot(),
             in->offset(),       in->bytes(),          in->first(),
             in->last(),         decode(in->origin()), {DType{in->dtype()}, decode(in->shape())},
-            in->is_carried()};
+            in->is_carried(),   in->after()};
   }
 
   static Argument decode(const fb::Argument* in) {
@@ -247,10 +255,18 @@ struct Decoder {
 
   static Loop decode(const fb::Loop* in) { return {in->first(), in->end(), in->trips()}; }
 
+  static Pause decode(const fb::Pause* in) {
+    Pause pause{decode(in->name()), in->launch(), {}, in->checks(), decode(in->origin())};
+    if (const auto output = in->output()) pause.output = *output;
+    return pause;
+  }
+
   static Variant decode(const fb::Variant* in) {
-    return {decode(in->inputs()),   decode(in->outputs()), decode(in->buffers()),
-            decode(in->launches()), decode(in->checks()),  in->commit_point(),
-            in->live_bytes(),       decode(in->sizes()),   decode(in->loops())};
+    return {decode(in->inputs()),  decode(in->outputs()),
+            decode(in->buffers()), decode(in->launches()),
+            decode(in->checks()),  in->commit_point(),
+            in->live_bytes(),      decode(in->sizes()),
+            decode(in->loops()),   in->pauses() != nullptr ? decode(in->pauses()) : std::vector<Pause>()};
   }
 
   static Entry decode(const fb::Entry* in) { return {decode(in->name()), decode(in->variants())}; }

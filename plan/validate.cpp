@@ -128,7 +128,9 @@ int64_t room_for(const Plan& plan, const Variant& variant, const Buffer& buffer)
     }
     case Space::constant: return std::ssize(plan.constants);
     case Space::arena: return plan.arena_bytes;
-    case Space::status: return sizeof(Status);
+    case Space::status:
+      check_range("the slot", buffer.slot, 0, std::ssize(variant.pauses));
+      return sizeof(Status);
   }
   user_error("unknown space");
 }
@@ -142,6 +144,8 @@ void check_buffer(const Plan& plan, const Variant& variant, const Buffer& buffer
   const int64_t room = room_for(plan, variant, buffer);
   check_range("the offset", buffer.offset, 0, is_placed(buffer) ? room : 0);
   check_range("the size", buffer.bytes, 0, room - buffer.offset);
+  const bool is_given = buffer.space == Space::state || buffer.space == Space::input;
+  check_range("the pause that it follows", buffer.after, 0, is_given ? std::ssize(variant.pauses) : 0);
   if (buffer.space != Space::arena) return;
   user_check(buffer.offset % alignment(plan.target) == 0, "offset {} is misaligned", buffer.offset);
   check_range("the first launch", buffer.first, 0, std::ssize(variant.launches) - 1);
@@ -243,19 +247,31 @@ void check_loops(const Variant& variant) {
   }
 }
 
+void check_pauses(const Variant& variant) {
+  Pause previous;
+  for (const Pause& pause : variant.pauses) {
+    within("pause", pause.name, [&] {
+      check_range("the next launch", pause.launch, previous.launch, std::ssize(variant.launches));
+      check_range("the number of checks", pause.checks, previous.checks, std::ssize(variant.checks));
+      if (pause.output) checked_item("the output", variant.outputs, *pause.output);
+    });
+    previous = pause;
+  }
+}
+
 void check_variant(const Plan& plan, const Variant& variant, const Variant& main) {
   check_slots("input", variant.inputs, main.inputs);
   check_slots("output", variant.outputs, main.outputs);
   check_range("the commit point", variant.commit_point, 0, std::ssize(variant.launches));
   check_loops(variant);
+  check_pauses(variant);
   check_range("the live size", variant.live_bytes, 0, kMaxBytes);
 
   std::set<std::pair<Space, int64_t>> slots;
   for (const Buffer& buffer : variant.buffers) {
     within("buffer", buffer.name, [&] {
       check_buffer(plan, variant, buffer);
-      user_check(is_placed(buffer) ||
-                     slots.emplace(buffer.space, buffer.space == Space::status ? 0 : buffer.slot).second,
+      user_check(is_placed(buffer) || slots.emplace(buffer.space, buffer.slot).second,
                  "another buffer has its slot");
     });
   }

@@ -14,6 +14,7 @@ void verify(const Variant& variant) {
   verify_values(variant);
   verify_memory(variant);
   verify_streams(variant);
+  verify_pauses(variant);
 }
 
 std::string launch_name(const Variant& variant, int64_t launch) {

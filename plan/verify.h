@@ -9,11 +9,11 @@
 /// for the first fault.
 namespace gradplan::plan {
 
-/// Proves all three of the following, each of which builds on those before it.
+/// Proves all four of the following, each of which builds on those before it.
 void verify(const Variant& variant);
 
 /// Each access is within its buffer. Each read finds its bytes written, with the version that it means, on
-/// every trip of its loops. The outputs, and the status if there are checks, get written in full.
+/// every trip of its loops. The outputs, and each status that has checks, get written in full.
 void verify_values(const Variant& variant);
 
 /// No arena buffer's bytes are written through another buffer while it is needed.
@@ -22,6 +22,10 @@ void verify_memory(const Variant& variant);
 /// Of two launches that touch one buffer, or arena buffers that share bytes, one ends before the other
 /// starts, unless both only read.
 void verify_streams(const Variant& variant);
+
+/// A run can stop at each pause: no loop holds it, its output and its status are final, no state has been
+/// written, and nothing has been touched that arrives only later.
+void verify_pauses(const Variant& variant);
 
 /// Replicas that run the variant enter the same collectives in the same order: all are on one stream, and the
 /// only branch, at the commit point, is on a status that they have exchanged. Each touches just the bytes

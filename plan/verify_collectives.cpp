@@ -55,7 +55,8 @@ void check_buffers(const Plan& plan, const Variant& variant, const Launch& launc
   }
 }
 
-/// Whether what is last written to the status is computed from what an `all_gather` or an `all_reduce` gave.
+/// Whether what is last written to the final status is computed from what an `all_gather` or an `all_reduce`
+/// gave.
 bool is_status_agreed(const Variant& variant) {
   std::vector<bool> is_informed(variant.buffers.size());
   bool is_agreed = false;
@@ -69,7 +70,8 @@ bool is_status_agreed(const Variant& variant) {
     for (const Argument& argument : launch.arguments) {
       if (argument.access == Access::read) continue;
       is_informed[argument.buffer] = informs;
-      if (variant.buffers[argument.buffer].space == Space::status) is_agreed = informs;
+      const Buffer& buffer = variant.buffers[argument.buffer];
+      if (buffer.space == Space::status && buffer.slot == 0) is_agreed = informs;
     }
   }
   return is_agreed;

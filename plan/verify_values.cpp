@@ -63,20 +63,25 @@ class ValueChecker {
 
   void check_results() const {
     std::vector<int64_t> output_bytes(variant_.outputs.size());
-    int64_t status_bytes = 0;
+    std::vector<int64_t> status_bytes(variant_.pauses.size() + 1);
     for (size_t index = 0; index < histories_.size(); ++index) {
       const Buffer& buffer = variant_.buffers[index];
       if (buffer.space == Space::output)
         output_bytes[buffer.slot] = histories_[index].written.first_missing(0);
-      if (buffer.space == Space::status) status_bytes = histories_[index].written.first_missing(0);
+      if (buffer.space == Space::status)
+        status_bytes[buffer.slot] = histories_[index].written.first_missing(0);
     }
     for (size_t slot = 0; slot < output_bytes.size(); ++slot) {
       const Slot& output = variant_.outputs[slot];
       user_check(output_bytes[slot] == spanned_bytes(output.type, output.strides),
                  "no launch writes byte {} of the output '{}'", output_bytes[slot], output.name);
     }
-    user_check(variant_.checks.empty() || status_bytes == sizeof(Status),
-               "no launch writes byte {} of the status", status_bytes);
+    user_check(variant_.checks.empty() || status_bytes[0] == sizeof(Status),
+               "no launch writes byte {} of the status", status_bytes[0]);
+    for (size_t pause = 1; pause < status_bytes.size(); ++pause) {
+      user_check(variant_.pauses[pause - 1].checks == 0 || status_bytes[pause] == sizeof(Status),
+                 "no launch writes byte {} of the status of pause {}", status_bytes[pause], pause);
+    }
   }
 
  private:

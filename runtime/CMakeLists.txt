@@ -18,6 +18,7 @@ gradplan_library(gp_runtime
   replicas/fingerprint.cpp
   replicas/mpi.cpp
   replicas/replicas.cpp
+  run_progress.cpp
   state_transfer.cpp
   trace.cpp)
 target_link_libraries(gp_runtime PUBLIC gp_io gp_plan gp_cores PRIVATE nlohmann_json::nlohmann_json Threads::Threads)

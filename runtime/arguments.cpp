@@ -1,6 +1,16 @@
 #include "runtime/arguments.h"
 
+#include <algorithm>
+
 namespace gradplan::runtime {
+
+int64_t count_statuses(const plan::Plan& plan) {
+  int64_t pauses = 0;
+  for (const plan::Entry& entry : plan.entries) {
+    for (const plan::Variant& variant : entry.variants) pauses = std::max(pauses, std::ssize(variant.pauses));
+  }
+  return pauses + 1;
+}
 
 ArgumentTable::ArgumentTable(const plan::Variant& variant, const Addresses& addresses) {
   for (const plan::Launch& launch : variant.launches) {
@@ -14,7 +24,7 @@ ArgumentTable::ArgumentTable(const plan::Variant& variant, const Addresses& addr
         case plan::Space::output: output_uses_.push_back(use); break;
         case plan::Space::constant: address = addresses.constants + buffer.offset; break;
         case plan::Space::arena: address = addresses.arena + buffer.offset; break;
-        case plan::Space::status: address = addresses.status; break;
+        case plan::Space::status: address = addresses.statuses + buffer.slot * kStatusStride; break;
       }
     }
     starts_.push_back(addresses_.size());

@@ -7,12 +7,18 @@
 
 namespace gradplan::runtime {
 
+/// How far apart the statuses lie: first the one at the commit point, and then one for each pause.
+constexpr int64_t kStatusStride = plan::kMaxAlignment;
+
+/// The most statuses that a variant has.
+int64_t count_statuses(const plan::Plan& plan);
+
 /// Where an instance's lasting memory lies, on its target.
 struct Addresses {
   std::vector<std::byte*> state;
   std::byte* constants = nullptr;
   std::byte* arena = nullptr;
-  std::byte* status = nullptr;
+  std::byte* statuses = nullptr;
 };
 
 /// The address of every argument of every launch of a variant, worked out once.

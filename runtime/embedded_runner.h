@@ -7,7 +7,7 @@ namespace gradplan::runtime {
 /// Where a tensor of a CUDA plan's call lies.
 enum class Placement : uint8_t {
   device,       ///< State is used in place. Inputs and outputs are copied on the device.
-  host,         ///< If the step writes it, the call waits for the whole step.
+  host,         ///< If the step writes it, the call waits for the whole step, or for its pause.
   host_one_way  ///< On the host, and what the step writes to it is dropped.
 };
 
@@ -16,13 +16,17 @@ enum class Placement : uint8_t {
 class EmbeddedRunner {
  public:
   struct Call {
-    /// It has block_bytes() and plan::alignment(), and holds nothing between calls. On CUDA it may be null,
+    /// It has block_bytes() and plan::alignment(), and holds nothing between runs. On CUDA it may be null,
     /// and the runner then allocates one.
     std::byte* block = nullptr;
     /// The address of each state slot, input and output. State that the plan writes overlaps nothing else.
+    /// One that arrives after a pause may be anything until a call goes past that pause. From then on, its
+    /// address and contents must last until the run ends.
     std::span<void* const> tensors;
     void* stream = nullptr;  ///< CUDA: the CUstream to queue the step on.
     int threads = 0;         ///< CPU: as Options::threads.
+    int from_pause = 0;      ///< Where the latest run, in the same block, has stopped. 0 starts a new run.
+    int to_pause = 0;        ///< Where to stop. 0 runs to the end.
   };
 
   EmbeddedRunner() = default;
@@ -33,7 +37,10 @@ class EmbeddedRunner {
   /// What a call needs on the target besides its tensors: the arena, and on CUDA the fixed slots.
   virtual int64_t block_bytes() const = 0;
 
-  /// Returns when the step has ended, or on CUDA has passed its commit point. Throws DataError.
+  /// Returns when the step has ended, or on CUDA has passed its commit point; or when it has reached
+  /// `to_pause`, and the outputs of the pauses so far are written. Throws DataError, at a pause for the
+  /// checks before it. The run is then stopped there all the same, and can go on to fail with the other
+  /// replicas.
   virtual void run(const Call& call) = 0;
 };
 

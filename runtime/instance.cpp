@@ -29,6 +29,14 @@ std::string describe_failure(const plan::Variant& variant, const plan::Status& s
 }
 
 std::unique_ptr<Executor> make_executor(const plan::Plan& plan, const Options& options, Trace& trace) {
+  for (const plan::Entry& entry : plan.entries) {
+    for (const plan::Variant& variant : entry.variants) {
+      if (variant.pauses.empty()) continue;
+      user_error(variant.pauses[0].origin,
+                 "the entry '{}' pauses here for Python to read a value, so only Python can run this plan",
+                 entry.name);
+    }
+  }
   user_check(reinterpret_cast<uintptr_t>(options.bound_arena) % plan::alignment(plan.target) == 0,
              "the arena must be aligned to {} bytes", plan::alignment(plan.target));
   return plan.target == plan::Target::cpu ? make_cpu_executor(plan, options, trace)

@@ -56,7 +56,7 @@ class Instance {
  public:
   /// The plan must have no fault (plan::find_fault). State starts from its initial values, or else its
   /// initializers and the seed.
-  /// Throws UserError if this machine cannot run the plan.
+  /// Throws UserError if this machine cannot run the plan, or it has pauses.
   explicit Instance(std::shared_ptr<const plan::Plan> plan, const Options& options = {});
   Instance(const Instance&) = delete;
   Instance& operator=(const Instance&) = delete;

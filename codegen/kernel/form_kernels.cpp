@@ -45,7 +45,7 @@ class KernelFormer {
   }
 
   void add(Stage stage, const std::function<bool(const Kernel&)>& is_closed) {
-    if (stage.is<LoopMark>()) {
+    if (stage.is<LoopMark, PauseMark>()) {
       graph_.add_node(true);
       kernels_.push_back({.stages = {std::move(stage)}});
       return;
@@ -238,8 +238,9 @@ void remove_unread_stores(Program& program) {
       });
       for (const Access& access : accesses(stage)) read.insert(access.buffer);
     }
-    std::erase_if(kernel.stages,
-                  [](const Stage& stage) { return stage.stores.empty() && !stage.is<LoopMark>(); });
+    std::erase_if(kernel.stages, [](const Stage& stage) {
+      return stage.stores.empty() && !stage.is<LoopMark, PauseMark>();
+    });
   }
   std::erase_if(program.kernels, [](const Kernel& kernel) { return kernel.stages.empty(); });
 }

@@ -116,6 +116,8 @@ class IdentityWriter {
     add_all(opens, trips, is_in_kernel);
   }
 
+  void add(const PauseMark& /*mark*/) {}
+
   void add(const Axis& axis) {
     const auto& [extent, reduced, grid_axis] = axis;
     add_all(extent, reduced, grid_axis);

@@ -34,6 +34,7 @@ struct Buffer {
   bool is_carried = false;       ///< It passes a value from one trip of a loop to the next.
   bool is_read_updated = false;  ///< A stage reads its value from after an update in place.
   bool is_exchanged = false;     ///< A collective touches it, so it keeps its strides and is not reused.
+  int64_t after = 0;             ///< As in plan::Buffer.
 
   int64_t bytes() const;
   /// Its axes from the largest stride to the smallest.
@@ -140,7 +141,10 @@ struct Kernel {
   /// Set if the kernel is nothing but a mark.
   std::optional<LoopMark> mark() const;
   std::optional<plan::Collective> collective() const;
-  bool has_code() const { return stages.size() > 1 || !stages[0].is<LoopMark, plan::Collective>(); }
+  bool is_pause() const { return stages[0].is<PauseMark>(); }
+  bool has_code() const {
+    return stages.size() > 1 || !stages[0].is<LoopMark, PauseMark, plan::Collective>();
+  }
 };
 
 /// One function on its way to a plan variant.
@@ -148,7 +152,7 @@ struct Program {
   ExprPool pool;
   std::vector<Buffer> buffers;
   std::vector<Kernel> kernels;  ///< In an order that is right if they run one after another.
-  plan::Variant variant;        ///< Its inputs, outputs and checks are set from the start.
+  plan::Variant variant;        ///< Its inputs, outputs, checks and pauses are set from the start.
 
   BufferId add_buffer(Buffer buffer);
   /// A dense arena buffer with its axes in the order of `layout`, or row-major.

@@ -11,6 +11,7 @@
 #include "ir/collectives.h"
 #include "ir/conditions.h"
 #include "ir/indexing.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "passes/lower/mix_precision.h"
 
@@ -55,6 +56,7 @@ class FunctionLowering {
       lower_collective(context_, op, spent_, stages_);
     } else if (op.is(ir::kRead)) {
       context_.buffers[op.result()] = state_buffer(op);
+      buffer_of(op.result()).after = ir::arrival_of(op);
     } else if (op.is(ir::kTensor)) {
       context_.buffers[op.result()] = add_tensor(context_, op);
     } else if (op.is(ir::kWrite)) {
@@ -62,16 +64,37 @@ class FunctionLowering {
     } else if (op.is(ir::kInput)) {
       context_.buffers[op.result()] = add_temporary(op.result(), op.def->name);
       bind_slot(op, op.result(), Space::input, variant.inputs);
+      buffer_of(op.result()).after = ir::arrival_of(op);
+    } else if (op.is(ir::kPause)) {
+      lower_pause(op);
     } else if (op.is(ir::kOutput)) {
       bind_slot(op, op.operands[0], Space::output, variant.outputs);
     } else if (!op.is(ir::kForget)) {
       internal_check(op.is(ir::kReport), "{} was not lowered", op.def->name);
-      program_.buffers[context_.buffers.at(op.operands[0])].space = Space::status;
+      buffer_of(op.operands[0]).space = Space::status;
       const ir::Attributes& given = op.attributes;
       variant.checks.push_back({given.text("subject"), given.ints("shape"), given.integer("limit"),
                                 op.location, ir::shown_dtype(op)});
     }
   }
+
+  void lower_pause(const Op& op) {
+    plan::Variant& variant = program_.variant;
+    plan::Pause& pause = variant.pauses.emplace_back(plan::Pause{.name = op.attributes.text("name"),
+                                                                 .checks = op.attributes.integer("checks"),
+                                                                 .origin = op.location});
+    if (const Value value = ir::value_at(op)) {
+      pause.output = std::ssize(variant.outputs);
+      bind_slot(op, value, Space::output, variant.outputs);
+    }
+    if (const Value status = ir::status_at(op)) {
+      buffer_of(status).space = Space::status;
+      buffer_of(status).slot = std::ssize(variant.pauses);
+    }
+    stages_.push_back({.label = pause.name, .origin = op.location, .kind = PauseMark{}});
+  }
+
+  Buffer& buffer_of(Value value) { return program_.buffers[context_.buffers.at(value)]; }
 
   /// The carried values are to the body what state is to a function. The copy into a stack fuses
   /// away wherever a map makes it.
@@ -169,7 +192,7 @@ class FunctionLowering {
   }
 
   void bind_slot(const Op& op, Value value, Space space, std::vector<plan::Slot>& slots) {
-    Buffer& buffer = program_.buffers[context_.buffers.at(value)];
+    Buffer& buffer = buffer_of(value);
     buffer.name = op.attributes.text("name");
     buffer.space = space;
     buffer.slot = std::ssize(slots);

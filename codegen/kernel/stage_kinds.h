@@ -103,8 +103,12 @@ struct LoopMark {
   bool is_in_kernel = false;  ///< The loop is to be one kernel, with the marks among its stages.
 };
 
+/// Where a run can stop. Its stage does nothing else, and nothing moves across it.
+struct PauseMark {};
+
 /// The stage of a collective has no code and no axes, and a store of a load for each buffer that it
 /// exchanges.
-using StageKind = std::variant<LoopNest, Contraction, Scatter, Sort, Attention, plan::Collective, LoopMark>;
+using StageKind =
+    std::variant<LoopNest, Contraction, Scatter, Sort, Attention, plan::Collective, LoopMark, PauseMark>;
 
 }  // namespace gradplan::codegen

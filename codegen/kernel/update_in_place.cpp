@@ -54,7 +54,7 @@ void update_in_place(Program& program, std::vector<Stage>& stages, const std::ve
   int64_t depth = 0;
   for (const Stage& stage : stages) {
     // The stages of a loop are in their final order already.
-    const int64_t node = graph.add_node(stage.is<LoopMark>() || depth > 0);
+    const int64_t node = graph.add_node(stage.is<LoopMark, PauseMark>() || depth > 0);
     if (stage.is<LoopMark>()) depth += stage.as<LoopMark>()->opens ? 1 : -1;
     for (const Access& access : accesses(stage)) {
       if (access.writes) {

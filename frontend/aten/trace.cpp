@@ -8,6 +8,7 @@
 #include "ir/conditions.h"
 #include "ir/grad.h"
 #include "ir/invalid_op.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 
 namespace gradplan::aten {
@@ -48,6 +49,11 @@ Value as_stored(Value x) {
   return is_rounded ? x : ir::convert(ir::convert(x, DType::f32), x.dtype());
 }
 
+Value arriving(Value given, const Call& call) {
+  if (call.has("after")) ir::set_arrival(given, call.integer("after"));
+  return given;
+}
+
 /// Builds the function of one entry.
 class EntryReader {
  public:
@@ -67,6 +73,8 @@ class EntryReader {
       const Json& args = node.at("args");
       if (op == "write" || op == "output") {
         deliver(op, args);
+      } else if (op == "pause") {
+        ir::pause(builder_, text_in(args, "name"), scope_.value(args.at("value")));
       } else if (op == "require") {
         require(args);
       } else if (op == "checkpoint") {
@@ -130,9 +138,9 @@ class EntryReader {
       for (Value& value : values) value = value ? as_stored(value) : value;
       return values;
     }
-    if (op == "input") return {ir::input(builder_, call.text("name"), call.result)};
+    if (op == "input") return {arriving(ir::input(builder_, call.text("name"), call.result), call)};
     if (op == "read") {
-      const Value value = state_.initial(call.text("state"));
+      const Value value = arriving(state_.initial(call.text("state")), call);
       return {call.has("unshared") ? ir::unshared(value) : value};
     }
     if (op == "constant") return {ops::tensor(builder_, call.result, call.get<ops::Arguments>("values"))};

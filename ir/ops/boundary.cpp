@@ -26,14 +26,14 @@ Scalar element_of(const Op& op) {
 const OpDef kInput{.name = "input",
                    .kind = OpKind::source,
                    .operands = 0,
-                   .attributes = {{"name", AttributeKind::text}},
+                   .attributes = {{"name", AttributeKind::text}, {"after", AttributeKind::integer}},
                    .declares_type = true,
                    .infer = declared};
 
 const OpDef kRead{.name = "read",
                   .kind = OpKind::source,
                   .operands = 0,
-                  .attributes = {{"state", AttributeKind::text}},
+                  .attributes = {{"state", AttributeKind::text}, {"after", AttributeKind::integer}},
                   .declares_type = true,
                   .infer = declared};
 
@@ -151,13 +151,14 @@ const OpDef kFused{
 const OpDef kYield{.name = "yield", .kind = OpKind::marker, .operands = kVariadic, .infer = no_results};
 
 Value input(Builder& builder, const std::string& name, const TensorType& type) {
-  const Value value = builder.add(kInput, {}, {{"name", name}}, type)[0];
+  const Value value = builder.add(kInput, {}, {{"name", name}, {"after", int64_t{0}}}, type)[0];
   value->name = name;
   return value;
 }
 
 Value read(Builder& builder, const StateVariable& variable) {
-  const Value value = builder.add(kRead, {}, {{"state", variable.name}}, variable.type)[0];
+  const Value value =
+      builder.add(kRead, {}, {{"state", variable.name}, {"after", int64_t{0}}}, variable.type)[0];
   value->name = variable.name;
   return value;
 }

@@ -1,6 +1,7 @@
 #include <set>
 
 #include "ir/ops.h"
+#include "ir/pauses.h"
 #include "ir/text/text.h"
 
 namespace gradplan::ir {
@@ -23,7 +24,8 @@ std::string label(const std::vector<std::string>& lines) {
 std::vector<std::string> describe(const Op& op) {
   const Op& root = op.is(kFused) ? op.regions[0].back()->operands[0].op() : op;
   std::vector<std::string> lines{(op.is(kFused) ? "fused " : "") + std::string(root.def->name)};
-  if (op.is(kOutput) || op.is(kWrite)) lines.push_back(op.attributes.text(op.is(kOutput) ? "name" : "state"));
+  if (op.is(kOutput) || op.is(kPause)) lines.push_back(op.attributes.text("name"));
+  if (op.is(kWrite)) lines.push_back(op.attributes.text("state"));
   for (const Result& result : op.results) lines.insert(lines.end(), {result.name, to_string(result.type)});
   return lines;
 }

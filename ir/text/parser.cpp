@@ -2,7 +2,9 @@
 #include <map>
 
 #include "ir/ops.h"
+#include "ir/pauses.h"
 #include "ir/text/lexer.h"
+#include "ir/text/optional_attributes.h"
 #include "ir/text/text.h"
 #include "ir/verifier.h"
 #include "support/parse_number.h"
@@ -168,7 +170,9 @@ class Parser {
     parse_list(")", [&] {
       const std::string name = take(Kind::value, "an input such as %x");
       require(":");
-      define(name, input(builder, name, parse_type()), builder.location);
+      const Value value = input(builder, name, parse_type());
+      if (accept("after")) set_arrival(value, parse_integer());
+      define(name, value, builder.location);
     });
     if (accept("sizes")) {
       require("(");
@@ -317,7 +321,10 @@ class Parser {
     Attributes attributes =
         (def.regions == 0 || !def.attributes.empty()) && accept("{") ? parse_attributes(def) : Attributes();
     if (version_ == 1) add_attributes_of_version_2(def, attributes);
-    if (&def == &kGrad && attributes.find("cuts") == nullptr) attributes.set("cuts", int64_t{0});
+    for (const AttributeSpec& spec : def.attributes) {
+      if (is_optional(def, spec.name) && attributes.find(spec.name) == nullptr)
+        attributes.set(spec.name, int64_t{0});
+    }
     std::vector<Result> stated;
     if (accept(":")) {
       parse_items([&] {

@@ -3,7 +3,9 @@
 #include <unordered_set>
 
 #include "ir/ops.h"
+#include "ir/pauses.h"
 #include "ir/text/lexer.h"
+#include "ir/text/optional_attributes.h"
 #include "ir/text/text.h"
 
 namespace gradplan::ir {
@@ -37,6 +39,7 @@ class FunctionPrinter {
       taken_.insert(name);
       names_[op->result()] = spell_name('%', name);
       append_item(inputs, names_[op->result()] + ": " + to_string(op->type()));
+      if (arrival_of(*op) != 0) inputs += fmt::format(" after {}", arrival_of(*op));
     }
     std::string sizes;
     for (const auto& [name, size] : function.sizes)
@@ -106,7 +109,7 @@ class FunctionPrinter {
     }
     std::string attributes;
     for (const AttributeSpec& spec : op.def->attributes) {
-      if (op.is(kGrad) && spec.name == "cuts" && op.attributes.integer("cuts") == 0) continue;
+      if (is_optional(*op.def, spec.name) && op.attributes.integer(spec.name) == 0) continue;
       append_item(attributes, fmt::format("{} = {}", spec.name, to_string(op.attributes.at(spec.name))));
     }
     out_ += indent + (results.empty() ? "" : results + " = ") + std::string(op.def->name);

@@ -4,6 +4,7 @@
 #include "ir/collectives.h"
 #include "ir/conditions.h"
 #include "ir/non_finite.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/fusion/storage.h"
@@ -17,7 +18,11 @@ using namespace ir;
 class Fuser {
  public:
   Fuser(Rewriter& rewriter, const Function& function, IdSet stored)
-      : rewriter_(rewriter), builder_(rewriter.builder()), stored_(std::move(stored)), copies_(function) {}
+      : rewriter_(rewriter),
+        builder_(rewriter.builder()),
+        stored_(std::move(stored)),
+        copies_(function),
+        deadlines_(rewriter.old_body()) {}
 
   void fuse(const Op& op) {
     stop_if_cancelled();
@@ -25,8 +30,13 @@ class Fuser {
     if (op.is(kReport)) {
       if (!status_) status_ = claim(op.operands[0]);
       builder_.add_like(op, {status_});
-    } else if (op.is(kOutput) || op.is(kWrite)) {
-      builder_.add_like(op, {claim(op.operands[0])});
+    } else if (op.is(kWrite) && deadlines_[op.operands[0].op()] > 0) {
+      // What a pause needs is computed before any state may be written.
+      builder_.add_like(op, {copy_of(rewriter_[op.operands[0]])});
+    } else if (op.is(kOutput) || op.is(kWrite) || op.is(kPause)) {
+      Values operands = op.operands;
+      for (Value& operand : operands) operand = claim(operand);
+      builder_.add_like(op, std::move(operands));
     } else if (is_loop(op)) {
       rewriter_.rewrite(op, [&](Rewriter&, const Op&, const Values& operands) {
         return builder_.add_with_regions(*op.def, {[&] { return fuse_body(op); }}, operands, op.attributes);
@@ -58,6 +68,10 @@ class Fuser {
       unclaimed_.erase(found);
       return value;
     }
+    return copy_of(value);
+  }
+
+  Value copy_of(Value value) {
     return builder_.add_with_regions(kFused, {[&] { return Values{value}; }})[0];
   }
 
@@ -95,6 +109,7 @@ class Fuser {
   Builder& builder_;
   IdSet stored_;
   IdTable<Copy> copies_;
+  Deadlines deadlines_;
   ValueMap<const Block*> unclaimed_;
   Value status_;
 };

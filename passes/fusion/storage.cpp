@@ -7,6 +7,7 @@
 #include "ir/axes.h"
 #include "ir/collectives.h"
 #include "ir/mix.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "passes/cost.h"
 #include "passes/fusion/bound_operands.h"
@@ -69,6 +70,7 @@ struct Depth {
 struct Uses {
   /// The last op of each group of elementwise ops that uses the value. Within a group it is computed once.
   std::vector<const Op*> groups;
+  int64_t pauses_after = 0;  ///< How many follow its first use.
   bool repeated = false;
   bool needs_memory = false;
   bool feeds_contraction = false;  ///< Directly or through views.
@@ -102,6 +104,7 @@ class StorageChooser {
       if (is_loop(*op) || op->is(kArgument) || is_collective(*op)) {
         for (const Value result : op->all_results()) stored_.insert(result);
       }
+      if (op->is(kPause)) --pauses_after_;
       if (op->results.empty() || stored_.contains(op->result())) continue;
       Depth depth;
       for (const Value operand : op->operands) {
@@ -121,6 +124,8 @@ class StorageChooser {
 
  private:
   void record_uses(const Op& op) {
+    if (op.is(kPause)) ++pauses_after_;
+    for (const Value operand : op.operands) uses_[operand].pauses_after = pauses_after_;
     // Every trip of a loop reads what it captures.
     for (const Value captured : captured_by(op)) uses_[captured].repeated = true;
     const Uses none;
@@ -172,6 +177,8 @@ class StorageChooser {
     if (cost.operations > (uses.repeated ? kMaxRepeatedOperations : kMaxOperations)) return true;
     // A smaller type is not worth a buffer of its own just for its size.
     const double size = static_cast<double>(std::max<int64_t>(byte_size(value.dtype()), 4));
+    // A sum that waits through a pause, as of the gradients of micro-batches, must not keep each term alive.
+    if (op.is(kAdd) && uses.pauses_after < pauses_after_ && cost.bytes_read >= 2 * size) return true;
     const auto extra_uses = static_cast<double>(uses.groups.size()) - 1;
     return extra_uses * (cost.operations * kBytesPerOperation + cost.bytes_read) >
            size * (kWriteCost + extra_uses);
@@ -262,6 +269,7 @@ class StorageChooser {
   IdTable<Uses> uses_;
   IdTable<Depth> depths_;
   IdSet stored_;
+  int64_t pauses_after_ = 0;  ///< How many follow the op at hand.
   // Each search through operands has a number, and marks the values that it has seen with that.
   int64_t visits_ = 0;
   IdTable<int64_t> last_visits_;

@@ -5,6 +5,7 @@
 #include "ir/attention.h"
 #include "ir/axes.h"
 #include "ir/mix.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "passes/lower/mix_precision.h"
 
@@ -106,7 +107,8 @@ void choose_layouts(Function& function, const TargetTraits& traits) {
       result->layout = chosen ? layout_with_innermost(result.rank(), innermost[result]) : Ints();
     }
     if (traits.reads_operands_unpacked && op->is(kTranspose) && op->type().rank() > 0) store_transposed(*op);
-    if (op->is(kOutput) || op->is(kWrite)) op->operands[0]->layout.clear();
+    if (op->is(kOutput) || op->is(kWrite) || (op->is(kPause) && value_at(*op)))
+      op->operands[0]->layout.clear();
     for (int64_t i = 0; is_loop(*op) && i < op->attributes.integer("carried"); ++i) {
       for (const Value value : {op->result(i), op->regions[0][i]->result(), yielded_by(op->regions[0])[i]})
         value->layout.clear();

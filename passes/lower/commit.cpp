@@ -9,6 +9,7 @@
 #include "ir/collectives.h"
 #include "ir/conditions.h"
 #include "ir/non_finite.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "ir/tables.h"
@@ -87,24 +88,50 @@ Status agree(const Status& own, int64_t replicas) {
           of_first(column(2))};
 }
 
-/// Builds the status and its reports, and returns the status.
-Value report_checks(Rewriter& rewriter, const std::vector<const Op*>& checks,
-                    std::optional<int64_t> replicas) {
-  Builder& builder = rewriter.builder();
-  builder.location = checks.back()->location;
-  const Value zero = constant(builder, {DType::i64, {}}, 0.0);
-  Status status{zero, zero, zero};
-  for (int64_t number = std::ssize(checks); number > 0; --number) {
-    const Op& check = *checks[number - 1];
-    builder.location = check.location;
-    const Value checked = rewriter[check.operands[0]];
-    if (check.is(kCheckCondition)) {
-      status = run_check_condition(checked, rewriter[check.operands[1]], number, status);
-    } else {
-      status = check.is(kCheck) ? run_check(check, checked, number, status)
-                                : run_check_non_finite(checked, number, status);
+/// Builds the status of more and more of a function's checks.
+class StatusBuilder {
+ public:
+  StatusBuilder(Rewriter& rewriter, const std::vector<const Op*>& checks)
+      : rewriter_(rewriter), checks_(checks) {}
+
+  /// The status of the first `count` checks, whose operands must have been rewritten by the first such call.
+  const Status& up_to(int64_t count) {
+    if (const auto known = built_.find(count); known != built_.end()) return known->second;
+    Builder& builder = rewriter_.builder();
+    builder.location = checks_[count - 1]->location;
+    const Value zero = constant(builder, {DType::i64, {}}, 0.0);
+    Status status{zero, zero, zero};
+    const int64_t done = built_.empty() ? 0 : built_.rbegin()->first;
+    for (int64_t number = count; number > done; --number) status = run(number, status);
+    if (done > 0) {
+      const Status& earlier = built_.at(done);
+      const Value failed = ne(earlier.check, 0.0);
+      status = {select(failed, earlier.check, status.check),
+                select(failed, earlier.position, status.position),
+                select(failed, earlier.value, status.value)};
     }
+    return built_[count] = status;
   }
+
+ private:
+  Status run(int64_t number, const Status& otherwise) {
+    const Op& check = *checks_[number - 1];
+    rewriter_.builder().location = check.location;
+    const Value checked = rewriter_[check.operands[0]];
+    if (check.is(kCheckCondition))
+      return run_check_condition(checked, rewriter_[check.operands[1]], number, otherwise);
+    return check.is(kCheck) ? run_check(check, checked, number, otherwise)
+                            : run_check_non_finite(checked, number, otherwise);
+  }
+
+  Rewriter& rewriter_;
+  const std::vector<const Op*>& checks_;
+  std::map<int64_t, Status> built_;  ///< By the count.
+};
+
+/// Builds the reports of `status`, which is of all the checks, and returns its word.
+Value report_checks(Builder& builder, Status status, const std::vector<const Op*>& checks,
+                    std::optional<int64_t> replicas) {
   // A replica that stopped alone would leave the others waiting.
   if (replicas) status = agree(status, *replicas);
   const Value word = word_of(status);
@@ -156,62 +183,140 @@ std::optional<int64_t> replicas_of(const Function& function) {
   return std::nullopt;
 }
 
+class Committer {
+ public:
+  explicit Committer(Function& function)
+      : replicas_(replicas_of(function)),
+        needed_(needed_by_checks(function.body)),
+        deadlines_(function.body),
+        rewriter_(function),
+        builder_(rewriter_.builder()),
+        body_(rewriter_.old_body()),
+        statuses_(rewriter_, checks_) {
+    bool has_paused = false;
+    for (size_t position = 0; position < body_.size(); ++position) {
+      const Op& op = *body_[position];
+      if (op.is(kRead)) reads_[op.attributes.text("state")] = &op;
+      if (op.is(kWrite)) first_writes_.emplace(op.operands[0], &op);
+      has_paused |= op.is(kPause);
+      if (op.is(kPause) && !checks_.empty() && !checks_[0]->is(kReport)) {
+        checks_before_[&op] = std::ssize(checks_);
+        last_before_pause_.insert(checks_.back());
+      }
+      if (!is_check(op)) continue;
+      checks_.push_back(&op);
+      if (has_paused) kept_in_place_ = position;
+    }
+  }
+
+  void run() {
+    const std::vector<size_t> after_checks = move_work_before_status();
+    const Value status =
+        checks_[0]->is(kReport)
+            ? repeat_reports(rewriter_, checks_)
+            : report_checks(builder_, statuses_.up_to(std::ssize(checks_)), checks_, replicas_);
+    // Each update reads the stored status, and so comes after the kernel that writes it.
+    clear_ = eq(reshape(slice_axis(status, 0, 0, 1), {}), 0.0);
+    clear_->name = "status.clear";
+    for (const size_t position : after_checks) move_guarded(position);
+  }
+
+ private:
+  /// What the checks need goes ahead of the rest, unless a check follows a pause: that would run a later
+  /// forward pass before an earlier backward one. Returns the positions of the other ops.
+  std::vector<size_t> move_work_before_status() {
+    std::vector<size_t> after_checks;
+    IdSet waiting;
+    int64_t checks = 0;
+    for (size_t position = 0; position < body_.size(); ++position) {
+      const Op& op = *body_[position];
+      if (is_check(op)) {
+        ++checks;
+        if (last_before_pause_.contains(&op)) statuses_.up_to(checks);
+      } else if (op.is(kInput) || op.is(kRead) || needed_.contains(op) ||
+                 (position < kept_in_place_ && !waits_for_status(op, waiting))) {
+        move(position);
+      } else {
+        waiting.insert(op);
+        after_checks.push_back(position);
+      }
+    }
+    return after_checks;
+  }
+
+  bool waits_for_status(const Op& op, const IdSet& waiting) const {
+    bool waits =
+        op.is(kWrite) || std::ranges::any_of(op.all_results(), [&](Value x) { return takes_guard(x); });
+    for_each_use(op, [&](Value x) { waits |= waiting.contains(x.op()); });
+    return waits;
+  }
+
+  /// Whether later uses of a written value take it guarded, so that only one is stored. After a failure their
+  /// results mean nothing anyway. But a pause cannot wait for the checks that follow it.
+  bool takes_guard(Value value) const {
+    return first_writes_.contains(value) && value.op().def->kind != OpKind::source &&
+           deadlines_[value.op()] == 0;
+  }
+
+  void move(size_t position) {
+    const Op& op = *body_[position];
+    const auto checks = checks_before_.find(&op);
+    if (checks == checks_before_.end()) {
+      rewriter_.move(position);
+      return;
+    }
+    builder_.location = op.location;
+    Values operands = rewriter_.operands_of(op);
+    operands.push_back(word_of(statuses_.up_to(checks->second)));
+    operands.back()->name = op.attributes.text("name") + ".status";
+    builder_.add(kPause, operands, {{"name", op.attributes.at("name")}, {"checks", checks->second}});
+  }
+
+  void move_guarded(size_t position) {
+    const Op& op = *body_[position];
+    if (op.is(kWrite) && !guarded_.contains(&op)) {
+      builder_.location = op.location;
+      write(op.attributes.text("state"), guard(op, rewriter_[op.operands[0]]));
+      return;
+    }
+    move(position);
+    for (const Value result : op.all_results()) {
+      if (!takes_guard(result)) continue;
+      rewriter_.replace(result, guard(*first_writes_[result], rewriter_[result]));
+      guarded_.insert(first_writes_[result]);
+    }
+  }
+
+  Value guard(const Op& write, Value value) {
+    const std::string& state = write.attributes.text("state");
+    const Value old =
+        reads_.contains(state) ? rewriter_[reads_[state]->result()] : read(builder_, {state, value.type()});
+    return select(broadcast(clear_, value.shape(), {}), value, old);
+  }
+
+  std::optional<int64_t> replicas_;
+  IdSet needed_;
+  Deadlines deadlines_;
+  Rewriter rewriter_;
+  Builder& builder_;
+  const Block& body_;
+  std::vector<const Op*> checks_;
+  StatusBuilder statuses_;
+  std::map<std::string, const Op*> reads_;
+  ValueMap<const Op*> first_writes_;
+  std::unordered_set<const Op*> guarded_;                 ///< Writes whose operands have their guards.
+  std::unordered_map<const Op*, int64_t> checks_before_;  ///< For each pause that needs a status.
+  std::unordered_set<const Op*> last_before_pause_;       ///< Of the checks.
+  size_t kept_in_place_ = 0;  ///< The ops before the last check, if that follows a pause.
+  Value clear_;
+};
+
 }  // namespace
 
 void commit(Function& function) {
-  std::vector<const Op*> checks;
-  std::map<std::string, const Op*> reads;
-  ValueMap<const Op*> first_writes;
-  for (const auto& op : function.body) {
-    if (is_check(*op)) checks.push_back(op.get());
-    if (op->is(kRead)) reads[op->attributes.text("state")] = op.get();
-    if (op->is(kWrite)) first_writes.emplace(op->operands[0], op.get());
-  }
-  if (checks.empty()) return;
-
-  const std::optional<int64_t> replicas = replicas_of(function);
-  const IdSet needed = needed_by_checks(function.body);
-  Rewriter rewriter(function);
-  Builder& builder = rewriter.builder();
-  const Block& body = rewriter.old_body();
-  std::vector<size_t> after_checks;
-  for (size_t position = 0; position < body.size(); ++position) {
-    const Op& op = *body[position];
-    if (op.is(kInput) || op.is(kRead) || needed.contains(op)) {
-      rewriter.move(position);
-    } else if (!is_check(op)) {
-      after_checks.push_back(position);
-    }
-  }
-  const Value status =
-      checks[0]->is(kReport) ? repeat_reports(rewriter, checks) : report_checks(rewriter, checks, replicas);
-  // Each update reads the stored status, and so comes after the kernel that writes it.
-  const Value clear = eq(reshape(slice_axis(status, 0, 0, 1), {}), 0.0);
-  clear->name = "status.clear";
-
-  const auto guard = [&](const Op& write, Value value) {
-    const std::string& state = write.attributes.text("state");
-    const Value old =
-        reads.contains(state) ? rewriter[reads[state]->result()] : read(builder, {state, value.type()});
-    return select(broadcast(clear, value.shape(), {}), value, old);
-  };
-  std::unordered_set<const Op*> guarded;
-  for (const size_t position : after_checks) {
-    const Op* const op = body[position].get();
-    if (op->is(kWrite) && !guarded.contains(op)) {
-      builder.location = op->location;
-      write(op->attributes.text("state"), guard(*op, rewriter[op->operands[0]]));
-      continue;
-    }
-    rewriter.move(position);
-    // Later uses take the guarded value too, so that it is the only one stored. After a failure their
-    // results mean nothing anyway.
-    for (const Value result : op->all_results()) {
-      if (!first_writes.contains(result) || op->def->kind == OpKind::source) continue;
-      rewriter.replace(result, guard(*first_writes[result], rewriter[result]));
-      guarded.insert(first_writes[result]);
-    }
-  }
+  if (std::ranges::none_of(function.body, [](const auto& op) { return is_check(*op); })) return;
+  Committer committer(function);
+  committer.run();
   remove_dead_ops(function);
 }
 

@@ -7,6 +7,7 @@
 #include "ir/attention.h"
 #include "ir/axes.h"
 #include "ir/mix.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/fusion/storage.h"
@@ -85,7 +86,7 @@ class Mixer {
   }
 
   std::optional<Values> rebuild(Rewriter& rewriter, const Op& old, Values operands) {
-    if (old.is(kOutput) || old.is(kWrite)) {
+    if (old.is(kOutput) || old.is(kWrite) || (old.is(kPause) && value_at(old))) {
       if (const auto dtype = narrow_type_of(old.operands[0])) operands[0] = narrow_copy(operands[0], *dtype);
     }
     Values results = old.results.size() == 1 ? Values{rebuild_value(rewriter, old, operands)}

@@ -8,6 +8,7 @@
 #include "ir/rewriter.h"
 #include "passes/cost.h"
 #include "passes/dependencies.h"
+#include "passes/lower/defer_late.h"
 #include "passes/memory/chunk_plan.h"
 #include "passes/simplify/prune_scans.h"
 #include "support/compile_monitor.h"
@@ -253,6 +254,7 @@ void apply(Function& function, const Choice& choice) {
 void chunk(Function& function, const Settings& settings) {
   for (int round = 0; round < kMaxRounds && settings.memory.chunk_overhead > 0; ++round) {
     stop_if_cancelled();
+    defer_late(function);
     const IdSet stored = choose_stored_values(function);
     double peak = peak_of(function.body, stored);
     if (peak < static_cast<double>(settings.memory.min_bytes)) return;

@@ -7,6 +7,7 @@
 #include <ranges>
 #include <utility>
 
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "passes/cost.h"
 #include "support/compile_monitor.h"
@@ -148,6 +149,7 @@ class ChunkPlanner::Attempt {
       State& state = states_[position];
       double time = node.time;
       double read = 0;
+      if (node.pause >= 0) state.first_phase = states_[node.pause].first_phase;
       for (size_t i = 0; i < node.uses.size(); ++i) {
         const int32_t source = node.uses[i].source;
         if (source < 0) continue;
@@ -335,11 +337,14 @@ class ChunkPlanner::Attempt {
 
 ChunkPlanner::ChunkPlanner(const Block& block, ChunkContext& context)
     : context_(context), nodes_(block.size()) {
+  Positions pauses{-1};
   for (int32_t position = 0; position < std::ssize(block); ++position) {
     const Op& op = *block[position];
     context.positions[op] = position;
     Node& node = nodes_[position];
     node.op = &op;
+    node.pause = op.is(kPause) ? pauses.back() : pauses[arrival_of(op)];
+    if (op.is(kPause)) pauses.push_back(position);
     const Values uses = uses_of(op);
     node.uses.reserve(uses.size());
     for (const Value use : uses) {

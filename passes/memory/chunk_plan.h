@@ -11,7 +11,8 @@ namespace gradplan::passes {
 /// Loops over chunks that stand for some of a block's ops.
 ///
 /// Cutting one value along an axis cuts its neighbours along theirs, and so on through the block. Whatever
-/// needs all chunks of a value, such as batch statistics, ends a *phase*. Each phase can be one loop.
+/// needs all chunks of a value, such as batch statistics, ends a *phase*. Each phase can be one loop. A
+/// late value needs all that its pause does, so no loop holds work from both sides of one.
 struct ChunkPlan {
   struct Phase {
     int64_t trips = 1;               ///< With 1 it is not a loop.
@@ -35,7 +36,8 @@ struct ChunkContext {
   ir::IdTable<int32_t> positions;  ///< Of each op in its own block.
 };
 
-/// Makes the plans for one block. Each takes time in proportion to the block.
+/// Makes the plans for one block, in which late values follow their pauses. Each takes time in proportion to
+/// the block.
 class ChunkPlanner {
  public:
   ChunkPlanner(const ir::Block& block, ChunkContext& context);
@@ -58,6 +60,7 @@ class ChunkPlanner {
     const ir::Op* op = nullptr;
     std::vector<Use> uses;  ///< Its operands, and then what its regions capture.
     std::vector<int32_t> users;
+    int32_t pause = -1;     ///< The position of the pause before a late value or another pause.
     uint32_t cut_axes = 0;  ///< A bit for each axis that has_cut().
     // The rest is filled in when a plan first reaches the op.
     bool is_described = false;

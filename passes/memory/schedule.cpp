@@ -10,10 +10,12 @@
 #include "ir/axes.h"
 #include "ir/collectives.h"
 #include "ir/indexing.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/cost.h"
 #include "passes/fusion/storage.h"
+#include "passes/memory/hurry_pauses.h"
 #include "passes/memory/rematerialize.h"
 #include "passes/simplify/prune_scans.h"
 #include "support/compile_monitor.h"
@@ -51,7 +53,8 @@ Values read_in_place(const Op& fused, Values values) {
 class Schedules::OfBlock {
  public:
   /// The first `carried` values that the block yields, and the arguments for them, are the loop's own memory.
-  OfBlock(const Block& block, int64_t carried, const Settings& settings) : settings_(settings) {
+  OfBlock(const Block& block, int64_t carried, const Settings& settings)
+      : settings_(settings), deadlines_(block) {
     tensors_.reserve(block.size());
     for (int64_t i = 0; i < carried; ++i) replaces_[yielded_by(block)[i]] = block[i]->result();
     find_slots(block);
@@ -78,6 +81,7 @@ class Schedules::OfBlock {
     for (int32_t task = 1; task < std::ssize(ops_); ++task) {
       if (is_collective(*ops_[task])) leave_time_for_exchange(task, readers);
     }
+    order_around_pauses(readers);
     search.emplace(std::move(graph_), settings.memory.recompute_share, settings.memory.min_bytes);
   }
 
@@ -133,7 +137,8 @@ class Schedules::OfBlock {
     }
     for (const auto& op : block) {
       if (op->is(kWrite)) replaces_[op->operands[0]] = reads[op->attributes.text("state")];
-      if (op->is(kOutput) || op->is(kReport)) replaces_[op->operands[0]];
+      if (!op->is(kOutput) && !op->is(kReport) && !op->is(kPause)) continue;
+      for (const Value operand : op->operands) replaces_[operand];
     }
   }
 
@@ -155,7 +160,7 @@ class Schedules::OfBlock {
     }
     for (const Value result : op.all_results()) add_tensor(result, !replaces_.contains(result));
     task.is_repeatable = !op.results.empty() && !replaces_.contains(op.result()) && !holds_collective(op);
-    task.keeps_place = op.results.empty() || op.result()->is_recomputed;
+    task.keeps_place = op.results.empty() ? !op.is(kPause) : op.result()->is_recomputed;
     const auto may_overwrite = [&](Value input, int64_t output) {
       if (tensors_.contains(input) && graph_.bytes[task.outputs[output]] > 0)
         task.overwrites.emplace_back(position_of(task.inputs, tensors_[input]), output);
@@ -199,10 +204,42 @@ class Schedules::OfBlock {
       const bool stops = is_collective(*ops_[cover]) && settings_.memory.min_bytes == 0;
       left = stops ? 0 : left - graph_.tasks[cover].modes[0].time;
     }
-    for (const int32_t user : users) graph_.tasks[user].follows.push_back(cover);
+    for (const int32_t user : users) {
+      // The other work may itself wait for a pause.
+      if (deadlines_[*ops_[user]] == 0) graph_.tasks[user].follows.push_back(cover);
+    }
+  }
+
+  /// Late values are read after their pauses, and state is written after the last.
+  void order_around_pauses(const std::vector<Ids>& readers) {
+    Ids pauses;
+    Ids collectives;
+    ValueSet written;
+    std::vector<bool> is_needed{true};
+    for (int32_t task = 1; task < std::ssize(ops_); ++task) {
+      const Op& op = *ops_[task];
+      is_needed.push_back(deadlines_[op] > 0);
+      if (op.is(kWrite)) written.insert(op.operands[0]);
+      if (is_collective(op)) collectives.push_back(task);
+      if (!op.is(kPause)) continue;
+      if (!pauses.empty()) graph_.tasks[task].follows.push_back(pauses.back());
+      pauses.push_back(task);
+    }
+    if (pauses.empty()) return;
+    for (const int32_t given : graph_.tasks[0].outputs) {
+      const int64_t arrival = arrival_of(values_[given].op());
+      if (arrival == 0) continue;
+      for (const int32_t reader : readers[given]) graph_.tasks[reader].follows.push_back(pauses[arrival - 1]);
+    }
+    for (Task& task : std::span(graph_.tasks).subspan(1)) {
+      if (!task.outputs.empty() && written.contains(values_[task.outputs[0]]))
+        task.follows.push_back(pauses.back());
+    }
+    hurry_pauses(graph_, pauses.back(), is_needed, collectives);
   }
 
   Settings settings_;
+  Deadlines deadlines_;
   TaskGraph graph_;
   std::vector<const Op*> ops_;           ///< By task.
   std::vector<size_t> positions_;        ///< In the block, by task.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "support/error.h"
+
 namespace gradplan::passes {
 namespace {
 
@@ -47,14 +49,16 @@ class Orderer {
   }
 
   Ids order() {
-    for (int32_t id = 0; id < std::ssize(graph_.tasks); ++id) {
-      if (!done_[id]) run(id);
+    while (!overdue_.empty() || next_ < std::ssize(graph_.tasks)) {
+      const int32_t id = overdue_.empty() ? next_++ : overdue_.extract(overdue_.begin()).value();
+      if (!done_[id] && waiting_[id] == 0) run(id);
       while (!candidates_.empty()) {
         const int32_t candidate = candidates_.extract(candidates_.begin()).value();
         if (!done_[candidate] && waiting_[candidate] == 0 && is_worth_hurrying(graph_.tasks[candidate]))
           run(candidate);
       }
     }
+    internal_check(order_.size() == graph_.tasks.size(), "the tasks have a cycle");
     return std::move(order_);
   }
 
@@ -70,7 +74,9 @@ class Orderer {
     done_[id] = true;
     order_.push_back(id);
     for (const int32_t follower : followers_[id]) {
-      if (--waiting_[follower] == 0) candidates_.insert(follower);
+      if (--waiting_[follower] > 0) continue;
+      candidates_.insert(follower);
+      if (follower < next_) overdue_.insert(follower);
     }
     for (const int32_t input : graph_.tasks[id].inputs) {
       readers_[input].remove(id);
@@ -84,6 +90,8 @@ class Orderer {
   std::vector<int64_t> waiting_;
   std::vector<bool> done_;
   std::set<int32_t> candidates_;
+  int32_t next_ = 0;           ///< The first task whose turn has not come.
+  std::set<int32_t> overdue_;  ///< Those that were not ready in their turn, and are now.
   Ids order_;
 };
 

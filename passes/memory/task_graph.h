@@ -23,7 +23,7 @@ struct Task {
   std::vector<Mode> modes{{}};
   /// The positions of an input, and of an output that can take its place if this is its last use. By output.
   std::vector<std::pair<int32_t, int32_t>> overwrites;
-  /// Tasks that should come first, although it takes nothing from them.
+  /// Tasks that must come first, although it takes nothing from them. They may be later in the list.
   Ids follows;
   bool is_repeatable = true;
   bool keeps_place = false;  ///< It must not move to an earlier one.
@@ -35,7 +35,8 @@ struct TaskGraph {
 };
 
 /// The tasks in their own order, except that each one that frees as much as it takes runs as soon as it can.
-/// So a parameter is updated as soon as its gradient is complete.
+/// So a parameter is updated as soon as its gradient is complete. A task that follows a later one runs right
+/// after it.
 Ids order_tasks(const TaskGraph& graph);
 
 }  // namespace gradplan::passes

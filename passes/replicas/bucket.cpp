@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ir/collectives.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 
@@ -25,12 +26,12 @@ bool is_heavy(const Op& op) {
   return is_loop(op) || (op.is(kFused) && std::ranges::any_of(op.regions[0], contracts));
 }
 
-/// The ops other than collectives. An op that waits for a collective goes to the end, unless a heavy op needs
-/// it. So do all effects, which keeps their order.
+/// The ops other than collectives. An op that waits for a collective goes to the end, unless a heavy op or a
+/// pause needs it. So do all other effects, which keeps their order.
 Ops order_around_collectives(const Block& body) {
   std::unordered_set<const Op*> urgent;
   for (const auto& op : std::views::reverse(body)) {
-    if (is_heavy(*op)) urgent.insert(op.get());
+    if (is_heavy(*op) || op->is(kPause)) urgent.insert(op.get());
     if (urgent.contains(op.get())) for_each_use(*op, [&](Value x) { urgent.insert(&x.op()); });
   }
   std::unordered_set<const Op*> late;
@@ -38,7 +39,7 @@ Ops order_around_collectives(const Block& body) {
   for (const auto& op : body) {
     const auto waits = [&](Value x) { return is_collective(x.op()) || late.contains(&x.op()); };
     if (is_collective(*op)) continue;
-    if (op->results.empty() || (!urgent.contains(op.get()) && std::ranges::any_of(uses_of(*op), waits)))
+    if (!urgent.contains(op.get()) && (op->results.empty() || std::ranges::any_of(uses_of(*op), waits)))
       late.insert(op.get());
     order.push_back(op.get());
   }
@@ -49,7 +50,9 @@ Ops order_around_collectives(const Block& body) {
 class Bucketer {
  public:
   Bucketer(Rewriter& rewriter, const Settings& settings)
-      : rewriter_(rewriter), order_(order_around_collectives(rewriter.old_body())) {
+      : rewriter_(rewriter),
+        order_(order_around_collectives(rewriter.old_body())),
+        deadlines_(rewriter.old_body()) {
     int64_t total = 0;
     for (const auto& op : rewriter.old_body()) {
       if (!is_collective(*op)) continue;
@@ -80,10 +83,12 @@ class Bucketer {
     int64_t to_come = 0;
   };
 
+  /// What a pause needs goes apart, so that the pause waits for nothing else.
   Bucket& bucket_for(const Op& op) {
-    return buckets_[op.is(kAllReduce)
-                        ? fmt::format("{} {}", op.attributes.text("combiner"), to_string(op.type().dtype))
-                        : std::to_string(op.attributes.integer("root"))];
+    const std::string kind =
+        op.is(kAllReduce) ? fmt::format("{} {}", op.attributes.text("combiner"), to_string(op.type().dtype))
+                          : std::to_string(op.attributes.integer("root"));
+    return buckets_[{deadlines_[op], kind}];
   }
 
   void offer_results(const Op& op) {
@@ -140,10 +145,11 @@ class Bucketer {
 
   Rewriter& rewriter_;
   Ops order_;
+  Deadlines deadlines_;
   size_t position_ = 0;
   ValueMap<size_t> first_uses_;
   ValueMap<Ops> takers_;  ///< The collectives that take each value.
-  std::map<std::string, Bucket> buckets_;
+  std::map<std::pair<int64_t, std::string>, Bucket> buckets_;
   int64_t full_bytes_ = 0;
   std::unordered_set<const Op*> started_;
 };

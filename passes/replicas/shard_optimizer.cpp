@@ -6,6 +6,7 @@
 
 #include "ir/collectives.h"
 #include "ir/indexing.h"
+#include "ir/pauses.h"
 #include "ir/rewriter.h"
 #include "passes/fusion/storage.h"
 
@@ -94,8 +95,11 @@ class Sharder {
 
   /// Null for an op that stays whole.
   Value compute_part(const Op& old) {
-    if (touches_shard(old, kRead))
-      return read(rewriter_->builder(), *state_.at(old.attributes.text("state")));
+    if (touches_shard(old, kRead)) {
+      const Value part = read(rewriter_->builder(), *state_.at(old.attributes.text("state")));
+      set_arrival(part, arrival_of(old));
+      return part;
+    }
     if (old.is(kAllReduce) && old.attributes.text("combiner") == "sum" && feeds_state_.contains(old.result()))
       return reduce_scatter(in_rows((*rewriter_)[old.operands[0]]));
     if (!keeps_positions(old) || !uniform_.contains(old.result()) ||

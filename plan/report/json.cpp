@@ -2,6 +2,7 @@
 
 #include "plan/launches.h"
 #include "plan/memory_use.h"
+#include "plan/pauses.h"
 #include "plan/peak.h"
 #include "plan/plan_file.h"
 #include "plan/report/by_line.h"
@@ -30,6 +31,15 @@ Json shares_json(const std::vector<LineShare>& shares, const char* amount, const
   return list;
 }
 
+Json pauses_json(const Variant& variant) {
+  Json list = Json::array();
+  for (int64_t stretch = 0; stretch < last_stretch(variant); ++stretch) {
+    list.push_back({{"name", variant.pauses[stretch].name},
+                    {"communicates", communicates(variant, {stretch, stretch})}});
+  }
+  return list;
+}
+
 Json variant_json(const Plan& plan, const Variant& variant) {
   const StepTotals totals(plan, variant);
   Json sizes = Json::object();
@@ -37,6 +47,7 @@ Json variant_json(const Plan& plan, const Variant& variant) {
   return {{"sizes", sizes},
           {"inputs", slots_json(variant.inputs)},
           {"outputs", slots_json(variant.outputs)},
+          {"pauses", pauses_json(variant)},
           {"live_bytes", variant.live_bytes},
           {"flops", totals.flops},
           {"recomputed_flops", totals.recomputed_flops},

@@ -81,6 +81,11 @@ std::string variant_text(const Plan& plan, const Entry& entry, const Variant& va
     text += fmt::format("  exchange {}, in which a replica sends {}\n",
                         counted(totals.collectives, "collective"), format_bytes(totals.sent_bytes));
   }
+  for (size_t index = 0; index < variant.pauses.size(); ++index) {
+    const Pause& pause = variant.pauses[index];
+    text += fmt::format("  pause {:<2} {} ({}), before launch {}\n", index + 1, pause.name,
+                        source_line(pause.origin), pause.launch);
+  }
   return text + peak_text(variant) + recomputation_text(plan, variant, totals);
 }
 

@@ -6,6 +6,7 @@
 
 #include "runtime/cpu/loaded_plan.h"
 #include "runtime/replicas/replicas.h"
+#include "runtime/run_progress.h"
 
 namespace gradplan::runtime {
 namespace {
@@ -16,18 +17,20 @@ class CpuRunner final : public EmbeddedRunner {
       : loaded_(plan, options.communicator.get(), nullptr),
         plan_(plan),
         variant_(plan.entries[0].variants[0]),
-        replicas_(plan, options) {}
+        replicas_(plan, options),
+        progress_(plan) {}
 
   int64_t block_bytes() const override { return plan_.arena_bytes; }
 
   void run(const Call& call) override {
-    const auto state = call.tensors.first(plan_.state.size());
-    const auto inputs = call.tensors.subspan(state.size(), variant_.inputs.size());
+    const plan::Leg leg = progress_.start(call);
+    const std::span<void* const> tensors = progress_.tensors();
+    const auto state = tensors.first(plan_.state.size());
+    const auto inputs = tensors.subspan(state.size(), variant_.inputs.size());
     use_threads(cpu::thread_count(plan_, call.threads));
     bind(call.block, state);
-    replicas_.meet(0, 0);
-    const plan::Status status = loaded_.run(0, 0, inputs, call.tensors.last(variant_.outputs.size()));
-    if (status.check != 0) report_failure(plan_, variant_, status);
+    if (progress_.communicates(leg)) replicas_.meet(0, 0);
+    progress_.finish(leg, loaded_.run(0, 0, leg, inputs, tensors.last(variant_.outputs.size())));
   }
 
  private:
@@ -61,6 +64,7 @@ class CpuRunner final : public EmbeddedRunner {
   const plan::Plan& plan_;
   const plan::Variant& variant_;
   Replicas replicas_;  ///< It keeps the communicator alive.
+  RunProgress progress_;
   Pages scratch_;
   int threads_ = 0;
   pid_t process_ = 0;

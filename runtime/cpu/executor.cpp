@@ -56,7 +56,7 @@ class CpuExecutor final : public Executor {
 
   plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,
                    std::span<void* const> outputs) override {
-    return loaded_.run(entry, variant, inputs, outputs);
+    return loaded_.run(entry, variant, {}, inputs, outputs);
   }
 
  private:

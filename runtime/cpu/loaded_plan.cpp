@@ -42,7 +42,8 @@ int thread_count(const plan::Plan& plan, int requested) {
 }
 
 LoadedPlan::LoadedPlan(const plan::Plan& plan, Communicator* communicator, Trace* trace)
-    : plan_(plan),
+    : statuses_(count_statuses(plan)),
+      plan_(plan),
       trace_(trace != nullptr && trace->is_on() ? trace : nullptr),
       code_(load_code(plan)),
       scratch_stride_(plan::scratch_bytes_per_thread(plan)),
@@ -61,13 +62,13 @@ void LoadedPlan::use_threads(int threads, std::byte* scratch) {
 void LoadedPlan::bind(std::byte* arena, std::vector<std::byte*> state) {
   // Kernels only read the constants, so the plan's own copy serves.
   const Addresses addresses{std::move(state), const_cast<std::byte*>(plan_.constants.data()), arena,
-                            reinterpret_cast<std::byte*>(&status_)};
+                            reinterpret_cast<std::byte*>(statuses_.data())};
   for (std::vector<Program>& programs : programs_) {
     for (Program& program : programs) program.arguments.emplace(*program.variant, addresses);
   }
 }
 
-plan::Status LoadedPlan::run(size_t entry, size_t variant, std::span<const void* const> inputs,
+plan::Status LoadedPlan::run(size_t entry, size_t variant, plan::Leg leg, std::span<const void* const> inputs,
                              std::span<void* const> outputs) {
   Program& program = programs_[entry][variant];
   const plan::Variant& source = *program.variant;
@@ -75,9 +76,17 @@ plan::Status LoadedPlan::run(size_t entry, size_t variant, std::span<const void*
   exchanges_.abandon();
   const SharedPools::Loan loan(*pools_);
   loan.pool().use_scratch(scratch_, scratch_stride_);
-  run_launches(loan.pool(), program, 0, source.commit_point);
-  const plan::Status status = source.checks.empty() ? plan::Status() : status_;
-  if (status.check == 0) run_launches(loan.pool(), program, source.commit_point, std::ssize(source.launches));
+  const int64_t first = plan::first_launch(source, leg.first);
+  const int64_t end = plan::first_launch(source, leg.last + 1);
+  plan::Status status;
+  if (leg.last < plan::last_stretch(source)) {
+    run_launches(loan.pool(), program, first, end);
+    if (source.pauses[leg.last].checks > 0) status = statuses_[leg.last + 1].status;
+  } else {
+    run_launches(loan.pool(), program, first, source.commit_point);
+    if (!source.checks.empty()) status = statuses_[0].status;
+    if (status.check == 0) run_launches(loan.pool(), program, source.commit_point, end);
+  }
   exchanges_.wait_for(INT64_MAX);
   return status;
 }

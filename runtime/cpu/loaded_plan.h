@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "plan/pauses.h"
 #include "runtime/arguments.h"
 #include "runtime/cpu/exchange_queue.h"
 #include "runtime/cpu/shared_pools.h"
@@ -29,8 +30,9 @@ class LoadedPlan {
   void use_threads(int threads, std::byte* scratch);
   void bind(std::byte* arena, std::vector<std::byte*> state);
 
-  /// Returns the status as it stood at the commit point. Allocates nothing.
-  plan::Status run(size_t entry, size_t variant, std::span<const void* const> inputs,
+  /// Returns the status as it stood at the commit point, or at the pause that the leg ends at. Allocates
+  /// nothing.
+  plan::Status run(size_t entry, size_t variant, plan::Leg leg, std::span<const void* const> inputs,
                    std::span<void* const> outputs);
 
  private:
@@ -51,7 +53,11 @@ class LoadedPlan {
   Program prepare(const plan::Variant& variant) const;
   void run_launches(ThreadPool& pool, Program& program, int64_t first, int64_t end);
 
-  alignas(plan::alignment(plan::Target::cpu)) plan::Status status_;
+  struct alignas(kStatusStride) StatusSlot {
+    plan::Status status;
+  };
+
+  std::vector<StatusSlot> statuses_;
   const plan::Plan& plan_;
   Trace* trace_;
   Pages code_;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "plan/collectives.h"
-
 namespace gradplan::runtime::cuda {
 namespace {
 
@@ -34,7 +32,7 @@ LoadedPlan::LoadedPlan(const plan::Plan& plan, const Options& options, int64_t o
       stream_(device_.create_stream()),
       capturing_stream_(device_.create_stream()),
       constants_(device_.allocate(std::ssize(plan.constants))),
-      status_(device_.allocate(sizeof(plan::Status))),
+      statuses_(device_.allocate((count_statuses(plan) - 1) * kStatusStride + sizeof(plan::Status))),
       reported_(new (device_.allocate_pinned(sizeof(plan::Status))) plan::Status),
       committed_(device_.create_event()) {
   if (trace != nullptr && trace->is_on()) timer_.emplace(device_, *trace);
@@ -54,11 +52,13 @@ void LoadedPlan::bind(const plan::Variant& variant, const Binding& binding) {
                "on a GPU, the state '{}' must be aligned to {} bytes", plan_.state[slot].variable.name,
                kStateAlignment);
   }
-  ArgumentTable arguments(variant, {binding.state, constants_, binding.arena, status_});
+  ArgumentTable arguments(variant, {binding.state, constants_, binding.arena, statuses_});
   arguments.bind(binding.inputs, binding.outputs);
   programs_.erase(&variant);
-  programs_[&variant].launches.emplace(device_, plan_, variant, code_, std::move(arguments));
-  programs_[&variant].has_collectives = plan::has_collectives(variant);
+  Program& program = programs_[&variant];
+  program.launches.emplace(device_, plan_, variant, code_, std::move(arguments));
+  for (int64_t stretch = 0; stretch <= plan::last_stretch(variant); ++stretch)
+    program.parts.push_back({.has_collectives = plan::communicates(variant, {stretch, stretch})});
 }
 
 Work LoadedPlan::work_of(const Launches& launches, CUevent_record_flags commit_flags) {
@@ -72,44 +72,62 @@ Work LoadedPlan::work_of(const Launches& launches, CUevent_record_flags commit_f
               },
           .report =
               [this, commit_flags](CUstream stream) {
-                device_.copy_to_host(reported_, status_, sizeof(plan::Status), stream);
+                device_.copy_to_host(reported_, statuses_, sizeof(plan::Status), stream);
                 device_.record(committed_, stream, commit_flags);
               }};
 }
 
 // NCCL wants a collective to be captured, or replayed, by all of the ranks or by none. So when one rank's
 // memory has moved, all start again.
-void LoadedPlan::join_replicas(Program& program) {
+void LoadedPlan::join_replicas(std::span<Part> parts) {
   if (!code_.nccl) code_.nccl = Nccl::of(communicator_, ordinal_);
   code_.nccl->require_contact();
   enum Readiness : uint8_t { for_launches, for_capture, for_replay };
-  const Readiness own =
-      timer_ || !program.has_run ? for_launches : (program.replay ? for_replay : for_capture);
+  Readiness own = for_replay;
+  for (const Part& part : parts) {
+    if (part.has_collectives)
+      own = std::min(own, timer_ || !part.has_run ? for_launches : (part.replay ? for_replay : for_capture));
+  }
   const uint64_t least = std::ranges::min(communicator_->all_gather(own));
-  if (least == for_launches) program.has_run = false;
-  if (least == for_capture) program.replay = nullptr;
+  for (Part& part : parts) {
+    if (part.has_collectives && least == for_launches) part.has_run = false;
+    if (part.has_collectives && least == for_capture) part.replay = nullptr;
+  }
+}
+
+void LoadedPlan::queue(const plan::Variant& variant, CUstream stream, plan::Leg leg,
+                       const std::function<void(int64_t)>& at_pause) {
+  Program& program = programs_.at(&variant);
+  const std::span<Part> parts = std::span(program.parts).subspan(leg.first, leg.last + 1 - leg.first);
+  if (std::ranges::any_of(parts, &Part::has_collectives)) join_replicas(parts);
+  for (int64_t stretch = leg.first; stretch <= leg.last; ++stretch) {
+    queue_stretch(variant, program, stretch, stream);
+    if (stretch < plan::last_stretch(variant)) at_pause(stretch + 1);
+  }
 }
 
 // The kernels guard the state themselves, so the whole step is queued before its status is known.
-void LoadedPlan::queue(const plan::Variant& variant, CUstream stream) {
-  Program& program = programs_.at(&variant);
-  if (program.has_collectives) join_replicas(program);
-  *reported_ = kNotReported;
-  if (timer_ || !std::exchange(program.has_run, true)) {
+void LoadedPlan::queue_stretch(const plan::Variant& variant, Program& program, int64_t stretch,
+                               CUstream stream) {
+  Part& part = program.parts[stretch];
+  const Stretch whole{.first = plan::first_launch(variant, stretch),
+                      .end = plan::first_launch(variant, stretch + 1),
+                      .holds_commit_point = stretch == plan::last_stretch(variant)};
+  if (whole.holds_commit_point) *reported_ = kNotReported;
+  if (timer_ || !std::exchange(part.has_run, true)) {
     if (timer_) timer_->start_step(variant, stream);
-    streams_.queue(variant, {.end = std::ssize(variant.launches), .holds_commit_point = true},
-                   work_of(*program.launches, CU_EVENT_RECORD_DEFAULT), stream);
+    streams_.queue(variant, whole, work_of(*program.launches, CU_EVENT_RECORD_DEFAULT), stream);
     return;
   }
-  if (!program.replay) {
+  if (!part.replay) {
     // An external record is a node of the graph, so the host can wait for it in the middle of a replay.
     const Work work = work_of(*program.launches, CU_EVENT_RECORD_EXTERNAL);
-    program.replay = std::make_shared<std::optional<Replay>>(
-        std::in_place, device_, variant, capturing_stream_,
-        [&](const Stretch& stretch) { streams_.queue(variant, stretch, work, capturing_stream_); });
-    if (program.has_collectives) code_.nccl->will_drop(program.replay);
+    part.replay = std::make_shared<std::optional<Replay>>(
+        std::in_place, device_, variant, whole, capturing_stream_,
+        [&](const Stretch& piece) { streams_.queue(variant, piece, work, capturing_stream_); });
+    if (part.has_collectives) code_.nccl->will_drop(part.replay);
   }
-  program.replay->value().launch(stream);
+  part.replay->value().launch(stream);
 }
 
 plan::Status LoadedPlan::wait_for_commit(const plan::Variant& variant) {

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "plan/pauses.h"
 #include "runtime/cuda/launches.h"
 #include "runtime/cuda/replay.h"
 #include "runtime/cuda/timer.h"
@@ -20,7 +21,8 @@ struct Binding {
 /// A plan loaded on a GPU. It queues steps, and leaves it to its owner to fill and empty their slots.
 ///
 /// The first step after bind() is queued launch by launch. That loads whatever the libraries load late, and
-/// spares memory that moves before every step the cost of a graph. Later steps replay a graph.
+/// spares memory that moves before every step the cost of a graph. Later steps replay a graph, or one for
+/// each stretch between pauses.
 class LoadedPlan {
  public:
   /// Throws UserError unless the GPU can run the plan, with `owners_bytes` to spare. `trace` may be null.
@@ -37,7 +39,11 @@ class LoadedPlan {
   void bind(const plan::Variant& variant, const Binding& binding);
   /// The step follows the stream's earlier work, and its later work follows the step. Steps must not overlap,
   /// and the one before must have been through wait_for_commit().
-  void queue(const plan::Variant& variant, CUstream stream);
+  /// `at_pause` gets the number of each pause that the leg reaches, and may queue work there.
+  void queue(const plan::Variant& variant, CUstream stream, plan::Leg leg = {},
+             const std::function<void(int64_t)>& at_pause = {});
+  /// Where the status of a pause lies on the device.
+  const std::byte* status_of(int64_t pause) const { return statuses_ + pause * kStatusStride; }
   /// Waits until the latest step's status is known, which for a variant with no checks is at once.
   plan::Status wait_for_commit(const plan::Variant& variant);
   /// Blocks the host. Wait for a step only through this, which notices a dead rank.
@@ -46,15 +52,21 @@ class LoadedPlan {
   void drain(CUevent event) noexcept;
 
  private:
-  struct Program {
-    std::optional<Launches> launches;
+  /// What is kept for one stretch between pauses.
+  struct Part {
     std::shared_ptr<std::optional<Replay>> replay;  ///< Nccl empties it once the replicas have lost contact.
     bool has_run = false;
     bool has_collectives = false;
   };
 
+  struct Program {
+    std::optional<Launches> launches;
+    std::vector<Part> parts;
+  };
+
   Work work_of(const Launches& launches, CUevent_record_flags commit_flags);
-  void join_replicas(Program& program);
+  void join_replicas(std::span<Part> parts);
+  void queue_stretch(const plan::Variant& variant, Program& program, int64_t stretch, CUstream stream);
 
   const plan::Plan& plan_;
   std::shared_ptr<Communicator> communicator_;
@@ -66,7 +78,7 @@ class LoadedPlan {
   CUstream stream_;
   CUstream capturing_stream_;
   std::byte* constants_;
-  std::byte* status_;
+  std::byte* statuses_;
   plan::Status* reported_;  ///< Pinned.
   CUevent committed_;
   std::optional<Timer> timer_;

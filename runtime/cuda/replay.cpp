@@ -91,11 +91,9 @@ class Cutter {
 
 }  // namespace
 
-Replay::Replay(const Device& device, const plan::Variant& variant, CUstream stream,
+Replay::Replay(const Device& device, const plan::Variant& variant, const Stretch& whole, CUstream stream,
                const std::function<void(const Stretch&)>& queue)
-    : driver_(device.driver()),
-      pieces_(Cutter(driver_, variant, stream, queue)
-                  .cut({.end = std::ssize(variant.launches), .holds_commit_point = true})) {}
+    : driver_(device.driver()), pieces_(Cutter(driver_, variant, stream, queue).cut(whole)) {}
 
 void Replay::launch(const std::vector<Piece>& pieces, CUstream stream) const {
   for (const Piece& piece : pieces) {

@@ -6,13 +6,13 @@
 
 namespace gradplan::runtime::cuda {
 
-/// A step as one CUDA graph, with its loops unrolled. Only a loop that would add thousands of nodes is cut
-/// out: some of its trips make a graph that is launched again and again, which works because a loop's counter
-/// is in the arena.
+/// A step, or the part of it between two pauses, as one CUDA graph, with its loops unrolled. Only a loop that
+/// would add thousands of nodes is cut out: some of its trips make a graph that is launched again and again,
+/// which works because a loop's counter is in the arena.
 class Replay {
  public:
   /// Captures what `queue` puts on `stream`. Nothing runs.
-  Replay(const Device& device, const plan::Variant& variant, CUstream stream,
+  Replay(const Device& device, const plan::Variant& variant, const Stretch& whole, CUstream stream,
          const std::function<void(const Stretch&)>& queue);
 
   void launch(CUstream stream) const { launch(pieces_, stream); }

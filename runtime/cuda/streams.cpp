@@ -9,11 +9,11 @@
 namespace gradplan::runtime::cuda {
 namespace {
 
-/// The last launch that writes the status, if the variant has checks.
+/// The last launch that writes the final status, if the variant has checks.
 std::optional<int64_t> status_writer(const plan::Variant& variant) {
   const auto writes_status = [&](const plan::Argument& argument) {
-    return argument.access != plan::Access::read &&
-           variant.buffers[argument.buffer].space == plan::Space::status;
+    const plan::Buffer& buffer = variant.buffers[argument.buffer];
+    return argument.access != plan::Access::read && buffer.space == plan::Space::status && buffer.slot == 0;
   };
   for (int64_t index = variant.commit_point - 1; index >= 0 && !variant.checks.empty(); --index) {
     if (std::ranges::any_of(variant.launches[index].arguments, writes_status)) return index;

@@ -39,7 +39,7 @@ class Replicas {
   std::pair<size_t, size_t> sent_;
 };
 
-/// Throws the DataError for a status that is not clear.
+/// Throws the DataError for a status that is not clear, of the commit point.
 [[noreturn]] void report_failure(const plan::Plan& plan, const plan::Variant& variant, plan::Status status);
 
 }  // namespace gradplan::runtime

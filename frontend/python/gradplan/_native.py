@@ -35,6 +35,8 @@ class RunnerCall(ctypes.Structure):
         ("stream", c_void_p),
         ("threads", c_int32),
         ("is_done", c_bool),
+        ("from_pause", c_int32),
+        ("to_pause", c_int32),
     )
 
 

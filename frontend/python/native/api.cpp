@@ -35,7 +35,6 @@ struct Runner {
   bool is_usable() const { return plan->target == plan::Target::cpu || process == getpid(); }
 
   std::shared_ptr<const plan::Plan> plan;
-  std::vector<std::string_view> tensor_names;  ///< Of each state slot, input and output.
   std::unique_ptr<runtime::EmbeddedRunner> embedded;
   pid_t process = getpid();
 };
@@ -55,14 +54,9 @@ SharedPlan* share(plan::Plan plan) {
   return new SharedPlan{std::make_shared<const plan::Plan>(std::move(plan))};
 }
 
-std::vector<std::string_view> tensor_names(const plan::Plan& plan) {
+size_t count_tensors(const plan::Plan& plan) {
   const plan::Variant& variant = plan.entries[0].variants[0];
-  std::vector<std::string_view> names;
-  names.reserve(plan.state.size() + variant.inputs.size() + variant.outputs.size());
-  for (const plan::StateSlot& slot : plan.state) names.emplace_back(slot.variable.name);
-  for (const plan::Slot& slot : variant.inputs) names.emplace_back(slot.name);
-  for (const plan::Slot& slot : variant.outputs) names.emplace_back(slot.name);
-  return names;
+  return plan.state.size() + variant.inputs.size() + variant.outputs.size();
 }
 
 /// Hyperparameters are listed with their values, and optimizer state that is still zero need not fill the
@@ -182,12 +176,12 @@ Outcome gradplan_runner_create(const SharedPlan* plan, const SharedCommunicator*
         .communicator = communicator != nullptr ? communicator->communicator : nullptr,
         .allows_other_plans = allows_other_plans,
         .device = device};
-    Runner runner{plan->plan, tensor_names(*plan->plan)};
+    Runner runner{plan->plan};
     if (runner.plan->target == plan::Target::cpu) {
       runner.embedded = runtime::make_cpu_runner(*runner.plan, options);
     } else {
       std::vector<runtime::Placement> listed;
-      for (const uint8_t placement : std::span(placements, runner.tensor_names.size()))
+      for (const uint8_t placement : std::span(placements, count_tensors(*runner.plan)))
         listed.push_back(runtime::Placement{placement});
       runner.embedded = runtime::make_cuda_runner(*runner.plan, options, listed);
     }
@@ -199,11 +193,10 @@ Outcome gradplan_runner_create(const SharedPlan* plan, const SharedCommunicator*
 Outcome gradplan_runner_run(Runner* runner, RunnerCall* call) {
   return guarded([&] {
     user_check(runner->is_usable(), "a step for cuda cannot be called in a forked process");
-    const std::span tensors(call->tensors, runner->tensor_names.size());
-    if (const auto missing = std::ranges::find(tensors, nullptr); missing != tensors.end())
-      user_error("the tensor '{}' has no memory", runner->tensor_names[missing - tensors.begin()]);
-    runner->embedded->run({call->block, tensors, call->stream, call->threads});
-    call->is_done = true;
+    const std::span tensors(call->tensors, count_tensors(*runner->plan));
+    runner->embedded->run(
+        {call->block, tensors, call->stream, call->threads, call->from_pause, call->to_pause});
+    if (call->to_pause == 0) call->is_done = true;
   });
 }
 

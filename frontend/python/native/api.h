@@ -22,8 +22,11 @@ struct RunnerCall {
   void* const* tensors;
   void* stream;
   int32_t threads;
-  /// Set on success. Python raises a pending KeyboardInterrupt before the caller can look at the outcome.
+  /// Set when a run has come to its end. Python raises a pending KeyboardInterrupt before the caller can look
+  /// at the outcome.
   bool is_done;
+  int32_t from_pause;
+  int32_t to_pause;
 };
 
 using runtime::Outcome;

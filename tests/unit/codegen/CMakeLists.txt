@@ -3,7 +3,7 @@ target_compile_definitions(llvm_test PRIVATE
   GRADPLAN_PTXAS="$<$<BOOL:${CUDAToolkit_FOUND}>:${CUDAToolkit_BIN_DIR}/ptxas>")
 
 # Compiles programs in process, runs them, and compares them with the interpreter.
-gradplan_library(gp_differential differential.cpp reference.cpp)
+gradplan_library(gp_differential differential.cpp host_run.cpp reference.cpp)
 target_compile_options(gp_differential PRIVATE -O1)
 target_link_libraries(gp_differential PUBLIC gp_driver gp_runtime GTest::gtest)
 if(CUDAToolkit_FOUND)
@@ -26,6 +26,7 @@ gradplan_unit_test(driver_test SOURCES code_cache_test.cpp options_test.cpp LIBR
 gradplan_unit_test(index_test SOURCES index_test.cpp LIBRARIES gp_kernel)
 gradplan_unit_test(extremes_test SOURCES extremes_test.cpp LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(verifier_test SOURCES verifier_test.cpp LIBRARIES gp_differential GTest::gmock)
+gradplan_unit_test(pauses_test SOURCES pauses_test.cpp LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(replicas_test SOURCES replicas_test.cpp LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(rewrites_test SOURCES budget_test.cpp winograd_test.cpp LIBRARIES gp_differential)
 gradplan_unit_test(streams_test SOURCES streams_test.cpp LIBRARIES gp_differential GTest::gmock)

@@ -18,6 +18,7 @@
 #include "runtime/instance.h"
 #include "support/budget_error.h"
 #include "support/failed_condition.h"
+#include "tests/unit/codegen/host_run.h"
 
 namespace gradplan::test {
 namespace {
@@ -49,37 +50,49 @@ class FencedMemory {
   std::byte* mapped_ = nullptr;
 };
 
-io::HostTensor to_host(const ir::Tensor& tensor) {
-  std::vector<double> values;
-  values.reserve(tensor.elements.size());
-  for (const ir::Scalar& element : tensor.elements)
-    values.push_back(element.real + static_cast<double>(element.integer));
-  return io::HostTensor::from_values(tensor.type, values);
-}
-
-ir::Tensor from_host(const io::HostTensor& host) {
-  ir::Tensor tensor(host.type);
-  for (int64_t i = 0; i < std::ssize(tensor.elements); ++i) {
-    ir::Scalar& element = tensor.elements[i];
-    if (host.type.dtype == DType::i64) {
-      std::memcpy(&element.integer, host.data.data() + i * sizeof(int64_t), sizeof(int64_t));
-    } else if (host.type.dtype == DType::boolean) {
-      element.integer = std::to_integer<int64_t>(host.data[i]);
-    } else {
-      element = ir::make_scalar(host.type.dtype, host.value(i));
-    }
-  }
-  return tensor;
-}
-
 struct Run {
-  std::map<std::string, io::HostTensor> tensors;
+  HostTensors tensors;
   std::string failure;
 
   bool operator==(const Run&) const = default;
 };
 
-Run run_plan(const std::shared_ptr<const plan::Plan>& plan, const Reference& reference, int threads) {
+std::string describe(const plan::Variant& variant, const plan::Status& status) {
+  const plan::Check& check = variant.checks.at(status.check - 1);
+  const std::string place = fmt::format(" at position {}", status.position);
+  return check.shows ? describe_failed_condition(check.subject, *check.shows, status.value, place)
+                     : fmt::format("{} {}{} is out of range", check.subject, status.value, place);
+}
+
+/// Abandons one run at the last pause, and then stops another at each. A pause's output is taken there.
+Run run_with_pauses(const std::string& text, const std::shared_ptr<const plan::Plan>& plan,
+                    const Reference& reference, int threads) {
+  const plan::Variant& variant = plan->entries[0].variants[0];
+  const auto pauses = static_cast<int>(variant.pauses.size());
+  HostRun host(text, plan, {.threads = threads});
+  host.set(reference.state);
+  host.set(reference.inputs);
+  Run run;
+  try {
+    host.run(0, pauses);
+    for (const plan::Slot& slot : variant.outputs)
+      std::ranges::fill(host.tensors[slot.name].data, std::byte{0xff});
+    for (int pause = 0; pause < pauses; ++pause) {
+      host.run(pause, pause + 1);
+      run.tensors[variant.pauses[pause].name] = host.tensors.at(variant.pauses[pause].name);
+    }
+    host.run(pauses, 0);
+    for (const plan::Slot& slot : variant.outputs) run.tensors.emplace(slot.name, host.tensors[slot.name]);
+  } catch (const runtime::DataError& error) {
+    run = {.failure = describe(variant, error.status())};
+  }
+  for (const auto& entry : reference.state) run.tensors[entry.first] = host.tensors.at(entry.first);
+  return run;
+}
+
+Run run_plan(const std::string& text, const std::shared_ptr<const plan::Plan>& plan,
+             const Reference& reference, int threads) {
+  if (!plan->entries[0].variants[0].pauses.empty()) return run_with_pauses(text, plan, reference, threads);
   std::deque<FencedMemory> memory;
   const auto allocate = [&](int64_t bytes) {
     return memory.emplace_back(bytes, threads % 2 == 0).view.data();
@@ -112,11 +125,7 @@ Run run_plan(const std::shared_ptr<const plan::Plan>& plan, const Reference& ref
           io::HostTensor::from_strided(slot.type, static_cast<const std::byte*>(outputs[i]), slot.strides);
     }
   } catch (const runtime::DataError& error) {
-    const plan::Status& status = error.status();
-    const plan::Check& check = variant.checks.at(status.check - 1);
-    const std::string place = fmt::format(" at position {}", status.position);
-    run.failure = check.shows ? describe_failed_condition(check.subject, *check.shows, status.value, place)
-                              : fmt::format("{} {}{} is out of range", check.subject, status.value, place);
+    run.failure = describe(variant, error.status());
   }
   for (const auto& entry : reference.state) run.tensors[entry.first] = instance.read_state(entry.first);
   return run;
@@ -197,7 +206,7 @@ std::string find_difference(const std::string& text, const Reference& reference,
                             const CompileOptions& target) {
   const auto plan =
       std::make_shared<const plan::Plan>(driver::Compiler(target).generate(fused_module(text, target)));
-  const Run run = run_plan(plan, reference, 1);
+  const Run run = run_plan(text, plan, reference, 1);
   if (run.failure != reference.outcome.failure)
     return fmt::format("the failed check is '{}', not '{}'", run.failure, reference.outcome.failure);
   if (run.tensors.size() != reference.outcome.tensors.size()) return "the number of tensors differs";
@@ -208,7 +217,7 @@ std::string find_difference(const std::string& text, const Reference& reference,
     if (!mismatch.empty()) return fmt::format("in {}, {}", name, mismatch);
   }
   for (int threads = 2; target.target == "cpu" && threads <= kMaxThreads; ++threads) {
-    if (run_plan(plan, reference, threads) != run)
+    if (run_plan(text, plan, reference, threads) != run)
       return fmt::format("{} threads give other bits than 1", threads);
   }
   return "";

@@ -1,7 +1,11 @@
 #include "tests/unit/codegen/random_program.h"
 
+#include <ranges>
+#include <utility>
+
 #include "ir/axes.h"
 #include "ir/conditions.h"
+#include "ir/pauses.h"
 #include "ir/regions.h"
 #include "tests/unit/codegen/differential.h"
 #include "tests/unit/codegen/value_generator.h"
@@ -27,6 +31,31 @@ class ProgramGenerator {
     if (draw_.chance(0.6)) add_writes();
     for (int64_t checks = draw_.one_of({0, 0, 0, 1, 1, 2}); checks > 0; --checks) add_check(checks);
     if (draw_.chance(0.5)) emit(any_value());
+  }
+
+  /// Puts pauses on earlier values among the ops that build() has made.
+  void add_pauses(Builder& builder) {
+    Block& body = module_.functions[0]->body;
+    Block old = std::exchange(body, {});
+    const double chance = static_cast<double>(draw_.between(1, 4)) / static_cast<double>(old.size());
+    Values values;
+    int64_t pauses = 0;
+    for (auto& op : old) {
+      std::ranges::copy(op->all_results(), std::back_inserter(values));
+      body.push_back(std::move(op));
+      if (draw_.chance(&op == &old.back() ? 0.5 : chance))
+        pause(builder, fmt::format("p{}", ++pauses),
+              draw_.chance(0.3) ? values.back() : draw_.one_of(values));
+    }
+    for (const Value value : values) {
+      if (value.is(kInput) || value.is(kRead)) set_arrival(value, pauses);
+    }
+    for (const auto& op : std::views::reverse(body)) {
+      if (op->is(kPause)) --pauses;
+      for_each_use(*op, [&](Value use) {
+        if (use.is(kInput) || use.is(kRead)) set_arrival(use, pauses);
+      });
+    }
   }
 
   void build_convolutions() {
@@ -130,6 +159,7 @@ std::string random_program(uint64_t seed, Family family) {
       generator.build_around_contraction();
     } else {
       generator.build();
+      if (family == Family::pauses) generator.add_pauses(builder);
     }
   });
 }

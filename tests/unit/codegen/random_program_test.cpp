@@ -179,6 +179,7 @@ void compare_programs(Family family, uint64_t cost) {
 }
 
 TEST(RandomPrograms, MatchTheInterpreter) { compare_programs(Family::ordinary, 1); }
+TEST(RandomPrograms, MatchWithPauses) { compare_programs(Family::pauses, 2); }
 TEST(RandomPrograms, MatchAroundLargeContractions) { compare_programs(Family::large_contraction, 25); }
 TEST(RandomPrograms, MatchThroughConvolutions) { compare_programs(Family::convolutions, 10); }
 
@@ -214,7 +215,7 @@ TEST(RandomPrograms, CanUseEveryOp) {
   // These need several replicas, which replicas_test runs.
   used.insert({&kAllGather, &kAllReduce, &kFromReplica, &kParameterGradient, &kReduceScatter, &kUnshared});
   for (uint64_t seed = 0; seed < 5 * kDefaultPrograms; ++seed) {
-    const Module module = parse(random_program(seed, Family::ordinary), "test.gpir");
+    const Module module = parse(random_program(seed, Family::pauses), "test.gpir");
     for (const Op* op : all_ops(module.functions.front()->body)) used.insert(op->def);
   }
   for (const OpDef* def : all_op_defs()) EXPECT_TRUE(used.contains(def)) << def->name;

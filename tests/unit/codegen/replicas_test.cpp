@@ -11,10 +11,12 @@
 #include "driver/driver.h"
 #include "ir/text/text.h"
 #include "passes/pipeline.h"
+#include "plan/pauses.h"
 #include "plan/validate.h"
 #include "runtime/instance.h"
 #include "runtime/replicas/callbacks.h"
 #include "tests/unit/codegen/differential.h"
+#include "tests/unit/codegen/host_run.h"
 
 namespace gradplan::test {
 namespace {
@@ -262,6 +264,90 @@ TEST(Replicas, AllRefuseAnotherPlan) {
   other->code.push_back(std::byte{0});
   for (const Result& result : run_ranks({plain(), plain(), other}, Data()))
     EXPECT_THAT(result.failure, HasSubstr("rank 2 is about to run another plan than rank 0"));
+}
+
+/// A step that ends with `last_line`.
+std::string plain_descent(const std::string& last_line) {
+  return R"(gpir 2
+state parameter @w: f64[19,17] = constant(0.0)
+func @step(%x: f64[4,19], %label: i64[4]) {
+  %w = read {state = "w"} : f64[19,17]
+  check %label {limit = 17, ignored = [], subject = "label"}
+  %h = dot %x, %w {equation = "bi,io->bo"}
+  %losses = cross_entropy %h, %label {axis = 1}
+  %loss = reduce_sum %losses {axes = [0]}
+  %one = constant {value = 1.0} : f64[]
+  %own = grad %loss, %one, %w {outputs = 1}
+  %dw = parameter_gradient %own
+  %w.new = sub %w, %dw
+  write %w.new {state = "w"}
+  )" + last_line +
+         "\n}\n";
+}
+
+/// Rank 0 alone has a pause, and goes on whatever that reports. Gives each rank's failures and new weight.
+std::vector<Result> run_with_one_pause(const Data& data) {
+  const CompileOptions options{.replicas = kRanks};
+  Threads threads;
+  std::vector<std::future<Result>> runs;
+  runs.reserve(kRanks);
+  for (size_t rank = 0; rank < kRanks; ++rank) {
+    const std::string text = plain_descent(rank == 0 ? R"(pause %loss {name = "loss"})" : "");
+    const auto plan =
+        std::make_shared<plan::Plan>(driver::Compiler(options).generate(fused_module(text, options)));
+    runs.push_back(std::async(std::launch::async, [&, text, plan, rank] {
+      HostRun host(text, plan,
+                   {.threads = 1, .communicator = threads.communicator(rank), .allows_other_plans = true});
+      host.set(data.state[rank]);
+      host.set(data.inputs[rank]);
+      Result result;
+      const int pauses = rank == 0 ? 1 : 0;
+      for (int pause = 0; pause <= pauses; ++pause) {
+        try {
+          host.run(pause, pause < pauses ? pause + 1 : 0);
+        } catch (const UserError& error) {
+          result.failure += fmt::format("{};", error.what());
+        }
+      }
+      result.tensors["w"] = host.tensors["w"].values();
+      return result;
+    }));
+  }
+  return {runs[0].get(), runs[1].get(), runs[2].get()};
+}
+
+TEST(Replicas, MayPauseAloneForTheirOwnValues) {
+  const Data data;
+  const std::vector<Result> results = run_with_one_pause(data);
+  EXPECT_NE(results[0].tensors.at("w"), values_of(data.state[0].at("w")));
+  for (const Result& result : results) {
+    EXPECT_EQ(result.failure, "");
+    EXPECT_EQ(result.tensors, results[0].tensors);
+  }
+}
+
+TEST(Replicas, ReportOnlyTheirOwnChecksAtAPause) {
+  Data data;
+  data.inputs[1].at("label").elements[3].integer = 17;
+  for (const Result& result : run_with_one_pause(data))
+    EXPECT_THAT(result.failure, testing::MatchesRegex("[^;]*label 17 at index .3. on rank 1[^;]*;"));
+  data.inputs[0].at("label").elements[2].integer = 18;
+  EXPECT_THAT(run_with_one_pause(data)[0].failure,
+              testing::MatchesRegex(".*label 18 at index .2. is [^;]*;.*label 18 at index .2. on rank 0.*"));
+}
+
+TEST(Replicas, GiveAPauseABucketOfItsOwn) {
+  const std::string text = plain_descent(R"(%all = all_reduce %loss {replicas = 3, combiner = "sum"}
+                                            pause %all {name = "loss"})");
+  const CompileOptions options{.replicas = kRanks};
+  const plan::Plan plan = driver::Compiler(options).generate(fused_module(text, options));
+  const plan::Variant& variant = plan.entries[0].variants[0];
+  std::vector<int64_t> counts;
+  for (const plan::Launch& launch : std::span(variant.launches).first(variant.pauses.at(0).launch)) {
+    if (launch.collective() != nullptr) counts.push_back(launch.collective()->count);
+  }
+  EXPECT_THAT(counts, testing::ElementsAre(1));
+  EXPECT_TRUE(plan::communicates(variant, {0, 0}));
 }
 
 class CollectiveVerifier : public testing::Test {
