@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "plan/collectives.h"
 #include "plan/launches.h"
 #include "plan/memory_use.h"
 #include "runtime/cpu/cores.h"
@@ -85,7 +86,10 @@ plan::Status LoadedPlan::run(size_t entry, size_t variant, plan::Leg leg, std::s
   } else {
     run_launches(loan.pool(), program, first, source.commit_point);
     if (!source.checks.empty()) status = statuses_[0].status;
-    if (status.check == 0) run_launches(loan.pool(), program, source.commit_point, end);
+    // A replica whose plan has other pauses may have its commit point after other collectives, so all of them
+    // run.
+    if (status.check == 0 || plan::has_collectives(source))
+      run_launches(loan.pool(), program, source.commit_point, end, /*skips_kernels=*/status.check != 0);
   }
   exchanges_.wait_for(INT64_MAX);
   return status;
@@ -116,7 +120,8 @@ LoadedPlan::Program LoadedPlan::prepare(const plan::Variant& variant) const {
   return program;
 }
 
-void LoadedPlan::run_launches(ThreadPool& pool, Program& program, int64_t first, int64_t end) {
+void LoadedPlan::run_launches(ThreadPool& pool, Program& program, int64_t first, int64_t end,
+                              bool skips_kernels) {
   const plan::Variant& variant = *program.variant;
   for_each_launch(variant, first, end, [&](int64_t index) {
     const PreparedLaunch& prepared = program.launches[index];
@@ -129,7 +134,7 @@ void LoadedPlan::run_launches(ThreadPool& pool, Program& program, int64_t first,
       }
       const std::span<void*> arguments = program.arguments->of_launch(index);
       if (prepared.kernel != nullptr) {
-        pool.run(prepared.kernel, arguments.data(), prepared.tiles);
+        if (!skips_kernels) pool.run(prepared.kernel, arguments.data(), prepared.tiles);
         return;
       }
       exchanges_.push(index, *variant.launches[index].collective(), arguments);

@@ -51,7 +51,8 @@ class LoadedPlan {
   };
 
   Program prepare(const plan::Variant& variant) const;
-  void run_launches(ThreadPool& pool, Program& program, int64_t first, int64_t end);
+  void run_launches(ThreadPool& pool, Program& program, int64_t first, int64_t end,
+                    bool skips_kernels = false);
 
   struct alignas(kStatusStride) StatusSlot {
     plan::Status status;

@@ -49,8 +49,7 @@ uint64_t exchange_fingerprint(const plan::Plan& plan, const plan::Variant& varia
     const plan::Launch& launch = variant.launches[index];
     if (launch.collective() == nullptr) continue;
     const auto& [kind, combiner, dtype, count, root] = *launch.collective();
-    hasher.add(kind, combiner, dtype, count, root, static_cast<double>(runs[index]),
-               index < variant.commit_point);
+    hasher.add(kind, combiner, dtype, count, root, static_cast<double>(runs[index]));
     for (const plan::Argument& argument : launch.arguments) {
       const plan::Buffer& buffer = variant.buffers[argument.buffer];
       if (argument.access != plan::Access::write) hasher.add(buffer.type, buffer.origin.line);
