@@ -286,6 +286,59 @@ TEST_F(Cuda, AnEmbeddedRunnerCopiesTensorsThatAreOnTheHost) {
   }
 }
 
+/// It shows `total` before it needs `lr`.
+plan::Plan paused_plan() {
+  plan::Plan plan = two_stream_plan();
+  plan::Variant& variant = plan.entries[0].variants[0];
+  variant.pauses = {{.name = "total", .launch = 2, .output = 0}};
+  variant.commit_point = 2;
+  variant.buffers[5].after = 1;
+  EXPECT_EQ(plan::find_fault(plan), std::nullopt);
+  return plan;
+}
+
+TEST_F(Cuda, APauseEndsAGraphAndNothingIsCopiedTwice) {
+  using enum runtime::Placement;
+  const Host program;
+  const plan::Plan plan = paused_plan();
+  const auto runner = runtime::make_cuda_runner(plan, {}, std::array{device, host, device, host});
+  float lr = 2;
+  float total = -1;
+  const std::array<void*, 4> tensors{Host::upload(Counts{}, nullptr), &lr, Host::upload(Labels{}, nullptr),
+                                     &total};
+  for (int step = 0; step < 5; ++step) {
+    const uint64_t queued = program.counts().work_queued;
+    const int stop = step < 4 ? 1 : 0;
+    if (stop > 0)
+      runner->run(
+          {.tensors = std::array<void*, 4>{tensors[0], nullptr, tensors[2], &total}, .to_pause = stop});
+    runner->run({.tensors = tensors, .from_pause = stop});
+    EXPECT_EQ(total, 6 * step);
+    // Four kernels, and one copy each of the labels, the total, the rate and the status.
+    EXPECT_EQ(program.counts().work_queued - queued, 8U);
+    EXPECT_GT(program.counts().work_queued, program.counts().work_done);
+  }
+  EXPECT_EQ(program.counts().graphs_instantiated, 2U);
+  EXPECT_EQ(program.counts().graphs_launched, 8U);
+}
+
+TEST_F(Cuda, ADummyAddressOfLateStateCostsNoGraph) {
+  using enum runtime::Placement;
+  const Host program;
+  const plan::Plan plan = paused_plan();
+  const auto runner = runtime::make_cuda_runner(plan, {}, std::array{device, device, device, device});
+  const std::array<void*, 4> tensors{Host::upload(Counts{}, nullptr), Host::upload(2.0F, nullptr),
+                                     Host::upload(Labels{}, nullptr), Host::allocate(sizeof(float))};
+  std::array<void*, 4> early = tensors;
+  for (int step = 0; step < 5; ++step) {
+    early[1] = reinterpret_cast<void*>(static_cast<uintptr_t>(step));
+    runner->run({.tensors = early, .to_pause = 1});
+    EXPECT_EQ(Host::download<float>(tensors[3], nullptr), 6 * step);
+    runner->run({.tensors = tensors, .from_pause = 1});
+  }
+  EXPECT_EQ(program.counts().graphs_instantiated, 2U);
+}
+
 TEST_F(Cuda, AnInstanceOnAnotherGpuLeavesTheCurrentContextAlone) {
   set("GRADPLAN_SIMULATOR_DEVICES", "2");
   const Host host;
