@@ -155,6 +155,12 @@ class KernelFormer {
   /// The stages' order was chosen for its memory. To join a kernel, a stage moves ahead of the later ones,
   /// and the kernel moves behind those that the stage needs. Neither may keep more alive while others run.
   bool keeps_memory(const Stage& stage, int64_t node, const std::set<int64_t>& before) {
+    // A pause parts the updates from the kernels before it, so they try later ones. Behind a collective, such
+    // a kernel would hold up all that needs it.
+    const auto is_collective = [&](int64_t later) { return kernels_[later].collective().has_value(); };
+    if (!program_.variant.pauses.empty() &&
+        std::any_of(before.upper_bound(node), before.end(), is_collective))
+      return false;
     const bool is_recomputed = stage.recomputed_flops > 0;
     const auto passed = large_nodes_.upper_bound(node);
     if (is_recomputed ? node + 1 == std::ssize(kernels_) : passed == large_nodes_.end()) return true;

@@ -132,6 +132,7 @@ class StatusBuilder {
 /// Builds the reports of `status`, which is of all the checks, and returns its word.
 Value report_checks(Builder& builder, Status status, const std::vector<const Op*>& checks,
                     std::optional<int64_t> replicas) {
+  builder.location = checks[0]->location;
   // A replica that stopped alone would leave the others waiting.
   if (replicas) status = agree(status, *replicas);
   const Value word = word_of(status);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "passes/memory/timeline.h"
 #include "support/compile_monitor.h"
@@ -30,11 +31,14 @@ struct Detour {
 class Hurrier {
  public:
   Hurrier(TaskGraph& graph, int32_t last_pause, const std::vector<bool>& is_needed)
-      : graph_(graph), last_pause_(last_pause), is_needed_(is_needed), best_(measure()) {}
+      : graph_(graph),
+        last_pause_(last_pause),
+        is_needed_(is_needed),
+        first_order_(order_tasks(graph)),
+        best_(measure()) {}
 
   void delay_detours() {
-    Ids order = order_tasks(graph_);
-    order.erase(std::ranges::find(order, last_pause_), order.end());
+    const Ids order(first_order_.begin(), std::ranges::find(first_order_, last_pause_));
     Ids chosen;
     for (const Detour& detour : longest_detours(order)) {
       Ids delayed = unneeded(std::span(order).subspan(detour.first_turn));
@@ -46,10 +50,15 @@ class Hurrier {
     delay(chosen);
   }
 
+  /// They keep their order, which is then that of a replica with no pause.
   void delay_collectives(const Ids& collectives) {
-    const Ids delayed = unneeded(collectives);
-    const int64_t limit = best_.peak_bytes + std::max(best_.peak_bytes / kPeakShare, kNegligibleBytes);
-    if (!delayed.empty() && measure_with(delayed).peak_bytes <= limit) delay(delayed);
+    Ids delayed = unneeded(first_order_);
+    std::erase_if(delayed, [&](int32_t task) { return !std::ranges::binary_search(collectives, task); });
+    if (delayed.empty()) return;
+    int32_t previous = last_pause_;
+    for (const int32_t task : delayed) graph_.tasks[task].follows.push_back(std::exchange(previous, task));
+    if (measure().peak_bytes > best_.peak_bytes + std::max(best_.peak_bytes / kPeakShare, kNegligibleBytes))
+      undo(delayed);
   }
 
  private:
@@ -75,11 +84,15 @@ class Hurrier {
     for (const int32_t task : tasks) graph_.tasks[task].follows.push_back(last_pause_);
   }
 
+  void undo(const Ids& delayed) {
+    for (const int32_t task : delayed) graph_.tasks[task].follows.pop_back();
+  }
+
   Footprint measure_with(const Ids& delayed) {
     stop_if_cancelled();
     delay(delayed);
     const Footprint footprint = measure();
-    for (const int32_t task : delayed) graph_.tasks[task].follows.pop_back();
+    undo(delayed);
     return footprint;
   }
 
@@ -94,6 +107,7 @@ class Hurrier {
   TaskGraph& graph_;
   int32_t last_pause_;
   const std::vector<bool>& is_needed_;
+  Ids first_order_;  ///< With nothing delayed.
   Footprint best_;
 };
 

@@ -153,14 +153,14 @@ std::string random_program(uint64_t seed, Family family) {
                         : family == Family::large_contraction ? Scale::large
                                                               : Scale::small;
     ProgramGenerator generator(module, builder, seed, scale);
-    if (family == Family::convolutions) {
+    if (family == Family::convolutions || (family == Family::pauses && seed % 8 == 7)) {
       generator.build_convolutions();
     } else if (family == Family::large_contraction) {
       generator.build_around_contraction();
     } else {
       generator.build();
-      if (family == Family::pauses) generator.add_pauses(builder);
     }
+    if (family == Family::pauses) generator.add_pauses(builder);
   });
 }
 

@@ -7,7 +7,7 @@ namespace gradplan::test {
 
 enum class Family : uint8_t {
   ordinary,  ///< Any ops, with derivatives to the third order, state and checks.
-  pauses,    ///< Ordinary, with pauses anywhere, and inputs and state that arrive as late as they may.
+  pauses,    ///< Mostly ordinary, with pauses anywhere, and inputs and state that arrive as late as they may.
   convolutions,
   large_contraction,
   huge,  ///< Ordinary, but with shapes too large to run.
