@@ -2,6 +2,8 @@
 
 from ._compile import compile, compile_function
 from ._errors import BudgetError, CaptureError, DataError, Error, InternalError
+from ._explain import explain
+from ._jit import jit
 from ._step import Step, save
 from ._version import __version__ as __version__
 
@@ -14,5 +16,7 @@ __all__ = [
     "Step",
     "compile",
     "compile_function",
+    "explain",
+    "jit",
     "save",
 ]

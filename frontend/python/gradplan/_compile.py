@@ -6,8 +6,8 @@ from typing import Any, Unpack
 
 from torch import Tensor, nn
 
-from ._capture import Call
-from ._options import Keywords, resolve
+from ._capture.base.arguments import FlatArguments
+from ._options import Keywords, Options
 from ._program import Modules, Optimizers, Program, listed_optimizers, named_modules, signature_of
 from ._step import Step
 from ._training import training_program
@@ -37,9 +37,9 @@ def _make_step(
     program: Program, example: Any, example_kwargs: Mapping[str, Any] | None, keywords: Keywords
 ) -> Step:
     args, kwargs = _arguments(program, example, dict(example_kwargs or {}))
-    tensors = [*program.tensors()] or Call(args, kwargs).leaves
+    tensors = [*program.tensors()] or FlatArguments(args, kwargs).leaves
     gpus = (each.device for each in tensors if isinstance(each, Tensor) and each.is_cuda)
-    return Step(program, args, kwargs, resolve(keywords, next(gpus, None)))
+    return Step(program, args, kwargs, Options(keywords, next(gpus, None), is_target_known=True))
 
 
 def compile(

@@ -1,26 +1,13 @@
 """All that a call needs from torch.cuda. No test without a GPU can run this file, so it stays small."""
 
-import hashlib
-
 import torch
 
 from ._caller import find_caller
 from ._errors import Error
 
-_OFFSET_STEP = 4  # a CUDA generator's offset is a multiple of this
-
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device=torch.device("cuda", device))
-
-
-def draw_seed(device: int) -> int:
-    """Advances the GPU's generator as a random operator does: on the host, where its state lies."""
-    generator = torch.cuda.default_generators[device]
-    offset = generator.get_offset()
-    generator.set_offset(offset + _OFFSET_STEP)
-    digest = hashlib.sha256(f"{generator.initial_seed()} {offset}".encode()).digest()
-    return int.from_bytes(digest[:8]) >> 1
 
 
 def _require_no_capture() -> None:

@@ -1,21 +1,22 @@
-"""The keywords that `compile` and `compile_function` share."""
+"""The keywords that `jit`, `compile` and `compile_function` share."""
 
 import difflib
 import numbers
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import torch
 
 from . import _native
 from ._caller import find_caller
-from ._capture import Captured
+from ._capture.base import internals
+from ._capture.graph.trace import Trace
 from ._errors import Error
 
 _DEFAULT_MAX_PLANS = 32
 _OLDEST_GPU = 80
+_ONLY_IN_PLANS = ("replicas", "shard_optimizer", "check_finite", "trace_nan")
 
 
 class Keywords(TypedDict, total=False):
@@ -32,25 +33,51 @@ class Keywords(TypedDict, total=False):
     check_finite: bool | None
     trace_nan: bool | None
     max_plans: int | None
+    frozen: bool | None
     replace: Mapping[Callable[..., Any], Callable[..., Any]] | None
 
 
-@dataclass(frozen=True)
 class Options:
-    settings: _native.Settings
-    max_plans: int
-    replicas: int | None
-    replace: Mapping[Callable[..., Any], Callable[..., Any]] | None
-    follows_flags: bool  # whether PyTorch's flags decide the precision
+    """The keywords, checked. `gpu` is the one that the step's tensors are on, if that is known by now."""
 
-    def settings_for(self, captured: Captured) -> _native.Settings:
-        settings = dict(self.settings)
-        if self.follows_flags:
-            precisions = ("tf32" if allowed else "f32" for allowed in captured.tf32)
+    def __init__(self, keywords: Keywords, gpu: torch.device | None, is_target_known: bool) -> None:
+        for name in keywords.keys() - Keywords.__annotations__.keys():
+            similar = difflib.get_close_matches(name, Keywords.__annotations__, n=1)
+            raise TypeError(
+                f"unknown keyword '{name}'" + (f"; did you mean '{similar[0]}'?" if similar else "")
+            )
+        self.replace = keywords.get("replace") or {}
+        if not isinstance(self.replace, Mapping):
+            raise TypeError("replace must be a dict from each function to its equivalent")
+        self.replacements = _by_key(self.replace)
+        self.frozen = keywords.get("frozen") or False
+        if not isinstance(self.frozen, bool):
+            raise TypeError(f"frozen must be True or False, not {self.frozen!r}")
+        max_plans = keywords.get("max_plans")
+        self.max_plans = _DEFAULT_MAX_PLANS if max_plans is None else _count("max_plans", max_plans)
+        self.settings = _settings(keywords, gpu)
+        self.replicas: int | None = self.settings.get("replicas")
+        self.allows_eager = all(self.settings.get(name) in (None, False) for name in _ONLY_IN_PLANS)
+        self.allows_eager &= self.settings.get("memory_budget") is None
+        self._keywords, self._is_target_known = keywords, is_target_known
+
+    def settings_for(self, trace: Trace) -> _native.Settings:
+        is_elsewhere = not self._is_target_known and trace.device.type == "cuda"
+        settings = _settings(self._keywords, trace.device) if is_elsewhere else dict(self.settings)
+        if settings["target"] == "cuda" and "precision" not in settings:
+            precisions = ("tf32" if allowed else "f32" for allowed in trace.tf32)
             settings.update(zip(("precision", "convolution_precision"), precisions, strict=True))
-        if captured.scales_gradients:  # A scaler finds its scale by overflowing, and skips those steps.
+        if trace.scales_gradients:  # A scaler finds its scale by overflowing, and skips those steps.
             settings["check_finite"] = False
         return settings
+
+
+def _by_key(replace: Mapping[Any, Any]) -> dict[Any, Callable[..., Any]]:
+    """Under each object by which a function may come to us: `Function.apply` as its class."""
+    keys = ((key, new) for old, new in replace.items() for key in internals.keys_for(old))
+    return {
+        owner if isinstance(owner := getattr(key, "__self__", None), type) else key: new for key, new in keys
+    }
 
 
 def _count(name: str, value: object, highest: int | None = None) -> int:
@@ -115,21 +142,3 @@ def _settings(keywords: Mapping[str, Any], gpu: torch.device | None) -> dict[str
     if settings["target"] == "cpu":
         settings.setdefault("max_threads", _native.describe_host().cores)
     return settings
-
-
-def resolve(keywords: Keywords, gpu: torch.device | None) -> Options:
-    """`gpu` is the one that the step's tensors are on."""
-    for name in keywords.keys() - Keywords.__annotations__.keys():
-        similar = difflib.get_close_matches(name, Keywords.__annotations__, n=1)
-        raise TypeError(f"unknown keyword '{name}'" + (f"; did you mean '{similar[0]}'?" if similar else ""))
-    if not isinstance(keywords.get("replace") or {}, Mapping):
-        raise TypeError("replace must be a dict from each function to its equivalent")
-    settings = _settings(keywords, gpu)
-    max_plans = keywords.get("max_plans")
-    return Options(
-        settings,
-        _DEFAULT_MAX_PLANS if max_plans is None else _count("max_plans", max_plans),
-        settings.get("replicas"),
-        keywords.get("replace"),
-        follows_flags=settings["target"] == "cuda" and "precision" not in settings,
-    )

@@ -1,4 +1,4 @@
-"""What a step is compiled from: a function, with the modules and optimizers that it uses."""
+"""What a step is compiled from: a function, with the modules and optimizers that it is known to use."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from ._capture.base.arguments import ArgumentNames
 
 Modules = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -23,6 +25,20 @@ class Program:
 
     def each_optimizer(self) -> Sequence[Optimizer]:
         return list(self.optimizers.values()) if isinstance(self.optimizers, Mapping) else self.optimizers
+
+    def prefixed_optimizers(self) -> dict[str, Optimizer]:
+        """By the prefix of their state's names. Several in a list are told apart by their positions."""
+        named = self.optimizers
+        if not isinstance(named, Mapping):
+            named = {str(index) if len(named) > 1 else "": each for index, each in enumerate(named)}
+        return {key and f"{key}.": each for key, each in named.items()}
+
+    def roots(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """From where, besides the modules, a call can reach Python's state."""
+        names = ArgumentNames(self.signature(len(args), kwargs))
+        given = [(names[(key,)], each) for key, each in (*enumerate(args), *kwargs.items())]
+        optimizers = [(f"{prefix}optimizer", each) for prefix, each in self.prefixed_optimizers().items()]
+        return [("", self.function), *given, *optimizers]
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.parameters()

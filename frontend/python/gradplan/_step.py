@@ -1,33 +1,30 @@
-"""A compiled step: its retained plans, and the choice among them."""
+"""What `compile` and `compile_function` return, and how it is saved."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from torch import Tensor
-
-from . import _saving, _shards
-from ._arena import Arena
-from ._caller import find_caller
-from ._capture import Call, Captured, capture
-from ._draft import Draft
-from ._errors import CaptureError, DataError
-from ._executable import ENTRY, Executable
-from ._native import StrPath
-from ._next_step import require_repeatable
+from . import _cache
+from ._capture.base.reachable import Reachable
+from ._capture.graph.optimizer_state import count_step
+from ._dry_run.ahead import compile_for_calls, rehearse
+from ._dry_run.frozen import FrozenStep
+from ._dry_run.switches import Switches
+from ._execution import shards
+from ._execution.arena import Arena
+from ._execution.executable import ENTRY
+from ._native import Settings, StrPath
 from ._options import Options
-from ._peers import Peers
 from ._program import Program
-from ._schedulers import Schedulers, check_schedulers
-from ._source_names import SourceNames
-
-
-class _Unclaimed(NamedTuple):
-    """A plan's first call has found state, such as a closure's, that another step's arena may serve."""
-
-    executable: Executable
-    state: list[Tensor]
+from ._replay import running
+from ._replay.novelty import aliases_among
+from ._replay.optimizers import stock_class
+from ._replay.paths import Paths
+from ._saving import joining
+from ._saving.draft import Draft
+from ._saving.entry import SavedEntry, saved_entry
+from ._saving.next_step import require_repeatable
+from ._saving.schedulers import Schedulers, check_schedulers
 
 
 class Step:
@@ -36,29 +33,55 @@ class Step:
     def __init__(
         self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
     ) -> None:
-        self._program = program
-        self._options = options
+        self._paths = paths = Paths(program, options, is_strict=True)
         self._example = (args, kwargs)
-        self._arena = Arena()
-        self._peers = Peers()
-        self._executables: list[Executable] = []  # the latest to run comes first
-        self._arena.claim(program.tensors())
-        first, _ = self._arena.exclusively(self._executable_for, args, kwargs)
-        self._modes = first.captured.modes  # then those of the latest call
+        self._own_optimizers = [each for each in program.each_optimizer() if stock_class(type(each)) is None]
+        paths.example_aliases = aliases_among(args, kwargs)
+        paths.arena.claim(program.tensors())
+        self._frozen = FrozenStep(paths) if options.frozen else None
+        if self._frozen is None:
+            self._assigned = compile_for_calls(paths, args, kwargs)
+        else:
+            self._frozen.prepare(args, kwargs)
+        self._switches = Switches(Reachable(program.modules, program.roots(args, kwargs)))
+        self._latest = self._switches.now()
         if options.settings.get("shard_optimizer"):
             for optimizer in program.each_optimizer():
-                _shards.guard_state_dict(optimizer)
+                shards.guard_state_dict(optimizer)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        while isinstance(result := self._arena.exclusively(self._run, args, kwargs), _Unclaimed):
-            self._arena.claim(result.state)
-            result.executable.is_claimed = True
+        self._latest = self._switches.now()
+        if self._frozen is not None:
+            return self._frozen(args, kwargs)
+        result = running.run(self._paths, args, kwargs, self._prepare_undo)
+        for optimizer in self._own_optimizers:
+            count_step(optimizer)
         return result
+
+    def _prepare_undo(self) -> Callable[[], None]:
+        """A call that fails leaves no tensor without a value where the next call needs one."""
+        places: list[tuple[Any, Any]] = [(each.put, each.get()) for each in self._assigned]  # type: ignore[misc]
+        for optimizer in self._own_optimizers:
+            state = {
+                key: dict(each) if isinstance(each, dict) else each for key, each in optimizer.state.items()
+            }
+            places.append((partial(_refill, optimizer.state), state))
+
+        def undo() -> None:
+            for put, value in places:
+                put(value)
+
+        return undo
 
     @property
     def report(self) -> dict[str, Any]:
         """What `gradplan inspect --json` would print about the plan for the example inputs."""
-        return self._arena.exclusively(self._report)
+        with self._switches.set_to(self._latest):
+            entry = self._entry(repeats=False)
+        state = [slot.to_json() for slot in entry.trace.state]
+        report = _cache.plan_for(state, [entry.trace.entry(ENTRY)], self._settings(entry)).report()
+        report["hyperparameters"] |= entry.hyperparameters()
+        return report
 
     def save(
         self, path: StrPath, *, schedulers: Schedulers | None = None, max_steps: int | None = None
@@ -68,76 +91,32 @@ class Step:
 
     def gather_optimizer_state(self) -> None:
         """Makes sharded optimizer state whole until the next call. All ranks must call it."""
-        for optimizer in self._program.each_optimizer():
-            self._arena.exclusively(_shards.gather, _shards.state_of(optimizer))
+        with self._paths.arena:
+            for optimizer in self._paths.program.each_optimizer():
+                shards.gather(shards.state_of(optimizer))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a compiled step cannot be pickled or copied. Compile the copied module, or use save()"
         )
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        executable, call = self._executable_for(args, kwargs)
-        if not executable.is_claimed:
-            return _Unclaimed(executable, executable.captured.bind(call).state)
-        self._modes = executable.captured.modes
-        try:
-            return executable(call, self._arena, self._peers)
-        except DataError as error:
-            SourceNames([executable.captured.entry(ENTRY)]).restore_in(error)
-            raise
+    def _entry(self, repeats: bool) -> SavedEntry:
+        return rehearse(self._paths, *self._example, saved_entry, is_pure=True, repeats=repeats)
 
-    def _executable_for(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Executable, Call]:
-        call = Call(args, kwargs)
-        executables = self._executables
-        for index, executable in enumerate(executables):
-            if executable.captured.mismatch(call) is None:
-                if index:
-                    executables.insert(0, executables.pop(index))
-                return executable, call
-        self._check_limit(call)
-        captured = self._capture(call, args, kwargs)
-        executables.insert(0, Executable(captured, call, self._options.settings_for(captured)))
-        return executables[0], call
-
-    def _capture(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
-        program = self._program
-        return capture(
-            program.function,
-            call,
-            modules=program.modules,
-            optimizers=program.optimizers,
-            signature=program.signature(len(args), kwargs),
-            replace=self._options.replace,
-            first_output=program.first_output,
-            replicas=self._options.replicas,
-        )
-
-    def _check_limit(self, call: Call) -> None:
-        count = len(self._executables)
-        if count < self._options.max_plans:
-            return
-        ((change, _),) = Counter(each.captured.mismatch(call) for each in self._executables).most_common(1)
-        raise CaptureError(
-            f"{find_caller()}: the step has {count} plan{'s' * (count > 1)} already, and this would need "
-            f"another: {change}. Pass a number that keeps changing as a float argument or a tensor, pad "
-            "inputs to a few shapes, or raise max_plans",
-            "too_many_plans",
-        )
-
-    def _report(self) -> dict[str, Any]:
-        with self._modes.restored():
-            executable, call = self._executable_for(*self._example)
-        report = executable.report()
-        report["hyperparameters"] |= executable.captured.hyperparameters(call)
-        return report
+    def _settings(self, entry: SavedEntry) -> Settings:
+        return {**self._paths.options.settings_for(entry.trace), "replicas": entry.trace.replicas.count}
 
     def _draft(self) -> Draft:
         """For the example inputs. The modules may have been switched since, so it takes its own modes."""
-        with self._modes.restored():
-            executable, call = self._executable_for(*self._example)
-            require_repeatable(executable.captured, partial(self._capture, call, *self._example))
-        return Draft(executable.captured, call, executable.settings, self._program.modules)
+        with self._switches.set_to(self._latest):
+            entry = self._entry(repeats=True)
+            require_repeatable(entry, partial(self._entry, repeats=False))
+        return Draft(entry, self._settings(entry), self._paths.program.modules)
+
+
+def _refill(mapping: dict[Any, Any], contents: Mapping[Any, Any]) -> None:
+    mapping.clear()
+    mapping.update(contents)
 
 
 def save(
@@ -159,15 +138,16 @@ def save(
         if not isinstance(name, str) or not name or not isinstance(step, Step):
             raise TypeError(f"save takes steps by entry name, not {name!r}: {type(step).__name__}")
     optimizers = list(
-        dict.fromkeys(each for step in steps.values() for each in step._program.each_optimizer())
+        dict.fromkeys(each for step in steps.values() for each in step._paths.program.each_optimizer())
     )
     check_schedulers(schedulers, optimizers)
     if max_steps is not None and (type(max_steps) is not int or max_steps < 1):
         raise ValueError(f"max_steps must be a whole number from 1, not {max_steps!r}")
-    entries = {name: step._arena.exclusively(step._draft) for name, step in steps.items()}
-    _saving.complete(entries, optimizers, schedulers, max_steps)
-    joined = _saving.join(entries)
+    entries = {name: step._draft() for name, step in steps.items()}
+    joining.complete(entries, optimizers, schedulers, max_steps)
+    joined = joining.join(entries)
     # No call may change the state while it is written.
     arena = Arena()
     arena.claim(joined.tensors.values())
-    arena.exclusively(joined.write, path)
+    with arena:
+        joined.write(path)

@@ -1,0 +1,1 @@
+"""What the capture knows of PyTorch and Python. It keeps no state of any step."""

@@ -1,0 +1,73 @@
+"""Tells from a frame's bytecode whether the condition that it is testing only guards a `raise`."""
+
+import dis
+import inspect
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType, FrameType
+
+NO_MESSAGE = "the data fails this check"
+_PACKAGE = str(Path(__file__).parents[2])
+_RAISES = ("RAISE_VARARGS", "RERAISE")
+_LEAVES = ("RETURN_", "YIELD_")
+_BEFORE_JUMP = ("TO_BOOL", "EXTENDED_ARG")
+
+
+@dataclass(frozen=True)
+class Assertion:
+    """`assert condition`, `if condition: raise` or the like."""
+
+    passes_if: bool
+    message: str  # the one string on the way to the `raise`, if there is only one
+
+
+def asking_frame() -> FrameType | None:
+    """The innermost that is not ours."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame
+
+
+def assertion_at(frame: FrameType) -> Assertion | None:
+    return _assertion_at(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def _assertion_at(code: CodeType, offset: int) -> Assertion | None:
+    instructions = list(dis.get_instructions(code))
+    indices = {each.offset: index for index, each in enumerate(instructions)}
+    index = max(index for start, index in indices.items() if start <= offset)
+    while instructions[index].opname in _BEFORE_JUMP:
+        index += 1
+    jump = instructions[index]
+    if not (jump.opname.startswith("POP_JUMP_") and jump.opname.endswith(("_IF_TRUE", "_IF_FALSE"))):
+        return None
+
+    def way_to_raise(start: int) -> list[dis.Instruction] | None:
+        """What can run from there on, if that cannot end without an exception."""
+        seen, waiting = set(), [start]
+        while waiting:
+            at = waiting.pop()
+            each = instructions[at]
+            if at == index or each.opname.startswith(_LEAVES):
+                return None
+            if at in seen:
+                continue
+            seen.add(at)
+            if each.opcode in dis.hasjrel:
+                waiting.append(indices[each.argval])
+            if each.opname not in _RAISES and not (
+                each.opname.startswith("JUMP") and "_IF_" not in each.opname
+            ):
+                waiting.append(at + 1)
+        return [instructions[at] for at in sorted(seen)]
+
+    taken, not_taken = way_to_raise(indices[jump.argval]), way_to_raise(index + 1)
+    if (taken is None) == (not_taken is None):
+        return None
+    way = taken or not_taken or []
+    texts = tuple(each.argval for each in way if each.opname == "LOAD_CONST" and isinstance(each.argval, str))
+    passes_if = jump.opname.endswith("_IF_TRUE") == (taken is None)
+    return Assertion(passes_if, texts[0] if len(texts) == 1 else NO_MESSAGE)

@@ -1,0 +1,1 @@
+"""Runs a log in PyTorch."""

@@ -1,0 +1,1 @@
+"""A pure graph of operators, and its form as a trace."""

@@ -1,0 +1,83 @@
+"""What the compiler is given for one path, and how a call finds the tensors for its plan."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..base.modes import Tf32
+from ..base.traits import Traits
+from .nodes import DTYPE_NAMES
+from .sources import Fetch, Source
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An input or an output of the entry."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StateSlot(Slot):
+    """Roles: parameter, buffer, optimizer, hyperparameter (f64[]: `lr`, `betas.0`; `lr.1` for group 1)."""
+
+    role: str
+    written: bool
+    fresh: float = 0.0
+    increment: float | None = None  # for a counter: the constant that each call adds
+    is_refilled: bool = False  # each call fills it anew, so nobody needs what the plan writes to it
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "role": self.role,
+            "fresh": self.fresh,
+            "dtype": DTYPE_NAMES[self.dtype],
+            "shape": list(self.shape),
+        }
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Where a slot's tensor comes from. It keeps no graph alive, as its Source would."""
+
+    fetch: Fetch
+    after: int
+    traits: Traits | None
+
+    @staticmethod
+    def of(source: Source) -> "Supply":
+        return Supply(source.fetch, source.after, source.traits)
+
+
+@dataclass(frozen=True)
+class Replicas:
+    count: int = 1
+    group: Any = None  # None for the default process group
+    has_own_calls: bool = False  # the code calls torch.distributed, so it may well depend on its rank
+    first_shared: frozenset[str] = frozenset()  # the state that is rank 0's when training starts
+
+
+@dataclass(eq=False)
+class Trace:
+    body: dict[str, Any]  # the files and the nodes
+    inputs: dict[Slot, Supply]
+    state: dict[StateSlot, Supply]
+    outputs: list[Slot]  # those of the pauses come first
+    pauses: int
+    device: torch.device  # a GPU, if the step uses one
+    tf32: Tf32  # where PyTorch's flags allowed it throughout the step
+    replicas: Replicas = field(default_factory=Replicas)
+    scales_gradients: bool = False
+    is_prefix: bool = False  # its one output is what Python reads
+
+    def entry(self, name: str) -> dict[str, Any]:
+        """One element of the "entries" that the compiler reads."""
+        return {"name": name, **self.body}
+
+    @property
+    def does_nothing(self) -> bool:
+        return all(node["op"] in ("input", "read") for node in self.body["nodes"])

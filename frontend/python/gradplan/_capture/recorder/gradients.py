@@ -1,0 +1,383 @@
+"""`autograd.grad`, `backward`, `.grad` and hooks.
+
+A backward pass becomes a `grad` node, which the compiler expands. PyTorch's own engine runs on the shadows, to
+find out which gradients are None and which hooks fire. A hook's gradient is a `grad` node of its own.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.internals import aten
+from ..base.locations import refuse
+from ..base.traits import HAS_HOOKED_ACCUMULATOR, NOT_LEAF
+from ..graph.memory import Record
+from ..graph.nodes import Value, type_of
+from .failures import refuse_if_data_was_needed
+from .replication import Replication
+from .shadows import Shadows
+from .tensors import Outside, StandIn, Tensors
+
+Hook = Callable[[Tensor], Tensor | None]
+_Fired = dict[Value, tuple[Tensor, list[Hook]]]  # by the identity of an activation: its shadow's gradient
+
+
+@dataclass(eq=False)
+class Accumulator:
+    """A tensor's `.grad`, and the hooks of a leaf."""
+
+    record: Record
+    outside: Outside | None = None
+    grad: Tensor | None = None
+    is_on_top: bool = False  # `grad` is yet to be added to whatever the call finds in `.grad`
+    found: Tensor | None = None  # what it found there, once that is known
+    awaits_average: bool = False  # over the replicas, which is put off so that several passes share one
+    is_shown: bool = False  # the code may hold `grad`
+    hooks: list[Hook] = field(default_factory=list)
+    hooks_after: list[Callable[[], object]] = field(default_factory=list)
+
+
+class Gradients:
+    def __init__(self, recorder: Tensors, shadows: Shadows, replication: Replication) -> None:
+        self._recorder, self._shadows, self._replication = recorder, shadows, replication
+        self._accumulators: dict[int, Accumulator] = {}  # by the id of the shadow
+        self._admitted = 0
+        self._retained: set[Accumulator] = set()
+        self._fired: list[_Fired] = []  # for each pass that is running
+        self.changed: list[Outside] = []  # whose `.grad` a pass has added to, for the caller to take
+        self.spent: list[Any] = []  # the shadows' nodes from which a pass has started that frees the graph
+        self.has_met_data = False
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    def accumulators(self) -> dict[int, Accumulator]:
+        if self._admitted < len(self._recorder.outside):
+            for outside in list(self._recorder.outside.values())[self._admitted :]:
+                record = outside.record
+                self._accumulators[id(record.shadow)] = Accumulator(record, outside, is_on_top=True)
+            self._admitted = len(self._recorder.outside)
+        return self._accumulators
+
+    def accumulator(self, tensor: Tensor) -> Accumulator:
+        record = self._recorder.record_of(tensor)
+        if (found := self._accumulators.get(id(record.shadow))) is not None:
+            return found
+        return self.accumulators().setdefault(id(record.shadow), Accumulator(record))
+
+    def set_requires_grad(self, tensor: Tensor, requires_grad: bool) -> None:
+        recorder = self._recorder
+        record = recorder.record_of(tensor)
+        if requires_grad and record.shadow.requires_grad and not record.shadow.is_leaf:
+            return
+        record.shadow.requires_grad_(requires_grad)
+        if isinstance(tensor, StandIn) and tensor.is_leaf:
+            tensor.requires_grad_(requires_grad)
+        if requires_grad and record.identity is None:
+            value = recorder.memory.read_untracked(record)
+            record.value = record.identity = recorder.graph.add(
+                "variable", {"value": value}, [value.type]
+            ).value
+            record.detached = True
+            self.accumulator(tensor).record = record
+
+    def retain(self, tensor: Tensor) -> None:
+        self._recorder.record_of(tensor).shadow.retain_grad()  # for its errors
+        self._retained.add(self.accumulator(tensor))
+
+    def spend(self, outputs: Sequence[Tensor]) -> None:
+        self.spent += [self._recorder.record_of(each).shadow.grad_fn for each in outputs]
+
+    # .grad
+
+    def tell(self, tensor: Tensor, found: Tensor | None) -> None:
+        """What the call has found in an outside tensor's `.grad`."""
+        accumulator = self.accumulator(tensor)
+        if accumulator.is_on_top:
+            accumulator.is_on_top, accumulator.found = False, found
+            if found is not None:
+                added, accumulator.grad = accumulator.grad, found
+                if added is not None:
+                    self._accumulate(accumulator, added)
+
+    def get(self, tensor: Tensor) -> Tensor | None:
+        accumulator = self.accumulator(tensor)
+        if accumulator.is_on_top and accumulator.outside is not None:
+            refuse(
+                "optimizer",
+                f"the optimizer reads the gradient of '{accumulator.outside.source.name}', which is not its own",
+                "Use gradplan.jit",
+            )
+        self._average(accumulator)
+        accumulator.is_shown = accumulator.grad is not None
+        return accumulator.grad
+
+    def set(self, tensor: Tensor, grad: Tensor | None) -> None:
+        if grad is not None and type_of(grad) != type_of(tensor):
+            raise RuntimeError("a gradient must have the shape and dtype of its tensor")
+        accumulator = self.accumulator(tensor)
+        accumulator.grad, accumulator.is_on_top = grad, False
+        accumulator.awaits_average, accumulator.is_shown = False, grad is not None
+
+    def _accumulate(self, accumulator: Accumulator, grad: Tensor) -> None:
+        if accumulator.grad is None:
+            accumulator.grad = grad
+        elif self._recorder.record_of(grad).shadow.requires_grad:
+            with torch.enable_grad():
+                accumulator.grad = self._recorder.call(aten.add.Tensor, accumulator.grad, grad)
+        else:
+            with torch.no_grad():
+                self._recorder.call(aten.add_.Tensor, accumulator.grad, grad)
+
+    def _average(self, accumulator: Accumulator) -> None:
+        if not accumulator.awaits_average or accumulator.grad is None:
+            return
+        accumulator.awaits_average = False
+        recorder = self._recorder
+        record = recorder.record_of(accumulator.grad)
+        own = recorder.memory.read_tracked(record)
+        mean = recorder.graph.add("parameter_gradient", {"value": own}, [own.type]).value
+        if accumulator.is_shown or accumulator.grad is accumulator.found:
+            recorder.memory.write(record, mean, tracked=record.shadow.requires_grad)
+        else:
+            with torch.enable_grad():
+                shadow = record.shadow.clone()
+            accumulator.grad = recorder.wrap(recorder.memory.new(shadow, mean), accumulator.grad.device)
+
+    def finish_averaging(self) -> None:
+        for accumulator in list(self.accumulators().values()):
+            self._average(accumulator)
+
+    # Hooks
+
+    def add_hook(self, tensor: Tensor, hook: Hook) -> None:
+        record = self._recorder.record_of(tensor)
+        if record.shadow.is_leaf:
+            self.accumulator(tensor).hooks.append(hook)
+        elif (identity := self._identity(record)) is not None:
+            record.shadow.register_hook(partial(self._note_hook, identity, hook))  # type: ignore[no-untyped-call]
+
+    def _note_hook(self, identity: Value, hook: Hook, shadow: Tensor | None) -> None:
+        if shadow is not None:
+            self._fired[-1].setdefault(identity, (shadow, []))[1].append(hook)
+
+    def _through_hooks(self, grad: Tensor, hooks: Sequence[Hook], create_graph: bool) -> Tensor | None:
+        """None if they leave it as it is."""
+        recorder, result = self._recorder, grad
+        for hook in hooks:
+            with recorder.interception.resume(), torch.set_grad_enabled(create_graph):
+                returned = hook(result)
+            if returned is not None and type_of(returned) != type_of(grad):
+                raise RuntimeError("a hook has changed the shape or dtype of its gradient")
+            result = result if returned is None else returned
+        return None if result is grad and not recorder.record_of(grad).version else result
+
+    # Backward passes
+
+    def grad(
+        self,
+        outputs: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        inputs: Sequence[Record],
+        create_graph: bool,
+        allow_unused: bool,
+    ) -> list[Tensor | None]:
+        recorder = self._recorder
+        graph, memory = recorder.graph, recorder.memory
+        if graph.region is not None and graph.region.is_branch:
+            refuse("autograd", "a branch of torch.cond cannot take gradients", "Take them outside torch.cond")
+        ends = [recorder.record_of(each) for each in outputs]
+        weights = [None if each is None else recorder.record_of(each) for each in cotangents]
+        device = recorder.device
+        shadows, fired = self._run_engine(ends, weights, inputs, create_graph, allow_unused)
+        identities = [None if s is None else self._identity(r) for r, s in zip(inputs, shadows, strict=True)]
+        if not any(identities):
+            return [None] * len(inputs)
+
+        def cotangent(end: Record, weight: Record | None) -> Value:
+            if weight is None:
+                return graph.constant(1.0, type_of(end.shadow))
+            return graph.convert(memory.read_tracked(weight), end.shadow.dtype)
+
+        starts = list(zip(map(memory.read_tracked, ends), map(cotangent, ends, weights), strict=True))
+        replaced: dict[Value, Value] = {}  # the gradients that hooks have given to activations
+
+        def gradients_of(wanted: list[Value]) -> dict[Value, Value]:
+            pairs = [*(pair for pair in starts if pair[0] not in replaced), *replaced.items()]
+            args = {"outputs": [a for a, _ in pairs], "cotangents": [b for _, b in pairs], "inputs": wanted}
+            if replaced:
+                args["cuts"] = list(replaced)
+            results = graph.add("grad", args, [each.type for each in wanted]).out if wanted else []
+            return dict(zip(wanted, filter(None, results), strict=True))
+
+        def tensor_for(value: Value, shadow: Tensor, like: Tensor) -> Tensor:
+            with torch.enable_grad():
+                own = shadow.clone() if create_graph else torch.empty_like(like, requires_grad=False)
+            return recorder.wrap(memory.new(own, value), device)
+
+        for identity, (shadow, hooks) in fired.items():
+            given = tensor_for(gradients_of([identity])[identity], shadow, shadow)
+            if (changed := self._through_hooks(given, hooks, create_graph)) is not None:
+                if create_graph:
+                    refuse(
+                        "autograd",
+                        "a hook changes an activation's gradient under create_graph=True",
+                        "Change the gradient with an autograd.Function",
+                    )
+                replaced[identity] = memory.read_untracked(recorder.record_of(changed))
+        values = replaced | gradients_of(
+            [each for each in dict.fromkeys(identities) if each and each not in replaced]
+        )
+
+        grads: list[Tensor | None] = []
+        for record, identity, shadow in zip(inputs, identities, shadows, strict=True):
+            grad = (
+                None
+                if identity is None or shadow is None
+                else tensor_for(values[identity], shadow, record.shadow)
+            )
+            leaf = self._accumulators.get(id(record.shadow))
+            if grad is not None and leaf is not None and leaf.hooks:
+                changed = self._through_hooks(grad, leaf.hooks, create_graph)
+                with torch.set_grad_enabled(create_graph):  # the hook may keep the tensor that it has seen
+                    grad = recorder.call(aten.clone.default, grad if changed is None else changed)
+            grads.append(grad)
+        return grads
+
+    def _run_engine(
+        self,
+        ends: Sequence[Record],
+        weights: Sequence[Record | None],
+        inputs: Sequence[Record],
+        create_graph: bool,
+        allow_unused: bool,
+    ) -> tuple[Sequence[Tensor | None], _Fired]:
+        self._require_no_eager_history(ends, inputs)
+        self._fired.append({})
+        try:
+            with self._shadows.remembering_kernels():
+                shadows = torch.autograd.grad(
+                    [each.shadow for each in ends],
+                    [each.shadow for each in inputs],
+                    [each and each.shadow for each in weights],  # type: ignore[misc]
+                    retain_graph=True,
+                    create_graph=create_graph,
+                    allow_unused=allow_unused,
+                )
+        except RuntimeError as error:
+            refuse_if_data_was_needed(error)
+            if self.has_met_data and "modified by an inplace operation" in str(error):
+                refuse(
+                    "autograd",
+                    "this backward pass needs a tensor that has been changed since the forward pass used it",
+                    "Change it, or its .data, after the backward pass",
+                )
+            raise
+        finally:
+            fired = self._fired.pop()
+        return shadows, fired
+
+    def _require_no_eager_history(self, ends: Sequence[Record], inputs: Sequence[Record]) -> None:
+        """An outside tensor that eager code has computed may depend on any other."""
+        accumulators = self.accumulators()
+        continued = {
+            id(each.record.shadow): each.source.name
+            for each in self._recorder.outside.values()
+            if each.traits.oddities & NOT_LEAF
+        }
+        if not continued:
+            return
+        wanted = {id(each.shadow) for each in inputs}
+        outer = {key for key in wanted if key in accumulators and accumulators[key].outside is not None}
+        for node in nodes_from([each.shadow.grad_fn for each in ends]):
+            key = id(getattr(node, "variable", None))
+            if key in continued and outer - {key}:
+                _refuse_eager_history(continued[key])
+
+    def _identity(self, record: Record) -> Value | None:
+        if not self._recorder.graph.is_within(record.region):
+            return None  # a leaf that an earlier custom backward made for itself
+        if not record.detached:
+            self._recorder.memory.read(record)  # a stale view gets a new identity
+        return record.identity
+
+    def backward(
+        self,
+        outputs: Sequence[Tensor],
+        cotangents: Sequence[Tensor | None],
+        inputs: Sequence[Tensor] | None,
+        create_graph: bool,
+    ) -> None:
+        if inputs is None:
+            targets = [
+                each
+                for each in self.accumulators().values()
+                if each.record.shadow.requires_grad and (each.record.shadow.is_leaf or each in self._retained)
+            ]
+        else:
+            targets = list(dict.fromkeys(map(self.accumulator, inputs)))
+        if not targets:
+            raise RuntimeError("backward() was called on a tensor that does not require grad")
+        self.spend(outputs)
+        grads = self.grad(outputs, cotangents, [each.record for each in targets], create_graph, True)
+        reached = [(target, grad) for target, grad in zip(targets, grads, strict=True) if grad is not None]
+        for target, grad in reached:
+            self._require_plain(target)
+            self._accumulate_on_replicas(target, grad)
+        for target, _ in reached:
+            for hook in target.hooks_after:
+                with self._recorder.interception.resume(), torch.set_grad_enabled(create_graph):
+                    hook()
+
+    def _require_plain(self, target: Accumulator) -> None:
+        if target.record.region is not self._recorder.graph.region:
+            refuse(
+                "autograd",
+                "backward() inside a custom backward adds to the .grad of a tensor from outside",
+                "Pass that tensor to the Function, and return its gradient from torch.autograd.grad",
+            )
+        if (outside := target.outside) is None:
+            return
+        self.changed.append(outside)
+        if outside.traits.oddities & NOT_LEAF:
+            _refuse_eager_history(outside.source.name)
+        if outside.traits.oddities & HAS_HOOKED_ACCUMULATOR:
+            refuse(
+                "autograd",
+                f"a hook on the autograd node of '{outside.source.name}' cannot run inside a plan",
+                "Put it on the tensor, with register_hook or register_post_accumulate_grad_hook",
+            )
+
+    def _accumulate_on_replicas(self, target: Accumulator, grad: Tensor) -> None:
+        averages = self._replication.averages(target.outside)
+        if not averages:
+            self._average(target)
+        self._accumulate(target, grad)
+        target.awaits_average = averages
+        if target.is_shown:
+            self._average(target)
+
+
+def _refuse_eager_history(name: str) -> None:
+    refuse(
+        "autograd",
+        f"the gradient of '{name}' would go on into eager code",
+        "Detach that tensor, or compute it inside the step",
+    )
+
+
+def nodes_from(starts: Sequence[Any]) -> Iterator[Any]:
+    """Each node of an autograd graph, once."""
+    waiting = [each for each in starts if each is not None]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                waiting.append(following)

@@ -1,0 +1,209 @@
+"""Operators that are not recorded as they come. A handler may decline with NotImplemented."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.internals import aten
+from ..base.locations import refuse
+from ..base.operators import Arguments, Operator
+from ..base.trees import items_of, map_items
+from ..graph.nodes import DATA, Value, require_supported, type_of
+from . import checks
+from .recording import Recording
+from .tensors import Number, StandIn
+
+Handler = Callable[[Recording, Operator, Arguments], Any]
+HANDLERS: dict[str, Handler] = {}
+
+
+def _handles(names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        for name in names.split():
+            HANDLERS[f"aten.{name}" if "." in name else f"aten.{name}.default"] = handler
+        return handler
+
+    return register
+
+
+def only_element(recorder: Recording, tensor: Tensor) -> Value:
+    if tensor.numel() != 1:
+        raise RuntimeError(f"a tensor with {tensor.numel()} elements cannot be converted to one value")
+    return recorder.data_of(tensor)
+
+
+def constant(recorder: Recording, tensor: Tensor) -> Tensor:
+    require_supported(tensor.dtype, "this tensor")
+    return recorder.new_tensor(recorder.graph.constant(tensor.detach().to("cpu", copy=True), type_of(tensor)))
+
+
+def query(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    """An operator that returns no tensor, and asks only about shapes and types."""
+    return operator.run_on("meta", map_items(Tensor, lambda each: recorder.record_of(each).shadow, arguments))
+
+
+@_handles("lift_fresh lift_fresh_copy")
+def _lift(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    tensor = arguments["self"]
+    return tensor if isinstance(tensor, StandIn) else constant(recorder, tensor)
+
+
+@_handles("detach")
+def _detach(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    if recorder.native_autograd:  # which detaches what it saves, and attaches it again itself
+        return recorder.wrap(recorder.record_of(arguments["self"]))
+    return recorder.detach(arguments["self"])
+
+
+@_handles("_make_dual _fw_primal")
+def _primal(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    if not recorder.in_transform:
+        refuse("autograd", "torch.autograd.forward_ad is not supported", "Use torch.func.jvp")
+    return recorder.call(aten.alias.default, arguments[operator.parameters[0].name])
+
+
+@_handles("copy")
+def _copy(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    """PyTorch has a derivative only for `copy_`."""
+    target, source = arguments["self"], arguments["src"]
+    if not isinstance(source, Tensor):
+        return recorder.call(aten.full_like.default, target, source)
+    if source.shape != target.shape:
+        source = recorder.call(aten.expand.default, source, target.shape)
+    return recorder.call(aten.to.dtype, source, target.dtype, copy=True)
+
+
+@_handles("is_nonzero")
+def _truth(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    return checks.truth(recorder, only_element(recorder, arguments["self"]))
+
+
+@_handles("_assert_async _assert_async.msg")
+def _assert(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    checks.assert_true(recorder, only_element(recorder, arguments["self"]), arguments.get("assert_msg"))
+
+
+@_handles("_assert_tensor_metadata record_stream")
+def _ignore(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    return None
+
+
+@_handles("equal allclose nonzero unique_dim unique_consecutive _unique _unique2 bincount")
+@_handles("repeat_interleave.Tensor")
+def _evaluate(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    use = f"the {'shape' if operator.returns_tensors else 'result'} of {operator.family}"
+    known = map_items(
+        Tensor, lambda each: recorder.assumptions.tensor(recorder.data_of(each), use), arguments
+    )
+    results = map_items(Tensor, lambda each: constant(recorder, each), operator.run_on("cpu", known))
+    return tuple(results) if isinstance(results, list) else results
+
+
+@_handles("masked_select")
+def _masked_select(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    with recorder.interception.resume():
+        tensor, mask = torch.broadcast_tensors(arguments["self"], arguments["mask"])  # type: ignore[no-untyped-call]
+        return tensor[mask]
+
+
+@_handles("one_hot")
+def _one_hot(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    if arguments["num_classes"] >= 0:
+        return NotImplemented
+    if recorder.data_of(arguments["self"]).depends_on == DATA:
+        refuse("data_dependence", "the shape of one_hot depends on a tensor's data", "Give it num_classes")
+    return _evaluate(recorder, operator, arguments)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _without_masks(recorder: Recording, indices: list[Tensor | None]) -> list[Tensor | None]:
+    expanded: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and _is_mask(index):
+            mask = recorder.assumptions.tensor(recorder.data_of(index), "the shape of what this mask selects")
+            expanded += [constant(recorder, each) for each in mask.nonzero().unbind(1)]
+        else:
+            expanded.append(index)
+    return expanded
+
+
+def _check_masks(tensor: Tensor, indices: list[Tensor | None]) -> None:
+    dim = 0
+    for index in indices:
+        is_mask = index is not None and _is_mask(index)
+        if index is not None and is_mask and index.shape != tensor.shape[dim : dim + index.dim()]:
+            raise IndexError(f"the shape of the mask {index.shape} does not match that of {tensor.shape}")
+        dim += index.dim() if index is not None and is_mask else 1
+
+
+@_handles("index.Tensor")
+def _index(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    if not any(map(_is_mask, arguments["indices"])):
+        return NotImplemented
+    _check_masks(arguments["self"], arguments["indices"])
+    return recorder.apply(operator, arguments | {"indices": _without_masks(recorder, arguments["indices"])})
+
+
+@_handles("index_put")
+def _index_put(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    """`x[mask] = value` is a select, if the value is the same wherever the mask holds."""
+    tensor, indices, values = arguments["self"], arguments["indices"], arguments["values"]
+    if not any(map(_is_mask, indices)):
+        return NotImplemented
+    _check_masks(tensor, indices)
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    dim, mask = given[0]
+    trailing = tensor.dim() - dim - mask.dim()
+    if len(given) > 1 or any(size != 1 for size in values.shape[: max(0, values.dim() - trailing)]):
+        return recorder.apply(operator, arguments | {"indices": _without_masks(recorder, indices)})
+    with recorder.interception.resume():
+        mask = mask.bool().reshape(*mask.shape, *[1] * trailing)
+        values = values.reshape(values.shape[max(0, values.dim() - trailing) :]).to(tensor.dtype)
+        return torch.where(mask, tensor + values if arguments["accumulate"] else values, tensor)
+
+
+@_handles("batch_norm instance_norm")
+def _normalize(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    """Their schemas hide that they write the running statistics."""
+    updates = arguments["training" if operator.family == "batch_norm" else "use_input_stats"]
+    running = (arguments["running_mean"], arguments["running_var"]) if updates else (None, None)
+    return recorder.record(operator, arguments, running)
+
+
+@_handles("dropout")
+def _dropout(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    x, p = arguments["input"], arguments["p"]
+    if type(p) is not Number:
+        return NotImplemented
+    with recorder.interception.resume():
+        is_probability = (p >= 0) & (p <= 1)
+    recorder.graph.require(
+        recorder.data_of(is_probability),
+        "dropout's p must be from 0 to 1, but is {}",
+        p.value,
+    )
+    if not arguments["train"]:
+        return x
+    with recorder.interception.resume():
+        kept = torch.empty(x.shape, dtype=torch.float32).bernoulli_(1 - p).bool()
+        return x * torch.where(kept, 1 / (1 - p + (p == 1)), x.new_zeros(()))
+
+
+@_handles("broadcast_tensors")
+def _broadcast(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    tensors = items_of(Tensor, arguments)
+    shape = torch.broadcast_shapes(*(each.shape for each in tensors))  # type: ignore[no-untyped-call]
+    return [
+        each if each.shape == shape else recorder.call(aten.expand.default, each, shape) for each in tensors
+    ]
+
+
+@_handles("expand_as view_as reshape_as")
+def _shaped_as(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    overload = getattr(aten, operator.family.removesuffix("_as")).default
+    return recorder.call(overload, arguments["self"], list(arguments["other"].shape))

@@ -1,0 +1,1 @@
+"""Runs a log on the recorder, and makes a trace of that."""

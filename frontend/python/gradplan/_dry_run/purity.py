@@ -1,0 +1,222 @@
+"""Refuses a step whose Python does what a plan could not repeat by itself."""
+
+import enum
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .._caller import find_caller
+from .._capture.base import internals, trees
+from .._capture.base.locations import describe_here, is_model_code, refuse
+from .._capture.base.traits import Ghost
+from .._capture.log.entries import Marker, NumberRef, parts_of
+from .._capture.log.proxies import Proxy
+from .._replay.symbols import Symbol
+from .snapshot import Change, ContainerPart, StatePart
+from .stage import NUMPYS, PYTHONS, PYTORCHS, DryRun, Stage
+
+_JIT = "Use gradplan.jit, which runs the step's Python in every call"
+
+
+class Verdict(enum.Enum):
+    REPEATED = enum.auto()  # by each call: an assignment of tensors, or train() or eval()
+    CACHE = enum.auto()  # harmless, if a second run bears that out
+    OURS = enum.auto()  # PyTorch's own bookkeeping, which we know of
+    REFUSED = enum.auto()
+
+
+def _is_draw(change: Change) -> bool:
+    return isinstance(change.part, StatePart) and not isinstance(change.part.owner, np.ndarray)
+
+
+def judge(change: Change, stage: Stage) -> Verdict:
+    owner, key = change.part.owner, change.name.rpartition(".")[2]
+    is_attribute = isinstance(change.part, ContainerPart) and change.part.container.are_attributes
+    if isinstance(owner, GradScaler) or (isinstance(owner, Optimizer) and is_attribute and key[:1] == "_"):
+        return Verdict.OURS
+    if _is_draw(change) and change.name in (PYTHONS, NUMPYS, PYTORCHS) and not stage.trusts_generators:
+        return Verdict.OURS
+    if isinstance(owner, Optimizer) and change.new == {}:  # to look into its state has made an entry
+        return Verdict.OURS
+    if change.put is None or isinstance(owner, (Optimizer, LRScheduler)):
+        return Verdict.REFUSED
+    if key == "training" and type(change.new) is bool:
+        return Verdict.REPEATED
+    tensors: list[Any] = []
+    structure = trees.flatten(change.new, tensors, floats=False)
+    constants = [end.value for _, end in trees.walk(structure) if isinstance(end, trees.Constant)]
+    is_parameter = any(isinstance(each, nn.Parameter) for each in (change.old, *tensors))
+    if tensors and not is_parameter and all(each is None for each in constants):
+        return Verdict.REPEATED
+    holds_proxy = any(type(each) is Proxy or type(each) is Symbol for each in tensors)
+    fills_default = change.old is None and type(change.new) in (str, int, float, bool)
+    return Verdict.CACHE if (change.is_new_key and not holds_proxy) or fills_default else Verdict.REFUSED
+
+
+def assignments(run: DryRun, stage: Stage) -> list[Change]:
+    return [each for each in run.changes if judge(each, stage) is Verdict.REPEATED]
+
+
+class SideEffect(Exception):
+    """A change that cannot be allowed, made at a line that is not known yet."""
+
+    def __init__(self, change: Change) -> None:
+        self.name, self._is_draw = change.name, _is_draw(change)
+        self._is_optimizers = isinstance(change.part.owner, (Optimizer, LRScheduler))
+
+    def refuse(self, where: str) -> NoReturn:
+        if self.name == PYTORCHS:
+            refuse("side_effect", f"this reseeds {self.name}, which a plan cannot do", _JIT, where)
+        if self._is_draw:
+            generator = self.name if self.name in (PYTHONS, NUMPYS) else f"the random generator '{self.name}'"
+            problem = f"this uses {generator}, so a plan would repeat one draw for ever"
+            refuse("side_effect", problem, f"{_JIT}, or draw with torch.rand and its like", where)
+        refuse(
+            "optimizer" if self._is_optimizers else "side_effect",
+            f"this changes '{self.name}' in Python, which a plan cannot do at each call",
+            f"{_JIT}, or make the change outside the step",
+            where,
+        )
+
+    def locate(self, stage: Stage) -> NoReturn:
+        """Runs the step again, and refuses at the first line after which the change has happened."""
+        with stage:
+            parts = [each for each in stage.snapshot.parts if self.name.startswith(each.name)]
+
+            def has_happened() -> bool:
+                with internals.function_modes_aside(), internals.no_operator_modes():
+                    return any(change.name == self.name for part in parts for change in part.changes())
+
+            for _ in range(2):  # a cache that goes on growing shows only then
+                stage.end(stage.run(lambda: _stopping_when(has_happened, self.refuse)))
+        self.refuse(find_caller())
+
+
+@contextmanager
+def _stopping_when(has_happened: Callable[[], bool], refuse_at: Callable[[str], NoReturn]) -> Iterator[None]:
+    where = describe_here()
+
+    def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+        nonlocal where
+        if has_happened():
+            refuse_at(where)
+        where = describe_here(frame.f_back if event == "return" else frame)
+        return on_line
+
+    def on_call(frame: FrameType, *_: Any) -> Any:
+        file = frame.f_code.co_filename
+        return (
+            on_line if is_model_code(file) and file != "<string>" else None
+        )  # where dataclasses have theirs
+
+    previous = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
+
+
+def require_plain_effects(run: DryRun, stage: Stage) -> None:
+    for change in run.changes:
+        if judge(change, stage) is Verdict.REFUSED:
+            raise SideEffect(change)
+    if (tensor := stage.changed_in_secret()) is not None:
+        name = run.call.names().get(tensor)
+        refuse(
+            "native_code",
+            f"something other than a torch call has changed '{name.text if name else 'a tensor'}' during the dry run",
+            "Name a PyTorch equivalent of the native code with replace={function: equivalent}",
+            find_caller(),
+        )
+    if any(each.function in (Marker.STEP, Marker.OWN_STEP) for each in run.call.node.path()):
+        _require_an_update(run)
+
+
+def _require_an_update(run: DryRun) -> None:
+    """A step that can never train is a mistake, of the user's or in what we saw of `backward`."""
+    path = run.call.node.path()
+    steps = [each for each in path if each.function in (Marker.STEP, Marker.OWN_STEP)]
+    # The gradients of a step that only updates come from earlier calls.
+    awaits_gradients = any(grad is None for _, grad in run.rehearsal.gradients_found.values())
+    if not awaits_gradients and not any(each.writes for each in steps):
+        refuse(
+            "usage",
+            "optimizer.step() updates nothing, since none of its parameters has a gradient here",
+            "Call backward() between zero_grad() and step(), on a loss that depends on those parameters",
+            str(steps[0].line),
+        )
+
+
+def _is_same_tensor(a: Tensor, b: Tensor) -> bool:
+    if a is b or type(a) is Ghost or type(b) is Ghost:
+        return True
+    return internals.has_memory(a) and internals.has_memory(b) and a.data_ptr() == b.data_ptr() != 0
+
+
+def _difference(first: DryRun, second: DryRun, carried: set[int]) -> tuple[str, str] | None:
+    """Where and how the second does not repeat the first."""
+    a, b = first.call, second.call
+    old, new = a.node.path(), b.node.path()
+    for before, now in zip(old, new, strict=False):
+        if before is not now:
+            return str(now.line), "this differs between two runs of the step"
+        indices = [each.index for each in parts_of((now.args, now.kwargs), NumberRef)]
+        if now.function is not Marker.STEP and any(repr(a.numbers[i]) != repr(b.numbers[i]) for i in indices):
+            return str(now.line), "this gets another number in each run of the step"
+        for position, _ in now.admitted:
+            tensor = b.tensors[position]
+            if id(tensor) not in carried and not _is_same_tensor(a.tensors[position], tensor):
+                return str(now.line), "this gets another tensor in each run of the step, as from an iterator"
+    if len(old) != len(new):
+        return str(
+            max(old, new, key=len)[min(len(old), len(new))].line
+        ), "only one of two runs of the step does this"
+    return None
+
+
+def require_repetition(first: DryRun, stage: Stage) -> None:
+    """Runs the step again, with nothing put back."""
+    stage.end(first)
+    carried: list[Any] = []
+    trees.flatten([each.new for each in assignments(first, stage)], carried, floats=False)
+    filled = {each.name for each in first.changes if judge(each, stage) is Verdict.CACHE}
+    second = stage.run()
+    stage.end(second)
+    caches = [each for each in second.changes if judge(each, stage) is Verdict.CACHE]
+    difference = _difference(first, second, set(map(id, carried)))
+    if caches and (len(caches) > len(filled) or (difference is not None and not carried)):
+        raise SideEffect(caches[0])
+    if difference is not None and carried:  # the first run may have filled what the others use
+        trees.flatten([each.new for each in assignments(second, stage)], carried, floats=False)
+        third = stage.run()
+        stage.end(third)
+        difference = (
+            _difference(second, third, set(map(id, carried))) if third.call.node is second.call.node else None
+        )
+    if difference is not None:
+        refuse("side_effect", f"{difference[1]}, so a plan cannot repeat it", _JIT, difference[0])
+
+
+def require_nothing_kept(stage: Stage) -> bool:
+    """After its end. Returns whether Python has kept constants, as a functools.cache of masks does."""
+    survivors = stage.survivors()
+    if any(type(each) is not Tensor for each in survivors):
+        for _, each in stage.reachable.objects:
+            if hasattr(type(each), "cache_clear"):
+                each.cache_clear()
+        refuse(
+            "side_effect",
+            "the step keeps a tensor where its next call could find it, as in a functools.cache",
+            f"{_JIT}, or keep it in a buffer",
+            find_caller(),
+        )
+    return bool(survivors)

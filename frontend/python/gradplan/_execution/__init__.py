@@ -1,0 +1,1 @@
+"""Runs a trace's plan in place on PyTorch's tensors."""

@@ -1,0 +1,161 @@
+"""A plan's collectives on a process group of torch.distributed: `gp_replicas` of runtime/c/gradplan.h."""
+
+import atexit
+import ctypes
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_void_p
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._caller import find_caller
+from .._errors import Error
+from .._native import Communicator
+
+_ALL_REDUCE, _BROADCAST, _ALL_GATHER, _REDUCE_SCATTER = range(4)
+_COMBINERS = ("SUM", "MAX", "MIN")
+_DTYPES = {
+    b"f32": torch.float32,
+    b"f64": torch.float64,
+    b"i64": torch.int64,
+    b"i32": torch.int32,
+    b"u8": torch.uint8,
+}
+
+
+class _Exchange(ctypes.Structure):
+    _fields_ = (
+        ("collective", c_int),
+        ("combiner", c_int),
+        ("dtype", c_char_p),
+        ("count", c_size_t),
+        ("root", c_size_t),
+        ("source", c_void_p),
+        ("target", c_void_p),
+    )
+
+
+_Start = CFUNCTYPE(c_int, c_void_p, POINTER(_Exchange))
+_Finish = CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_int))
+
+
+class _Table(ctypes.Structure):
+    _fields_ = (
+        ("context", c_void_p),
+        ("rank", c_size_t),
+        ("count", c_size_t),
+        ("start", _Start),
+        ("finish", _Finish),
+    )
+
+
+def _tensor_at(address: int, count: int, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype=dtype)
+
+
+def _let_group_threads_finish() -> None:
+    """A thread of gloo frees a collective's tensors after `wait` has returned, for which it takes the GIL.
+
+    If Python has begun to exit by then, the process aborts. PyTorch gives no way to wait for that thread, and
+    holding on to the tensors does not help: the thread still takes the GIL when it drops its reference.
+    """
+    for _ in range(20):  # in pieces, as the whole process may be paused during one
+        time.sleep(0.01)
+
+
+class Transport:
+    """Carries a plan's exchanges, and the few that Python makes around them, over a process group."""
+
+    def __init__(self, group: Any) -> None:
+        atexit.unregister(_let_group_threads_finish)
+        atexit.register(_let_group_threads_finish)
+        self.group = group
+        self.gpu = torch.device("cuda")  # the step's, which need not be PyTorch's current one
+        self._device_types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        self._table = _Table(None, self.rank, self.size, _Start(self._start), _Finish(self._finish))
+        self.communicator = Communicator(self._table)
+        self._work: Any = None
+        self._copy_back: tuple[Tensor, Tensor] | None = None
+        self._failure: BaseException | None = None
+
+    def carrier(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy on a device that the group serves: one for NCCL alone takes no CPU tensor."""
+        if tensor.device.type in self._device_types:
+            return tensor
+        return tensor.to(self.gpu if tensor.is_cpu else "cpu")
+
+    def all_gather(self, own: Tensor) -> Tensor:
+        """A row for each rank."""
+        carrier = self.carrier(own)
+        rows = carrier.new_empty(self.size, *own.shape)
+        dist.all_gather(list(rows), carrier, self.group)
+        return rows.to(own.device)
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Around a call of the plan. Ctrl-C waits for its end, or it would strike in a callback."""
+        interrupts = []
+        defers = threading.current_thread() is threading.main_thread() and callable(
+            signal.getsignal(signal.SIGINT)
+        )
+        handler: Any = signal.signal(signal.SIGINT, lambda *args: interrupts.append(args)) if defers else None
+        try:
+            yield
+        except Error as error:
+            failure, self._failure = self._failure, None
+            if failure is None:
+                raise
+            raise Error(f"{find_caller()}: {error}, and the step may be half done: {failure}") from failure
+        finally:
+            if defers:
+                signal.signal(signal.SIGINT, handler)
+            if interrupts:
+                handler(*interrupts[0])
+
+    def _start(self, _: int, pointer: Any) -> int:
+        try:
+            self._work = self._begin(pointer.contents)
+        except BaseException as error:  # none can cross the runtime
+            self._failure = error
+            return 1
+        return 0
+
+    def _begin(self, exchange: _Exchange) -> Any:
+        kind, dtype, group = exchange.collective, _DTYPES[exchange.dtype], self.group
+        op = getattr(dist.ReduceOp, _COMBINERS[exchange.combiner])
+        target = _tensor_at(
+            exchange.target, exchange.count * (self.size if kind == _ALL_GATHER else 1), dtype
+        )
+        carrier = self.carrier(target)
+        self._copy_back = None if carrier is target else (target, carrier)
+        if kind == _ALL_REDUCE:
+            return dist.all_reduce(carrier, op, group, async_op=True)
+        if kind == _BROADCAST:
+            return dist.broadcast(carrier, group_src=exchange.root, group=group, async_op=True)
+        source = _tensor_at(
+            exchange.source, exchange.count * (1 if kind == _ALL_GATHER else self.size), dtype
+        )
+        source = self.carrier(source)
+        if kind == _ALL_GATHER:
+            return dist.all_gather(list(carrier.chunk(self.size)), source, group, async_op=True)
+        return dist.reduce_scatter(carrier, list(source.chunk(self.size)), op, group, async_op=True)
+
+    def _finish(self, _: int, may_block: int, is_done: Any) -> int:
+        try:
+            if may_block or self._work.is_completed():
+                self._work.wait()
+                if self._copy_back is not None:
+                    Tensor.copy_(*self._copy_back)
+                self._work = None
+                is_done[0] = 1
+        except BaseException as error:
+            self._failure = error
+            return 1
+        return 0

@@ -1,0 +1,107 @@
+"""Says what a step has run compiled, and what it has not."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ._jit import Jitted
+from ._step import Step
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    why: str  # what was new in the call for which it was compiled
+    calls: int
+    pauses: list[str]  # the lines that read a value
+    peak_bytes: int
+    compile_seconds: float
+
+
+@dataclass(frozen=True)
+class EagerCause:
+    where: str
+    why: str
+    calls: int
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    calls: int
+    compiled_calls: int
+    eager_calls: int
+    plans: list[PlanSummary]
+    eager_causes: list[EagerCause]
+    python_seconds: float  # the mean of the calls that found their plan ready, apart from that plan
+    compile_seconds: float
+    peak_bytes: int  # of the largest plan
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.name}: {_count(self.calls, 'call')}, {self.compiled_calls} compiled and {self.eager_calls} in eager"
+        ]
+        if self.python_seconds:
+            lines.append(f"  Python: {1e3 * self.python_seconds:.2f} ms in each compiled call")
+        lines.append(f"  Compiling: {self.compile_seconds:.1f} s")
+        lines.append(f"  Peak memory: {_size(self.peak_bytes)}")
+        for number, plan in enumerate(self.plans, 1):
+            figures = f"{_count(plan.calls, 'call')}, {_size(plan.peak_bytes)}, compiled in {plan.compile_seconds:.1f} s"
+            lines += [f"Plan {number}: {figures}", f"  Compiled for {plan.why}"]
+            for where, count in Counter(plan.pauses).items():
+                lines.append(f"  Pauses at {where}" + f", {count} times" * (count > 1))
+        for cause in self.eager_causes:
+            lines += [
+                f"In eager: {_count(cause.calls, 'call')}, from {cause.where}",
+                f"  Because {cause.why}",
+            ]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+
+
+def explain(step: Any) -> Explanation:
+    """Reports on the calls so far of a `jit` function, method or module, or of a `Step`. It prints well."""
+    found = vars(step).get("forward") if isinstance(step, nn.Module) else getattr(step, "__func__", step)
+    if not isinstance(found, (Jitted, Step)):
+        raise TypeError(
+            f"explain takes what gradplan.jit or gradplan.compile returns, not {type(step).__name__}"
+        )
+    paths = found._paths
+    with paths.lock:
+        plans = [
+            PlanSummary(
+                each.why,
+                each.calls,
+                [str(x.line) for x in each.pauses],
+                each.executable.peak_bytes,
+                each.seconds,
+            )
+            for each in paths.plans
+            if each.executable is not None
+        ]
+        tally = paths.tally
+        causes = [
+            EagerCause(cause.where, cause.why, count) for cause, count in tally.eager_calls.most_common()
+        ]
+        eager_calls = sum(each.calls for each in causes)
+        return Explanation(
+            getattr(step, "__qualname__", type(step).__name__),
+            tally.calls,
+            tally.calls - eager_calls,
+            eager_calls,
+            plans,
+            causes,
+            tally.python_seconds / max(1, tally.timed_calls),
+            max(tally.compile_seconds, sum(each.compile_seconds for each in plans)),
+            max((each.peak_bytes for each in plans), default=0),
+        )

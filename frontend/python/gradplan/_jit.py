@@ -1,0 +1,70 @@
+"""Compiles a step as it is called."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any, TypeVar, Unpack, overload
+
+from torch import nn
+
+from ._dry_run.frozen import FrozenStep
+from ._options import Keywords, Options
+from ._program import Program, signature_of
+from ._replay import running
+from ._replay.paths import Paths
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Jitted:
+    """What `jit` makes of a function."""
+
+    def __init__(self, function: Callable[..., Any], keywords: Keywords) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._keywords = function, keywords
+        options, signature = Options(keywords, None, is_target_known=False), signature_of(function)
+        self._paths = Paths(
+            Program(function, {}, [], lambda *_: signature), options, is_strict=options.frozen
+        )
+        self._frozen = FrozenStep(self._paths) if options.frozen else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return running.run(self._paths, args, kwargs) if self._frozen is None else self._frozen(args, kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """A function is pickled by its name. A copy of anything else compiles its own plans."""
+        if isinstance(self._function, FunctionType):
+            return self._function.__qualname__
+        return Jitted, (self._function, self._keywords)
+
+
+@overload
+def jit(function: _Function, /, **options: Unpack[Keywords]) -> _Function: ...
+@overload
+def jit(**options: Unpack[Keywords]) -> Callable[[_Function], _Function]: ...
+
+
+def jit(function: Any = None, /, **options: Unpack[Keywords]) -> Any:
+    """Compiles a training step, or any function of tensors, exactly as it is written.
+
+    Its Python runs in every call, and its tensor work runs as one plan. Use it as `@gradplan.jit`, or with the
+    options of `compile`, as in `@gradplan.jit(memory_budget="8GiB")`.
+    """
+    if function is None:
+        Options(options, None, is_target_known=False)  # so that a wrong one is reported at its line
+        return functools.partial(jit, **options)
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"jit takes a function or a module, not {function!r}")
+    if not isinstance(function, nn.Module):
+        return Jitted(function, options)
+    own = vars(function).get("forward")
+    forward = (
+        own._function
+        if isinstance(own, Jitted)
+        else own or functools.partial(type(function).forward, function)
+    )
+    function.forward = Jitted(forward, options)
+    return function

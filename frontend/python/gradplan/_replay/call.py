@@ -1,0 +1,351 @@
+"""One call of a step: its reads, which pause a plan, and its end, which runs one."""
+
+import gc
+import threading
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._caller import find_caller
+from .._capture.base import internals, trees
+from .._capture.eager.history import history_of
+from .._capture.graph.sources import Bindings
+from .._capture.graph.trace import Trace
+from .._capture.log import proxies
+from .._capture.log.entries import Marker
+from .._capture.log.proxies import Proxy
+from .._capture.tracing.builder import TraceBuilder
+from .._capture.tracing.outcome import conclude
+from .._errors import CaptureError
+from .._execution.executable import Executable, Run
+from . import committing
+from .aliasing import PathOverlaps, PendingWrites
+from .catching_up import CatchingUp
+from .keys import Data
+from .matcher import InEager
+from .novelty import Novelty
+from .paths import Paths
+from .rehearsal import Rehearsal
+from .tree import Cause, Node, PathPlan
+
+_SPARE_PLANS = 32  # beyond max_plans, for the paths that do not count towards it
+_IMPLICIT_WRITERS = (*Marker, torch.nn.functional.batch_norm)  # theirs land when the call ends
+
+
+class _Thread(threading.local):
+    call: "Call | None" = None
+
+
+thread = _Thread()
+"""Has the call whose Python this thread is running."""
+
+
+def name_results(result: Any, first_name: str | None) -> list[tuple[str, Any]]:
+    """Its tensors and run-time numbers, each with the name of its output."""
+    leaves: list[Any] = []
+    names = []
+    for path in trees.leaf_paths(trees.flatten(result, leaves, floats=False)):
+        name = ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
+        names.append(first_name if first_name and not names else "output" if name == "output.0" else name)
+    return list(zip(names, leaves, strict=True))
+
+
+class Call(CatchingUp):
+    def __init__(
+        self, paths: Paths, args: Sequence[Any], kwargs: Mapping[str, Any], rehearsal: Rehearsal | None = None
+    ) -> None:
+        super().__init__(paths, args, kwargs, rehearsal)
+        self.mode: Any = None  # that gets its torch functions
+        self.consumed: set[Hashable] = set()  # the callbacks of graphs that a backward pass has freed
+        self.native_apply: bool | None = None  # the grad mode, once PyTorch's own Function.apply has begun
+        self.skips: Tensor | None = None  # within GradScaler.step: whether the gradients have overflowed
+        self.has_wrapper = False  # whether DistributedDataParallel has been called
+        self.has_ended = False
+        self._run: Run | None = None
+        self._running: PathPlan | None = None
+        self._pending = PendingWrites()
+        self._is_syncing = False
+
+    def position_of(self, tensor: Any) -> int | None:
+        ref = self.refs.get(id(tensor))
+        return None if ref is None else ref.index
+
+    def has_bit(self, mask: int, tensor: Tensor) -> bool:
+        return bool(mask) and (ref := self.refs.get(id(tensor))) is not None and bool(mask >> ref.index & 1)
+
+    # Shared memory
+
+    def on_foreign_memory(self, position: int, tensor: Tensor) -> None:  # type: ignore[override]
+        if self.rehearsal is None:
+            self.shared.add(position, position, tensor, is_outside=True)
+
+    def log_changes(self, positions: list[int]) -> None:
+        contents = [(each, self.shared.look_again(each)) for each in positions]
+        self._is_syncing = True
+        try:
+            for position, data in contents:
+                target = self.emit(Tensor.detach, (self.tensors[position],))
+                self.emit(Tensor.copy_, (target, self.emit(Marker.DATA, (Data(data), target.device))))
+        finally:
+            self._is_syncing = False
+
+    def land_writes(self, node: Node) -> None:
+        if self._is_syncing or node.function in _IMPLICIT_WRITERS:
+            return
+        try:
+            for position in self.shared.in_roots(node.writes):
+                self.shared.land(position, self.read(self.tensors[position]))
+        except InEager:
+            return  # the write itself is in the log, and has happened there
+
+    def bound(self) -> Bindings:
+        """With copies in the place of shared memory."""
+        if not self.shared:
+            return self
+        bindings = Bindings()
+        vars(bindings).update(
+            {name: getattr(self, name) for name in vars(bindings)}, tensors=list(self.tensors)
+        )
+        for position, each in self.shared.items():
+            bindings.tensors[position] = bindings.tensors[position] if each.first is None else each.first
+        return bindings
+
+    # Reads
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, if it is real and up to date, or else what it holds by now."""
+        with self.lock:
+            if self.is_eager:
+                return self.emit(Tensor.detach, (tensor,))  # type: ignore[no-any-return]
+            if type(tensor) is not Proxy and not self.has_bit(self.node.written, tensor):
+                self._require_apart(tensor, None)
+                return tensor
+            self.emit(Marker.READ, (tensor,))
+            if self.is_eager:
+                raise InEager
+            node = self.node
+            with internals.no_operator_modes():
+                if (evaluation := node.reading.evaluation) is None:
+                    self.values_read.append(self._pause(node))
+                    return self.values_read[-1]
+                for position in evaluation.outside:
+                    self._require_apart(self.tensors[position], self.tensors[position])
+                return evaluation(self.bound())  # type: ignore[no-any-return]
+
+    def _require_apart(self, tensor: Tensor, own: Tensor | None) -> None:
+        if (written := self._pending.covering(tensor, self.node, self.tensors, own)) is not None:
+            self._leave_for_overlap(written, tensor)
+
+    def require_no_overlap(self) -> None:
+        node = self.node
+        node.overlaps = node.overlaps or PathOverlaps(node)
+        if (found := node.overlaps.find(self.tensors)) is not None:
+            self._leave_for_overlap(*found)
+
+    def _leave_for_overlap(self, written: Tensor, other: Tensor) -> NoReturn:
+        first, second = (
+            (name.text if (name := self.names().get(x)) else "a tensor") for x in (written, other)
+        )
+        position = self.position_of(written)
+        writer = next((each for each in self.node.path() if position in each.writes), self.node)
+        self.leave(
+            Cause(
+                str(writer.line),
+                f"the step writes to '{first}', which shares its memory with '{second}'. Clone one of them, or "
+                "take the view inside the step",
+                "aliasing",
+            )
+        )
+
+    def _pause(self, node: Node) -> Tensor:
+        pause, plan = node.reading.pause, self._running
+        if self.rehearsal is not None:  # any value leads the same way, as the symbolic run has shown
+            like = self.tensors[node.args[0].index]
+            return torch.ones(like.shape, dtype=like.dtype, device="cpu")
+        self.require_no_overlap()
+        if plan is None or len(plan.pauses) < pause or plan.pauses[pause - 1] is not node:
+            plan = node.plan
+        if plan is not None:
+            return self._advance(plan, pause).outputs[pause - 1]
+        self._run = self._running = None
+        run = Run(self._prefix(node), self.paths.arena, self.paths.peers)
+        self._launch(run, 0)
+        return run.outputs[0]
+
+    def _prefix(self, node: Node) -> Executable:
+        node.visits += 1
+        if node.detour is not None and self.novelty is None and node.visits & (node.visits - 1):
+            self.leave(node.detour)  # but it looks now and then whether Python goes another way from here
+        if node.prefix is None:
+            node.prefix = self._compile(self.ask(lambda tracer: TraceBuilder(tracer).build_prefix()))
+        return node.prefix
+
+    def _compile(self, trace: Trace) -> Executable:
+        start = time.perf_counter()
+        try:
+            return self.paths.compile(trace)
+        except CaptureError as error:
+            self.leave_from_now_on(Cause.of(error))
+            raise InEager from None
+        except Exception as error:
+            self.failure = error
+            raise
+        finally:
+            self.note_compiling(start)
+
+    def _advance(self, plan: PathPlan, pause: int) -> Run:
+        assert plan.executable is not None
+        if self._run is None or plan is not self._running:
+            self._run = None  # first, so that the two runs' outputs never exist together
+            self._run, self._running = Run(plan.executable, self.paths.arena, self.paths.peers), plan
+        self._launch(self._run, pause)
+        return self._run
+
+    def _launch(self, run: Run, pause: int) -> None:
+        start = time.perf_counter()
+        try:
+            run.advance(self.bound(), pause)
+        except Exception as error:
+            self.failure = error
+            raise
+        finally:
+            self.waiting_seconds += time.perf_counter() - start
+
+    # The end
+
+    def finish(self, result: Any) -> None:
+        """Runs what Python has left to do, and makes the proxies that it holds real."""
+        with self.lock:
+            try:
+                if self.failure is not None:
+                    raise self.failure
+                if self.is_eager:
+                    self.adopt_values()
+                else:
+                    self._finish_compiled(result)
+            except InEager:
+                return
+
+    def _finish_compiled(self, result: Any) -> None:
+        if self.shared:
+            mask = self.node.written
+            roots = [x.root for x in self.shared.values() if x.first is None or mask >> x.root & 1]
+            self.log_changes(self.shared.changed(roots))
+            if self.is_eager:
+                return
+        self.require_no_overlap()
+        escaped = self.kept_proxies(result)
+        plan = self._ending(escaped) or self.install(*self.conclude(escaped, result))
+        sources = committing.history_sources(plan, self.bound())
+        try:
+            if plan.executable is not None:
+                self._advance(plan, 0)
+        finally:
+            # Ctrl-C lets the plan run to its end, and then the step's other effects must follow.
+            if plan.executable is None or (self._running is plan and self._run and self._run.is_done):
+                self._commit(plan, sources, escaped)
+
+    def _commit(self, plan: PathPlan, sources: Mapping[int, Tensor], escaped: list[int]) -> None:
+        outputs = self._run.outputs if self._run and plan.executable else []
+        self.has_ended = True
+        for each in self.shared.values():
+            if each.first is not None and self.node.written >> each.root & 1:
+                each.live.copy_(each.first)
+        committing.commit(plan, self, outputs, sources, self.callbacks.get, escaped)
+        for index, output in plan.outcome.skipped.items() if self.born else ():
+            if outputs[output].item():  # to ask waits for the device, so it asks only while state is new
+                self.unbear(each for each in self.born if each[0] is self.objects[index])
+        plan.calls += 1
+        for node in plan.pauses:
+            node.plan = plan
+
+    def kept_proxies(self, result: Any) -> list[int]:
+        """The positions of those that Python still holds."""
+        for key in self.consumed:
+            self.callbacks.pop(key, None)
+        escaped = self.escaped()
+        for generation in (1, 2):  # garbage may hold some
+            if self._ending(escaped) is not None or self._are_results(escaped, result):
+                break
+            gc.collect(generation)
+            escaped = self.escaped()
+        return escaped
+
+    def _ending(self, escaped: list[int]) -> PathPlan | None:
+        serving = [each for each in self.node.endings or () if each.escaped.issuperset(escaped)]
+        return self._running if self._running in serving else serving[0] if serving else None
+
+    def _are_results(self, escaped: list[int], result: Any) -> bool:
+        return {self.position_of(each) for _, each in name_results(result, None)}.issuperset(escaped)
+
+    def conclude(self, escaped: list[int], result: Any) -> tuple[PathPlan, Trace]:
+        """The plan is yet to be compiled."""
+        paths, node = self.paths, self.node
+        novelty = self.novelty or Novelty(
+            "other tensors that Python keeps" if node.endings else "a path that came again"
+        )
+        if paths.may_run_eagerly and len(paths.plans) >= paths.options.max_plans and not paths.is_replicated:
+            self.leave(self.too_many_paths(novelty.why, node))
+        named = name_results(result, paths.program.first_output)
+        results: dict[int, str] = {}
+        for name, each in named:
+            if (position := self.position_of(each)) is not None:
+                results.setdefault(position, name)
+        loss = self.position_of(named[0][1]) if named and paths.program.first_output else None
+        try:
+            trace, outcome = self.ask(partial(conclude, escaped, results, loss))
+        except CaptureError as error:
+            self.leave_from_now_on(Cause.of(error))
+            raise InEager from None
+        path = node.path()
+        paths.note_size(node.eager_bytes, self.argument_bytes())
+        is_known = any(each.executable and each.executable.trace.body == trace.body for each in paths.plans)
+        plan = PathPlan(
+            node,
+            outcome,
+            history_of(path, outcome.computed, outcome.spent, outcome.leaves),
+            frozenset(escaped),
+            [each for each in path if each.reading is not None and each.reading.pause],
+            novelty.why,
+            is_counted=novelty.is_counted and not is_known and not trace.does_nothing and not node.endings,
+        )
+        return plan, trace
+
+    def install(self, plan: PathPlan, trace: Trace) -> PathPlan:
+        """Compiles it, and adds it to the tree."""
+        self.close_tracer()
+        self._require_room(plan)
+        plan.executable = None if trace.does_nothing else self._compile(trace)
+        plan.seconds = self.compile_seconds
+        plan.end.endings = [*(plan.end.endings or ()), plan]
+        self.paths.plans.append(plan)
+        for node in plan.pauses:
+            node.plan, node.prefix, node.detour = plan, None, None
+        return plan
+
+    def _require_room(self, plan: PathPlan) -> None:
+        plans, limit = self.paths.plans, self.paths.options.max_plans
+        if (
+            sum(each.is_counted for each in plans) + plan.is_counted > limit
+            or len(plans) >= limit + _SPARE_PLANS
+        ):
+            self.leave(self.too_many_paths(plan.why, self.node)._replace(where=find_caller()))
+
+    def forget_proxies(self) -> None:
+        """After a dry run, so that only what Python has kept stays alive."""
+        self.tensors, self.held, self.leaves, self.refs, self.callbacks = [], [], [], {}, {}
+        self.args, self.kwargs = (), {}
+
+    def abandon(self, error: BaseException) -> None:
+        """The tensors stay as they were, and so the proxies that Python holds will never have values."""
+        if self.has_ended or self.is_eager:
+            return
+        self.unbear(self.born)
+        self.callbacks.clear()
+        for position in self.escaped():
+            if type(self.tensors[position]) is Proxy:
+                proxies.lose(self.tensors[position], error)

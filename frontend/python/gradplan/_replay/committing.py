@@ -1,0 +1,92 @@
+"""Makes the tensors that a call leaves behind from its plan's outputs."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._capture.eager import history
+from .._capture.eager.interpreter import Callbacks
+from .._capture.graph.sources import Bindings
+from .._capture.log import proxies
+from .._capture.tracing.outcome import Alias
+from .tree import PathPlan
+
+
+def history_sources(plan: PathPlan, bindings: Bindings) -> dict[int, Tensor]:
+    """For before the plan runs."""
+    if plan.history is None:
+        return {}
+    sources = {each: bindings.tensors[each] for each in plan.history.sources}
+    return sources | {each: sources[each].clone() for each in plan.history.overwritten}
+
+
+def _view(alias: Alias, base: Tensor) -> Tensor:
+    with torch.set_grad_enabled(alias.has_gradient):
+        base = base if alias.has_gradient else base.detach()
+        view = base.as_strided(alias.shape, alias.strides, base.storage_offset() + alias.offset)
+    return view if alias.has_gradient else view.detach()
+
+
+class _Values(dict[int, Any]):
+    def __init__(self, outside: Sequence[Any]) -> None:
+        self._outside = outside
+
+    def __missing__(self, position: int) -> Any:
+        return self._outside[position]
+
+
+def commit(
+    plan: PathPlan,
+    bindings: Bindings,
+    outputs: Sequence[Tensor],
+    sources: Mapping[int, Tensor],
+    callbacks: Callbacks,
+    escaped: Collection[int],
+) -> Mapping[int, Any]:
+    """Gives the tensors by position. The `escaped` proxies become theirs."""
+    outcome, tensors = plan.outcome, bindings.tensors
+    values = _Values(tensors)
+    for position, index, device, strides in outcome.made:
+        value = outputs[index]
+        if device is None:
+            value = value.item()  # type: ignore[assignment]
+        elif strides is not None:
+            value = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=device).copy_(value)
+        elif device != value.device:
+            value = value.to(device)
+        values[position] = value
+    for position, index in outcome.copies:
+        tensors[position].detach().copy_(outputs[index])
+    for alias in outcome.aliases:
+        if not alias.has_gradient:
+            values[alias.position] = _view(alias, values[alias.base])
+    for position in outcome.leaves:
+        values[position].requires_grad_()
+    if plan.history is not None:
+        results = [values[each] for each in plan.history.results]
+        made = {each: values[each] for each in outcome.leaves}
+        attached = history.attach(plan.history, bindings, callbacks, {**sources, **made}, results)
+        values.update(zip(plan.history.results, attached, strict=True))
+    for alias in outcome.aliases:
+        if alias.has_gradient:
+            values[alias.position] = _view(alias, values[alias.base])
+    for position in escaped:
+        values[position] = proxies.adopt(tensors[position], values[position])
+
+    for position, data in outcome.rebound:
+        tensors[position].data = values[data].to(tensors[position].device)
+    for position in outcome.cleared:
+        tensors[position].grad = None
+    for position, source in outcome.gradients:
+        owner, grad = values[position], values[source]
+        owner.grad = grad if grad.device == owner.device else grad.to(owner.device)
+    for position, source in outcome.added:
+        owner, grad = values[position], values[source]
+        grad = grad if grad.device == owner.device else grad.to(owner.device)
+        if (found := owner.grad) is None:
+            owner.grad = grad
+        else:
+            found.detach().add_(grad)
+    return values

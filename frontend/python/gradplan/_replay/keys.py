@@ -1,0 +1,239 @@
+"""Makes a key of a torch call's arguments, and turns a key back into a template of them.
+
+A tensor that the call has met is in the key by its position, and a new one from outside by its traits. A float
+is not in the key but among the call's numbers, and so is an int where an operator can take it at run time.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._capture.base import internals
+from .._capture.base.traits import HAS_HOOKED_ACCUMULATOR, NOT_LEAF, Traits, traits_of
+from .._capture.base.trees import RunTimeNumber
+from .._capture.graph.sources import Bindings
+from .._capture.log.entries import DataRef, NumberRef, ObjectRef, Ref, TensorRef
+from . import accumulators
+
+_PLAIN = frozenset(
+    (int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+)
+_FLOAT, _INT, _DATA, _OBJECT = object(), object(), object(), object()
+_NEGATIVE_ZERO = (float, "-0.0")
+_Tensor: Any = Tensor
+
+REFS: list[TensorRef] = []
+"""One for each position, so that keys compare them by identity."""
+
+_ARITHMETIC = "add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow"
+_OTHERS = "eq ne lt le gt ge clamp clip clamp_min clamp_max fill masked_fill full full_like new_full where"
+_OPERATORS = "add sub mul truediv floordiv mod pow"
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
+TAKES_INTS = frozenset(
+    (
+        *(
+            function
+            for name in f"{_ARITHMETIC} {_OTHERS}".split()
+            for owner, suffix in ((torch, ""), (Tensor, ""), (Tensor, "_"))
+            if (function := getattr(owner, name + suffix, None))
+        ),
+        *(getattr(Tensor, f"__{kind}{name}__") for name in _OPERATORS.split() for kind in ("", "r", "i")),
+        *(getattr(Tensor, f"__{name}__") for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+        *_INDEXING,
+        internals.UPDATE_SCALE,
+    )
+)
+
+
+class Beneath(Exception):
+    """The call cannot be an entry, but the operators that it runs can."""
+
+
+class Unborn(Exception):
+    """An argument is a run-time number that needs an entry of its own first."""
+
+    def __init__(self, number: Any) -> None:
+        self.number = number
+
+
+class Data(NamedTuple):
+    """An argument that is logged by its contents."""
+
+    tensor: Tensor
+
+
+class Opaque:
+    """An argument that is compared by identity, whatever it is."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Opaque and (other.value is self.value)
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def ref_at(position: int) -> TensorRef:
+    while len(REFS) <= position:  # a race between threads is settled by the assignment
+        count = len(REFS)
+        REFS[count : count + 1] = REFS[count : count + 1] or [TensorRef(count)]
+    return REFS[position]
+
+
+class Keys(Bindings):
+    def __init__(self) -> None:
+        super().__init__()
+        self.refs: dict[int, Ref] = {}  # by the id of each tensor and object
+        self.leaves: list[Tensor] = []  # the outside tensors that require a gradient
+        self.on_foreign_memory: Callable[[int, Tensor], None]
+
+    def add(self, tensor: Any) -> None:
+        self.refs[id(tensor)] = ref_at(len(self.tensors))
+        self.tensors.append(tensor)
+
+    def key(self, values: Iterable[Any], takes_ints: bool) -> tuple[Any, ...]:
+        """Adds what it meets to the bindings."""
+        key: list[Any] = []
+        known = self.refs.get
+        for value in values:
+            if (ref := known(id(value))) is not None:
+                key.append(ref)
+            elif (kind := type(value)) is float and value:
+                key.append(_FLOAT)
+                self.numbers.append(value)
+            elif kind is int and takes_ints:
+                key.append(_INT)
+                self.numbers.append(value)
+            elif kind in _PLAIN:
+                key.append(value)
+            elif kind is nn.Parameter:
+                key.append(self._admit(value))
+            elif kind is tuple or kind is list:
+                key.append((kind, self.key(value, False)))
+            elif kind is slice:
+                key.append((slice, self.key((value.start, value.stop, value.step), False)))
+            elif kind is bool or kind is torch.Size:
+                key.append((kind, value))
+            else:
+                key.append(self._key_of_other(value, takes_ints))
+        return tuple(key)
+
+    def index_key(self, values: tuple[Any, ...], _: bool) -> tuple[Any, ...]:
+        """For `x[i, j]` and `x[[i, j]]`, whose ints may change."""
+        tensor, index, *value = values
+        first = self.key((tensor,), False)
+        parts = index if type(index) is tuple else (index,)
+        if list in map(type, parts):
+            parts = tuple(map(_as_index, parts))
+        found = self.key(parts, True)
+        return (*first, (tuple, found) if type(index) is tuple else found[0], *self.key(value, True))
+
+    def _key_of_other(self, value: Any, takes_ints: bool) -> Hashable:
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            if internals.is_transformed(value):
+                raise Beneath
+            traits = self._admit(value)
+            if not traits[4] and traits[3].type == "cpu" and internals.has_foreign_memory(value):
+                self.on_foreign_memory(len(self.tensors) - 1, value)
+            return traits
+        if issubclass(kind, RunTimeNumber):
+            raise Unborn(value)
+        if issubclass(kind, (float, np.floating)):
+            if value == 0 and math.copysign(1, value) < 0:
+                return _NEGATIVE_ZERO
+            self.numbers.append(float(value))
+            return _FLOAT
+        if kind is Data:
+            data = value.tensor
+            self.numbers.append(bytearray(internals.bytes_of(data)))
+            return _DATA, data.dtype, tuple(data.shape)
+        if issubclass(kind, np.ndarray) and value.ndim:
+            with internals.no_operator_modes():
+                return self._key_of_other(
+                    Data(torch.tensor(np.ascontiguousarray(value), device="cpu")), False
+                )
+        if issubclass(kind, (np.generic, np.ndarray)):
+            return self.key((value.item(),), takes_ints)[0]  # type: ignore[no-any-return]
+        if issubclass(kind, (Optimizer, torch.Generator)):
+            self.refs[id(value)] = _object_ref(len(self.objects))
+            self.objects.append(value)
+            return _OBJECT, kind
+        if issubclass(kind, (tuple, list)):
+            return tuple, self.key(value, False)
+        if kind is Opaque or issubclass(kind, (type, int, str, complex, range)):
+            return kind, value
+        raise Beneath  # such as a function, which could do something else in each call
+
+    def _admit(self, tensor: Tensor) -> tuple[Any, ...]:
+        traits = traits_of(tensor)
+        self.add(tensor)
+        if traits[4]:
+            self.leaves.append(tensor)
+            if (
+                id(tensor) not in accumulators.plain
+                and not traits[5] & NOT_LEAF
+                and accumulators.is_hooked(tensor)
+            ):
+                return (*traits[:5], traits[5] | HAS_HOOKED_ACCUMULATOR)
+        return traits
+
+    def rewind(self, counts: tuple[int, int, int]) -> None:
+        """Drops what a key has added."""
+        tensors, numbers, objects = counts
+        for each in (*self.tensors[tensors:], *self.objects[objects:]):
+            del self.refs[id(each)]
+        del self.tensors[tensors:], self.numbers[numbers:], self.objects[objects:]
+        while self.leaves and id(self.leaves[-1]) not in self.refs:
+            self.leaves.pop()
+
+
+_OBJECT_REFS: dict[int, ObjectRef] = {}
+
+
+def _object_ref(index: int) -> ObjectRef:
+    return _OBJECT_REFS.setdefault(index, ObjectRef(index))
+
+
+def _as_index(part: Any) -> Any:
+    return np.array(part) if type(part) is list and part and set(map(type, part)) == {int} else part
+
+
+class Decoder:
+    """Reads the keys of one call in the order in which they were made."""
+
+    def __init__(self, counts: tuple[int, int, int]) -> None:
+        self._tensors, self._numbers, self._objects = map(itertools.count, counts)
+        self.admitted: list[tuple[int, Traits]] = []
+
+    def __call__(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(self._part, key))
+
+    def _part(self, part: Any) -> Any:
+        if part is _FLOAT or part is _INT:
+            return NumberRef(next(self._numbers))
+        if type(part) is not tuple:
+            return part
+        kind = part[0]
+        if isinstance(kind, torch.dtype):
+            self.admitted.append((next(self._tensors), Traits(*part)))
+            return ref_at(self.admitted[-1][0])
+        if kind is _DATA:
+            return DataRef(next(self._numbers), *part[1:])
+        if kind is _OBJECT:
+            return _object_ref(next(self._objects))
+        if kind is slice:
+            return slice(*self(part[1]))
+        if kind is tuple or kind is list:
+            return kind(self(part[1]))
+        return -0.0 if kind is float else part[1].value if kind is Opaque else part[1]

@@ -1,0 +1,424 @@
+"""Matches a call's entries against the tree, and records those that are new."""
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import FunctionType
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._capture.base.arguments import ArgumentNames, FlatArguments
+from .._capture.base.locations import is_model_code, line_here
+from .._capture.base.modes import Modes, modes_key
+from .._capture.base.reachable import Reachable
+from .._capture.base.seeds import draw_seed
+from .._capture.base.trees import RunTimeNumber
+from .._capture.log import proxies
+from .._capture.log.entries import Layout, Marker, ObjectRef, TensorRef, fill, parts_of
+from .._capture.tracing.feed import Request
+from .._capture.tracing.names import Names
+from .._capture.tracing.tracer import Tracer
+from .._errors import CaptureError, InternalError
+from .._execution.peers import seed_mask
+from .keys import REFS, TAKES_INTS, Beneath, Decoder, Keys, Unborn, ref_at
+from .novelty import Novelty, describe_novelty
+from .paths import Paths
+from .rehearsal import Rehearsal
+from .shared_memory import SharedMemory
+from .tree import Cause, Node
+
+_ALWAYS_VARYING = (Marker.STEP, Marker.OWN_STEP, Marker.SYMBOL)
+_MOST_COMPILED_BYTES = 4096  # more data than this is an input from the start
+
+
+class InEager(Exception):
+    """The call goes on in eager, where the torch call must now be made for real."""
+
+
+class Matcher(Keys, ABC):
+    """Its methods expect that no torch function comes back to the call's own mode."""
+
+    def __init__(
+        self, paths: Paths, args: Sequence[Any], kwargs: Mapping[str, Any], rehearsal: Rehearsal | None
+    ) -> None:
+        super().__init__()
+        self.paths, self.args, self.kwargs, self.rehearsal = paths, args, kwargs, rehearsal
+        self.is_symbolic = rehearsal is not None and rehearsal.is_symbolic
+        self.node = paths.root()
+        self.lock = threading.RLock()
+        self.held: list[Any] = []  # the proxies that no node keeps
+        self.flags: dict[
+            int, bool
+        ] = {}  # `requires_grad`, by id, where the log has changed an outside tensor's
+        self.shared = SharedMemory()
+        self.is_eager = False
+        self.is_beneath = False  # whether the entry that is coming was called by PyTorch's own C++
+        self.failure: BaseException | None = None  # it ends the call even if the step catches it
+        self.novelty: Novelty | None = None  # once the call is recording
+        self.compile_seconds = 0.0
+        self.waiting_seconds = 0.0  # for the recorder, the compiler and the plan
+        self.on_recording: Callable[[], None] = lambda: None
+        self.new_symbol: Callable[[Layout], RunTimeNumber]
+        self._tracer: Tracer | None = None
+        self._names: Names | None = None
+        self._path: list[Node] = []  # as far as `_sites` has counted it
+        self._sites: Counter[Hashable] = Counter()
+
+    @abstractmethod
+    def leave(self, cause: Cause) -> NoReturn:
+        """Goes on in eager and raises InEager, or else raises a CaptureError."""
+
+    @abstractmethod
+    def in_eager(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Takes an entry that comes after `leave`."""
+
+    @abstractmethod
+    def log_changes(self, positions: list[int]) -> None:
+        """Of shared memory."""
+
+    @abstractmethod
+    def land_writes(self, node: Node) -> None:
+        """To shared memory."""
+
+    def emit(self, function: Any, args: Any, kwargs: Any = None, key_of: Any = None) -> Any:
+        """Adds an entry to the call's path, and gives its result."""
+        with self.lock:
+            if self.is_eager:
+                return self.in_eager(function, args, kwargs)
+            parent, takes_ints = self.node, function in TAKES_INTS
+            try:
+                key = (
+                    function,
+                    modes_key(),
+                    (key_of or self.key)(args, takes_ints),
+                    (tuple(kwargs), self.key(kwargs.values(), takes_ints)) if kwargs else self.is_beneath,
+                )
+            except Beneath:
+                self._rewind()
+                raise
+            except Unborn as unborn:
+                self._rewind()
+                unborn.number.log()
+                return self.emit(function, args, kwargs, key_of)
+
+            node = parent.edges.get(key)
+            if node is not None and node.is_checked:
+                node = self._variant(node)
+            if self.shared and (changed := self.shared.changed(self._roots_used(node, key))):
+                self._rewind()
+                self.log_changes(changed)
+                return self.emit(function, args, kwargs, key_of)
+            if node is None:
+                node = self._miss(key)
+            elif (proxy := node.proxy) is not None:
+                self.node, tensors = node, self.tensors
+                self.refs[id(proxy)] = REFS[len(tensors)]
+                tensors.append(proxy)
+                return proxy
+            return self._answer(node)
+
+    def _rewind(self) -> None:
+        self.rewind(self.node.counts)
+        for position in [each for each in self.shared if each >= len(self.tensors)]:
+            del self.shared[position]
+
+    def _roots_used(self, node: Node | None, key: Any) -> frozenset[int]:
+        if node is not None:
+            return node.touches
+        positions = [each.index for each in parts_of(key[2:], TensorRef)]
+        return frozenset((*positions, *map(self.root_of, positions)))
+
+    def owner_of(self, position: int) -> Node | None:
+        """The node that has made it."""
+        node: Node | None = self.node
+        while node is not None and node.first_made > position:
+            node = node.parent
+        return node if node is not None and position < node.first_made + len(node.made) else None
+
+    def root_of(self, position: int) -> int:
+        owner = self.owner_of(position)
+        return position if owner is None else owner.roots[position - owner.first_made]
+
+    def _variant(self, first: Node) -> Node | None:
+        numbers = self.numbers[self.node.counts[1] :]
+        node: Node | None = first
+        while node is not None:
+            if node.numbers is None or node.numbers == numbers:
+                if not node.guards or all(each.holds(self) for each in node.guards):
+                    return node
+            elif node.site not in self.paths.pinned:
+                self.paths.varying.add(node.site)
+                self.paths.forget(node)
+                self._begin_recording(Novelty(f"a number that changes at {node.line}", is_revision=True))
+                return None
+            node = node.other
+        return None
+
+    # Results
+
+    def _answer(self, node: Node) -> Any:
+        self.node = node
+        if node.made:
+            made = node.pool or [
+                self.new_symbol(x) if x.device is None else proxies.new_proxy(x) for x in node.made
+            ]
+            if not node.is_reusable:
+                self.held += made
+            elif node.is_simple and node.leaves is None:
+                node.proxy = made[0]
+            else:
+                node.pool = made
+            for each in made:
+                self.add(each)
+        if node.draws:
+            self._draw(node)
+        for position, layout in node.updates:
+            if type(tensor := self.tensors[position]) is proxies.Proxy:
+                proxies.update(tensor, layout)
+            else:
+                self.flags[id(tensor)] = layout.requires_grad
+        result = node.result
+        if type(result) is TensorRef:
+            result = self.tensors[result.index]
+        elif result is not None:
+            result = result.copy() if type(result) is np.ndarray else fill(result, self._tensor_at)
+        if self.shared and node.writes:
+            self.land_writes(node)
+        if node.leaves is not None:
+            self.leave_quietly(node.leaves)
+        return result
+
+    def _tensor_at(self, ref: TensorRef) -> Any:
+        return self.tensors[ref.index]
+
+    def leave_quietly(self, cause: Cause) -> None:
+        try:
+            self.leave(cause)
+        except InEager:
+            return
+
+    def _draw(self, node: Node) -> None:
+        assert node.device is not None
+        ref = node.kwargs.get("generator")
+        generator = self.objects[ref.index] if type(ref) is ObjectRef else None
+        mask = seed_mask() if node.is_replicated else 0
+        if self.rehearsal is not None:
+            self.rehearsal.on_draw()
+        self.seeds += [
+            0 if self.rehearsal else draw_seed(generator, node.device) ^ mask for _ in range(node.draws)
+        ]
+
+    # New entries
+
+    def _miss(self, key: Any) -> Node:
+        parent, function = self.node, key[0]
+        if type(function) is FunctionType and is_model_code(function.__code__.co_filename):
+            self._rewind()
+            raise Beneath  # it is not PyTorch's own, and so need not be pure
+        exit_key = self._exit_key(key)
+        if (cause := (parent.exits or {}).get(exit_key)) is not None:
+            self._leave_before_entry(cause)
+        node = self._decode(key)
+        if self.novelty is None:
+            self._decide(node, exit_key)
+        try:
+            self._record(node)
+        except InternalError as error:
+            self.failure = error
+            raise
+        except Exception as error:
+            if isinstance(error, CaptureError):
+                cause = Cause.of(error)
+            elif (
+                self.paths.may_run_eagerly and not self.paths.is_replicated
+            ):  # which knows its own errors best
+                cause = Cause(str(node.line), f"this raises {type(error).__name__}", "usage")
+            else:
+                self._rewind()
+                raise
+            if self.paths.may_run_eagerly:
+                parent.exit_to(exit_key, cause)
+            self._leave_before_entry(cause)
+        parent.add(node)
+        return node
+
+    def _leave_before_entry(self, cause: Cause) -> NoReturn:
+        self._rewind()
+        self.leave(cause)
+
+    def _exit_key(self, key: Hashable) -> Hashable:
+        """Where nodes have the key but do not serve the numbers, it also says what would."""
+        if (node := self.node.edges.get(key)) is None:
+            return key
+        if node.numbers is not None:
+            return key, repr(self.numbers[self.node.counts[1] :])
+        return key, *(each.outcome(self) for each in node.guards)
+
+    def _decode(self, key: Any) -> Node:
+        function, _, positional, keywords = key
+        parent, decoder = self.node, Decoder(self.node.counts)
+        args = decoder(positional)
+        kwargs = dict(zip(keywords[0], decoder(keywords[1]), strict=True)) if type(keywords) is tuple else {}
+        node = Node(function, args, kwargs, Modes.now(), line_here(), decoder.admitted, len(self.tensors))
+        node.parent, node.key, node.is_beneath = parent, key, self.is_beneath
+        return node
+
+    def _decide(self, node: Node, exit_key: Hashable) -> None:
+        """Between recording the new path and finishing this call in eager."""
+        paths, parent = self.paths, self.node
+        if paths.may_run_eagerly and paths.recordings and not paths.is_replicated:
+            if paths.is_full:
+                self._leave_before_entry(self.too_many_paths(describe_novelty(node, self).why, node))
+            if exit_key not in (parent.exits or ()) and paths.is_small(
+                parent.eager_bytes, self.argument_bytes()
+            ):
+                parent.exit_to(exit_key, None)
+                self._leave_before_entry(
+                    Cause(str(node.line), "its path was new, and is compiled if it comes again", "usage")
+                )
+        self._begin_recording(describe_novelty(node, self))
+
+    def too_many_paths(self, change: str, node: Node) -> Cause:
+        count = sum(each.is_counted for each in self.paths.plans)
+        return Cause(
+            str(node.line),
+            f"the step has {count} plan{'s' * (count != 1)} already, and this would need another, for {change}. "
+            "Pad inputs to a few shapes, choose with torch.where where Python branches, or raise max_plans",
+            "too_many_plans",
+        )
+
+    def _begin_recording(self, novelty: Novelty) -> None:
+        if self.novelty is None:
+            self.paths.recordings += 1
+            self.on_recording()
+        self.novelty = self.novelty or novelty
+        self.novelty.is_revision |= novelty.is_revision
+
+    def argument_bytes(self) -> int:
+        leaves = FlatArguments(self.args, self.kwargs).leaves
+        return sum(x.numel() * x.itemsize for x in leaves if isinstance(x, Tensor))
+
+    def _record(self, node: Node) -> None:
+        paths, parent = self.paths, self.node
+        self._count_sites()
+        place = (node.line, node.function)
+        node.site = site = (*place, self._sites[place])
+        numbers = self.numbers[parent.counts[1] :]
+        if self.is_symbolic and any(
+            isinstance(self.tensors[each], RunTimeNumber) for each in node.positions()
+        ):
+            paths.varying.add(site)  # for the real calls, which pass plain numbers here
+        elif numbers and self._will_vary(site, numbers):
+            paths.varying.add(site)
+        is_varying = site in paths.varying and site not in paths.pinned and not self.is_symbolic
+        node.varies = bool(numbers) and (is_varying or node.function in _ALWAYS_VARYING)
+        if self.rehearsal is not None:
+            for position, _ in node.admitted:
+                self.rehearsal.on_new_tensor(self.tensors[position])
+        try:
+            self._feed(node)
+        except Exception as error:
+            if not node.varies or node.function in _ALWAYS_VARYING or isinstance(error, InternalError):
+                raise
+            node.varies = False
+            paths.pinned.add(site)
+            self._feed(node)
+
+        if numbers and not node.varies:
+            node.numbers = paths.last_numbers[site] = numbers
+        node.is_checked = bool(node.numbers or node.guards)
+        node.counts = (node.first_made + len(node.made), len(self.numbers), len(self.objects))
+        ref_at(node.counts[0])
+        own = [each for i, each in enumerate(node.made) if node.roots[i] == node.first_made + i]
+        node.eager_bytes = parent.eager_bytes + sum(
+            torch.Size(x.shape).numel() * x.dtype.itemsize for x in own
+        )
+        node.is_reusable = not node.is_beneath and all(each.device is not None for each in node.made)
+        has_effects = node.draws or node.updates or node.writes
+        node.is_simple = type(node.result) is TensorRef and len(node.made) == 1 and not has_effects
+        for position, _ in node.updates:
+            if (owner := self.owner_of(position)) is not None:
+                owner.is_reusable = False
+                owner.give_up_proxies(self.held)
+        paths.is_replicated |= node.is_replicated
+
+    def _will_vary(self, site: Any, numbers: list[Any]) -> bool:
+        """Another path may have shown it. Its ints tell nothing, since they mostly follow the shapes."""
+        if any(type(each) is bytearray and len(each) > _MOST_COMPILED_BYTES for each in numbers):
+            return not self.is_symbolic
+        last = self.paths.last_numbers.get(site, ())
+        if len(last) != len(numbers):
+            return False
+        assert self.novelty is not None
+        for old, new in zip(last, numbers, strict=True):
+            is_comparable = type(old) is type(new) and (type(new) is not bytearray or len(old) == len(new))
+            if is_comparable and old != new and (type(new) is not int or self.novelty.is_revision):
+                return True
+        return False
+
+    def _count_sites(self) -> None:
+        new, node = [], self.node
+        last = self._path[-1] if self._path else None
+        while node is not last and node.parent is not None:
+            new.append(node)
+            node = node.parent
+        self._path += reversed(new)
+        self._sites.update((each.line, each.function) for each in new)
+
+    # The recorder
+
+    def names(self) -> Names:
+        if self._names is None:
+            program, arguments = self.paths.program, FlatArguments(self.args, self.kwargs)
+            self._names = Names(
+                Reachable(program.modules, program.roots(self.args, self.kwargs)),
+                program.modules,
+                program.prefixed_optimizers(),
+                arguments,
+                ArgumentNames(program.signature(len(self.args), self.kwargs)),
+            )
+        return self._names
+
+    def request(self, is_saved: bool = False) -> Request:
+        device = self.paths.device_for(FlatArguments(self.args, self.kwargs).leaves)
+        return Request(self.names(), self.paths.options.replicas, device, self.is_symbolic, is_saved)
+
+    def _feed(self, *new: Node) -> Tracer:
+        """Brings the recorder up to the current node, and on through the new one."""
+        start = time.perf_counter()
+        self._count_sites()
+        try:
+            self._tracer = self._tracer or Tracer(self, self.request())
+            self._tracer.record([*self._path[self._tracer.count :], *new])
+        except BaseException:
+            self.close_tracer()
+            raise
+        finally:
+            self.note_compiling(start)
+        return self._tracer
+
+    def ask(self, job: Callable[[Tracer], Any]) -> Any:
+        tracer, start = self._feed(), time.perf_counter()
+        try:
+            return tracer.ask(job)
+        except BaseException:
+            self.close_tracer()
+            raise
+        finally:
+            self.note_compiling(start)
+
+    def note_compiling(self, start: float) -> None:
+        seconds = time.perf_counter() - start
+        self.waiting_seconds += seconds
+        self.compile_seconds += seconds
+        self.paths.tally.compile_seconds += seconds
+
+    def close_tracer(self) -> None:
+        if self._tracer is not None:
+            self._tracer, tracer = None, self._tracer
+            tracer.close()

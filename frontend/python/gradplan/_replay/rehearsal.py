@@ -1,0 +1,22 @@
+"""What a call notes, when it is a dry run, of the effects that it has outside its log."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Rehearsal:
+    is_symbolic: bool  # whether Python gets run-time numbers where a real call gets floats and data
+    on_new_tensor: Callable[[Tensor], None] = lambda _: None
+    on_draw: Callable[[], None] = lambda: None
+    undo: list[Callable[[], Any]] = field(default_factory=list)
+    gradients_found: dict[int, tuple[Tensor, Tensor | None]] = field(
+        default_factory=dict
+    )  # by the owner's id
+    gradients_set: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
+    flags_set: dict[int, tuple[Tensor, bool]] = field(default_factory=dict)
+    from_numpy: dict[int, int] = field(default_factory=dict)  # the address of its data, by position
+    differs_from_calls: bool = False  # whether a real call would log something else

@@ -1,0 +1,117 @@
+"""One call of a step, from its beginning to its end."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+
+from .._caller import find_caller
+from .._capture.base import internals
+from .._errors import Error
+from . import accumulators, patches
+from .call import Call, thread
+from .interception import Interception
+from .paths import Paths
+from .reading import address_cause
+from .symbols import Symbol
+from .tree import Cause
+from .watching import Watch
+
+_has_gpu = cache(torch.cuda.is_available)
+
+
+@contextmanager
+def intercepted(call: Call) -> Iterator[None]:
+    """The step's Python runs within."""
+    paths, interception, watch = call.paths, Interception(call), Watch(call)
+    patches.install()
+    accumulators.refresh()
+    call.on_recording, call.new_symbol = watch.start, Symbol.of
+    with ExitStack() as stack:
+        stack.enter_context(patches.EACH_CALL)
+        if paths.is_strict and not _has_gpu():
+            stack.enter_context(patches.WITHOUT_GPU)
+        if paths.options.replace:
+            paths.replacing = paths.replacing or patches.replacing(paths.options.replace)
+            stack.enter_context(paths.replacing)
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if call.node.leaves is not None:
+            call.leave_quietly(call.node.leaves)
+        elif internals.operator_mode_count() and paths.may_run_eagerly:
+            call.leave_quietly(Cause(find_caller(), "a TorchDispatchMode waits for its operators", "usage"))
+        interception.start()
+        stack.callback(watch.stop)
+        stack.callback(interception.stop)
+        if not call.node.edges or call.rehearsal is not None:
+            watch.start()
+        try:
+            yield
+        except RuntimeError as error:
+            if internals.NO_DATA in str(error) and paths.is_strict:
+                raise address_cause(error).error() from error
+            raise
+
+
+def close(call: Call) -> None:
+    """Cuts the cycles that would keep the call's tensors alive."""
+    call.close()
+    if call.mode is not None:
+        call.mode.close()
+    call.has_ended = True
+    del call.on_recording
+
+
+def run(
+    paths: Paths,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    prepare_undo: Callable[[], Callable[[], None]] | None = None,
+) -> Any:
+    """`prepare_undo` gives what takes back Python's own effects, if the call fails."""
+    if thread.call is not None:  # it is a part of another step
+        return paths.program.function(*args, **kwargs)
+    with paths.lock, paths.arena:
+        undo = prepare_undo and prepare_undo()
+        start, call = time.perf_counter(), Call(paths, args, kwargs)
+        try:
+            try:
+                with intercepted(call):
+                    result = paths.program.function(*args, **kwargs)
+            except BaseException as error:
+                _finish_after(call, error)
+                raise
+            call.finish(result)
+            return result
+        except BaseException as error:
+            if undo is not None and not call.has_ended:
+                undo()
+            call.abandon(error)
+            raise
+        finally:
+            close(call)
+            paths.tally.calls += 1
+            if call.cause is not None:
+                paths.tally.eager_calls[call.cause] += 1
+            elif not call.compile_seconds:
+                paths.tally.timed_calls += 1
+                paths.tally.python_seconds += time.perf_counter() - start - call.waiting_seconds
+
+
+def _finish_after(call: Call, error: BaseException) -> None:
+    """As in eager, what came before an exception has happened. In a strict step, a call is all or nothing."""
+    if call.failure is not None and call.failure is not error:
+        raise call.failure
+    if call.failure is not None or call.paths.is_strict or isinstance(error, Error):
+        return
+    paths, node = call.paths, call.node
+    if node.parent is None:
+        return
+    is_small = paths.is_small(node.eager_bytes, call.argument_bytes())
+    if paths.may_run_eagerly and is_small and not paths.is_replicated:
+        call.leave_quietly(Cause(str(node.line), f"{type(error).__name__} is raised after this", "usage"))
+    call.finish(None)

@@ -1,0 +1,65 @@
+"""Tensors whose memory Python can also reach with no torch call, as through a NumPy array.
+
+A plan runs later than the call that it stands for. So it is given a copy, and each use first looks whether the
+memory has changed since.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._capture.base import internals
+
+
+def _are_same(a: Tensor, b: Tensor) -> bool:
+    return (
+        internals.bytes_of(a) == internals.bytes_of(b)
+        if a.nbytes < 4096
+        else torch.equal(*map(internals.as_bytes, (a, b)))
+    )
+
+
+@dataclass(eq=False)
+class Shared:
+    live: Tensor  # what Python can change
+    seen: Tensor  # as the log has it now
+    first: Tensor | None  # for an outside tensor: as the log first had it
+    root: int
+
+
+class SharedMemory(dict[int, Shared]):
+    """By the position of the tensor."""
+
+    def add(self, position: int, root: int, live: Tensor, is_outside: bool) -> None:
+        if position not in self:
+            with internals.no_operator_modes():
+                copy = live.detach().clone()
+                self[position] = Shared(live.detach(), copy, copy if is_outside else None, root)
+
+    def changed(self, roots: Collection[int] | None) -> list[int]:
+        with internals.no_operator_modes():
+            pairs = [pair for pair in self.items() if roots is None or pair[1].root in roots]
+            return [position for position, each in pairs if not _are_same(each.live, each.seen)]
+
+    def look_again(self, position: int) -> Tensor:
+        with internals.no_operator_modes():
+            seen = self[position].seen = self[position].live.clone()
+        return seen
+
+    def land(self, position: int, value: Tensor) -> None:
+        with internals.no_operator_modes():
+            self[position].live.data.copy_(value)
+        self.look_again(position)
+
+    def in_roots(self, roots: Iterable[int]) -> list[int]:
+        return [position for position, each in self.items() if each.root in roots]
+
+    def put_back(self) -> list[tuple[Tensor, Tensor]]:
+        """Before the log runs in eager. Gives what Python has changed since the log's last look."""
+        later = [(self[each].live, self[each].live.clone()) for each in self.changed(None)]
+        for each in self.values():
+            if each.first is not None and not _are_same(each.live, each.first):
+                each.live.data.copy_(each.first)
+        return later

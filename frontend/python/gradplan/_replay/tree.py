@@ -1,0 +1,127 @@
+"""The paths that a step's calls have taken, as a tree of their entries."""
+
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .._capture.base.locations import describe_here
+from .._capture.eager.history import History
+from .._capture.log.entries import Entry
+from .._capture.log.proxies import Proxy
+from .._capture.tracing.outcome import Outcome
+from .._errors import CaptureError, Reason
+from .._execution.executable import Executable
+
+Site = tuple[Any, ...]
+"""A call's line and function, and how many such calls came before it. Paths share it."""
+
+
+class Cause(NamedTuple):
+    """Why a call cannot go on compiled."""
+
+    where: str
+    why: str
+    reason: Reason
+
+    @staticmethod
+    def here(reason: Reason, why: str) -> "Cause":
+        return Cause(describe_here(), why, reason)
+
+    @staticmethod
+    def of(error: CaptureError) -> "Cause":
+        parts = re.fullmatch(r"(?s)(.*?:\d+\)?): (.*)", str(error))
+        return Cause(parts[1], parts[2], error.reason) if parts else Cause.here(error.reason, str(error))
+
+    def error(self) -> CaptureError:
+        return CaptureError(f"{self.where}: {self.why}", self.reason)
+
+
+@dataclass(eq=False)
+class PathPlan:
+    """The plan of one path, for the proxies that Python keeps at its end."""
+
+    end: "Node"
+    outcome: Outcome
+    history: History | None
+    escaped: frozenset[int]
+    pauses: list["Node"]
+    why: str
+    is_counted: bool  # towards max_plans
+    executable: Executable | None = None  # None if the path computes nothing
+    seconds: float = 0.0  # to record and to compile
+    calls: int = 0
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node(Entry):
+    parent: "Node | None" = None
+    key: Hashable = None
+    site: Site = ()
+    edges: dict[Hashable, "Node"] = field(default_factory=dict)
+    exits: dict[Hashable, Cause | None] | None = None  # calls that went to eager; None if only for being new
+    leaves: Cause | None = None  # why Python must go on in eager from here
+
+    numbers: list[Any] | None = None  # those that are compiled in
+    is_checked: bool = False  # whether it has such numbers, or guards
+    other: "Node | None" = None  # has the same key, for numbers that this one does not serve
+    counts: tuple[int, int, int] = (0, 0, 0)  # of the call's tensors, numbers and objects after it
+    eager_bytes: int = 0  # of all the tensors that the path has made
+
+    # Proxies serve call after call, until Python keeps or changes one.
+    is_simple: bool = False  # its result is one new tensor, and it has no other effect
+    is_reusable: bool = True
+    proxy: Proxy | None = None  # if it is simple
+    pool: list[Any] | None = None  # otherwise
+
+    plan: PathPlan | None = None  # at a pause: the latest through it
+    prefix: Executable | None = None  # at a pause that has no plan
+    detour: Cause | None = None  # at such a pause: why its path has gone to eager
+    visits: int = 0
+    endings: list[PathPlan] | None = None
+    census: Any = None
+    overlaps: Any = None
+
+    def path(self) -> list["Node"]:
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+    def subtree(self) -> Iterator["Node"]:
+        waiting = [self]
+        while waiting:
+            yield (node := waiting.pop())
+            for child in node.edges.values():
+                variant: Node | None = child
+                while variant is not None:
+                    waiting.append(variant)
+                    variant = variant.other
+
+    def add(self, child: "Node") -> None:
+        child.other, self.edges[child.key] = self.edges.get(child.key), child
+
+    def remove(self, child: "Node") -> None:
+        if (first := self.edges[child.key]) is not child:
+            while first.other is not child:
+                first = first.other  # type: ignore[assignment]
+            first.other = child.other
+        elif child.other is None:
+            del self.edges[child.key]
+        else:
+            self.edges[child.key] = child.other
+
+    def exit_to(self, key: Hashable, cause: Cause | None) -> None:
+        if self.exits is None:
+            self.exits = {}
+        if len(self.exits) >= _MOST_EXITS:
+            del self.exits[next(iter(self.exits))]
+        self.exits[key] = cause
+
+    def give_up_proxies(self, held: list[Any]) -> None:
+        held += [each for each in (self.proxy, *(self.pool or ())) if each is not None]
+        self.proxy = self.pool = None
+
+
+_MOST_EXITS = 1024  # so that shapes which never repeat do not pile up

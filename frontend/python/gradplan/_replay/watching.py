@@ -1,0 +1,66 @@
+"""Notices, while a path is being recorded, the code that proxies would mislead."""
+
+import dis
+import sys
+from functools import cache
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any
+
+from .._capture.base import internals
+from .._capture.base.locations import is_model_code
+from .call import Call
+from .reading import address_cause
+from .tree import Cause
+
+
+@cache
+def _line_that_tests_for_tensor(code: CodeType) -> int | None:
+    """`type(x) is torch.Tensor` is false for a proxy."""
+    if "Tensor" not in code.co_names or not is_model_code(code.co_filename):
+        return None
+    pairs = pairwise(dis.get_instructions(code))
+    found = next((b for a, b in pairs if a.argval == "Tensor" and b.opname == "IS_OP"), None)
+    return found.positions.lineno if found is not None and found.positions else None
+
+
+def _is_extension(function: Any) -> bool:
+    """pybind11 writes a function's signature at the top of its docstring."""
+    module = function.__module__
+    if not module or module == "builtins" or module.partition(".")[0] in ("torch", "numpy"):
+        return False
+    return "Tensor" in (function.__doc__ or "").partition("\n")[0]
+
+
+class Watch:
+    """It takes the place of any profiler of Python code on this thread, until it is stopped."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._previous: list[Any] = []
+
+    def start(self) -> None:
+        if not self._previous:
+            self._previous.append(sys.getprofile())
+            sys.setprofile(self._on_event)
+
+    def stop(self) -> None:
+        for previous in self._previous:
+            if previous is None or callable(previous):
+                sys.setprofile(previous)
+            else:
+                previous.enable()  # cProfile's
+        self._previous.clear()
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_call":
+            if argument is internals.TO_DLPACK or _is_extension(argument):
+                self._leave(address_cause())
+        elif event == "call" and (line := _line_that_tests_for_tensor(frame.f_code)) is not None:
+            why = "a tensor that a plan has yet to compute fails `is torch.Tensor`. Use isinstance"
+            self._leave(Cause(f"{frame.f_code.co_filename}:{line}", why, "usage"))
+
+    def _leave(self, cause: Cause) -> None:
+        if not self._call.is_passive:
+            with internals.function_modes_aside():
+                self._call.leave_from_now_on(cause)
