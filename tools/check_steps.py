@@ -296,6 +296,7 @@ def main() -> int:
 
     torch.set_num_threads(1)  # threads do not survive a fork
     warnings.simplefilter("ignore")
+    torch.compiler.set_stance("force_eager")  # timm's Kron would spend a minute in Inductor
     verdicts = []
     with tempfile.TemporaryDirectory() as cache:
         os.environ["GRADPLAN_CACHE_DIR"] = cache

@@ -6,7 +6,18 @@ import textwrap
 from collections import defaultdict
 from dataclasses import dataclass
 
-from step_features import CHANGES, COMMON, FEATURES, HOLES, LINEAR, NEED_FLOAT64, PARAMETERS, RARE, STATES
+from step_features import (
+    CHANGES,
+    COMMON,
+    FEATURES,
+    HOLES,
+    LINEAR,
+    NEED_FLOAT64,
+    NUMBERS,
+    PARAMETERS,
+    RARE,
+    STATES,
+)
 from step_observations import UnfitScenario, observe_eager
 
 TEMPLATE = """\
@@ -89,7 +100,8 @@ def fill(code, choices, chance, numbered):
 
 
 def write_source(features, dtype, chance):
-    variants = [chance.choice(FEATURES[name]) for name in features]
+    variants = [{"arguments": chance.choice(NUMBERS)}] if chance.random() < 0.4 else []
+    variants += [chance.choice(FEATURES[name]) for name in features]
     variants.append({"forward": LINEAR})
     variants += [{"change": chance.choice(CHANGES)} for _ in range(chance.choice([0, 1, 1, 2]))]
     # With few names to choose from, the statements meet in the same tensors.

@@ -402,6 +402,8 @@ COMMON = {"writes", "reads", "escapes", ".grad", ".data", "aliased arguments", "
 # In float32, rounding could change a branch or a printed digit.
 NEED_FLOAT64 = {"branches", "printing", "exceptions", "schedules", "reads", "writes"}
 
+NUMBERS = ["scale = 0.3 + 0.1 * i", "scale = 1 / (i + 2)", "index, scale = i // 3, 0.9**i"]
+
 CHANGES = [
     "$W.$WRITE",
     "$T.data = rand(4, 4)",
