@@ -25,8 +25,8 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-import timm.optim
 import torch
+from timm.optim._optim_factory import create_optimizer_v2, get_optimizer_info, list_optimizers
 from torch import Tensor, nn
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_optimizers import optim_db
@@ -160,12 +160,12 @@ def optimizer_samples(entry: Any) -> Iterator[Sample]:
 
 
 def timm_samples(name: str) -> Iterator[Sample]:
-    make = partial(timm.optim.create_optimizer_v2, opt=name, lr=0.01, weight_decay=0.01)
-    yield partial(train_with, make, create_graph=timm.optim.get_optimizer_info(name).second_order)
+    make = partial(create_optimizer_v2, opt=name, lr=0.01, weight_decay=0.01)
+    yield partial(train_with, make, create_graph=get_optimizer_info(name).second_order)
 
 
 def find_entries(patterns: Sequence[str]) -> dict[str, Callable[[], Iterator[Sample]]]:
-    timm_names: Any = timm.optim.list_optimizers(exclude_filters=["bnb*", "fused*"])  # these need a GPU
+    timm_names: Any = list_optimizers(exclude_filters=["bnb*", "fused*"])  # these need a GPU
     entries: dict[str, Callable[[], Iterator[Sample]]] = {
         **{each.name: partial(module_samples, each) for each in module_db},
         **{f"optim.{each.name}": partial(optimizer_samples, each) for each in optim_db},

@@ -140,9 +140,10 @@ def generate(seed):
         features = chance.choices(list(FEATURES), weights, k=chance.choice([2, 3, 3, 4, 4, 6]))
         features = [name for n, name in enumerate(features) if name in COMMON or name not in features[:n]]
         is_float32 = chance.random() < 0.2 and NEED_FLOAT64.isdisjoint(features)
+        dtype, tolerance = ("float32", 1e-3) if is_float32 else ("float64", 1e-9)
         for _ in range(ATTEMPTS_WITH_THE_SAME_FEATURES):
-            source = write_source(features, "float32" if is_float32 else "float64", chance)
+            source = write_source(features, dtype, chance)
             try:
-                return Scenario(seed, features, source, 1e-3 if is_float32 else 1e-9, observe_eager(source))
+                return Scenario(seed, features, source, tolerance, observe_eager(source, tolerance))
             except UnfitScenario:
                 continue

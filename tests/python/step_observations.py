@@ -12,9 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-LARGEST_VALUE = 100.0
-"""A scenario that grows beyond it may amplify rounding past the tolerance."""
-
 
 class UnfitScenario(Exception):
     pass
@@ -92,14 +89,22 @@ def observe(source, wrap):
     return snapshots
 
 
-def observe_eager(source):
+def nudged(step):
+    def call(x, *rest):
+        x.data.mul_(1 + 4 * torch.finfo(x.dtype).eps)
+        return step(x, *rest)
+
+    return call
+
+
+def observe_eager(source, tolerance):
+    """A scenario is unfit if eager rejects it, or if it amplifies rounding to near the tolerance."""
     try:
         snapshots = observe(source, lambda step: step)
     except (RuntimeError, AttributeError, TypeError, ValueError, NameError, AssertionError) as error:
         raise UnfitScenario from error
-    for value in snapshots[-2].values():
-        if isinstance(value, np.ndarray) and not (abs(value) < LARGEST_VALUE).all():
-            raise UnfitScenario
+    if first_difference(observe(source, nudged), snapshots, tolerance / 30):
+        raise UnfitScenario
     return snapshots
 
 
