@@ -33,6 +33,7 @@ from .rehearsal import Rehearsal
 from .tree import Cause, Node, PathPlan
 
 _SPARE_PLANS = 32  # beyond max_plans, for the paths that do not count towards it
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _IMPLICIT_WRITERS = (*Marker, torch.nn.functional.batch_norm)  # theirs land when the call ends
 
 
@@ -88,7 +89,7 @@ class Call(CatchingUp):
         self._is_syncing = True
         try:
             for position, data in contents:
-                target = self.emit(Tensor.detach, (self.tensors[position],))
+                target = self.emit(_DATA, (self.tensors[position],))  # autograd notices no such change
                 self.emit(Tensor.copy_, (target, self.emit(Marker.DATA, (Data(data), target.device))))
         finally:
             self._is_syncing = False

@@ -33,6 +33,7 @@ from .shared_memory import SharedMemory
 from .tree import Cause, Node
 
 _ALWAYS_VARYING = (Marker.STEP, Marker.OWN_STEP, Marker.SYMBOL)
+_PASSES = (Marker.BACKWARD, torch.autograd.grad)
 _MOST_COMPILED_BYTES = 4096  # more data than this is an input from the start
 
 
@@ -127,7 +128,9 @@ class Matcher(Keys, ABC):
         for position in [each for each in self.shared if each >= len(self.tensors)]:
             del self.shared[position]
 
-    def _roots_used(self, node: Node | None, key: Any) -> frozenset[int]:
+    def _roots_used(self, node: Node | None, key: Any) -> frozenset[int] | None:
+        if key[0] in _PASSES:
+            return None  # any may have been saved for it
         if node is not None:
             return node.touches
         positions = [each.index for each in parts_of(key[2:], TensorRef)]
