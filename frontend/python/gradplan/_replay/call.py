@@ -80,9 +80,14 @@ class Call(CatchingUp):
 
     # Shared memory
 
-    def on_foreign_memory(self, position: int, tensor: Tensor) -> None:  # type: ignore[override]
+    def on_foreign_memory(self, position: int, tensor: Tensor) -> None:
         if self.rehearsal is None:
-            self.shared.add(position, position, tensor, is_outside=True)
+            self.shared.add_outside(position, tensor)
+
+    def share_outside(self, position: int) -> None:
+        if position not in self.shared:
+            self.shared.add_outside(position, self.tensors[position])
+            self._run = None  # it has the tensor's own memory, which Python may now change
 
     def log_changes(self, positions: list[int]) -> None:
         contents = [(each, self.shared.look_again(each)) for each in positions]
@@ -257,6 +262,8 @@ class Call(CatchingUp):
             if each.first is not None and self.node.written >> each.root & 1:
                 each.live.copy_(each.first)
         committing.commit(plan, self, outputs, sources, self.callbacks.get, escaped)
+        if self.shared:
+            self.shared.join([self.tensors[each] for each in (*escaped, *dict(plan.outcome.rebound))])
         for index, output in plan.outcome.skipped.items() if self.born else ():
             if outputs[output].item():  # to ask waits for the device, so it asks only while state is new
                 self.unbear(each for each in self.born if each[0] is self.objects[index])

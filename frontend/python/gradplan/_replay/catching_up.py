@@ -98,6 +98,7 @@ class CatchingUp(Matcher):
         live = self.escaped()
         outside = {position: self.tensors[position] for node in path for position, _ in node.admitted}
         eager, steps = Interpreter(self, dict(outside), self.callbacks.get), nest(path)
+        eager.adopters = {position: self.tensors[position] for position in live}
 
         def run(stream: AbstractContextManager[Any]) -> Any:
             with internals.plain_pytorch(), stream:
@@ -124,7 +125,9 @@ class CatchingUp(Matcher):
         finally:
             self.unbear(each for each in self.born if each[0] in eager.skipped)
             self.born.clear()
-            self._take_values(live, eager.values, outside.values())
+            self._take_values(list(eager.adopters), eager.values, outside.values())
+            if self.is_passive and self.failure is None:
+                self.shared.join([self.tensors[each] for each in (*live, *outside)])
 
     def _take_values(self, live: list[int], values: dict[int, Tensor], outside: Iterable[Tensor]) -> None:
         taken = set(map(id, outside))

@@ -19,7 +19,8 @@ def history_sources(plan: PathPlan, bindings: Bindings) -> dict[int, Tensor]:
     if plan.history is None:
         return {}
     sources = {each: bindings.tensors[each] for each in plan.history.sources}
-    return sources | {each: sources[each].clone() for each in plan.history.overwritten}
+    with torch.enable_grad():
+        return sources | {each: sources[each].clone() for each in plan.history.overwritten}
 
 
 def _view(alias: Alias, base: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ is not in the key but among the call's numbers, and so is an int where an operat
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,12 +91,15 @@ def ref_at(position: int) -> TensorRef:
     return REFS[position]
 
 
-class Keys(Bindings):
+class Keys(Bindings, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.refs: dict[int, Ref] = {}  # by the id of each tensor and object
         self.leaves: list[Tensor] = []  # the outside tensors that require a gradient
-        self.on_foreign_memory: Callable[[int, Tensor], None]
+
+    @abstractmethod
+    def on_foreign_memory(self, position: int, tensor: Tensor) -> None:
+        """For a new outside tensor whose memory NumPy or the like may share."""
 
     def add(self, tensor: Any) -> None:
         self.refs[id(tensor)] = ref_at(len(self.tensors))

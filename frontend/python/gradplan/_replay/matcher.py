@@ -2,7 +2,7 @@
 
 import threading
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import FunctionType
@@ -41,7 +41,7 @@ class InEager(Exception):
     """The call goes on in eager, where the torch call must now be made for real."""
 
 
-class Matcher(Keys, ABC):
+class Matcher(Keys):
     """Its methods expect that no torch function comes back to the call's own mode."""
 
     def __init__(

@@ -111,21 +111,33 @@ def _array(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
     if _is_symbolic(call):
         return call.emit(function, args, kwargs)
-    value, live, position = _as_in_eager(call, tensor), tensor, call.position_of(tensor)
-    if value is not tensor:
-        alias = call.node.reading.alias
-        with internals.no_operator_modes():
-            if alias is None:
-                live = value = value.clone()
-            else:  # the array shares that tensor's own memory
-                position, live = alias, call.tensors[alias]
-                value = live.detach().to(value.device).requires_grad_(value.requires_grad)
+    value = _as_in_eager(call, tensor)
+    if tensor.is_cpu and call.rehearsal is None and not value.requires_grad:
+        value = _shared_with_python(call, tensor, value)
     with internals.no_operator_modes():
-        array = function(value, *rest, **kwargs)
-    if position is not None and tensor.is_cpu and live.is_cpu and call.rehearsal is None:
-        is_outside = live is call.tensors[position]
-        call.shared.add(position, position if is_outside else call.root_of(position), live, is_outside)
-    return array
+        return function(value, *rest, **kwargs)
+
+
+def _shared_with_python(call: Call, tensor: Tensor, value: Tensor) -> Tensor:
+    """Gives its value in memory that Python may change, and that follows the tensor from now on."""
+    if (position := call.position_of(tensor)) is None:
+        return value
+    if value is tensor:
+        call.share_outside(position)
+        return value
+    base, geometry = call.node.reading.base, call.node.reading.geometry
+    if base is None:
+        return call.shared.add_made(position, call.root_of(position), tensor, value)
+    if geometry is None:
+        call.leave(Cause.here("aliasing", "this array's place in its tensor changes. Take it of a clone"))
+    if base not in call.shared:
+        whole = value if base == position else call.read(call.tensors[base])
+        call.share_outside(base)
+        if call.has_bit(call.node.written, call.tensors[base]):
+            call.shared.land(base, whole)
+    with internals.no_operator_modes():
+        memory = call.shared[base].live
+        return memory.as_strided(geometry.shape, geometry.strides, memory.storage_offset() + geometry.offset)
 
 
 @handles(Tensor.__array_wrap__)

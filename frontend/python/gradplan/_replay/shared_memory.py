@@ -4,8 +4,9 @@ A plan runs later than the call that it stands for. So it is given a copy, and e
 memory has changed since.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,16 +28,24 @@ class Shared:
     seen: Tensor  # as the log has it now
     first: Tensor | None  # for an outside tensor: as the log first had it
     root: int
+    proxy: Tensor | None = None  # for one that the step has made
 
 
 class SharedMemory(dict[int, Shared]):
     """By the position of the tensor."""
 
-    def add(self, position: int, root: int, live: Tensor, is_outside: bool) -> None:
+    def add_outside(self, position: int, tensor: Tensor) -> None:
+        with internals.no_operator_modes():
+            copy = tensor.detach().clone()
+            self[position] = Shared(tensor.data, copy, copy, position)
+
+    def add_made(self, position: int, root: int, proxy: Tensor, value: Tensor) -> Tensor:
+        """Gives the memory for Python."""
         if position not in self:
             with internals.no_operator_modes():
-                copy = live.detach().clone()
-                self[position] = Shared(live.detach(), copy, copy if is_outside else None, root)
+                live = value.clone()
+                self[position] = Shared(live, value.clone(), None, root, proxy)
+        return self[position].live
 
     def changed(self, roots: Collection[int] | None) -> list[int]:
         with internals.no_operator_modes():
@@ -63,3 +72,16 @@ class SharedMemory(dict[int, Shared]):
             if each.first is not None and not _are_same(each.live, each.first):
                 each.live.data.copy_(each.first)
         return later
+
+    def join(self, tensors: Sequence[Any]) -> None:
+        """Once the proxies are real, they move into the memory that Python has been given for them."""
+        for each in self.values():
+            if (made := each.proxy) is None or type(made) is not Tensor:
+                continue
+            with internals.no_operator_modes():
+                if not _are_same(each.live, each.seen):
+                    made.data.copy_(each.live)
+                sharers = [x for x in tensors if isinstance(x, Tensor) and internals.is_alias(x, made)]
+                if all(x.is_set_to(made) for x in sharers):
+                    for sharer in sharers:
+                        sharer.data = each.live

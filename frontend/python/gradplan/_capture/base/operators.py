@@ -48,7 +48,7 @@ class Operator:
             value = arguments[name]
             if not keyword_only:
                 args.append(value)
-            elif value is not None and value is not default:
+            elif (value is not None and value is not default) or name == "generator":  # which has none
                 kwargs[name] = value
         return args, kwargs
 

@@ -48,14 +48,18 @@ class _Effects:
         )
 
 
-def _trace_back(path: Sequence[Entry], results: list[int], leaves: Collection[int]) -> History:
+def _trace_back(
+    path: Sequence[Entry], results: list[int], leaves: Collection[int], with_later_writes: bool
+) -> History:
+    """A write after a tensor's use leaves the results as they are, but eager's backward pass may see it."""
     steps = [(step, _Effects.of(step)) for step in nest(path)]
     outside = {position: traits for entry in path for position, traits in entry.admitted}
     roots = {entry.first_made + i: root for entry in path for i, root in enumerate(entry.roots)}
     # An outside tensor serves as it is now, unless a step has used it before its last write.
     overwritten: set[int] = set()
+    wanted = {*results, *(roots[each] for each in results)}
     while True:
-        needed, written, taken = {*results, *(roots[each] for each in results)}, dict[int, Entry](), []
+        needed, written, taken = set(wanted), dict[int, Entry](), []
         fixed = (outside.keys() - overwritten) | set(leaves)
         for step, effects in reversed(steps):
             writes = step.entry.writes & outside.keys()
@@ -65,10 +69,12 @@ def _trace_back(path: Sequence[Entry], results: list[int], leaves: Collection[in
                 taken.append(step)
                 needed |= effects.touches
                 overwritten |= effects.touches & written.keys()
-        if fixed.isdisjoint(overwritten):
+        obstacles = [step.entry for step in taken if step.entry.function in _UNREPEATABLE]
+        if obstacles or (fixed.isdisjoint(overwritten) and (needed == wanted or not with_later_writes)):
             break
-    obstacles = [step.entry for step in taken if step.entry.function in _UNREPEATABLE]
-    obstacles += [written[each] for each in overwritten if outside[each].requires_grad]
+        wanted = needed if with_later_writes else wanted
+    if not with_later_writes:
+        obstacles += [written[each] for each in overwritten if outside[each].requires_grad]
     sources = sorted(needed & (outside.keys() | set(leaves)))
     return History(
         results, taken[::-1], sources, [] if obstacles else sorted(overwritten), next(iter(obstacles), None)
@@ -79,8 +85,11 @@ def history_of(
     path: Sequence[Entry], results: list[int], spent: Collection[int], leaves: Collection[int]
 ) -> History | None:
     """The `spent` results lead through a graph that eager has freed."""
-    history = _trace_back(path, results, leaves) if results else None
-    if history is not None and history.obstacle is not None and spent:  # eager could not differentiate them
+    if not results:
+        return None
+    if (history := _trace_back(path, results, leaves, True)).obstacle is not None:
+        history = _trace_back(path, results, leaves, False)
+    if history.obstacle is not None and spent:  # eager could not differentiate them
         return history_of(path, [each for each in results if each not in spent], (), leaves)
     return history
 

@@ -15,6 +15,7 @@ from ..base.functions import Marks
 from ..base.internals import aten
 from ..base.modes import Modes
 from ..graph.sources import Bindings
+from ..log import proxies
 from ..log.entries import UNANSWERED, DataRef, Entry, Marker, NumberRef, Ref, TensorRef, fill
 from . import functions
 from .draws import PlanDraws
@@ -64,6 +65,7 @@ class Interpreter:
         self._passes: list[tuple[dict[Hashable, Segment], bool]] = []  # and whether the log has all of it
         self._result: Any = None
         self.skipped: list[Optimizer] = []
+        self.adopters: dict[int, Tensor] = {}  # by position, the proxies that are to become their values
         self.wait: Callable[[Any], Any]
         """Called where the log ends within a callback. It takes the last result, and gives the callback's."""
 
@@ -131,6 +133,8 @@ class Interpreter:
         if entry.function in _ONLY_FOR_PLANS:
             return
         entry.modes.apply()
+        if entry.function is Tensor.retain_grad or entry.function is Marker.BACKWARD:
+            self._adopt_early(entry.args[2] if entry.function is Marker.BACKWARD else entry.args)
         args, kwargs = fill(entry.args, self.value_of), fill(entry.kwargs, self.value_of)
         self._passes.append((dict(step.segments), step.result is not UNANSWERED))
         try:
@@ -150,6 +154,12 @@ class Interpreter:
             self._passes.pop()
         self._bind(step.result, result, args)
         self._result = result
+
+    def _adopt_early(self, refs: Sequence[Ref]) -> None:
+        """Once a tensor retains its gradient, it can no longer move into another object."""
+        for position in (each.index for each in refs):
+            if position in self.adopters and not self.values[position].is_leaf:
+                self.values[position] = proxies.adopt(self.adopters.pop(position), self.values[position])
 
     def _call_back(self, key: Hashable, argument: Any) -> Any:
         segments, is_whole = self._passes[-1]

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..base.internals import is_alias
 from ..base.locations import refuse
 from ..base.operators import Operator
 from ..base.trees import map_items
@@ -80,6 +81,19 @@ class Record:
         while record.parent is not None:
             record = record.parent
         return record
+
+    def geometry(self) -> Tensor | None:
+        """A shadow that lies in its root's as the tensor does, in every call."""
+        record = self
+        while record.view is None and record.parent is not None:
+            record = record.parent
+        shadow = record.shadow
+        while record.parent is not None:
+            if record.view is not None and not record.view.is_fixed:
+                return None
+            record = record.parent
+        root = record.shadow
+        return shadow if shadow is root or (shadow.dtype == root.dtype and is_alias(shadow, root)) else None
 
 
 class Memory:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..base import internals
 from ..base.locations import refuse
 from ..graph.memory import Record
 from ..graph.own_state import OwnState
@@ -56,22 +55,6 @@ class Outcome:
     added: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and what its `.grad` gains
     skipped: dict[int, int] = field(default_factory=dict)  # an optimizer, and the output that says so
     own_state: list[OwnState] = field(default_factory=list)
-
-
-def _geometry(record: Record) -> Tensor | None:
-    """A shadow that lies in its root's as the tensor does, in every call."""
-    while record.view is None and record.parent is not None:
-        record = record.parent
-    shadow, root = record.shadow, record.root.shadow
-    while record.parent is not None:
-        if record.view is not None and not record.view.is_fixed:
-            return None
-        record = record.parent
-    return (
-        shadow
-        if shadow is root or (shadow.dtype == root.dtype and internals.is_alias(shadow, root))
-        else None
-    )
 
 
 class _Concluder:
@@ -139,7 +122,7 @@ class _Concluder:
             if isinstance(root, int) or (len(positions) == 1 and not is_outside):
                 self._add_made(positions[0])
                 continue
-            shadows = {each: _geometry(recorder.record_of(self._wanted[each][1])) for each in positions}
+            shadows = {each: recorder.record_of(self._wanted[each][1]).geometry() for each in positions}
             if not is_outside:
                 base = self._add_base(root, positions, shadows)
             for position, shadow in shadows.items():

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..base.locations import refuse
 from ..base.trees import items_of
 from ..graph.evaluating import compute, evaluate, is_quick, nodes_behind
+from ..graph.memory import Record
 from ..graph.nodes import CONSTANTS, Node, Value
 from ..graph.sources import Bindings, Fetch
 from .feed import Feed
@@ -28,12 +30,19 @@ class Evaluation:
         return tensors[self.value]
 
 
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
 @dataclass(frozen=True)
 class Reading:
     pause: int  # from 1, or 0 if there is an evaluation
     evaluation: Evaluation | None
     history: str | None  # the name that eager prints as its grad_fn
-    alias: int | None = None  # the outside tensor that it is, if it is one
+    base: int | None  # the outside tensor in whose memory it lies
+    geometry: Geometry | None  # and where, if that is the same in every call
 
 
 def _value_read(pause: int, bindings: Bindings) -> Tensor:
@@ -52,9 +61,9 @@ class Reads:
         while value.node is not None and value.node.op == "stop_gradient":
             value = value.node.args["value"]
         history = None if record.shadow.grad_fn is None else record.shadow.grad_fn.name()
+        place = self._place_of(record)
         if (evaluation := self._evaluation(value)) is not None:
-            is_alias = not evaluation.nodes and bool(evaluation.outside)
-            return Reading(0, evaluation, history, evaluation.outside[0] if is_alias else None)
+            return Reading(0, evaluation, history, *place)
         if recorder.graph.region is not None:
             refuse(
                 "data_dependence",
@@ -63,7 +72,16 @@ class Reads:
             )
         recorder.sources.pauses = self.paused[value] = len(self.paused) + 1
         recorder.graph.add("pause", {"name": f"read.{len(self.paused)}", "value": value}, [])
-        return Reading(len(self.paused), None, history)
+        return Reading(len(self.paused), None, history, *place)
+
+    def _place_of(self, record: Record) -> tuple[int | None, Geometry | None]:
+        feed = self._feed
+        base = feed.roots.get(record.root, -1)
+        if base not in feed.outside or feed.outside[base].stand_in.record is not record.root:
+            return None, None
+        if (shadow := record.geometry()) is None:
+            return base, None
+        return base, Geometry(shadow.shape, shadow.stride(), int(shadow.storage_offset()))
 
     def _evaluation(self, value: Value) -> Evaluation | None:
         if value.depends_on == CONSTANTS:
