@@ -56,5 +56,5 @@ def test_recurrent_layers(kind, device):
 
 
 def test_the_comparison_notices_a_missed_cast(monkeypatch):
-    monkeypatch.setattr("gradplan._capture.internals.escapes_autocast", lambda *_: False)
+    monkeypatch.setattr("gradplan._capture.base.internals.escapes_autocast", lambda *_: False)
     assert {verdict for verdict, _ in verdicts(lambda x: (x @ x).square(), [(2, 2)], "cuda")} == {"wrong"}

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import gradplan
-from gradplan._capture import graph, shadows
+from gradplan._capture.graph import nodes
+from gradplan._capture.recorder import shadows
 from gradplan._errors import Reason
 from programs import ROOT
 
@@ -66,7 +67,7 @@ def test_the_users_exception_arrives_as_eager_raises_it(function):
 
 @pytest.mark.parametrize(("name", "broken"), [("Node", None), ("CONSTANTS", "text"), ("items_of", {}.pop)])
 def test_a_bug_in_the_recorder_is_an_internal_error(name, broken, monkeypatch):
-    monkeypatch.setattr(graph, name, broken)
+    monkeypatch.setattr(nodes, name, broken)
     with pytest.raises(gradplan.InternalError, match=r"(?s)test_blame.py:\d+: .*bug in gradplan") as caught:
         gradplan.compile_function(lambda x: (x + torch.ones(3)).sum() * torch.ones(()).exp(), (X,))
     assert not isinstance(caught.value, gradplan.CaptureError)
@@ -80,7 +81,7 @@ def test_a_result_of_another_shape_than_pytorchs_is_an_internal_error(monkeypatc
 
 def test_the_operator_sweep_fails_on_an_internal_error(monkeypatch):
     tool = runpy.run_path(str(ROOT / "tools/check_operators.py"))
-    monkeypatch.setattr(graph, "Node", None)
+    monkeypatch.setattr(nodes, "Node", None)
     outcome = tool["check_entry"](tool["find_entries"](["sin"])[0], [torch.float64], count=1, seed=0)
     assert outcome.worst is tool["Verdict"].FAILED
 

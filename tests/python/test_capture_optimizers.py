@@ -2,6 +2,8 @@
 
 import math
 from functools import partial, wraps
+from operator import itemgetter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import gradplan
 from following import Program, assert_close, assert_follows_eager, seeded
 from following import in_float64 as in_float64
-from gradplan._capture import Call, capture, stock_optimizers
+from gradplan import _cache
+from gradplan._capture.recorder import optimizer_samples
 
 
 class HandWrittenAdam(optim.Optimizer):
@@ -102,6 +105,14 @@ def two_updates(parameters, optimizer):
     return function
 
 
+class Traced(BaseException):
+    pass
+
+
+def stop_at_the_trace(*arguments):
+    raise Traced(*arguments)
+
+
 def formulas(entry):
     """A number for what is written to each state, which does not depend on the order of the nodes."""
     numbers, written = {}, {}
@@ -133,14 +144,20 @@ def test_an_update_that_is_copied_equals_one_recorded_for_each_parameter(name, h
 
     def record():
         function = two_updates(parameters, optimizer)
-        captured = capture(function, Call((), {}), modules={"": parameters}, optimizers=[optimizer])
-        return captured.state, formulas(captured.entry(""))
+        with pytest.raises(Traced) as traced:
+            gradplan.compile_function(function, modules=parameters, optimizers=optimizer)
+        state, (entry,), _ = traced.value.args
+        return sorted(state, key=itemgetter("name")), formulas(entry)
 
-    assert stock_optimizers.treats_parameters_apart(optimizer, optimizer.step)
+    make_samples = Mock(wraps=optimizer_samples.make_samples)
+    monkeypatch.setattr(optimizer_samples, "make_samples", make_samples)
+    monkeypatch.setattr(_cache, "plan_for", stop_at_the_trace)
     results = []
-    for _ in range(2):
+    for is_copied in (True, False):
         results.append(record())
-        monkeypatch.setattr(stock_optimizers, "treats_parameters_apart", lambda *_: False)
+        assert make_samples.called == is_copied
+        make_samples.reset_mock()
+        monkeypatch.setattr(optimizer_samples, "can_stand_for", lambda *_: False)
     assert results[0] == results[1]
 
 

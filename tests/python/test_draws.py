@@ -9,32 +9,22 @@ from torch import distributions, nn
 from torch.nn import functional as F
 
 import gradplan
-from gradplan import _cache, _draws
-from gradplan._draws import PlanDraws, draw_seed, seed_count
+from gradplan import _cache
+from gradplan._capture.base.seeds import draw_seed
+from gradplan._capture.eager.draws import PlanDraws, _drawing_plan
+from gradplan._replay import matcher
 from simulated_gpu import Generator
 
-aten = torch.ops.aten
 CPU = torch.device("cpu")
 SEEDS = [0x0123456789ABCDEF * (i + 1) % 2**63 for i in range(40)]
 
 
 def compiled_with_seeds(function, *args):
-    """The results of the function's plan, whose random nodes take SEEDS in order, and how many they take."""
-    plan_for, taken = _cache.plan_for, []
-
-    def seeded_plan_for(state, entries, settings):
-        taken.clear()
-        for node in entries[0]["nodes"]:
-            if node["op"].startswith("aten."):
-                _, family, name = node["op"].split(".")
-                count = seed_count(getattr(getattr(aten, family), name), node["args"])
-                node["args"]["seeds"] = SEEDS[len(taken) : len(taken) + count]
-                taken.extend(node["args"]["seeds"])
-        return plan_for(state, entries, settings)
-
+    """The results of a call whose draws take SEEDS in order, and how many they take."""
+    step, seeds = gradplan.compile_function(function, args), list(SEEDS)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_cache, "plan_for", seeded_plan_for)
-        return gradplan.compile_function(function, args)(*args), len(taken)
+        patch.setattr(matcher, "draw_seed", lambda generator, device: seeds.pop(0))
+        return step(*args), len(SEEDS) - len(seeds)
 
 
 def eager_with_seeds(function, *args):
@@ -286,14 +276,16 @@ def test_distributions_and_nearby_seeds_are_independent():
 
 def test_one_plan_serves_many_shapes_and_parameters():
     eager_with_seeds(lambda: F.dropout(torch.ones(3, 5), 0.1))
-    compiled = _draws._drawing_plan.cache_info().misses
+    compiled = _drawing_plan.cache_info().misses
     eager_with_seeds(lambda: F.dropout(torch.ones(7, 2, 9), 0.6))
-    assert _draws._drawing_plan.cache_info().misses == compiled
+    assert _drawing_plan.cache_info().misses == compiled
 
 
 def test_dynamo_is_not_imported():
     code = (
-        "import sys, torch; from gradplan._draws import PlanDraws, draw_seed\n"
+        "import sys, torch\n"
+        "from gradplan._capture.base.seeds import draw_seed\n"
+        "from gradplan._capture.eager.draws import PlanDraws\n"
         "with PlanDraws(draw_seed): torch.dropout(torch.randn(5), 0.5, True)\n"
         "assert 'torch._dynamo' not in sys.modules"
     )

@@ -7,7 +7,7 @@ from torch.autograd import backward as imported_early
 from torch.overrides import TorchFunctionMode
 
 from following import Program, assert_follows_eager
-from gradplan._capture.torch_functions import _HANDLERS
+from gradplan._capture.recorder.torch_functions import _HANDLERS
 
 # What follows the tensor in a call, where that is anything.
 MORE_ARGUMENTS = {
