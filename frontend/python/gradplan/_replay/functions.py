@@ -16,6 +16,7 @@ from .autograd import requires_grad
 from .call import Call
 from .handlers import handles, inside
 from .matcher import InEager
+from .tree import Cause
 
 
 class _Context(torch.autograd.function.FunctionCtx):
@@ -150,7 +151,10 @@ def _reentrant_checkpoint(call: Call, function: Callable[..., Any], _: bool, *ar
 def _cond(call: Call, _: Any, args: tuple[Any, ...], __: dict[str, Any]) -> Any:
     """A strict step has both branches in its plan. Any other reads the predicate, as eager does."""
     predicate, true_fn, false_fn, operands = args
-    if call.paths.is_strict and isinstance(predicate, Tensor):
+    if internals.in_transform():
+        why = "torch.cond cannot be compiled under torch.func. Choose with torch.where"
+        call.leave(Cause.here("autograd", why))
+    if call.paths.is_strict and isinstance(predicate, (Tensor, trees.RunTimeNumber)):
         if (known := call.emit(Marker.BEGIN_COND, (predicate, trees.items_of(Tensor, operands)))) is None:
             return _both_branches(call, predicate, (true_fn, false_fn), operands)
         predicate = known
@@ -158,7 +162,7 @@ def _cond(call: Call, _: Any, args: tuple[Any, ...], __: dict[str, Any]) -> Any:
         return (true_fn if predicate else false_fn)(*operands)
 
 
-def _both_branches(call: Call, predicate: Tensor, branches: tuple[Any, Any], operands: Any) -> Any:
+def _both_branches(call: Call, predicate: Any, branches: tuple[Any, Any], operands: Any) -> Any:
     first: list[Tensor] = []
     second: list[Tensor] = []
     try:

@@ -49,7 +49,7 @@ class Interception(TorchFunctionMode):
                 if self._replacements and (equivalent := self._replacement(func)):
                     with inside(call):
                         return equivalent(*args, **kwargs or {})
-                if in_transform():
+                if in_transform() and func is not internals.COND:
                     raise Beneath
                 return (
                     call.emit(func, args, kwargs)

@@ -332,6 +332,9 @@ class Matcher(Keys):
             paths.pinned.add(site)
             self._feed(node)
 
+        if node.is_beneath and getattr(node.function, "is_view", False):
+            # PyTorch's autograd makes views of the results, and must be the first to mark them.
+            node.made = [each._replace(requires_grad=False) for each in node.made]
         if numbers and not node.varies:
             node.numbers = paths.last_numbers[site] = numbers
         node.is_checked = bool(node.numbers or node.guards)

@@ -42,8 +42,13 @@ def stock_class(kind: type) -> type[Optimizer] | None:
 
 
 @lru_cache(maxsize=1024)
-def _first_state(kind: type[Optimizer], options: Any, dtype: torch.dtype, rank: int) -> dict[str, Tensor]:
-    """What a first step makes for a parameter with two elements along each axis."""
+def _first_state(
+    kind: type[Optimizer], options: Any, dtype: torch.dtype, rank: int, default_dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """What a first step makes for a parameter with two elements along each axis.
+
+    The default dtype is in the cache's key because counters follow it.
+    """
     with internals.plain_pytorch(), torch.no_grad():
         sample = torch.ones((2,) * rank, dtype=dtype, device="cpu")
         sample.grad = torch.ones_like(sample)
@@ -67,7 +72,8 @@ def first_state(
     kind: type[Optimizer], options: Mapping[str, Any], switches: Any, parameter: Tensor
 ) -> dict[str, Traits]:
     state = {}
-    for key, sample in _first_state(kind, switches, parameter.dtype, parameter.dim()).items():
+    samples = _first_state(kind, switches, parameter.dtype, parameter.dim(), torch.get_default_dtype())
+    for key, sample in samples.items():
         shape = tuple(
             own if size == 2 else 1 for size, own in zip(sample.shape, parameter.shape, strict=False)
         )
@@ -142,10 +148,7 @@ def _log_step(call: Call, kind: type[Optimizer], optimizer: Optimizer) -> bool:
             started.append(1.0 if entries else 0.0)
             if not entries:
                 switches = switches or _switches(options)
-                if entries := _first_state(kind, switches, parameter.dtype, parameter.dim()):
-                    entries = _bear(
-                        call, optimizer, parameter, first_state(kind, options, switches, parameter)
-                    )
+                entries = _bear(call, optimizer, parameter, first_state(kind, options, switches, parameter))
             layouts.append(_layout(tuple(entries)))
             state += entries.values()
         groups.append((tuple(options), tuple(options.values()), parameters, layouts, state, started))

@@ -143,7 +143,9 @@ _WARNED: dict[Any, Any] = {}
 def _call_script(_: Call, original: Original, function: Any, *args: Any, **kwargs: Any) -> Any:
     if (source := internals.python_source_of(function)) is not None:
         return source(*args, **kwargs)
-    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined,no-untyped-call]  # which would fuse operators, and give them its own backward
+    # Optimized, it would fuse operators and give them a backward of its own, which no mode sees.
+    internals.forget_optimizations(function)
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined,no-untyped-call]
         return original(function, *args, **kwargs)
 
 

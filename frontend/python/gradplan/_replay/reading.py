@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
+from torch.distributions.constraints import Constraint
 
 from .._capture.base import internals
 from .._capture.base.internals import aten
@@ -46,6 +47,15 @@ def _read(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return function(*args, **kwargs)
 
 
+def _holds_tensors(value: Any) -> bool:
+    parts = vars(value).values() if isinstance(value, Constraint) else value if type(value) is list else ()
+    return isinstance(value, Tensor) or any(map(_holds_tensors, parts))
+
+
+def _describe(constraint: Constraint) -> str:
+    return type(constraint).__name__.lstrip("_") if _holds_tensors(constraint) else repr(constraint)
+
+
 def _rule_of_distribution(frame: FrameType) -> tuple[Tensor, str, Tensor | None] | None:
     """PyTorch's own messages print whole tensors."""
     if frame.f_globals["__name__"] != Distribution.__module__:
@@ -55,9 +65,9 @@ def _rule_of_distribution(frame: FrameType) -> tuple[Tensor, str, Tensor | None]
     if not isinstance(value, Tensor):
         return None
     if "param" in names:
-        rule = f"the '{names['param']}' of {kind} must satisfy {names['constraint']}"
+        rule = f"the '{names['param']}' of {kind} must satisfy {_describe(names['constraint'])}"
     else:
-        rule = f"a value of {kind} must satisfy {names['support']}"
+        rule = f"a value of {kind} must satisfy {_describe(names['support'])}"
     is_shown = valid.shape == value.shape and not any(map(internals.is_transformed, (valid, value)))
     return valid, rule, value if is_shown else None
 
@@ -95,9 +105,6 @@ def _as_in_eager(call: Call, tensor: Tensor) -> Tensor:
 def _text(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
     if _is_symbolic(call):
-        frame = asking_frame()
-        if not any(rest) and frame is not None and "print" in frame.f_code.co_names:
-            return f"<{tensor.dtype} tensor of shape {tuple(tensor.shape)}, being compiled>"
         return call.emit(function, args, kwargs)
     value = _as_in_eager(call, tensor)
     history = None if value is tensor else call.node.reading.history

@@ -140,7 +140,8 @@ has_memory: Callable[[Tensor], bool] = _C._has_storage
 
 def take_layout(tensor: Tensor, source: Tensor) -> None:
     """Gives one tensor without data the shape and strides of another."""
-    _C.TensorBase.data.__set__(tensor, source)
+    with no_operator_modes():
+        _C.TensorBase.data.__set__(tensor, source)
 
 
 def computes_its_own_way(tensor: Tensor) -> bool:
@@ -152,11 +153,6 @@ def overrides_functions(tensor: Tensor) -> bool:
     handler = type(tensor).__torch_function__
     inherited = getattr(handler, "__func__", None) is vars(Tensor)["__torch_function__"].__func__
     return handler is not NO_TORCH_FUNCTION and not inherited
-
-
-def has_foreign_gradient(tensor: Tensor) -> bool:
-    """Whether a custom function in C++ has made it."""
-    return tensor.grad_fn is not None and "CppNode" in tensor.grad_fn.name()
 
 
 def is_alias(a: Tensor, b: Tensor) -> bool:
@@ -284,6 +280,10 @@ def has_communication_hooks(wrapper: nn.Module) -> bool:
 
 def python_source_of(script_function: Any) -> Callable[..., Any] | None:
     return getattr(script_function, "_torchdynamo_inline", None)
+
+
+def forget_optimizations(script_function: Any) -> None:
+    script_function._debug_flush_compilation_cache()
 
 
 def is_reentrant_checkpoint(function: type) -> bool:

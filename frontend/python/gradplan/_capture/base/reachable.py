@@ -46,7 +46,10 @@ class Container(NamedTuple):
         )
 
     def name_of(self, key: Any) -> str:
-        return join(self.name, str(key)) if self.are_attributes else f"{self.name}[{key!r}]"
+        if self.are_attributes:
+            return join(self.name, str(key))
+        # To print a tensor, as an optimizer's state has for keys, is slow and waits for its device.
+        return f"{self.name}[{repr(key) if issubclass(type(key), (*PLAIN, tuple)) else type(key).__name__}]"
 
 
 class Variable(NamedTuple):

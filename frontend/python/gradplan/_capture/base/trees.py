@@ -22,7 +22,7 @@ PLAIN = (
 
 
 def is_same_plain(a: Any, b: Any) -> bool:
-    return type(a) is type(b) and isinstance(a, PLAIN) and (repr(a) == repr(b) and (a == b or a != a))
+    return type(a) is type(b) and issubclass(type(a), PLAIN) and (repr(a) == repr(b) and (a == b or a != a))
 
 
 class RunTimeNumber:

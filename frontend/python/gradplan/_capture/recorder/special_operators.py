@@ -64,6 +64,13 @@ def _primal(recorder: Recording, operator: Operator, arguments: Arguments) -> An
     return recorder.call(aten.alias.default, arguments[operator.parameters[0].name])
 
 
+@_handles("_new_zeros_with_same_feature_meta")
+def _zeros_for_tangent(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    """Forward mode copies into these a tangent that lies otherwise in memory than its primal."""
+    shadow = query(recorder, operator, arguments).detach()
+    return recorder.new_tensor(recorder.graph.constant(0, type_of(shadow)), shadow)
+
+
 @_handles("copy")
 def _copy(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
     """PyTorch has a derivative only for `copy_`."""
