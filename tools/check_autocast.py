@@ -29,7 +29,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gradplan
-from gradplan._capture import Call, capture
+from gradplan._dry_run.ahead import rehearse
+from gradplan._options import Options
+from gradplan._program import Program
+from gradplan._replay.paths import Paths
 
 NARROW = (torch.float16, torch.bfloat16)
 Function = Callable[..., Any]
@@ -83,6 +86,14 @@ def rejects_dtypes(function: Function, tensors: Sequence[Tensor], narrow: torch.
     return False
 
 
+def captured_dtypes(function: Function, tensors: Sequence[Tensor]) -> list[torch.dtype]:
+    """Of its results in a dry run, which compiles nothing."""
+    paths = Paths(Program(function, {}, [], lambda *_: None), Options({}, None, True), is_strict=True)
+    return rehearse(
+        paths, tensors, {}, lambda run, _: [each.dtype for each in run.result], is_pure=False, repeats=False
+    )
+
+
 def compare(
     function: Function, tensors: Sequence[Tensor], device: str, narrow: torch.dtype
 ) -> tuple[str, str]:
@@ -101,8 +112,7 @@ def compare(
     except Exception:
         return "not in eager", ""
     try:
-        call = Call([without_memory(each) if is_cuda else each for each in tensors], {})
-        found = [slot.dtype for slot in capture(under_autocast, call, modules={}).outputs]
+        found = captured_dtypes(under_autocast, [without_memory(x) if is_cuda else x for x in tensors])
     except gradplan.CaptureError:
         return "refused", ""
     except Exception as error:

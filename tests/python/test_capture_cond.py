@@ -94,7 +94,8 @@ def two_derivatives(function, choose, x):
 )
 def test_values_and_two_derivatives_are_those_of_the_chosen_branch(function):
     x = torch.tensor([0.5, 0.9, 0.2])
-    step = gradplan.compile_function(lambda x: two_derivatives(function, cond, x), (x,), max_plans=1)
+    plans = 2 if function is nested else 1  # in a call, Python itself chooses by what item() gives
+    step = gradplan.compile_function(lambda x: two_derivatives(function, cond, x), (x,), max_plans=plans)
     for each in (x, -x, 3 * x):
         assert_close(step(each), two_derivatives(function, in_python, each))
 

@@ -1,6 +1,7 @@
 """Modules, arguments and state, as people use them, do the same compiled as they do eagerly."""
 
 import copy
+import logging
 import math
 from collections import namedtuple
 from dataclasses import dataclass
@@ -29,6 +30,64 @@ def test_scripted_function():
         return scripted(net.a(x), net.b.bias).sum() + scripted(net.b.weight, net.b.bias).sum()
 
     assert_follows_eager(lambda: training(Net(), loss), batch)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no torch.jit.script")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_whose_python_is_gone():
+    function = torch.jit.CompilationUnit("def f(a, b):\n    return torch.tanh(a + b) * b\n").f
+
+    def loss(layer, x):
+        return function(layer(x), layer.bias).sum()
+
+    def build():
+        program = training(torch.jit.script(nn.Linear(4, 4)), loss)
+        for _ in range(3):  # until TorchScript has made a backward of its own
+            program.function(*batch())
+        return program
+
+    assert_follows_eager(build, batch)
+
+
+def test_hooks_on_activations_and_modules():
+    def build():
+        net = Net()
+        net.b.register_full_backward_hook(lambda _, inputs, __: (inputs[0].tanh(),))
+
+        def loss(net, x):
+            h = net.a(x)
+            h.register_hook(lambda gradient: gradient.flip(0))
+            return net.b(h.sin()).square().sum()
+
+        return training(net, loss)
+
+    assert_follows_eager(build, batch)
+
+
+def test_a_parameter_hook_added_after_compiling():
+    def build():
+        program = training(nn.Linear(4, 2))
+        program.between = lambda number: number or program.module.bias.register_hook(torch.neg)
+        return program
+
+    assert_follows_eager(build, batch, steps=3, plans=2)
+
+
+def test_print_and_logging_show_no_values_while_compiling_and_eagers_in_calls(capsys, caplog, tmp_path):
+    def function(x, gain):
+        total = (gain * x).sum()
+        print(total, f"{total.item():.2f}", gain)
+        logging.getLogger("training").warning("%s and %.1f", total, total.item())
+        return total
+
+    x = torch.ones(3)
+    step = gradplan.compile_function(function, (x, 1.0))
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.count("being compiled") == 3 and not caplog.messages
+    step(x, 2.0)
+    assert capsys.readouterr().out == "tensor(6.) 6.00 2.0\n"
+    assert caplog.messages == ["tensor(6.) and 6.0"]
+    step.save(tmp_path / "a.gplan")
 
 
 def normalized(normalize):
@@ -73,7 +132,7 @@ def test_module(name):
 
 def test_data_parallel_over_several_devices_warns():
     module = nn.DataParallel(nn.Linear(4, 1))
-    module.device_ids = [0, 1]
+    module.device_ids, module.src_device_obj = [0, 1], torch.device("cpu")
     with pytest.warns(UserWarning, match="now runs on one.*torchrun --nproc-per-node=2"):
         step = gradplan.compile_function(module, batch(), modules=module)
     (x,) = batch()
@@ -259,12 +318,15 @@ def test_classes_in_the_pytree_registry_are_taken_apart():
         assert_close(vars(step(given)), vars(function(given)))
 
 
-def test_a_change_to_an_argument_of_a_registered_class_is_refused():
+def test_a_change_to_an_argument_of_a_registered_class_reaches_the_caller():
     def function(given):
         given.tensor = given.tensor + 1
 
-    with pytest.raises(gradplan.CaptureError, match="changes the Scaled among its arguments"):
-        gradplan.compile_function(function, (Scaled(torch.rand(3), 2),))
+    given = Scaled(torch.zeros(3), 2)
+    step = gradplan.compile_function(function, (given,))
+    assert_close(given.tensor, torch.zeros(3))
+    step(given)
+    assert_close(given.tensor, torch.ones(3))
 
 
 @pytest.mark.parametrize(

@@ -434,8 +434,8 @@ def constant_in_a_functools_cache(net, x):
 
 
 @case
-def anomaly_detection_and_offloading_change_nothing(net, x):
-    with torch.autograd.set_detect_anomaly(True), torch.autograd.graph.save_on_cpu():
+def offloading_changes_nothing(net, x):
+    with torch.autograd.graph.save_on_cpu():
         return grad(net.a(x).sin().sum(), net.a.bias, create_graph=True)[0].square().sum()
 
 

@@ -59,6 +59,16 @@ def branch_on_an_item(net, x):
         x = x - 1
 
 
+@refused("data_dependence", "this use of a number depends on a tensor's data")
+def item_in_a_set(net, x):
+    return x * (x.argmax().item() in {1, 3})  # here
+
+
+@refused("data_dependence", "this text depends on a tensor's data")
+def text_as_a_key(net, x):
+    return x * {"1": 2}.get(str(x.argmax().item()), 1)  # here
+
+
 @refused("data_dependence", "depends on a tensor's data")
 def swallowed_refusal(net, x):
     try:
@@ -117,18 +127,6 @@ def unsupported_dtype(net, x):
     return x.short()  # here
 
 
-@refused("autograd", "hook cannot run")
-def tensor_hook(net, x):
-    net(x).register_hook(print)  # here
-
-
-@refused("autograd", "module's backward hook")
-def module_hook(net, x):
-    layer = nn.Tanh()
-    layer.register_full_backward_hook(print)
-    return layer(net(x))  # here
-
-
 @refused("side_effect", "changes 'calls' in Python.*buffer")
 def counter(net, x):
     y = net(x)
@@ -169,6 +167,12 @@ def iterator(net, x):
     return x * next(net.tickets)  # here
 
 
+@refused("side_effect", "iterator")
+def iterator_beside_an_assignment(net, x):
+    net.last = x + 1
+    return x * next(net.tickets)  # here
+
+
 @refused("side_effect", "Python's random generator.*torch.rand")
 def python_random(net, x):
     return x * random.random()  # here
@@ -189,7 +193,7 @@ def own_numpy_generator(net, x):
     return x * net.generator.normal()  # here
 
 
-@refused("side_effect", "system's random generator")
+@refused("side_effect", "another number in each run")
 def unseeded_numpy_generator(net, x):
     return x * np.random.default_rng().normal()  # here
 
@@ -214,30 +218,20 @@ def native_code_takes_the_pointer(net, x):
     return torch.utils.dlpack.to_dlpack(x)  # here
 
 
-@refused("optimizer", "scheduler cannot step")
+@refused("optimizer", "changes '.*' in Python.*scheduler.* between calls")
 def scheduler(net, x):
     net.scheduler.step()  # here
 
 
-@refused("usage", "SGD that the compiler was not given")
-def unlisted_optimizer(net, x):
+@refused("side_effect", "another optimizer in each run")
+def optimizer_made_on_the_way(net, x):
     torch.optim.SGD(net.parameters()).step()  # here
 
 
-@refused("autograd", "once_differentiable")
-def twice_through_once_differentiable(net, x):
-    class Twice(Function):
-        @staticmethod
-        def forward(ctx, v):
-            return 2 * v
-
-        @staticmethod
-        @once_differentiable
-        def backward(ctx, cotangent):
-            return 2 * cotangent
-
-    h = net(x)
-    torch.autograd.grad(Twice.apply(h).sin().sum(), h, create_graph=True)[0].sum().backward()  # here
+@refused("autograd", "anomaly detection.*trace_nan")
+def anomaly_detection(net, x):
+    with torch.autograd.set_detect_anomaly(True):
+        net(x).sum().backward()  # here
 
 
 @refused("autograd", "changes a tensor from outside")
@@ -296,6 +290,7 @@ def test_refusal(name):
         )
     assert str(refusal.value).startswith(f"{__file__}:{line_at_fault(function)}: ")
     assert refusal.value.reason == reason
+    assert "gradplan.jit" in str(refusal.value)
     assert repr(python_state(net)) == before
     net(torch.randn(3, 4)).sum().backward()  # eager works as before
 
@@ -310,7 +305,7 @@ def test_a_hyperparameter_set_inside_the_step():
     def function(x):
         net.optimizer.param_groups[0]["lr"] *= 0.5
 
-    with pytest.raises(gradplan.CaptureError, match="changes the optimizer's 'lr'"):
+    with pytest.raises(gradplan.CaptureError, match=r"changes .*\['lr'\]' in Python"):
         compile_step(function, net, optimizers=net.optimizer)
     assert net.optimizer.param_groups[0]["lr"] == 0.001
 
@@ -336,14 +331,15 @@ def test_arguments_that_come_to_share_memory():
     def function(a, b):
         return a.add_(1) + b
 
-    x = torch.zeros(3)
-    step = gradplan.compile_function(function, (x, torch.zeros(3)))
+    x = torch.zeros(4)
+    step = gradplan.compile_function(function, (torch.zeros(3), torch.zeros(3)))
     with pytest.raises(
         gradplan.CaptureError, match="writes to 'a', which shares its memory with 'b'"
     ) as caught:
-        step(x, x)
+        step(x[1:], x[:3])
     assert caught.value.reason == "aliasing"
     assert not x.any()
+    assert_close(step(x, x), torch.full((4,), 2.0))
 
 
 def test_a_gradient_that_would_flow_on_into_eager_code():
@@ -352,28 +348,41 @@ def test_a_gradient_that_would_flow_on_into_eager_code():
         compile_step(lambda x: net(x).sum().backward(), net, net(torch.randn(3, 4)))
 
 
-def test_a_parameter_hook_added_after_compiling():
-    net = Net()
-    step = compile_step(lambda x: net(x).sum().backward(), net)
-    handle = net.layer.bias.register_hook(lambda gradient: 0 * gradient)
-    with pytest.raises(gradplan.CaptureError, match=r"the hook on 'layer\.bias'"):
-        step(torch.randn(3, 4))
-    handle.remove()
-    step(torch.randn(3, 4))
-    assert_close(net.layer.bias.grad, torch.full((4,), 3.0))
+def test_a_second_derivative_through_once_differentiable_is_eagers_error():
+    class Twice(Function):
+        @staticmethod
+        def forward(ctx, v):
+            return 2 * v
 
+        @staticmethod
+        @once_differentiable
+        def backward(ctx, cotangent):
+            return 2 * cotangent
 
-def test_a_result_that_hides_tensors():
-    with pytest.raises(gradplan.CaptureError, match="returns a Normal"):
-        gradplan.compile_function(lambda x: torch.distributions.Normal(x, 1.0), (torch.randn(3),))
-
-
-def test_a_stand_in_that_escaped_says_so():
     def function(x):
-        threading.current_thread().smuggled = x + 1
+        h = net(x)
+        torch.autograd.grad(Twice.apply(h).sin().sum(), h, create_graph=True)[0].sum().backward()
 
-    gradplan.compile_function(function, (torch.randn(3),))
-    with pytest.raises(gradplan.CaptureError, match="holds no data"):
+    net = Net()
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        compile_step(function, net)
+
+
+def test_a_result_that_hides_tensors_cannot_be_saved(tmp_path):
+    x = torch.randn(3)
+    step = gradplan.compile_function(lambda x: torch.distributions.Normal(x + 1, 1.0), (x,))
+    assert_close(step(x).loc, x + 1)
+    with pytest.raises(gradplan.CaptureError, match="returns a Normal"):
+        step.save(tmp_path / "a.gplan")
+
+
+def test_a_tensor_that_is_kept_out_of_reach():
+    def function(x):
+        threading.current_thread().smuggled = x + 1  # here
+
+    with pytest.raises(gradplan.CaptureError, match=f":{line_at_fault(function)}: the step keeps this"):
+        gradplan.compile_function(function, (torch.randn(3),))
+    with pytest.raises(RuntimeError, match="holds no data"):
         vars(threading.current_thread()).pop("smuggled") * 2
 
 
@@ -427,17 +436,3 @@ def test_replace_names_an_equivalent_for_an_extension():
     step = gradplan.compile_function(module, (x,), modules=module, replace=replace, max_plans=1)
     assert_close(step(x), 64 * x)
     assert module.own is module.kernel is doubling_extension
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no torch.jit.script")
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_whose_python_is_gone():
-    net, x = nn.Linear(4, 4), torch.randn(3, 4)
-    with pytest.raises(gradplan.CaptureError, match="is TorchScript"):
-        gradplan.compile_function(torch.jit.script(net), (x,))
-
-    function = torch.jit.CompilationUnit("def f(a, b):\n    return torch.tanh(a + b) * b\n").f
-    for _ in range(3):  # until TorchScript has made a backward of its own
-        function(net(x), net.bias).sum().backward()
-    with pytest.raises(gradplan.CaptureError, match="has its own backward"):
-        compile_step(lambda v: function(net(v), net.bias).sum().backward(), net)

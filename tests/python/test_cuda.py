@@ -217,8 +217,9 @@ def test_the_gpus_generator_governs_a_step_and_the_cpus_is_left_alone(gpu):
     assert draws(1, offset=first[1])[0] == second
     assert draws(2)[0] != first
     assert torch.equal(torch.get_rng_state(), cpu_state)
-    with pytest.raises(gradplan.CaptureError, match="cannot reseed"):
-        gradplan.compile_function(lambda x: (torch.cuda.manual_seed(0), F.dropout(x)), ones)
+    generator.manual_seed(0)
+    with pytest.raises(gradplan.CaptureError, match="reseeds"):
+        gradplan.compile_function(lambda x: (generator.manual_seed(0), F.dropout(x)), ones)
 
 
 def test_a_module_on_the_cpu_is_copied_around_each_call(simulator):

@@ -205,6 +205,12 @@ CASES = {
         ([1.0, 0.0], [0.0]),
         r"'scale' of Normal .* 0 at index \[1",
     ),
+    "bounds_that_are_tensors": (
+        lambda low, high: distributions.Uniform(low, high).mean,
+        ([1.0], [2.0]),
+        ([3.0], [2.0]),
+        "'low' of Uniform must satisfy LessThan, but is 3",
+    ),
     "sample": (unit_normal, ([1.0, 2.0], [INF]), ([1.0, 2.0], [NAN]), "a value of Normal .* is nan"),
     "asked_for": (
         log_likelihood(distributions.Bernoulli, validate_args=True),
@@ -234,15 +240,30 @@ CASES = {
 }
 
 
+# A call leaves the arithmetic of numbers to Python. A frozen or saved step has it in its plan.
+IN_PYTHON = [
+    "number_division",
+    "item_modulo",
+    "square_root",
+    "logarithm",
+    "exponential",
+    "sine",
+    "power",
+    "check",
+]
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["plain", "frozen"])
 @pytest.mark.parametrize("name", CASES)
-def test_it_rejects_what_eager_rejects(name):
+def test_it_rejects_what_eager_rejects(name, frozen):
     function, *arguments, message = CASES[name]
     good, bad = ([tensor(x) if isinstance(x, list) else x for x in each] for each in arguments)
-    with pytest.raises((RuntimeError, ValueError, ArithmeticError, AssertionError)):
+    with pytest.raises((RuntimeError, ValueError, ArithmeticError, AssertionError)) as eagers:
         function(*bad)
-    step = gradplan.compile_function(function, tuple(good), max_plans=1)
+    step = gradplan.compile_function(function, tuple(good), max_plans=1, frozen=frozen)
     assert_close(step(*good), function(*good), equal_nan=True)
-    with pytest.raises(gradplan.DataError, match=message):
+    is_eagers = name in IN_PYTHON and not frozen
+    with pytest.raises(eagers.type) if is_eagers else pytest.raises(gradplan.DataError, match=message):
         step(*bad)
 
 

@@ -32,9 +32,9 @@ class Learner(L.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-def fit(module, folder, compiled=True, epochs=2, checkpoint=None, **settings):
+def fit(module, folder, compiled=True, epochs=2, checkpoint=None, frozen=False, **settings):
     trainer = L.Trainer(
-        callbacks=[gradplan.lightning.CompileSteps(max_plans=2)] if compiled else [],
+        callbacks=[gradplan.lightning.CompileSteps(max_plans=2, frozen=frozen)] if compiled else [],
         accelerator="cpu",
         max_epochs=epochs,
         default_root_dir=folder,
@@ -55,7 +55,9 @@ def assert_agree(trainer, other):
     assert_close(trainer.optimizers[0].state_dict(), other.optimizers[0].state_dict())
 
 
-@pytest.mark.parametrize("settings", [{}, {"gradient_clip_val": 0.1}], ids=["plain", "clipped"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"gradient_clip_val": 0.1}, {"frozen": True}], ids=["plain", "clipped", "frozen"]
+)
 def test_training_logs_schedules_and_checkpoints_match_eager(settings, tmp_path):
     first = fit(Learner(), tmp_path / "compiled", **settings)
     assert_agree(first, fit(Learner(), tmp_path / "eager", compiled=False, **settings))
@@ -72,6 +74,10 @@ class Annealed(Learner):
         return self.net(*batch) * self.current_epoch
 
 
+def test_a_step_may_read_the_trainer(tmp_path):
+    assert_agree(fit(Annealed(), tmp_path / "a"), fit(Annealed(), tmp_path / "b", compiled=False))
+
+
 class Watched(Learner):
     def on_after_backward(self):
         self.log("norm", self.net.head.weight.grad.norm())
@@ -80,7 +86,7 @@ class Watched(Learner):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        (Annealed, {}, "current_epoch"),
+        (Annealed, {"frozen": True}, "current_epoch"),
         (Watched, {}, "on_after_backward"),
         (Learner, {"accumulate_grad_batches": 2}, "accumulate_grad_batches"),
         (Learner, {"precision": "bf16-mixed"}, "precision"),

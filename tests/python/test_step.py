@@ -213,11 +213,17 @@ def test_a_changed_parameter_never_meets_a_stale_plan(change):
 
 
 def test_too_many_plans_name_the_value_that_keeps_changing():
-    step = gradplan.compile_function(lambda x, shift: x + shift, (torch.ones(2), 0), max_plans=2)
-    step(torch.ones(2), 1)
-    with pytest.raises(gradplan.CaptureError, match=r"test_step.py:\d+: the step has 2 plans.*shift"):
-        step(torch.ones(2), 2)
-    assert_close(step(torch.ones(2), 0), torch.ones(2))
+    step = gradplan.compile_function(lambda x: x + 1, torch.ones(2), max_plans=2)
+    step(torch.ones(3))
+    with pytest.raises(gradplan.CaptureError, match=r"test_step.py:\d+: the step has 2 plans.*shape of x"):
+        step(torch.ones(4))
+    assert_close(step(torch.zeros(2)), torch.ones(2))
+
+
+def test_an_int_that_keeps_changing_becomes_an_input():
+    step = gradplan.compile_function(lambda x, shift: x + shift, (torch.ones(2), 0), max_plans=1)
+    for shift in range(4):
+        assert_close(step(torch.ones(2), shift), torch.ones(2) + shift)
 
 
 def test_random_numbers_follow_pytorchs_seed():

@@ -7,6 +7,7 @@ from torch.autograd import backward as imported_early
 from torch.overrides import TorchFunctionMode
 
 from following import Program, assert_follows_eager
+from gradplan._capture.base import internals
 from gradplan._capture.recorder.torch_functions import _HANDLERS
 
 # What follows the tensor in a call, where that is anything.
@@ -18,9 +19,9 @@ MORE_ARGUMENTS = {
     "__deepcopy__": lambda x: ({},),
     "__format__": lambda x: ("",),
     "__reduce_ex__": lambda x: (2,),
+    "_amp_foreach_non_finite_check_and_unscale_": lambda x: (x, x),
+    "_amp_update_scale_": lambda x: (x, x, 2.0, 0.5, 1),
     "new_tensor": lambda x: (1,),
-    "register_hook": lambda x: (print,),
-    "register_post_accumulate_grad_hook": lambda x: (print,),
 }
 
 
@@ -33,9 +34,10 @@ class Answering(TorchFunctionMode):
 def test_pytorch_reaches_every_handler():
     x = nn.Parameter(torch.ones(1))
     for function in _HANDLERS:
+        first = [x] if function is internals.UNSCALE else x
         more = MORE_ARGUMENTS.get(function.__name__, lambda x: ())(x)
         with pytest.raises(StopIteration) as reached, Answering():
-            function(x, *more)
+            function(first, *more)
         assert reached.value.value == function
 
 

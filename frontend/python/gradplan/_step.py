@@ -1,15 +1,14 @@
 """What `compile` and `compile_function` return, and how it is saved."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn
 
 from . import _cache
-from ._capture.base.reachable import Reachable
 from ._capture.graph.optimizer_state import count_step
-from ._dry_run.ahead import compile_for_calls, rehearse
+from ._dry_run.ahead import compile_for_calls, pointing_to_jit, rehearse
 from ._dry_run.frozen import FrozenStep
-from ._dry_run.switches import Switches
 from ._execution import shards
 from ._execution.arena import Arena
 from ._execution.executable import ENTRY
@@ -40,19 +39,19 @@ class Step:
         paths.arena.claim(program.tensors())
         self._frozen = FrozenStep(paths) if options.frozen else None
         if self._frozen is None:
-            self._assigned = compile_for_calls(paths, args, kwargs)
+            with pointing_to_jit(options):
+                self._assigned, self._switches = compile_for_calls(paths, args, kwargs)
+            self._latest = self._switches.now()
         else:
             self._frozen.prepare(args, kwargs)
-        self._switches = Switches(Reachable(program.modules, program.roots(args, kwargs)))
-        self._latest = self._switches.now()
         if options.settings.get("shard_optimizer"):
             for optimizer in program.each_optimizer():
                 shards.guard_state_dict(optimizer)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._latest = self._switches.now()
         if self._frozen is not None:
             return self._frozen(args, kwargs)
+        self._latest = self._switches.now()
         result = running.run(self._paths, args, kwargs, self._prepare_undo)
         for optimizer in self._own_optimizers:
             count_step(optimizer)
@@ -76,7 +75,7 @@ class Step:
     @property
     def report(self) -> dict[str, Any]:
         """What `gradplan inspect --json` would print about the plan for the example inputs."""
-        with self._switches.set_to(self._latest):
+        with self._as_last_called():
             entry = self._entry(repeats=False)
         state = [slot.to_json() for slot in entry.trace.state]
         report = _cache.plan_for(state, [entry.trace.entry(ENTRY)], self._settings(entry)).report()
@@ -100,6 +99,9 @@ class Step:
             "a compiled step cannot be pickled or copied. Compile the copied module, or use save()"
         )
 
+    def _as_last_called(self) -> AbstractContextManager[None]:
+        return self._switches.set_to(self._latest) if self._frozen is None else self._frozen.as_last_called()
+
     def _entry(self, repeats: bool) -> SavedEntry:
         return rehearse(self._paths, *self._example, saved_entry, is_pure=True, repeats=repeats)
 
@@ -108,7 +110,7 @@ class Step:
 
     def _draft(self) -> Draft:
         """For the example inputs. The modules may have been switched since, so it takes its own modes."""
-        with self._switches.set_to(self._latest):
+        with self._as_last_called():
             entry = self._entry(repeats=True)
             require_repeatable(entry, partial(self._entry, repeats=False))
         return Draft(entry, self._settings(entry), self._paths.program.modules)
@@ -137,13 +139,13 @@ def save(
     for name, step in steps.items():
         if not isinstance(name, str) or not name or not isinstance(step, Step):
             raise TypeError(f"save takes steps by entry name, not {name!r}: {type(step).__name__}")
-    optimizers = list(
-        dict.fromkeys(each for step in steps.values() for each in step._paths.program.each_optimizer())
-    )
-    check_schedulers(schedulers, optimizers)
     if max_steps is not None and (type(max_steps) is not int or max_steps < 1):
         raise ValueError(f"max_steps must be a whole number from 1, not {max_steps!r}")
     entries = {name: step._draft() for name, step in steps.items()}
+    listed = (each for step in steps.values() for each in step._paths.program.each_optimizer())
+    stepped = (each for entry in entries.values() for each in entry.saved.stepped)
+    optimizers = list(dict.fromkeys((*listed, *stepped)))
+    check_schedulers(schedulers, optimizers)
     joining.complete(entries, optimizers, schedulers, max_steps)
     joined = joining.join(entries)
     # No call may change the state while it is written.

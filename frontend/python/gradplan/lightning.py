@@ -34,12 +34,11 @@ _MODULE_HOOKS = (
 
 
 class _NoTrainer:
-    """What a step reads from the trainer, such as `global_step`, would be frozen into its plan."""
+    """What a frozen step reads from the trainer, such as `global_step`, would stay as it was."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise CaptureError(
-            f"a compiled step cannot read the trainer's '{name}'. "
-            "Copy it to a buffer in on_train_batch_start",
+            f"a frozen step cannot read the trainer's '{name}'. Copy it to a buffer in on_train_batch_start",
             "side_effect",
         )
 
@@ -79,7 +78,8 @@ def _compiled(trainer: Trainer, module: LightningModule, name: str, options: Key
     def with_logs(*args: Any) -> Any:
         logs = []
         vars(module)["log"] = lambda *args, **kwargs: logs.append((args, kwargs))
-        module.trainer = _NoTrainer()  # type: ignore[assignment]
+        if options.get("frozen"):
+            module.trainer = _NoTrainer()  # type: ignore[assignment]
         try:
             result = method(*args)
         finally:
@@ -94,7 +94,7 @@ def _compiled(trainer: Trainer, module: LightningModule, name: str, options: Key
         nonlocal step
         if trains and trainer.accumulate_grad_batches != 1:  # a callback may set it at any epoch
             _refuse("accumulate_grad_batches")
-        # As a tensor, batch_idx is an input. As an int, each value would need a plan of its own.
+        # As a tensor, batch_idx is an input from the first call on, and of a frozen step too.
         args = (batch, *map(torch.tensor, indices[:1]), *indices[1:])
         if step is None:
             optimizers = trainer.optimizers if trains else None

@@ -1,21 +1,38 @@
 """Compiles a step from its example, ahead of its first call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .._capture.base.locations import refuse
 from .._capture.graph.trace import Trace
-from .._errors import InternalError
-from .._replay.call import Call, thread
+from .._errors import CaptureError, InternalError
+from .._options import Options
+from .._replay.call import thread
 from .._replay.paths import Paths
-from .._replay.tree import PathPlan
 from . import purity
 from .purity import SideEffect
 from .snapshot import Change
 from .stage import DryRun, Stage
+from .switches import Switches
 
 _Taken = TypeVar("_Taken")
+
+
+@contextmanager
+def pointing_to_jit(options: Options) -> Iterator[None]:
+    """Adds to each refusal the way out that all of them have."""
+    try:
+        yield
+    except CaptureError as error:
+        (message,) = error.args
+        if error.reason not in ("usage", "replicas", "too_many_plans") and "gradplan.jit" not in message:
+            message += ". Or use gradplan.jit, which runs any step that eager runs"
+        if options.frozen:
+            message = message.replace("gradplan.jit", "gradplan.jit without frozen=True")
+        error.args = (message,)
+        raise
 
 
 def rehearse(
@@ -30,10 +47,10 @@ def rehearse(
     """Gives what `take` makes of a symbolic run, once a second run has borne that out."""
     if thread.call is not None:
         refuse("usage", "a step cannot be compiled inside another", "Compile it first, or use gradplan.jit")
-    new_stage = partial(Stage, paths, args, kwargs, True, is_pure)
-    for _ in range(2):
+    new_stage = partial(Stage, paths, args, kwargs, is_symbolic=True, is_pure=is_pure)
+    for is_first in (True, False):
         try:
-            with new_stage() as stage:
+            with new_stage(is_first=is_first) as stage:
                 run = stage.run()
                 purity.require_plain_effects(run, stage)
                 taken = take(run, stage)
@@ -48,28 +65,53 @@ def rehearse(
             return taken
     else:
         return taken
-    return effect.locate(new_stage())
+    return effect.locate(new_stage(is_first=False))
 
 
-def _conclude(run: DryRun, stage: Stage) -> tuple[Call, PathPlan, Trace, bool, list[Change]]:
-    places = [each.emptied() for each in purity.assignments(run, stage)]
-    return run.call, *run.call.conclude(run.escaped, run.result), run.rehearsal.differs_from_calls, places
+class Compiled(NamedTuple):
+    assigned: list[Change]  # the places that the step assigns to
+    switches: Switches
 
 
-def compile_for_calls(paths: Paths, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Change]:
-    """Leaves in the tree the plan that a call with the example will use. Gives the places that it assigns to."""
-    call, plan, trace, differs, places = rehearse(paths, args, kwargs, _conclude, is_pure=False)
-    if differs:
-        try:
-            with Stage(paths, args, kwargs, False, False) as stage:
-                run = stage.run()
-                call, plan, trace, *_ = _conclude(run, stage)
-                stage.end(run)
-        except InternalError:
-            raise
-        except Exception:  # Its reads gave made-up values, which the step need not accept.
-            paths.compile(trace)
-            return places
+def _conclude(run: DryRun) -> Callable[[], object]:
+    """Gives what compiles its path."""
+    plan, trace = run.call.conclude(run.escaped, run.result)
     plan.why = "the example"
-    call.install(plan, trace)
-    return places
+    return partial(run.call.install, plan, trace)
+
+
+def compile_for_calls(paths: Paths, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiled:
+    """Leaves in the tree the plan that a call with the example will use."""
+
+    def take(run: DryRun, stage: Stage) -> tuple[Compiled, Callable[[], object] | None]:
+        places = [each.emptied() for each in purity.assignments(run, stage)]
+        install = None if run.rehearsal.differs_from_calls else _conclude(run)
+        return Compiled(places, Switches(stage.reachable)), install
+
+    compiled, install = rehearse(paths, args, kwargs, take, is_pure=False)
+    if install is None:
+        install = _conclude_as_called(paths, args, kwargs)
+    if install is None:  # The first call compiles its own plan. This one shows the errors that it would have.
+        paths.compile(rehearse(paths, args, kwargs, _trace_of, is_pure=False, repeats=False))
+    else:
+        install()
+    return compiled
+
+
+def _trace_of(run: DryRun, _: Stage) -> Trace:
+    return run.call.conclude(run.escaped, run.result)[1]
+
+
+def _conclude_as_called(
+    paths: Paths, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Callable[[], object] | None:
+    """With plain numbers. Its reads give made-up values, and so it is None if the step rejects those."""
+    try:
+        with Stage(paths, args, kwargs, is_symbolic=False, is_pure=False, is_first=False) as stage:
+            install = _conclude(run := stage.run())
+            stage.end(run)
+            return install
+    except InternalError:
+        raise
+    except Exception:
+        return None

@@ -28,7 +28,7 @@ from .._replay.call import thread
 from .._replay.paths import Paths
 from .._replay.tree import Node
 from . import purity
-from .ahead import rehearse
+from .ahead import pointing_to_jit, rehearse
 from .stage import DryRun, Stage
 from .switches import Switches
 
@@ -304,6 +304,9 @@ class FrozenStep:
             paths.tally.calls += 1
             frozen, bindings, leaves = self.prepare(args, kwargs)
             return frozen.run(paths, bindings, leaves)
+
+    def as_last_called(self):
+        return self._switches.set_to(self._plans[0][0])
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Frozen, Bindings, list[Any]]:
         arguments, switches = FlatArguments(args, kwargs), self._switches and self._switches.now()

@@ -16,14 +16,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from .._caller import find_caller
 from .._capture.base import internals, trees
 from .._capture.base.locations import describe_here, is_model_code, refuse
-from .._capture.base.traits import Ghost
-from .._capture.log.entries import Marker, NumberRef, parts_of
+from .._capture.base.traits import Ghost, traits_of
+from .._capture.log.entries import Marker
 from .._capture.log.proxies import Proxy
 from .._replay.symbols import Symbol
 from .snapshot import Change, ContainerPart, StatePart
 from .stage import NUMPYS, PYTHONS, PYTORCHS, DryRun, Stage
 
-_JIT = "Use gradplan.jit, which runs the step's Python in every call"
+_OUTSIDE = "Do that outside the step"
 
 
 class Verdict(enum.Enum):
@@ -37,6 +37,10 @@ def _is_draw(change: Change) -> bool:
     return isinstance(change.part, StatePart) and not isinstance(change.part.owner, np.ndarray)
 
 
+def _is_optimizers(change: Change) -> bool:
+    return isinstance(change.part.owner, (Optimizer, LRScheduler))
+
+
 def judge(change: Change, stage: Stage) -> Verdict:
     owner, key = change.part.owner, change.name.rpartition(".")[2]
     is_attribute = isinstance(change.part, ContainerPart) and change.part.container.are_attributes
@@ -44,9 +48,11 @@ def judge(change: Change, stage: Stage) -> Verdict:
         return Verdict.OURS
     if _is_draw(change) and change.name in (PYTHONS, NUMPYS, PYTORCHS) and not stage.trusts_generators:
         return Verdict.OURS
-    if isinstance(owner, Optimizer) and change.new == {}:  # to look into its state has made an entry
+    if (
+        isinstance(owner, Optimizer) and type(change.new) is dict and not change.new
+    ):  # to look into its state has made an entry
         return Verdict.OURS
-    if change.put is None or isinstance(owner, (Optimizer, LRScheduler)):
+    if change.put is None or _is_optimizers(change):
         return Verdict.REFUSED
     if key == "training" and type(change.new) is bool:
         return Verdict.REPEATED
@@ -70,21 +76,19 @@ class SideEffect(Exception):
 
     def __init__(self, change: Change) -> None:
         self.name, self._is_draw = change.name, _is_draw(change)
-        self._is_optimizers = isinstance(change.part.owner, (Optimizer, LRScheduler))
+        self._is_optimizers = _is_optimizers(change)
 
     def refuse(self, where: str) -> NoReturn:
         if self.name == PYTORCHS:
-            refuse("side_effect", f"this reseeds {self.name}, which a plan cannot do", _JIT, where)
+            refuse("side_effect", f"this reseeds {self.name}, which a plan cannot do", _OUTSIDE, where)
         if self._is_draw:
             generator = self.name if self.name in (PYTHONS, NUMPYS) else f"the random generator '{self.name}'"
             problem = f"this uses {generator}, so a plan would repeat one draw for ever"
-            refuse("side_effect", problem, f"{_JIT}, or draw with torch.rand and its like", where)
-        refuse(
-            "optimizer" if self._is_optimizers else "side_effect",
-            f"this changes '{self.name}' in Python, which a plan cannot do at each call",
-            f"{_JIT}, or make the change outside the step",
-            where,
-        )
+            refuse("side_effect", problem, "Draw with torch.rand and its like, or pass the draw in", where)
+        problem = f"this changes '{self.name}' in Python, which a plan cannot do at each call"
+        if self._is_optimizers:
+            refuse("optimizer", problem, "Step a scheduler, or set a hyperparameter, between calls", where)
+        refuse("side_effect", problem, f"{_OUTSIDE}, or keep it in a buffer", where)
 
     def locate(self, stage: Stage) -> NoReturn:
         """Runs the step again, and refuses at the first line after which the change has happened."""
@@ -126,9 +130,8 @@ def _stopping_when(has_happened: Callable[[], bool], refuse_at: Callable[[str], 
 
 
 def require_plain_effects(run: DryRun, stage: Stage) -> None:
-    for change in run.changes:
-        if judge(change, stage) is Verdict.REFUSED:
-            raise SideEffect(change)
+    if refused := [each for each in run.changes if judge(each, stage) is Verdict.REFUSED]:
+        raise SideEffect(max(refused, key=_is_optimizers))
     if (tensor := stage.changed_in_secret()) is not None:
         name = run.call.names().get(tensor)
         refuse(
@@ -167,14 +170,20 @@ def _difference(first: DryRun, second: DryRun, carried: set[int]) -> tuple[str, 
     a, b = first.call, second.call
     old, new = a.node.path(), b.node.path()
     for before, now in zip(old, new, strict=False):
+        if before is not now and before.key != now.key:
+            return str(now.line), "this differs between two runs of the step"
+        assert now.parent is not None
+        numbers, objects = (slice(now.parent.counts[i], now.counts[i]) for i in (1, 2))
+        if now.function is not Marker.STEP and repr(a.numbers[numbers]) != repr(b.numbers[numbers]):
+            source = "an iterator or a random generator"
+            return str(now.line), f"this gets another number in each run of the step, as from {source}"
         if before is not now:
             return str(now.line), "this differs between two runs of the step"
-        indices = [each.index for each in parts_of((now.args, now.kwargs), NumberRef)]
-        if now.function is not Marker.STEP and any(repr(a.numbers[i]) != repr(b.numbers[i]) for i in indices):
-            return str(now.line), "this gets another number in each run of the step"
+        if a.objects[objects] != b.objects[objects]:
+            return str(now.line), "this gets another optimizer in each run of the step"
         for position, _ in now.admitted:
-            tensor = b.tensors[position]
-            if id(tensor) not in carried and not _is_same_tensor(a.tensors[position], tensor):
+            tensor = second.outside[position]
+            if id(tensor) not in carried and not _is_same_tensor(first.outside[position], tensor):
                 return str(now.line), "this gets another tensor in each run of the step, as from an iterator"
     if len(old) != len(new):
         return str(
@@ -183,40 +192,48 @@ def _difference(first: DryRun, second: DryRun, carried: set[int]) -> tuple[str, 
     return None
 
 
+def _left_by(run: DryRun, stage: Stage) -> tuple[set[int], list[Any]]:
+    """The ids of the tensors that it has assigned, and the form of all that it has."""
+    leaves: list[Any] = []
+    structure = trees.flatten([each.new for each in assignments(run, stage)], leaves, floats=False)
+    return set(map(id, leaves)), [structure, *(traits_of(x) for x in leaves if isinstance(x, Tensor))]
+
+
 def require_repetition(first: DryRun, stage: Stage) -> None:
     """Runs the step again, with nothing put back."""
     stage.end(first)
-    carried: list[Any] = []
-    trees.flatten([each.new for each in assignments(first, stage)], carried, floats=False)
+    carried, form = _left_by(first, stage)
     filled = {each.name for each in first.changes if judge(each, stage) is Verdict.CACHE}
     second = stage.run()
     stage.end(second)
     caches = [each for each in second.changes if judge(each, stage) is Verdict.CACHE]
-    difference = _difference(first, second, set(map(id, carried)))
-    if caches and (len(caches) > len(filled) or (difference is not None and not carried)):
+    difference = _difference(first, second, carried)
+    has_filled = bool(carried) or first.keeps_constants  # what the later runs then use
+    if caches and (len(caches) > len(filled) or (difference is not None and not has_filled)):
         raise SideEffect(caches[0])
-    if difference is not None and carried:  # the first run may have filled what the others use
-        trees.flatten([each.new for each in assignments(second, stage)], carried, floats=False)
+    if difference is not None and has_filled:
+        carried, next_form = _left_by(second, stage)
+        if next_form != form:  # as a memory that is still growing: each call has a path of its own
+            return
         third = stage.run()
         stage.end(third)
-        difference = (
-            _difference(second, third, set(map(id, carried))) if third.call.node is second.call.node else None
-        )
+        difference = _difference(second, third, carried)
     if difference is not None:
-        refuse("side_effect", f"{difference[1]}, so a plan cannot repeat it", _JIT, difference[0])
+        where, problem = difference
+        refuse("side_effect", f"{problem}, so a plan cannot repeat it", "Pass in what changes", where)
 
 
 def require_nothing_kept(stage: Stage) -> bool:
     """After its end. Returns whether Python has kept constants, as a functools.cache of masks does."""
     survivors = stage.survivors()
-    if any(type(each) is not Tensor for each in survivors):
+    for line in (line for each, line in survivors if type(each) is not Tensor):
         for _, each in stage.reachable.objects:
             if hasattr(type(each), "cache_clear"):
                 each.cache_clear()
         refuse(
             "side_effect",
-            "the step keeps a tensor where its next call could find it, as in a functools.cache",
-            f"{_JIT}, or keep it in a buffer",
-            find_caller(),
+            "the step keeps this result where its next call could find it, as in a functools.cache",
+            "Return it, or keep it in a buffer",
+            str(line),
         )
     return bool(survivors)

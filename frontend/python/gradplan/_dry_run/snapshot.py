@@ -118,7 +118,7 @@ class ContainerPart:
 class StatePart:
     """An array's contents, or a random generator's state."""
 
-    def __init__(self, name: str, owner: Any, get: Callable[[], Any], put: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, owner: Any, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
         self.name, self.owner, self._get, self._put, self._before = name, owner, get, put, get()
 
     def changes(self) -> Iterator[Change]:

@@ -19,9 +19,10 @@ from torch.optim.swa_utils import AveragedModel
 
 from .._capture.base import internals, trees
 from .._capture.base.arguments import ArgumentNames, FlatArguments
-from .._capture.base.locations import collected_refusals, refuse
+from .._capture.base.locations import Line, collected_refusals, refuse
 from .._capture.base.patching import Patches
 from .._capture.base.reachable import Reachable
+from .._capture.base.seeds import draw_seed
 from .._capture.base.stock_optimizers import STOCK
 from .._capture.base.traits import Ghost
 from .._capture.graph.evaluating import evaluate
@@ -37,6 +38,7 @@ from .._replay.keys import Opaque
 from .._replay.paths import Paths
 from .._replay.rehearsal import Rehearsal
 from .._replay.symbols import Symbol
+from . import output
 from .snapshot import Change, Snapshot, StatePart, state_part
 
 PYTHONS, NUMPYS, PYTORCHS = (f"{each} random generator" for each in ("Python's", "NumPy's", "PyTorch's"))
@@ -51,23 +53,30 @@ class DryRun:
     result: Any
     changes: list[Change]  # since the stage began
     escaped: list[int]
-    splits_scaling: (
-        bool  # whether it has only a part of the way from a GradScaler's `unscale_` to its `update`
-    )
+    splits_scaling: bool  # it has only a part of the way from a GradScaler's `unscale_` to its `update`
+    outside: dict[int, Tensor]  # by position
+    keeps_constants: bool = False  # known once it has ended
 
 
 def _torch_generators() -> list[StatePart]:
     cpu = torch.default_generator
-    parts = [
-        StatePart(
-            PYTORCHS, cpu, lambda: cpu.get_state().numpy(), lambda x: cpu.set_state(torch.from_numpy(x))
-        )
-    ]  # type: ignore[arg-type]
+    parts = [StatePart(PYTORCHS, cpu, partial(_state_of, cpu), lambda x: cpu.set_state(torch.from_numpy(x)))]
     for gpu in torch.cuda.default_generators:
-        get = partial(lambda gpu: (gpu.initial_seed(), gpu.get_offset()), gpu)
-        put = partial(lambda gpu, state: (gpu.manual_seed(state[0]), gpu.set_offset(state[1])), gpu)
-        parts.append(StatePart(PYTORCHS, gpu, get, put))  # type: ignore[arg-type]
+        parts.append(StatePart(PYTORCHS, gpu, partial(_place_of, gpu), partial(_move_to, gpu)))
     return parts
+
+
+def _state_of(cpu: torch.Generator) -> Any:
+    return cpu.get_state().numpy()
+
+
+def _place_of(gpu: torch.Generator) -> tuple[int, int]:
+    return gpu.initial_seed(), gpu.get_offset()
+
+
+def _move_to(gpu: torch.Generator, place: tuple[int, int]) -> None:
+    gpu.manual_seed(place[0])
+    gpu.set_offset(place[1])
 
 
 def _checksum(tensor: Tensor) -> int | None:
@@ -106,9 +115,7 @@ def _own_step(optimizer: Optimizer, original: Callable[..., Any], *args: Any, **
     if (call := thread.call) is None or call.rehearsal is None:
         return original(*args, **kwargs)
     if internals.has_step_hooks(optimizer):
-        refuse(
-            "optimizer", "the hooks of this optimizer cannot be compiled ahead of time", "Use gradplan.jit"
-        )
+        refuse("optimizer", "the hooks of this optimizer cannot be compiled ahead of time", "Remove them")
     call.rehearsal.differs_from_calls = True
     return optimizers.own_step(call, optimizer, *args, **kwargs)
 
@@ -124,8 +131,16 @@ class Stage:
     """
 
     def __init__(
-        self, paths: Paths, args: Sequence[Any], kwargs: Mapping[str, Any], is_symbolic: bool, is_pure: bool
+        self,
+        paths: Paths,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        *,
+        is_symbolic: bool,
+        is_pure: bool,
+        is_first: bool,
     ) -> None:
+        self._is_first = is_first
         self.paths, self._args, self._kwargs = paths, args, kwargs
         self._is_symbolic = is_symbolic
         # Another thread's draws would be taken for the step's. To miss one matters only with no Python.
@@ -143,7 +158,7 @@ class Stage:
             for each in self.arguments.leaves
         ]
         self.checksums: dict[int, tuple[Tensor, int | None]] = {}
-        self.left_behind: list[weakref.ref[Any]] = []  # the proxies that a run's Python has kept
+        self.left_behind: list[tuple[weakref.ref[Any], Line]] = []  # the proxies that Python has kept
         self._runs: list[DryRun] = []
         self._stack = ExitStack()
 
@@ -154,9 +169,13 @@ class Stage:
         with ExitStack() as stack:
             stack.enter_context(self.paths.lock)
             stack.enter_context(self.paths.arena)
+            stack.enter_context(output.PATCHES)
             for part in _torch_generators():
                 stack.callback(part.restore)
-            torch.empty((), device="cpu").uniform_()  # so that no seed which the step may set is its state
+            # So that no seed which the step may set is a generator's state already.
+            draw_seed(None, torch.device("cpu"))
+            for gpu in torch.cuda.default_generators:
+                draw_seed(gpu, torch.device("cuda"))
             if self._is_symbolic:
                 self._make_symbolic(stack)
             self._torch_generators = _torch_generators()
@@ -187,7 +206,7 @@ class Stage:
         self.checksums.clear()
         for run in self._runs:
             run.call.forget_proxies()
-            run.result, run.changes, run.leaves = None, [], []
+            run.result, run.changes, run.leaves, run.outside = None, [], [], {}
 
     def _make_symbolic(self, stack: ExitStack) -> None:
         patches = Patches()
@@ -214,7 +233,7 @@ class Stage:
                 refuse(
                     "usage",
                     f"'{names[path]}' is a NumPy array",
-                    "Pass torch.from_numpy of it, or use gradplan.jit",
+                    "Pass torch.from_numpy of it",
                 )
         leaves = [
             Symbol(float, float(each), names[path])
@@ -239,12 +258,13 @@ class Stage:
             refuse(
                 "side_effect",
                 "the step reseeds PyTorch's random generator before this draw",
-                "Use gradplan.jit",
+                "Seed it before calling the step",
             )
 
     def run(self, around: Callable[[], AbstractContextManager[Any]] = nullcontext) -> DryRun:
         leaves, args, kwargs = self._give_arguments()
-        rehearsal = Rehearsal(self._is_symbolic, self._on_new_tensor, self._on_draw)
+        rehearsal = Rehearsal(self._is_symbolic, self._is_first, self._on_new_tensor, self._on_draw)
+        self._is_first = False
         call, scalers = Call(self.paths, args, kwargs, rehearsal), self._found(GradScaler)
         splits_scaling = any(map(internals.is_in_mid_iteration, scalers))
         try:
@@ -258,7 +278,10 @@ class Stage:
                         changes = self.snapshot.changes()
                     _log_numbers(call, [result, *(each.new for each in changes if each.put)])
             splits_scaling |= any(map(internals.is_in_mid_iteration, scalers))
-            run = DryRun(call, rehearsal, leaves, result, changes, call.kept_proxies(result), splits_scaling)
+            outside = {at: call.tensors[at] for node in call.node.path() for at, _ in node.admitted}
+            run = DryRun(
+                call, rehearsal, leaves, result, changes, call.kept_proxies(result), splits_scaling, outside
+            )
         except BaseException as error:
             self._undo(call, rehearsal)
             call.abandon(error)
@@ -301,13 +324,16 @@ class Stage:
         constants = call.ask(partial(_constants, kept)) if kept else {}
         call.close_tracer()
         for position in run.escaped:
-            self.left_behind.append(weakref.ref(call.tensors[position]))
+            maker = call.owner_of(position) or call.node
+            self.left_behind.append((weakref.ref(call.tensors[position]), maker.line))
         for position in tensors:
             proxy = call.tensors[position]
             if position in constants:
                 proxies.adopt(proxy, constants[position].to(proxy.device))
             else:
                 proxy.__class__ = Ghost
+        run.keeps_constants = bool(constants)
+        call.forget_proxies()  # the next run uses them again, and would find that Python has kept them all
         for change in run.changes:
             if (
                 isinstance(change.part.owner, GradScaler)
@@ -317,11 +343,11 @@ class Stage:
                 change.part.restore()
                 vars(change.part.owner).update(made)
 
-    def survivors(self) -> list[Any]:
+    def survivors(self) -> list[tuple[Any, Line]]:
         """After the stage's end: what Python has kept where it could not be taken back."""
-        if any(each() is not None for each in self.left_behind):
+        if any(each() is not None for each, _ in self.left_behind):
             gc.collect()
-        return [found for each in self.left_behind if (found := each()) is not None]
+        return [(found, line) for each, line in self.left_behind if (found := each()) is not None]
 
 
 def _log_numbers(call: Call, values: list[Any]) -> None:

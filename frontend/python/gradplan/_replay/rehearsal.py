@@ -10,12 +10,12 @@ from torch import Tensor
 @dataclass(eq=False)
 class Rehearsal:
     is_symbolic: bool  # whether Python gets run-time numbers where a real call gets floats and data
-    on_new_tensor: Callable[[Tensor], None] = lambda _: None
-    on_draw: Callable[[], None] = lambda: None
+    is_first: bool  # of the runs that one compilation makes
+    on_new_tensor: Callable[[Tensor], None]
+    on_draw: Callable[[], None]
     undo: list[Callable[[], Any]] = field(default_factory=list)
-    gradients_found: dict[int, tuple[Tensor, Tensor | None]] = field(
-        default_factory=dict
-    )  # by the owner's id
+    # These three are by the id of the tensor.
+    gradients_found: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
     gradients_set: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)
     flags_set: dict[int, tuple[Tensor, bool]] = field(default_factory=dict)
     from_numpy: dict[int, int] = field(default_factory=dict)  # the address of its data, by position

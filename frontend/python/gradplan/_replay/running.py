@@ -47,7 +47,7 @@ def intercepted(call: Call) -> Iterator[None]:
         interception.start()
         stack.callback(watch.stop)
         stack.callback(interception.stop)
-        if not call.node.edges or call.rehearsal is not None:
+        if not call.node.edges or (call.rehearsal is not None and call.rehearsal.is_first):
             watch.start()
         try:
             yield

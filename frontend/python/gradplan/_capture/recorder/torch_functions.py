@@ -16,6 +16,7 @@ from ..base.trees import items_of, map_items
 from ..graph.memory import Record
 from ..graph.nodes import CONSTANTS, DATA
 from . import checks, indexing
+from .assumptions import refuse_data
 from .recording import Recording
 from .special_operators import only_element
 from .tensors import Number
@@ -246,13 +247,13 @@ def _bool(recorder: Recording, tensor: Tensor) -> bool:
 
 @_handles(Tensor.__float__)
 def _float(recorder: Recording, tensor: Tensor) -> float:
-    if recorder.data_of(tensor).depends_on == DATA:
+    if type(tensor) is not Number and recorder.data_of(tensor).depends_on == DATA:
         refuse(
             "data_dependence",
             "this needs a Python float of a tensor's data, which is not known while compiling",
             "Keep it a tensor, or call .item(), whose result can be computed with and returned",
         )
-    return float(_known(recorder, tensor, ""))
+    return float(_known(recorder, tensor, "this use of a number"))
 
 
 def _reading(method: Any, use: str) -> None:
@@ -268,8 +269,24 @@ _reading(Tensor.numpy, "numpy()")
 _reading(Tensor.__array__, "this NumPy array")
 
 
+class _UnknownText(str):
+    """It may be printed, but nothing may depend on it."""
+
+    def __hash__(self) -> NoReturn:
+        refuse_data("this text")
+
+    def __eq__(self, other: object) -> NoReturn:
+        refuse_data("this text")
+
+    __ne__ = __eq__
+
+
 @_handles(Tensor.__repr__, Tensor.__format__)
 def _text(recorder: Recording, tensor: Tensor, format_spec: str | None = None, **_: Any) -> str:
+    """To show a float argument or a hyperparameter must not tie the plan to its value."""
+    if recorder.data_of(tensor).depends_on != CONSTANTS:
+        what = "number" if type(tensor) is Number else f"{tensor.dtype} tensor of shape {tuple(tensor.shape)}"
+        return _UnknownText(f"<{what}, being compiled>")
     known = _known(recorder, tensor, "this text")
     known = known.item() if type(tensor) is Number else known  # type: ignore[assignment]
     return repr(known) if format_spec is None else format(known, format_spec)

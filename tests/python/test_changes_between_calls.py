@@ -49,10 +49,8 @@ def transpose_storage(net):
 
 
 NEED_A_PLAN = {
-    "float": lambda net: setattr(net, "scale", 3.0),
     "new_attribute": lambda net: setattr(net, "extra", 2),
     "shadowed_class_attribute": lambda net: setattr(net, "power", 3),
-    "config": lambda net: setattr(net.config, "shift", 0.5),
     "list_item": lambda net: net.weights.__setitem__(0, 5.0),
     "list_length": lambda net: net.weights.append(1.0),
     "nested_dict": lambda net: net.options.flip.update(on=True),
@@ -70,6 +68,8 @@ NEED_A_PLAN = {
     "patched_forward": lambda net: setattr(net.layers[2], "forward", torch.sin),
 }
 NEED_NONE = {
+    "float": lambda net: setattr(net, "scale", 3.0),
+    "config": lambda net: setattr(net.config, "shift", 0.5),
     "unread_attribute": lambda net: setattr(net, "epoch", 7),
     "unread_config": lambda net: setattr(net.config, "epoch", 7),
     "equal_values": lambda net: vars(net).update(scale=float("1"), weights=[1.0, 2.0]),
@@ -185,13 +185,15 @@ def test_grad_mode_selects_a_plan():
     [
         (lambda step, net, x: step(x[:2], 1), "the shape of x"),
         (lambda step, net, x: step(x.float(), 1), "the dtype of x"),
-        (lambda step, net, x: step(x, 2), "the argument count"),
-        (lambda step, net, x: setattr(net.config, "shift", 1.0) or step(x, 1), "the value of config.shift"),
+        (lambda step, net, x: step(x, 2), r"the arguments of repeat at .*\.py:\d+"),
+        (lambda step, net, x: net.options.flip.update(on=True) or step(x, 1), r"Python takes to .*\.py:\d+"),
     ],
 )
 def test_too_many_plans_name_what_changes(call, named):
     net, (x,) = Net(), batch()
-    step = gradplan.compile_function(lambda x, count: net(x) * count, (x, 1), modules=net, max_plans=1)
+    step = gradplan.compile_function(
+        lambda x, count: net(x).repeat(count, 1), (x, 1), modules=net, max_plans=1
+    )
     with pytest.raises(gradplan.CaptureError, match=named):
         call(step, net, x)
 
@@ -213,7 +215,7 @@ def test_strides_decide_whether_a_reshape_is_a_view():
     assert dense.all() and not transposed.any()
 
 
-def test_watching_a_container_runs_none_of_its_code():
+def test_looking_into_a_container_runs_none_of_its_code():
     class Factories(OrderedDict):
         def __getitem__(self, name):
             return super().__getitem__(name)()
