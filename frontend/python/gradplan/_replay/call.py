@@ -104,6 +104,8 @@ class Call(CatchingUp):
             return
         try:
             for position in self.shared.in_roots(node.writes):
+                if node.function == Tensor.data.__set__:  # type: ignore[attr-defined]
+                    self.leave(Cause(str(node.line), "this takes a tensor out of NumPy's memory", "aliasing"))
                 self.shared.land(position, self.read(self.tensors[position]))
         except InEager:
             return  # the write itself is in the log, and has happened there

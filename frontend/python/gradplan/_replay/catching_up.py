@@ -65,6 +65,11 @@ class CatchingUp(Matcher):
             self.node.give_up_proxies(self.held)
         self.leave_quietly(cause)
 
+    def on_misled(self, cause: Cause) -> None:
+        if not self.is_passive:
+            with internals.function_modes_aside():
+                self.leave_from_now_on(cause)
+
     def leave(self, cause: Cause) -> NoReturn:
         with self.lock:
             if self.is_eager:
@@ -75,6 +80,7 @@ class CatchingUp(Matcher):
             if self.failure is not None:
                 raise self.failure
             self.close_tracer()
+            self.stop_watch()
             self._note(cause)
             self.is_eager = self.is_passive = True
             self._catch_up()

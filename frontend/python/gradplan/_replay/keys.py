@@ -16,18 +16,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._capture.base import internals
-from .._capture.base.traits import HAS_HOOKED_ACCUMULATOR, NOT_LEAF, Traits, traits_of
+from .._capture.base.traits import HAS_HOOKED_ACCUMULATOR, IS_LAZY, NOT_LEAF, Traits, traits_of
 from .._capture.base.trees import RunTimeNumber
 from .._capture.graph.sources import Bindings
-from .._capture.log.entries import DataRef, NumberRef, ObjectRef, Ref, TensorRef
+from .._capture.log.entries import DataRef, NumberRef, ObjectRef, Ref, StateLayout, TensorRef
 from . import accumulators
 
 _PLAIN = frozenset(
-    (int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+    (
+        int,
+        str,
+        type(None),
+        type(...),
+        torch.dtype,
+        torch.device,
+        torch.layout,
+        torch.memory_format,
+        StateLayout,
+    )
 )
 _FLOAT, _INT, _DATA, _OBJECT = object(), object(), object(), object()
 _NEGATIVE_ZERO = (float, "-0.0")
-_Tensor: Any = Tensor
 
 REFS: list[TensorRef] = []
 """One for each position, so that keys compare them by identity."""
@@ -122,11 +131,13 @@ class Keys(Bindings, ABC):
                 key.append(value)
             elif kind is nn.Parameter:
                 key.append(self._admit(value))
+            elif kind is Tensor:
+                key.append(self._admit_other(value))
             elif kind is tuple or kind is list:
                 key.append((kind, self.key(value, False)))
             elif kind is slice:
                 key.append((slice, self.key((value.start, value.stop, value.step), False)))
-            elif kind is bool or kind is torch.Size:
+            elif kind is bool or kind is torch.Size or kind is Opaque:
                 key.append((kind, value))
             else:
                 key.append(self._key_of_other(value, takes_ints))
@@ -145,12 +156,7 @@ class Keys(Bindings, ABC):
     def _key_of_other(self, value: Any, takes_ints: bool) -> Hashable:
         kind = type(value)
         if issubclass(kind, Tensor):
-            if internals.is_transformed(value):
-                raise Beneath
-            traits = self._admit(value)
-            if not traits[4] and traits[3].type == "cpu" and internals.has_foreign_memory(value):
-                self.on_foreign_memory(len(self.tensors) - 1, value)
-            return traits
+            return self._admit_other(value)
         if issubclass(kind, RunTimeNumber):
             raise Unborn(value)
         if issubclass(kind, (float, np.floating)):
@@ -175,13 +181,22 @@ class Keys(Bindings, ABC):
             return _OBJECT, kind
         if issubclass(kind, (tuple, list)):
             return tuple, self.key(value, False)
-        if kind is Opaque or issubclass(kind, (type, int, str, complex, range)):
-            return kind, value
+        if issubclass(kind, (type, int, str, complex, range)):
+            return type(value), value
         raise Beneath  # such as a function, which could do something else in each call
 
+    def _admit_other(self, tensor: Tensor) -> tuple[Any, ...]:
+        if internals.is_transform_wrapper(tensor):
+            raise Beneath
+        traits = self._admit(tensor)
+        if not traits[4] and traits[5] < IS_LAZY and tensor.is_cpu and internals.has_foreign_memory(tensor):
+            self.on_foreign_memory(len(self.tensors) - 1, tensor)
+        return traits
+
     def _admit(self, tensor: Tensor) -> tuple[Any, ...]:
-        traits = traits_of(tensor)
-        self.add(tensor)
+        traits, position = traits_of(tensor), len(self.tensors)
+        self.refs[id(tensor)] = REFS[position] if position < len(REFS) else ref_at(position)
+        self.tensors.append(tensor)
         if traits[4]:
             self.leaves.append(tensor)
             if (

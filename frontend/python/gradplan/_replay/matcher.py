@@ -31,6 +31,7 @@ from .paths import Paths
 from .rehearsal import Rehearsal
 from .shared_memory import SharedMemory
 from .tree import Cause, Node
+from .watching import Watch
 
 _ALWAYS_VARYING = (Marker.STEP, Marker.OWN_STEP, Marker.SYMBOL)
 _PASSES = (Marker.BACKWARD, torch.autograd.grad)
@@ -63,7 +64,8 @@ class Matcher(Keys):
         self.novelty: Novelty | None = None  # once the call is recording
         self.compile_seconds = 0.0
         self.waiting_seconds = 0.0  # for the recorder, the compiler and the plan
-        self.on_recording: Callable[[], None] = lambda: None
+        self.is_running_python = False
+        self._watch: Watch | None = None
         self.new_symbol: Callable[[Layout], RunTimeNumber]
         self._tracer: Tracer | None = None
         self._names: Names | None = None
@@ -77,6 +79,10 @@ class Matcher(Keys):
     @abstractmethod
     def in_eager(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Takes an entry that comes after `leave`."""
+
+    @abstractmethod
+    def on_misled(self, cause: Cause) -> None:
+        """Python is about to run code that proxies would mislead."""
 
     @abstractmethod
     def log_changes(self, positions: list[int]) -> None:
@@ -115,7 +121,7 @@ class Matcher(Keys):
                 self.log_changes(changed)
                 return self.emit(function, args, kwargs, key_of)
             if node is None:
-                node = self._miss(key)
+                node = self._miss_unwatched(key)
             elif (proxy := node.proxy) is not None:
                 self.node, tensors = node, self.tensors
                 self.refs[id(proxy)] = REFS[len(tensors)]
@@ -218,6 +224,24 @@ class Matcher(Keys):
 
     # New entries
 
+    def start_watch(self) -> None:
+        if self._watch is None and self.is_running_python:
+            self._watch = Watch(self.on_misled)
+
+    def stop_watch(self) -> None:
+        if self._watch is not None:
+            self._watch.pause()
+            self._watch = None
+
+    def _miss_unwatched(self, key: Any) -> Node:
+        if self._watch is not None:
+            self._watch.pause()
+        try:
+            return self._miss(key)
+        finally:
+            if self._watch is not None:
+                self._watch.resume()
+
     def _miss(self, key: Any) -> Node:
         parent, function = self.node, key[0]
         if type(function) is FunctionType and is_model_code(function.__code__.co_filename):
@@ -298,7 +322,7 @@ class Matcher(Keys):
     def _begin_recording(self, novelty: Novelty) -> None:
         if self.novelty is None:
             self.paths.recordings += 1
-            self.on_recording()
+            self.start_watch()
         self.novelty = self.novelty or novelty
         self.novelty.is_revision |= novelty.is_revision
 
@@ -426,5 +450,5 @@ class Matcher(Keys):
 
     def close_tracer(self) -> None:
         if self._tracer is not None:
-            self._tracer, tracer = None, self._tracer
+            tracer, self._tracer = self._tracer, None
             tracer.close()

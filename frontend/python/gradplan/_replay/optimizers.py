@@ -4,7 +4,6 @@ Its state is made at once, as zeros, so that the first step takes the same path 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -17,25 +16,20 @@ from .._capture.base.stock_optimizers import KERNEL_CHOICES, STOCK
 from .._capture.base.traits import Ghost, Traits
 from .._capture.base.trees import RunTimeNumber
 from .._capture.graph.optimizer_state import count_step, entries_of, map_settings, zeros_with
-from .._capture.log.entries import Marker
+from .._capture.log.entries import Marker, StateLayout
 from .autograd import found_gradient, set_gradients
 from .call import Call, thread
 from .keys import Opaque
 from .matcher import InEager
 
 
-@dataclass(frozen=True, eq=False)
-class StateLayout:
-    names: tuple[str, ...]
+@cache
+def _layout(names: tuple[str, ...]) -> StateLayout:
+    return StateLayout(names)
 
 
 @cache
-def _layout(names: tuple[str, ...]) -> Opaque:
-    return Opaque(StateLayout(names))
-
-
-@cache
-def stock_class(kind: type) -> type[Optimizer] | None:
+def stock_class(kind: Any) -> type[Optimizer] | None:
     """The one whose update it has, if it leaves that as it is."""
     stock = next((each for each in kind.__mro__ if each in STOCK), None)
     return stock if stock is not None and kind._init_group is stock._init_group else None  # type: ignore[attr-defined]
@@ -43,7 +37,7 @@ def stock_class(kind: type) -> type[Optimizer] | None:
 
 @lru_cache(maxsize=1024)
 def _first_state(
-    kind: type[Optimizer], options: Any, dtype: torch.dtype, rank: int, default_dtype: torch.dtype
+    kind: Any, options: Any, dtype: torch.dtype, rank: int, default_dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """What a first step makes for a parameter with two elements along each axis.
 
@@ -140,7 +134,7 @@ def _log_step(call: Call, kind: type[Optimizer], optimizer: Optimizer) -> bool:
         if options.get("differentiable"):
             return False
         parameters, switches = [each for each in group if next(have_gradients)], None
-        layouts, state, started = [], [], []
+        layouts, state, started = [], list[Tensor](), []
         for parameter in parameters:
             entries = optimizer.state.get(parameter) or {}
             if not _are_tensors(entries) and not _are_tensors(entries := entries_of(entries)):

@@ -8,6 +8,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -159,6 +160,12 @@ def _is_dynamo_compiling(original: Callable[[], bool]) -> bool:
     return (thread.call is not None and sys._getframe(2).f_code is torch.cond.__code__) or original()
 
 
+def _profiler_range(_: Call, original: Original, *args: Any, **kwargs: Any) -> Any:
+    """That around an optimizer's step is slow under a mode, and of no use without a profiler."""
+    is_idle = sys._getframe(3).f_code is internals.HOOKED_STEP and not internals.is_profiling()
+    return nullcontext() if is_idle else original(*args, **kwargs)
+
+
 def _is_on_simplex(_: Call, __: Any, constraint: Any, value: Tensor) -> Tensor:
     """PyTorch's tolerance suits its own order of summation. A plan's sums may round more."""
     rounding = value.size(-1) * torch.finfo(torch.promote_types(value.dtype, torch.float32)).eps / 2
@@ -200,6 +207,7 @@ for _place in internals.CHECKPOINT_GENERATORS:
     _patch(EACH_CALL, *_place, lambda call, *_, **__: functions.checkpoint(call))
 _patch(EACH_CALL, *internals.ONCE_DIFFERENTIABLE_ERROR, lambda *_: functions.NotDifferentiable.apply)
 _patch(EACH_CALL, vars(importlib)["_bootstrap"], "_find_and_load", _import)
+_patch(EACH_CALL, torch.autograd.profiler, "record_function", _profiler_range)
 _patch(EACH_CALL, torch.compiler, "is_compiling", _is_compiling)
 EACH_CALL.function(torch.compiler, "is_dynamo_compiling", _is_dynamo_compiling)
 

@@ -13,7 +13,7 @@ from torch.distributions.constraints import Constraint
 
 from .._capture.base import internals
 from .._capture.base.internals import aten
-from .._capture.base.locations import describe_here, describe_origin, is_model_code
+from .._capture.base.locations import is_model_code
 from .._capture.base.raising import Assertion, asking_frame, assertion_at
 from .._capture.log.entries import Marker, fill
 from .._capture.log.proxies import Proxy
@@ -201,18 +201,9 @@ def _storage(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
         return function(tensor.new_empty(0).set_(storage, *geometry).copy_(value))
 
 
-def address_cause(error: BaseException | None = None) -> Cause:
-    return Cause(
-        describe_here() if error is None else describe_origin(error),
-        "this takes the address of a tensor's data, as a compiled extension does, which a plan cannot call. "
-        "Name a PyTorch equivalent with replace={function: equivalent}; the model can stay as it is",
-        "native_code",
-    )
-
-
 @handles(Tensor.data_ptr, Tensor.__dlpack__, Tensor.share_memory_, getter("__cuda_array_interface__"))
 def _leave_for_address(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    call.leave(address_cause())
+    call.leave(Cause.address())
 
 
 @handles(Tensor.apply_, Tensor.map_, Tensor.map2_, getter("_version"), getter("_base"), Tensor.is_set_to)

@@ -2,8 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,45 +15,51 @@ from . import accumulators, patches
 from .call import Call, thread
 from .interception import Interception
 from .paths import Paths
-from .reading import address_cause
 from .symbols import Symbol
 from .tree import Cause
-from .watching import Watch
 
 _has_gpu = cache(torch.cuda.is_available)
 
 
-@contextmanager
-def intercepted(call: Call) -> Iterator[None]:
+class intercepted:
     """The step's Python runs within."""
-    paths, interception, watch = call.paths, Interception(call), Watch(call)
-    patches.install()
-    accumulators.refresh()
-    call.on_recording, call.new_symbol = watch.start, Symbol.of
-    with ExitStack() as stack:
-        stack.enter_context(patches.EACH_CALL)
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._interception, paths = call, Interception(call), call.paths
+        self._contexts: list[Any] = [patches.EACH_CALL]
         if paths.is_strict and not _has_gpu():
-            stack.enter_context(patches.WITHOUT_GPU)
+            self._contexts.append(patches.WITHOUT_GPU)
         if paths.options.replace:
             paths.replacing = paths.replacing or patches.replacing(paths.options.replace)
-            stack.enter_context(paths.replacing)
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._contexts.append(paths.replacing)
+
+    def __enter__(self) -> None:
+        call = self._call
+        patches.install()
+        accumulators.refresh()
+        call.new_symbol = Symbol.of
         if call.node.leaves is not None:
             call.leave_quietly(call.node.leaves)
-        elif internals.operator_mode_count() and paths.may_run_eagerly:
+        elif internals.operator_mode_count() and call.paths.may_run_eagerly:
             call.leave_quietly(Cause(find_caller(), "a TorchDispatchMode waits for its operators", "usage"))
-        interception.start()
-        stack.callback(watch.stop)
-        stack.callback(interception.stop)
+        if "torch._dynamo" in sys.modules:
+            self._contexts.insert(0, torch.compiler.set_stance("force_eager"))
+        for each in self._contexts:
+            each.__enter__()
+        self._interception.start()
+        call.is_running_python = not call.is_eager
         if not call.node.edges or (call.rehearsal is not None and call.rehearsal.is_first):
-            watch.start()
-        try:
-            yield
-        except RuntimeError as error:
-            if internals.NO_DATA in str(error) and paths.is_strict:
-                raise address_cause(error).error() from error
-            raise
+            call.start_watch()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        call = self._call
+        call.stop_watch()
+        call.is_running_python = False
+        self._interception.stop()
+        for each in reversed(self._contexts):
+            each.__exit__(None, None, None)
+        if isinstance(error, RuntimeError) and internals.NO_DATA in str(error) and call.paths.is_strict:
+            raise Cause.address(error).error() from error
 
 
 def close(call: Call) -> None:
@@ -63,7 +68,6 @@ def close(call: Call) -> None:
     if call.mode is not None:
         call.mode.close()
     call.has_ended = True
-    del call.on_recording
 
 
 def run(

@@ -68,7 +68,7 @@ class SharedMemory(dict[int, Shared]):
     def put_back(self) -> list[tuple[Tensor, Tensor]]:
         """Before the log runs in eager. Gives what Python has changed since the log's last look."""
         later = [(self[each].live, self[each].live.clone()) for each in self.changed(None)]
-        for each in self.values():
+        for each in reversed(self.values()):  # two may lie in one array
             if each.first is not None and not _are_same(each.live, each.first):
                 each.live.data.copy_(each.first)
         return later

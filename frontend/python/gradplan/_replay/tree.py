@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._capture.base.locations import describe_here
+from .._capture.base.locations import describe_here, describe_origin
 from .._capture.eager.history import History
 from .._capture.log.entries import Entry
 from .._capture.log.proxies import Proxy
@@ -32,6 +32,15 @@ class Cause(NamedTuple):
     def of(error: CaptureError) -> "Cause":
         parts = re.fullmatch(r"(?s)(.*?:\d+\)?): (.*)", str(error))
         return Cause(parts[1], parts[2], error.reason) if parts else Cause.here(error.reason, str(error))
+
+    @staticmethod
+    def address(error: BaseException | None = None) -> "Cause":
+        return Cause(
+            describe_here() if error is None else describe_origin(error),
+            "this takes the address of a tensor's data, as a compiled extension does, which a plan cannot "
+            "call. Name a PyTorch equivalent with replace={function: equivalent}; the model can stay as it is",
+            "native_code",
+        )
 
     def error(self) -> CaptureError:
         return CaptureError(f"{self.where}: {self.why}", self.reason)

@@ -2,6 +2,7 @@
 
 import dis
 import sys
+from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -9,8 +10,6 @@ from typing import Any
 
 from .._capture.base import internals
 from .._capture.base.locations import is_model_code
-from .call import Call
-from .reading import address_cause
 from .tree import Cause
 
 
@@ -35,32 +34,24 @@ def _is_extension(function: Any) -> bool:
 class Watch:
     """It takes the place of any profiler of Python code on this thread, until it is stopped."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._previous: list[Any] = []
+    def __init__(self, leave: Callable[[Cause], None]) -> None:
+        self._leave, self._previous = leave, sys.getprofile()
+        self.resume()
 
-    def start(self) -> None:
-        if not self._previous:
-            self._previous.append(sys.getprofile())
-            sys.setprofile(self._on_event)
+    def resume(self) -> None:
+        sys.setprofile(self._on_event)
 
-    def stop(self) -> None:
-        for previous in self._previous:
-            if previous is None or callable(previous):
-                sys.setprofile(previous)
-            else:
-                previous.enable()  # cProfile's
-        self._previous.clear()
+    def pause(self) -> None:
+        """Our own code runs much faster without it."""
+        if self._previous is None or callable(self._previous):
+            sys.setprofile(self._previous)
+        else:
+            self._previous.enable()  # cProfile's
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
             if argument is internals.TO_DLPACK or _is_extension(argument):
-                self._leave(address_cause())
+                self._leave(Cause.address())
         elif event == "call" and (line := _line_that_tests_for_tensor(frame.f_code)) is not None:
             why = "a tensor that a plan has yet to compute fails `is torch.Tensor`. Use isinstance"
             self._leave(Cause(f"{frame.f_code.co_filename}:{line}", why, "usage"))
-
-    def _leave(self, cause: Cause) -> None:
-        if not self._call.is_passive:
-            with internals.function_modes_aside():
-                self._call.leave_from_now_on(cause)

@@ -198,12 +198,18 @@ def has_hooked_accumulator(leaf: Tensor) -> bool:
     return False
 
 
+is_transform_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+
+
 def is_transformed(value: Any) -> bool:
     """Whether it is one of torch.func's wrappers."""
-    return isinstance(value, Tensor) and bool(_C._functorch.is_functorch_wrapped_tensor(value))
+    return isinstance(value, Tensor) and is_transform_wrapper(value)
 
 
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+is_profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+float32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter
+is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_enabled
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 saved_tensors_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
 
@@ -349,7 +355,7 @@ BOOKKEEPING = (
     *(_torch.ops.profiler._record_function_enter_new, _torch.ops.profiler._record_function_exit),
     _torch.ops.profiler._record_function_enter_new.default,
     _torch.ops.profiler._record_function_exit._RecordFunction,
-    *(Tensor._backward_hooks.__get__, Tensor._post_accumulate_grad_hooks.__get__),  # type: ignore[union-attr]
+    *(_torch.Tensor._backward_hooks.__get__, _torch.Tensor._post_accumulate_grad_hooks.__get__),
 )
 """They come to a mode, but compute nothing."""
 
@@ -536,13 +542,13 @@ def plain_pytorch() -> Iterator[None]:
         hooks.append(pair)
         _C._autograd._pop_saved_tensors_default_hooks()
     try:
-        with _disable_current_modes():  # type: ignore[no-untyped-call]
+        with _disable_current_modes():
             include = _C._dispatch_tls_local_include_set() | _key_set("ADInplaceOrView")
             exclude = _C._dispatch_tls_local_exclude_set() - _key_set(*_AUTOGRAD, *_PYTHON)
             with (
                 _C._ForceDispatchKeyGuard(include, exclude | _key_set(*_AUTOCAST)),
                 function_modes_aside(),
-                temporarily_clear_interpreter_stack(),  # type: ignore[no-untyped-call]
+                temporarily_clear_interpreter_stack(),
                 torch.inference_mode(False),
             ):
                 yield

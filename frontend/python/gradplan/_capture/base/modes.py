@@ -1,11 +1,11 @@
 """PyTorch's switches that change what an operator means."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .internals import is_any_autocast_enabled, saved_tensors_hooks
+from .internals import float32_precision, is_any_autocast_enabled, is_cudnn_enabled, saved_tensors_hooks
 
 _DEVICES = ("cpu", "cuda")
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
@@ -20,10 +20,9 @@ class Tf32(NamedTuple):
     @staticmethod
     def now() -> "Tf32":
         """These two reflect the older flags too, such as `cudnn.allow_tf32`."""
-        cudnn: Any = torch.backends.cudnn
-        products = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        products = float32_precision("cuda", "matmul") == "tf32"
         # Without cuDNN, a convolution is a product.
-        return Tf32(products, cudnn.conv.fp32_precision == "tf32" if cudnn.enabled else products)
+        return Tf32(products, float32_precision("cuda", "conv") == "tf32" if is_cudnn_enabled() else products)
 
     def strictest(self, other: "Tf32") -> "Tf32":
         return Tf32(self.products and other.products, self.convolutions and other.convolutions)

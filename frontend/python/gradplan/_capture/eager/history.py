@@ -42,7 +42,7 @@ class _Effects:
     def of(step: Step) -> "_Effects":
         entries = list(step.entries())
         return _Effects(
-            frozenset().union(*(each.touches for each in entries)),
+            frozenset().union(*(each.needs for each in entries)),
             frozenset().union(*(each.changes for each in entries)),
             frozenset(each.first_made + i for each in entries for i in range(len(each.made))),
         )

@@ -114,6 +114,13 @@ class Layout(NamedTuple):
     offset: int
 
 
+@dataclass(frozen=True, eq=False)
+class StateLayout:
+    """The keys of what an optimizer keeps for a parameter. There is one object for each."""
+
+    names: tuple[str, ...]
+
+
 UNANSWERED: Any = object()
 
 
@@ -134,7 +141,10 @@ class Entry:
     made: list[Layout] = field(default_factory=list)
     roots: list[int] = field(default_factory=list)  # for each of those, the first tensor in its memory
     updates: list[tuple[int, Layout]] = field(default_factory=list)
-    touches: frozenset[int] = frozenset()  # the roots of its operands
+    touches: frozenset[int] = frozenset()  # its operands and their roots
+    needs: frozenset[int] = (
+        frozenset()
+    )  # the same, but an outside tensor stands for what its `.data` was set to
     writes: frozenset[int] = frozenset()
     changes: frozenset[int] = frozenset()  # those, and the roots whose part in autograd it changes
     first_seed: int = 0

@@ -39,6 +39,7 @@ from ..recorder.tensors import Number, Outside, StandIn, Traced
 from .names import Name, Names
 
 CPU = torch.device("cpu")
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _ANSWERS = (*trees.PLAIN, torch.Size, np.ndarray)
 
 
@@ -94,6 +95,7 @@ class Feed:
         self.call_back: Callable[[Callback], Any]
         self._layouts: dict[int, Layout] = {}
         self._members: dict[int, list[int]] = defaultdict(list)  # the positions, by root
+        self._owners: dict[int, int] = {}  # by a root that the step has made, the outside tensor that has it
         self._written = self._seeds = self._seeds_settled = 0
 
     # Operands
@@ -239,6 +241,13 @@ class Feed:
         writes = frozenset(self.roots[each] for each in recorder.memory.written if each in self.roots)
         recorder.memory.written.clear()
         operands = entry.positions()
+        roots = frozenset(map(self._root_of, operands))
+        needs = frozenset((*operands, *(self._owners.get(each, each) for each in roots)))
+        writes |= {self._owners[each] for each in writes & self._owners.keys()}
+        if entry.function == _SET_DATA and operands[0] in self.outside:
+            self._owners = {root: owner for root, owner in self._owners.items() if owner != operands[0]}
+            if (root := self._root_of(operands[0])) not in self.outside:
+                self._owners[root] = operands[0]
         updated = self._find_updates([*operands, *(each for root in writes for each in self._members[root])])
         for outside in recorder.gradients.changed:
             self.graded |= 1 << self.positions[id(outside.tensor)]
@@ -255,8 +264,8 @@ class Feed:
         entry.result, entry.made = template, layouts
         entry.roots = [self._root_of(entry.first_made + index) for index in range(len(made))]
         entry.updates = [(position, self._layouts[position]) for position in updated]
-        entry.touches = frozenset(operands) | frozenset(map(self._root_of, operands))
-        entry.writes = writes
+        entry.touches = frozenset(operands) | roots
+        entry.needs, entry.writes = needs, writes
         entry.changes = writes | frozenset(operands if entry.function is Marker.HOOK else updated)
         entry.first_seed, entry.draws, entry.device = self._seeds - draws, draws, recorder.device
         entry.is_replicated = recorder.replication.count > 1
