@@ -167,6 +167,17 @@ def test_the_report_is_for_row_major_state():
     assert reports[0] == reports[1]
 
 
+def test_the_report_follows_changes_since_the_last():
+    module = nn.Sequential(nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    step = gradplan.compile(module, torch.ones(4), optimizer=optimizer, loss=torch.sum)
+    step.report.clear()
+    optimizer.param_groups[0]["lr"] = 0.5
+    assert step.report["hyperparameters"]["lr"] == 0.5
+    module.append(nn.Linear(4, 2))
+    assert "1.weight" in [slot["name"] for slot in step.report["state"]]
+
+
 def test_written_state_that_shares_memory_is_refused():
     module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     optimizer = torch.optim.SGD(module.parameters(), 0.1)

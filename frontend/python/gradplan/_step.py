@@ -5,14 +5,13 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn
 
-from . import _cache
 from ._capture.graph.optimizer_state import count_step
 from ._dry_run.ahead import compile_for_calls, pointing_to_jit, rehearse
 from ._dry_run.frozen import FrozenStep
 from ._execution import shards
 from ._execution.arena import Arena
 from ._execution.executable import ENTRY
-from ._native import Settings, StrPath
+from ._native import StrPath
 from ._options import Options
 from ._program import Program
 from ._replay import running
@@ -23,6 +22,7 @@ from ._saving import joining
 from ._saving.draft import Draft
 from ._saving.entry import SavedEntry, saved_entry
 from ._saving.next_step import require_repeatable
+from ._saving.report import Reporter, settings_for
 from ._saving.schedulers import Schedulers, check_schedulers
 
 
@@ -33,7 +33,7 @@ class Step:
         self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
     ) -> None:
         self._paths = paths = Paths(program, options, is_strict=True)
-        self._example = (args, kwargs)
+        self._example, self._reporter = (args, kwargs), Reporter(paths)
         self._own_optimizers = [each for each in program.each_optimizer() if stock_class(type(each)) is None]
         paths.example_aliases = aliases_among(args, kwargs)
         paths.arena.claim(program.tensors())
@@ -59,7 +59,7 @@ class Step:
 
     def _prepare_undo(self) -> Callable[[], None]:
         """A call that fails leaves no tensor without a value where the next call needs one."""
-        places: list[tuple[Any, Any]] = [(each.put, each.get()) for each in self._assigned]  # type: ignore[misc]
+        places: list[tuple[Any, Any]] = [(each.put, each.get()) for each in self._assigned if each.get]
         for optimizer in self._own_optimizers:
             state = {
                 key: dict(each) if isinstance(each, dict) else each for key, each in optimizer.state.items()
@@ -76,11 +76,7 @@ class Step:
     def report(self) -> dict[str, Any]:
         """What `gradplan inspect --json` would print about the plan for the example inputs."""
         with self._as_last_called():
-            entry = self._entry(repeats=False)
-        state = [slot.to_json() for slot in entry.trace.state]
-        report = _cache.plan_for(state, [entry.trace.entry(ENTRY)], self._settings(entry)).report()
-        report["hyperparameters"] |= entry.hyperparameters()
-        return report
+            return self._reporter.report(*self._example)
 
     def save(
         self, path: StrPath, *, schedulers: Schedulers | None = None, max_steps: int | None = None
@@ -105,15 +101,12 @@ class Step:
     def _entry(self, repeats: bool) -> SavedEntry:
         return rehearse(self._paths, *self._example, saved_entry, is_pure=True, repeats=repeats)
 
-    def _settings(self, entry: SavedEntry) -> Settings:
-        return {**self._paths.options.settings_for(entry.trace), "replicas": entry.trace.replicas.count}
-
     def _draft(self) -> Draft:
         """For the example inputs. The modules may have been switched since, so it takes its own modes."""
         with self._as_last_called():
             entry = self._entry(repeats=True)
             require_repeatable(entry, partial(self._entry, repeats=False))
-        return Draft(entry, self._settings(entry), self._paths.program.modules)
+        return Draft(entry, settings_for(self._paths, entry), self._paths.program.modules)
 
 
 def _refill(mapping: dict[Any, Any], contents: Mapping[Any, Any]) -> None:

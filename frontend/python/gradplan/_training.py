@@ -111,9 +111,11 @@ def training_program(
     with_loss = None if loss is None else _WithLoss(module, loss)
 
     def clear_gradients() -> None:
-        if optimizers:
-            for parameter in program.parameters():
-                parameter.grad = None
+        """With PyTorch's own methods, whatever a subclass makes of them."""
+        for each in modules.values() if optimizers else ():
+            nn.Module.zero_grad(each)
+        for optimizer in program.each_optimizer():
+            Optimizer.zero_grad(optimizer)
 
     def step(*args: Any, **kwargs: Any) -> Any:
         clear_gradients()

@@ -1,7 +1,7 @@
 """Keeps what a dry run prints and logs from misleading the reader.
 
-The first run shows its output, with no values in it. The others repeat it, and one of them has made-up values.
-Their text is still formatted, since that is a read in a real call.
+The first run shows its output, with no values in it. The others would repeat it, and one of them has made-up
+values. Their text is still formatted, since that is a read in a real call.
 """
 
 import builtins

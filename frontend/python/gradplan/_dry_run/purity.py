@@ -4,7 +4,7 @@ import enum
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,6 +23,7 @@ from .._replay.symbols import Symbol
 from .snapshot import Change, ContainerPart, StatePart
 from .stage import NUMPYS, PYTHONS, PYTORCHS, DryRun, Stage
 
+_RETURNABLE = (*trees.PLAIN, type, FunctionType)
 _OUTSIDE = "Do that outside the step"
 
 
@@ -117,9 +118,8 @@ def _stopping_when(has_happened: Callable[[], bool], refuse_at: Callable[[str], 
 
     def on_call(frame: FrameType, *_: Any) -> Any:
         file = frame.f_code.co_filename
-        return (
-            on_line if is_model_code(file) and file != "<string>" else None
-        )  # where dataclasses have theirs
+        is_generated = file == "<string>"  # as the methods of dataclasses are
+        return on_line if is_model_code(file) and not is_generated else None
 
     previous = sys.gettrace()
     sys.settrace(on_call)
@@ -136,7 +136,7 @@ def require_plain_effects(run: DryRun, stage: Stage) -> None:
         name = run.call.names().get(tensor)
         refuse(
             "native_code",
-            f"something other than a torch call has changed '{name.text if name else 'a tensor'}' during the dry run",
+            f"something other than a torch call has changed '{name.text if name else 'a tensor'}'",
             "Name a PyTorch equivalent of the native code with replace={function: equivalent}",
             find_caller(),
         )
@@ -157,6 +157,22 @@ def _require_an_update(run: DryRun) -> None:
             "Call backward() between zero_grad() and step(), on a loss that depends on those parameters",
             str(steps[0].line),
         )
+
+
+def require_self_contained(run: DryRun, stage: Stage) -> None:
+    """Of a step that will run with no Python."""
+    for _, end in trees.walk(trees.flatten(run.result, [], floats=False)):
+        if isinstance(end, trees.Constant) and not isinstance(end.value, _RETURNABLE):
+            way_out = "Return tensors and numbers, in tuples, lists, dicts or dataclasses"
+            refuse("usage", f"the step returns a {type(end.value).__name__}", way_out, find_caller())
+    from_numpy = run.rehearsal.from_numpy
+    for node in run.call.node.path() if from_numpy else ():
+        for address in (from_numpy[each] for each in node.writes & from_numpy.keys()):
+            for name, array in stage.reachable.of_kind(np.ndarray):
+                low, high = np.lib.array_utils.byte_bounds(array)
+                if low <= address < high:
+                    problem = f"this writes to the NumPy array '{name}', which needs the step's Python"
+                    refuse("side_effect", problem, "Keep it in a buffer", str(node.line))
 
 
 def _is_same_tensor(a: Tensor, b: Tensor) -> bool:
@@ -186,9 +202,8 @@ def _difference(first: DryRun, second: DryRun, carried: set[int]) -> tuple[str, 
             if id(tensor) not in carried and not _is_same_tensor(first.outside[position], tensor):
                 return str(now.line), "this gets another tensor in each run of the step, as from an iterator"
     if len(old) != len(new):
-        return str(
-            max(old, new, key=len)[min(len(old), len(new))].line
-        ), "only one of two runs of the step does this"
+        extra = max(old, new, key=len)[min(len(old), len(new))]
+        return str(extra.line), "only one of two runs of the step does this"
     return None
 
 

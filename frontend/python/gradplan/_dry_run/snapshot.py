@@ -1,17 +1,17 @@
 """Pieces of Python state as they were before the captured code ran, and how they differ now."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import is_
 from types import CellType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .._capture.base.patching import MISSING, put_attribute, put_item
-from .._capture.base.reachable import CONTAINERS, Container, Reachable, Variable
+from .._capture.base.reachable import Container, Reachable, Variable, base_of
 from .._capture.base.trees import is_same_plain
 
 _MOST_ARRAY_BYTES = 64 << 20  # a larger array is data
@@ -38,6 +38,14 @@ class Change:
         return replace(self, old=None, new=None)
 
 
+class Place(NamedTuple):
+    """Where something was held."""
+
+    name: str
+    value: Any
+    get: Callable[[], Any] | None  # None where to look again is slow
+
+
 class Part(Protocol):
     name: str
     owner: Any
@@ -46,9 +54,14 @@ class Part(Protocol):
 
     def restore(self) -> None: ...
 
+    def places(self, is_wanted: Callable[[Any], bool]) -> Iterable[Place]: ...
+
 
 def _cell_contents(cell: CellType) -> Any:
-    return MISSING if cell == CellType() else cell.cell_contents
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
 
 
 class _VariablePart:
@@ -70,12 +83,15 @@ class _VariablePart:
     def restore(self) -> None:
         self._put(self._before)
 
+    def places(self, is_wanted: Callable[[Any], bool]) -> Iterable[Place]:
+        return [Place(self.name, self._before, self._get)] if is_wanted(self._before) else ()
+
 
 class ContainerPart:
     def __init__(self, container: Container) -> None:
         self.container, self.owner, self._items = container, container.owner, container.items
         self.name = container.name
-        self._base: Any = next(each for each in CONTAINERS if isinstance(container.items, each))
+        self._base = base_of(type(container.items))
         self.before = container.contents()
 
     def _get(self, key: Any) -> Any:
@@ -96,6 +112,12 @@ class ContainerPart:
         else:
             self._base.clear(self._items)
             (set.update if self._base is set else self._base.extend)(self._items, self.before.values())
+
+    def places(self, is_wanted: Callable[[Any], bool]) -> Iterable[Place]:
+        for key, value in self.before.items():
+            if is_wanted(value):
+                get = partial(dict.get, self._items, key) if issubclass(self._base, dict) else None
+                yield Place(self.container.name_of(key), value, get)
 
     def changes(self) -> Iterator[Change]:
         before = self.before
@@ -127,6 +149,9 @@ class StatePart:
 
     def restore(self) -> None:
         self._put(self._before)
+
+    def places(self, is_wanted: Callable[[Any], bool]) -> Iterable[Place]:
+        return ()
 
 
 def _is_same_state(a: Any, b: Any) -> bool:

@@ -30,7 +30,7 @@ from .._capture.graph.nodes import CONSTANTS
 from .._capture.graph.optimizer_state import Place, map_settings
 from .._capture.log import proxies
 from .._capture.log.entries import Marker
-from .._capture.tracing.tracer import Tracer
+from .._capture.tracing.tracer import NO_COLLECTIONS, Tracer
 from .._errors import Error
 from .._replay import optimizers, running, symbols
 from .._replay.call import Call, name_results, thread
@@ -170,6 +170,7 @@ class Stage:
             stack.enter_context(self.paths.lock)
             stack.enter_context(self.paths.arena)
             stack.enter_context(output.PATCHES)
+            stack.enter_context(NO_COLLECTIONS)
             for part in _torch_generators():
                 stack.callback(part.restore)
             # So that no seed which the step may set is a generator's state already.
@@ -263,7 +264,9 @@ class Stage:
 
     def run(self, around: Callable[[], AbstractContextManager[Any]] = nullcontext) -> DryRun:
         leaves, args, kwargs = self._give_arguments()
-        rehearsal = Rehearsal(self._is_symbolic, self._is_first, self._on_new_tensor, self._on_draw)
+        rehearsal = Rehearsal(
+            self._is_symbolic, self._is_first, self.reachable, self._on_new_tensor, self._on_draw
+        )
         self._is_first = False
         call, scalers = Call(self.paths, args, kwargs, rehearsal), self._found(GradScaler)
         splits_scaling = any(map(internals.is_in_mid_iteration, scalers))
@@ -276,12 +279,11 @@ class Stage:
                     with internals.no_operator_modes():
                         self._undo(call, rehearsal)
                         changes = self.snapshot.changes()
-                    _log_numbers(call, [result, *(each.new for each in changes if each.put)])
+                    numbers = _log_numbers(call, [result, *(each.new for each in changes if each.put)])
             splits_scaling |= any(map(internals.is_in_mid_iteration, scalers))
             outside = {at: call.tensors[at] for node in call.node.path() for at, _ in node.admitted}
-            run = DryRun(
-                call, rehearsal, leaves, result, changes, call.kept_proxies(result), splits_scaling, outside
-            )
+            escaped = sorted({*call.kept_proxies(result), *numbers})
+            run = DryRun(call, rehearsal, leaves, result, changes, escaped, splits_scaling, outside)
         except BaseException as error:
             self._undo(call, rehearsal)
             call.abandon(error)
@@ -350,13 +352,15 @@ class Stage:
         return [(found, line) for each, line in self.left_behind if (found := each()) is not None]
 
 
-def _log_numbers(call: Call, values: list[Any]) -> None:
-    """A number that is only passed on has had no entry yet."""
+def _log_numbers(call: Call, values: list[Any]) -> list[int]:
+    """Gives the positions of those among the values. One that is only passed on has had no entry yet."""
     leaves: list[Any] = []
     trees.flatten(values, leaves, floats=False)
-    for each in leaves:
-        if type(each) is Symbol and call.position_of(each) is None:
+    numbers = [each for each in leaves if type(each) is Symbol]
+    for each in numbers:
+        if id(each) not in call.refs:
             each.log()
+    return [call.refs[id(each)].index for each in numbers]
 
 
 def _constants(positions: list[int], tracer: Tracer) -> dict[int, Tensor]:

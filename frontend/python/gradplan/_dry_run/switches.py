@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from .._capture.base.modes import Modes
 from .._capture.base.reachable import Reachable
+
+_TRAINING, _REQUIRES_GRAD = attrgetter("training"), attrgetter("requires_grad")
 
 
 class Switches:
@@ -20,8 +23,8 @@ class Switches:
         self._tensors = [x for x in tensors if isinstance(x, nn.Parameter) or (x.requires_grad and x.is_leaf)]
 
     def now(self) -> Hashable:
-        training = tuple([each.training for each in self._modules])
-        flags = tuple([each.requires_grad for each in self._tensors])
+        training = tuple(map(_TRAINING, self._modules))
+        flags = tuple(map(_REQUIRES_GRAD, self._tensors))
         return training, flags, Modes.now(), torch.is_inference_mode_enabled()
 
     @contextmanager

@@ -406,7 +406,9 @@ class Matcher(Keys):
         if self._names is None:
             program, arguments = self.paths.program, FlatArguments(self.args, self.kwargs)
             self._names = Names(
-                Reachable(program.modules, program.roots(self.args, self.kwargs)),
+                self.rehearsal.reachable
+                if self.rehearsal
+                else Reachable(program.modules, program.roots(self.args, self.kwargs)),
                 program.modules,
                 program.prefixed_optimizers(),
                 arguments,

@@ -6,11 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .._capture.base.reachable import Reachable
+
 
 @dataclass(eq=False)
 class Rehearsal:
     is_symbolic: bool  # whether Python gets run-time numbers where a real call gets floats and data
     is_first: bool  # of the runs that one compilation makes
+    reachable: Reachable  # before the first of those that share its stage
     on_new_tensor: Callable[[Tensor], None]
     on_draw: Callable[[], None]
     undo: list[Callable[[], Any]] = field(default_factory=list)

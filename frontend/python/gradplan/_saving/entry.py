@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from .._capture.recorder.tensors import Number, Outside
 from .._capture.tracing.builder import TraceBuilder
 from .._capture.tracing.tracer import Tracer
 from .._dry_run import purity
-from .._dry_run.frozen import require_self_contained
 from .._dry_run.snapshot import Change, ContainerPart
 from .._dry_run.stage import DryRun, Stage
 from .._replay.call import name_results
@@ -40,18 +39,16 @@ class SavedEntry:
     unborn: dict[int, tuple[Optimizer, Tensor, str]]  # the state that has no data yet, by its stand-in's id
 
     def state(self) -> dict[StateSlot, Tensor]:
-        """Optimizer state that does not exist yet is made here, as zeros, but the optimizer does not get it."""
+        """Optimizer state that does not exist yet is made here, as zeros. The optimizer does not get it."""
         tensors = {slot: supply.fetch(self.bindings) for slot, supply in self.trace.state.items()}
         return {
             slot: unborn(*self.unborn[id(each)], Traits(*traits_of(each))) if type(each) is Ghost else each
             for slot, each in tensors.items()
         }
 
-    def hyperparameters(self) -> dict[str, float]:
-        supplies = self.trace.state.items()
-        return {
-            slot.name: float(x.fetch(self.bindings)) for slot, x in supplies if slot.role == "hyperparameter"
-        }
+
+def _never_fetched(_: Bindings) -> NoReturn:
+    raise AssertionError("only gradplan-run supplies the inputs of a saved plan")
 
 
 class _Concluder:
@@ -97,9 +94,9 @@ class _Concluder:
                 recorder.stand_in_for(leaf)
                 sources.append(recorder.outside[id(leaf)].source)
             else:
-                sources.append(
-                    inputs.get(name) or recorder.sources.add(name, INPUT, (torch.float64, ()), None)
-                )  # type: ignore[arg-type]
+                if name not in inputs:
+                    inputs[name] = recorder.sources.add(name, INPUT, (torch.float64, ()), _never_fetched)
+                sources.append(inputs[name])
         return sources
 
     def _add_gradient(self, outside: Outside) -> None:
@@ -144,7 +141,7 @@ class _Concluder:
 
 
 def saved_entry(run: DryRun, stage: Stage) -> SavedEntry:
-    require_self_contained(run, stage)
+    purity.require_self_contained(run, stage)
     call, path = run.call, run.call.node.path()
     call.close_tracer()
 

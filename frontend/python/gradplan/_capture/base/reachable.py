@@ -32,6 +32,12 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+@cache
+def base_of(kind: type) -> Any:
+    """The one of CONTAINERS that it derives from."""
+    return next(each for each in CONTAINERS if issubclass(kind, each))
+
+
 class Container(NamedTuple):
     name: str
     items: Any  # one of CONTAINERS
@@ -40,7 +46,8 @@ class Container(NamedTuple):
 
     def contents(self) -> dict[Any, Any]:
         """It calls no method of a subclass, which could do anything."""
-        base: Any = next(each for each in CONTAINERS if isinstance(self.items, each))
+        if not (base := base_of(type(self.items))).__len__(self.items):
+            return {}
         return dict(
             base.items(self.items) if issubclass(base, dict) else enumerate(base.__iter__(self.items))
         )

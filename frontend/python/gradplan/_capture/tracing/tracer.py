@@ -22,8 +22,8 @@ from .markers import Markers
 _Result = TypeVar("_Result")
 
 # Nearly all that a recording allocates lives until its end, so each collection would scan it in vain.
-_NO_COLLECTIONS = Patches()
-_NO_COLLECTIONS.setting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable(), False)
+NO_COLLECTIONS = Patches()
+NO_COLLECTIONS.setting(gc.isenabled, lambda is_on: gc.enable() if is_on else gc.disable(), False)
 
 
 class Tracer:
@@ -62,7 +62,7 @@ class Tracer:
         self.markers, feed.call_back = Markers(feed), self._call_back
         try:
             with (
-                _NO_COLLECTIONS,
+                NO_COLLECTIONS,
                 collected_refusals() as self._refusals,
                 torch.autograd.set_multithreading_enabled(False),
                 torch.autocast("cpu", enabled=False, cache_enabled=False),  # its cache would keep stand-ins
