@@ -77,6 +77,8 @@ OPTIMIZER_CHANGES = {
     "frozen_parameter": (2, lambda module, _: module[0].bias.requires_grad_(False)),
     "new_parameter": (2, lambda module, _: setattr(module[0], "bias", nn.Parameter(torch.ones(3)))),
     "new_layer": (2, lambda module, _: module.__setitem__(1, nn.Sigmoid())),
+    "transposed_data": (2, lambda module, _: setattr(module[0].weight, "data", torch.ones(4, 3).T)),
+    "hook": (2, lambda module, _: module[0].bias.register_hook(torch.neg)),
     "new_data": (1, lambda module, _: setattr(module[0].bias, "data", torch.ones(3))),
 }
 

@@ -12,7 +12,7 @@ from .._capture.base import trees
 from .._capture.base.arguments import ArgumentNames, FlatArguments
 from .._capture.base.locations import refuse
 from .._capture.base.seeds import draw_seed
-from .._capture.base.traits import Traits, traits_of
+from .._capture.base.traits import Traits, TraitsGuard, traits_of
 from .._capture.graph.sources import Bindings
 from .._capture.log.entries import Marker
 from .._errors import CaptureError, InternalError
@@ -60,11 +60,21 @@ class _FrozenPath:
 
         traits = {position: each for node in path for position, each in node.admitted}
         self._effects, self._updates = Effects(run, stage), Updates(run, stage, traits)
-        self._positions = [each for each in traits if each not in self._updates.positions]
-        self._slots = [self._effects.slot_of(run.outside[each]) for each in self._positions]
+        slots = {
+            position: self._effects.slot_of(run.outside[position])
+            for position in sorted(traits.keys() - self._updates.positions)
+        }
         # As a call finds them: the step may have changed a flag before it first used the tensor.
-        self._traits = [traits_of(run.outside[each]) for each in self._positions]
-        self._tensor_count, self._numbers = len(call.tensors), list(call.numbers)
+        found = {slot: traits_of(run.outside[position]) for position, slot in slots.items()}
+        self._fixed = [slot for slot in found if not self._effects.is_open(slot)]
+        self._guard = TraitsGuard([found.pop(slot) for slot in self._fixed])
+        self._open = [pair for pair in found.items() if pair[0] >= len(self._arguments)]
+        # For each position, its place among the slots, the optimizers' state and a last None.
+        slots |= {at: index for index, at in enumerate(self._updates.positions, len(self._effects))}
+        self._places = [slots.get(position, -1) for position in range(len(call.tensors))]
+        self._numbers = list(call.numbers)
+        for index in self._updates.started:
+            self._numbers[index] = 1.0
         self._callbacks = dict(call.callbacks)
         self._guards = [(guard, node.line) for node in path for guard in node.guards]
         self._draws = [(node.device, node.is_replicated) for node in path for _ in range(node.draws)]
@@ -96,19 +106,20 @@ class _FrozenPath:
             return "a training or requires_grad flag, the grad mode or autocast"
         if isinstance(slots := self._effects.fill(arguments.leaves), str):
             return slots
-        outside = [slots[each] for each in self._slots]
-        own_state = self.plan.outcome.own_state
-        if list(map(traits_of, outside)) != self._traits or not all(each.fits() for each in own_state):
+        if not (
+            self._guard.holds([slots[each] for each in self._fixed])
+            and all(traits_of(slots[slot]) == traits for slot, traits in self._open)
+            and all(each.fits() for each in self.plan.outcome.own_state)
+        ):
             return "the shape, dtype, strides, device or hooks of the state"
         bindings = Bindings()
-        tensors = bindings.tensors = [None] * self._tensor_count
         numbers = bindings.numbers = self._numbers.copy()
-        for position, tensor in zip(self._positions, outside, strict=True):
-            tensors[position] = tensor
         for index, leaf in self._floats:
             numbers[index] = float(arguments.leaves[leaf])
-        if (change := self._updates.bind(bindings)) is not None:
-            return change
+        if isinstance(state := self._updates.bind(bindings), str):
+            return state
+        tensors = [*slots, *state, None]
+        bindings.tensors = [tensors[each] for each in self._places]
         for guard, line in self._guards:
             if not guard.holds(bindings):
                 return f"what {line} makes of a float or a hyperparameter"
@@ -117,7 +128,7 @@ class _FrozenPath:
     def run(self, paths: Paths, bound: _Bound) -> Any:
         plan, (bindings, slots) = self.plan, bound
         self._effects.set_gradients(slots)
-        born = self._updates.bear(bindings.tensors)
+        born = self._updates.bear(bindings)
         if self._overlaps.find(bindings.tensors) is not None:
             raise CaptureError(
                 f"{find_caller()}: the step writes to a tensor that shares its memory with another. "

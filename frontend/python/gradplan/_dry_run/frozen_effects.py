@@ -34,7 +34,7 @@ class _Assignment(NamedTuple):
 
 class Effects:
     """Each tensor that the Python handles has a slot. A call fills those whose tensor may be another by then:
-    the arguments, what the step has assigned before, and the gradients that it finds.
+    the arguments, which come first, what the step has assigned before, and the gradients that it finds.
     """
 
     def __init__(self, run: DryRun, stage: Stage) -> None:
@@ -76,12 +76,18 @@ class Effects:
         self._result = self._template(run.result, run)
         self._new_values = [self._template(each.new, run) for each in changes]
 
+    def __len__(self) -> int:
+        return len(self._slots)
+
     def slot_of(self, tensor: Tensor | None) -> int:
         """Only for use while the dry run's stage is open."""
         if id(tensor) not in self._indices:
             self._indices[id(tensor)] = len(self._slots)
             self._slots.append(tensor)
         return self._indices[id(tensor)]
+
+    def is_open(self, slot: int) -> bool:
+        return self._slots[slot] is None
 
     def _add_open(self, tensors: Sequence[Any]) -> slice:
         """Slots that each call fills."""
@@ -119,7 +125,7 @@ class Effects:
                 return "which tensors have a .grad"
             if index is not None:
                 slots[index] = grad
-        if any(slots[a] is not slots[b] for a, b in self._twins):
+        if self._twins and any(slots[a] is not slots[b] for a, b in self._twins):
             return "which tensors are the same"
         return slots
 

@@ -8,12 +8,21 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from .._capture.base import internals
-from .._capture.base.traits import Traits, traits_of
-from .._capture.graph.optimizer_state import Place, count_step, map_settings, read_place, zeros_with
+from .._capture.base.traits import Traits, TraitsGuard, traits_of
+from .._capture.graph.optimizer_state import (
+    Place,
+    count_step,
+    entries_of,
+    map_settings,
+    read_place,
+    zeros_with,
+)
 from .._capture.graph.sources import Bindings
 from .._capture.log.entries import Marker, NumberRef
 from .._replay.tree import Node, PathPlan
 from .stage import DryRun, Stage
+
+_NO_STATE: Mapping[str, Any] = {}
 
 
 class _State(NamedTuple):
@@ -49,7 +58,13 @@ class Updates:
                 self._settings.append((node.args[0].index, self._objects[origin[0].index], origin[1]))
             elif node.function in (Marker.STEP, Marker.OWN_STEP):
                 self._add_step(node, run, traits)
-        self.positions = {position for each in self._state for _, position, _ in each.entries}
+        entries = [entry for each in self._state for entry in each.entries]
+        self.positions = [position for _, position, _ in entries]
+        self.started = [each.started for each in self._state]
+        self._keys = [
+            (each.optimizer, each.parameter, [key for key, *_ in each.entries]) for each in self._state
+        ]
+        self._guard = TraitsGuard([each for *_, each in entries])
         self._parameters_and_options: Any = None
 
     def _add_step(self, node: Node, run: DryRun, traits: Mapping[int, Traits]) -> None:
@@ -63,10 +78,12 @@ class Updates:
                 for index, item in items:
                     if type(item) is NumberRef:
                         self._settings.append((item.index, optimizer, (number, key, index)))
+        known = {each.entries[0][1] for each in self._state}
         for _, _, parameters, layouts, state, started in groups if is_stock else ():
             positions = (ref.index for ref in state)
             for parameter, layout, flag in zip(parameters, layouts, started, strict=True):
-                if entries := [(key, at := next(positions), traits[at]) for key in layout.names]:
+                entries = [(key, at := next(positions), traits[at]) for key in layout.names]
+                if entries and entries[0][1] not in known:  # a later step of the call has the same state
                     self._state.append(_State(optimizer, run.outside[parameter.index], flag.index, entries))
 
     def _form(self) -> list[Any]:
@@ -83,29 +100,34 @@ class Updates:
         """Once the dry run's stage has given the optimizers their own numbers back."""
         self._parameters_and_options = self._form()
 
-    def bind(self, bindings: Bindings) -> str | None:
-        """Gives what has changed, if the plan no longer serves. State that is not there yet stays None."""
+    def bind(self, bindings: Bindings) -> list[Any] | str:
+        """Gives the state for `positions`, with None for what is not there yet, or else what has changed.
+
+        The numbers at `started` must be 1.
+        """
         if self._form() != self._parameters_and_options:
             return "the options or the parameters of an optimizer or a scaler"
-        tensors, numbers, bindings.objects = bindings.tensors, bindings.numbers, self._objects
+        numbers, bindings.objects = bindings.numbers, self._objects
         for index, optimizer, place in self._settings:
             numbers[index] = read_place(optimizer, place)
+        found: list[Any] = []
+        for optimizer, parameter, keys in self._keys:
+            found += map(optimizer.state.get(parameter, _NO_STATE).get, keys)
+        if self._guard.holds(found):
+            return found
         for optimizer, parameter, started, entries in self._state:
-            state = optimizer.state.get(parameter)
-            if not state or (state.get(entries[0][0]) is None and all(x is None for x in state.values())):
+            if not (state := entries_of(optimizer.state.get(parameter))):
                 numbers[started] = 0.0
-                continue
-            numbers[started] = 1.0
-            for key, position, traits in entries:
-                tensors[position] = tensor = state.get(key)
-                if not isinstance(tensor, Tensor) or traits_of(tensor) != traits:
+            for key, _, traits in entries if state else ():
+                if not isinstance(tensor := state.get(key), Tensor) or traits_of(tensor) != traits:
                     return f"the form of an optimizer's '{key}'"
-        return None
+        return found
 
-    def bear(self, tensors: list[Any]) -> Born:
+    def bear(self, bindings: Bindings) -> Born:
         """Fills in, as zeros, the state that is not there yet."""
         born: Born = []
-        for optimizer, parameter, _, entries in self._state:
+        tensors, has_all = bindings.tensors, all(map(bindings.numbers.__getitem__, self.started))
+        for optimizer, parameter, _, entries in () if has_all else self._state:
             if tensors[entries[0][1]] is None:
                 for _, position, traits in entries:
                     tensors[position] = zeros_with(traits)

@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
 from typing import NamedTuple
 
 from torch import Tensor
@@ -60,8 +62,8 @@ class Overlaps:
         return Extent(start, start + self._spans[index], index, self._are_written[index])
 
     def _moved(self, addresses: list[int]) -> list[Extent]:
-        pairs = enumerate(zip(addresses, self._addresses, strict=True))
-        return [self._extent(index, now) for index, (now, before) in pairs if now != before]
+        indices = compress(count(), map(ne, addresses, self._addresses))
+        return [self._extent(index, addresses[index]) for index in indices]
 
     def _is_clear(self, moved: Extent) -> bool:
         before = bisect_left(self._written, (moved.end,)) - 1

@@ -155,6 +155,13 @@ def overrides_functions(tensor: Tensor) -> bool:
     return handler is not NO_TORCH_FUNCTION and not inherited
 
 
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells, in C++, whether others have their classes, layouts and flags. It may say no where they do."""
+    guards = _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check: Callable[..., bool] = guards.check
+    return check
+
+
 def is_alias(a: Tensor, b: Tensor) -> bool:
     return bool(_C._is_alias_of(a, b))
 

@@ -1,9 +1,11 @@
 """All that a plan depends on in a tensor from outside the step."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from . import internals
 
@@ -80,3 +82,22 @@ def traits_of(tensor: Tensor) -> tuple[Any, ...]:
     if tensor._post_accumulate_grad_hooks:
         oddities |= HAS_HOOKS_AFTER_ACCUMULATION
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, requires_grad, oddities
+
+
+class TraitsGuard:
+    """For many tensors that seldom change, of which no leaf will give way to a result of autograd."""
+
+    def __init__(self, expected: Sequence[tuple[Any, ...]]) -> None:
+        self._expected = list(expected)
+        self._is_plain = not any(each[5] for each in expected)
+        self._quick: Callable[..., bool] | None = None
+        self._handles = 0  # the quick check sees no hooks, so it serves only until one is registered
+
+    def holds(self, tensors: Sequence[Any]) -> bool:
+        if self._quick is not None and self._handles == RemovableHandle.next_id and self._quick(*tensors):
+            return True
+        if [isinstance(each, Tensor) and traits_of(each) for each in tensors] != self._expected:
+            return False
+        if self._is_plain:
+            self._quick, self._handles = internals.layout_guard(tensors), RemovableHandle.next_id
+        return True
