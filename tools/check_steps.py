@@ -12,6 +12,7 @@ import copy
 import enum
 import fnmatch
 import gc
+import logging
 import multiprocessing
 import os
 import random
@@ -20,6 +21,7 @@ import tempfile
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -33,6 +35,8 @@ from torch.testing._internal.common_optimizers import optim_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradplan
+from gradplan._capture.base.seeds import draw_seed
+from gradplan._capture.eager.draws import PlanDraws
 
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4, torch.bfloat16: 1e-2}
 """As a fraction of a tensor's largest finite value, or of 1 if that is less. Several optimizers keep float32
@@ -178,15 +182,10 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def run(sample: Sample, wrap: Wrap, seed: int = 0) -> Results:
+def run(sample: Sample, wrap: Wrap) -> Results:
     random.seed(0)
     torch.manual_seed(0)
-
-    def wrap_and_reseed(step: Callable[..., Any]) -> Callable[..., Any]:
-        torch.manual_seed(seed)  # so that the seed changes only what the step draws
-        return wrap(step)
-
-    return sample(wrap_and_reseed)
+    return sample(wrap)
 
 
 def difference(got: Any, expected: Any, least_tolerance: float, compare_values: bool) -> str | None:
@@ -221,40 +220,49 @@ def first_difference(
     return None
 
 
-def check_sample(sample: Sample, expected: Results, least_tolerance: float, is_random: bool) -> Outcome:
+def drawing_as_plans_do(step: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with PlanDraws(draw_seed):
+            return step(*args, **kwargs)
+
+    return call
+
+
+def check_sample(sample: Sample, least_tolerance: float) -> Outcome:
+    """A call that goes on in eager draws as eager does, so a random step gets a budget, which forbids that."""
     steps = []
 
-    def wrap(step: Callable[..., Any]) -> Any:
-        steps.append(gradplan.jit(step))
-        return steps[0]
+    def wrap(step: Callable[..., Any], budget: str | None = None) -> Any:
+        steps.append(gradplan.jit(step, memory_budget=budget))
+        return steps[-1]
 
+    expected, with_our_draws = run(sample, lambda step: step), run(sample, drawing_as_plans_do)
+    is_random, got = first_difference(with_our_draws, expected) is not None, None
     try:
-        got = run(sample, wrap)
+        if is_random:
+            with suppress(gradplan.CaptureError):
+                got, expected, is_random = run(sample, partial(wrap, budget="1GiB")), with_our_draws, False
+        got = got or run(sample, wrap)
     except Exception as error:
         return Outcome(Verdict.FAILED, f"{type(error).__name__}: {error}")
     if found := first_difference(got, expected, least_tolerance, compare_values=not is_random):
         return Outcome(Verdict.WRONG, found)
     # A new path, such as the one after an optimizer's first step, may run once in eager.
-    report = gradplan.explain(steps[0])
+    report = gradplan.explain(steps[-1])
+    notes = ["it is random, so only shapes are compared"] * is_random
     if report.compiled_calls > report.eager_calls:
-        return Outcome(Verdict.COMPILED, "it is random, so only shapes are compared" if is_random else "")
-    return Outcome(Verdict.EAGER, "; ".join(f"{each.where}: {each.why}" for each in report.eager_causes[:2]))
+        return Outcome(Verdict.COMPILED, "".join(notes))
+    notes += [f"{each.where}: {each.why}" for each in report.eager_causes[:1]]
+    return Outcome(Verdict.EAGER, "; ".join(notes))
 
 
 def check_entry(name: str, count: int) -> Outcome:
-    """The worst outcome among its samples. A random one is used only if there is no other."""
+    """The worst outcome among its samples."""
     torch.manual_seed(0)
     samples = list(find_entries([name])[name]())
     random.Random(0).shuffle(samples)
     least_tolerance = TOLERANCE[torch.bfloat16] if matches(name, IN_BFLOAT16) else 0.0
-    outcomes = []
-    for sample in samples:
-        expected = run(sample, lambda step: step)
-        if not first_difference(run(sample, lambda step: step, seed=1), expected):
-            outcomes.append(check_sample(sample, expected, least_tolerance, is_random=False))
-        if len(outcomes) == count:
-            break
-    return max(outcomes or [check_sample(sample, expected, least_tolerance, is_random=True)])
+    return max(check_sample(sample, least_tolerance) for sample in samples[:count])
 
 
 def check_apart(names: Sequence[str], count: int, jobs: int) -> Iterator[tuple[str, Outcome]]:
@@ -296,6 +304,7 @@ def main() -> int:
 
     torch.set_num_threads(1)  # threads do not survive a fork
     warnings.simplefilter("ignore")
+    logging.getLogger("gradplan").setLevel(logging.ERROR)
     torch.compiler.set_stance("force_eager")  # timm's Kron would spend a minute in Inductor
     verdicts = []
     with tempfile.TemporaryDirectory() as cache:

@@ -196,6 +196,19 @@ FEATURES = {
         ),
         *each("forward", "h = h / counts['calls']", "h = h * chance.random()", "h = h + next(stream)"),
         {"anywhere": "$W[index].add_($ROW, alpha=scale)", "arguments": "index, scale = i % 4, 1 / (i + 1)"},
+        *each(
+            "anywhere",
+            "$W[index : index + 2].$WRITE",
+            "$W[..., index : index + 2] = $FULL[:, :2]",
+            "out['rows'] = $T[None, index : index + 2]",
+            "out['row'] = $W[index - 4].unsqueeze(0)",
+            "log.append($T[index:, index].tolist())",
+            arguments="index = i % 4",
+        ),
+        {
+            "forward": "h = h + $T[index : index + 2].sum(0) * h[:, index:][:, :1]",
+            "arguments": "index = i % 4",
+        },
         {"forward": "h = h * holder.weight", "change": "holder.weight = 0.25"},
     ],
     "torch.tensor": each(
@@ -278,6 +291,7 @@ FEATURES = {
             "layer.register_forward_hook(lambda module, inputs, y: seen['forward'].append(y.detach()))",
             "layer.register_forward_pre_hook(lambda module, inputs: inputs[0] + holder.weight)",
             "layer.register_full_backward_hook(lambda _, gx, gy: seen['module'].append(gy[0].data.sum()))",
+            "layer.register_full_backward_pre_hook(lambda _, gy: (gy[0] * holder.weight,))",
             "optimizer.register_step_post_hook(lambda *_: seen['optimizer'].append(w.sum().item()))",
         )
     ],

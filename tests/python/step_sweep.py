@@ -1,5 +1,6 @@
 """Compares generated steps under `jit` with eager. tools/generated-steps runs this file."""
 
+import logging
 import multiprocessing
 import os
 import re
@@ -90,6 +91,7 @@ def outcomes(seeds, jobs):
 
 
 def main(first, count, jobs):
+    logging.getLogger("gradplan").setLevel(logging.ERROR)
     torch.set_num_threads(1)  # threads do not survive a fork
     mismatches, calls, compiled_calls, causes = 0, 0, 0, Counter()
     with tempfile.TemporaryDirectory() as cache:

@@ -4,15 +4,19 @@ import copy
 import gc
 import inspect
 import pickle
+import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 import gradplan
 
@@ -74,6 +78,37 @@ def test_paths_that_never_repeat_run_in_eager_with_one_warning():
             assert_close(step(torch.ones(size)), torch.ones(size).sin().sum())
     assert len(caught) == 1
     assert counts(step) == (2, 3, 5)
+
+
+def test_a_step_that_only_ever_takes_new_paths_warns_once():
+    step = gradplan.jit(lambda x: x.sin().sum(), max_plans=4)
+    with pytest.warns(UserWarning, match=r"test_jit.py:\d+: .*new paths, for the shape of x") as caught:
+        for size in range(1, 12):
+            step(torch.ones(size))
+    assert len(caught) == 1
+
+
+def test_one_plan_serves_a_slice_that_moves_along_the_data():
+    t, reference = Training(), Training()
+
+    def train(t, start):
+        label = t.label[start : start + 5]
+        return t.descend(F.cross_entropy(t.model(t.x[start : start + 5]), label)), label
+
+    step = gradplan.jit(train)
+    for start in range(0, 24, 5):
+        loss, label = step(t, start)
+        assert_close((loss, label), train(reference, start))
+        assert label.data_ptr() == t.label[start:].data_ptr()
+    assert counts(step) == (1, 4, 1)  # the last batch is short
+
+
+def test_a_step_that_keeps_running_in_eager_says_so_once(caplog):
+    step = gradplan.jit(lambda x: torch.linalg.inv(x))
+    for _ in range(4):
+        step(torch.eye(2))
+    (record,) = (each for each in caplog.records if each.levelname == "WARNING")
+    assert re.search(r"in eager.*test_jit.py:\d+: .*linalg_inv", record.getMessage())
 
 
 def test_with_a_budget_every_call_is_a_plan_or_a_refusal():
@@ -350,3 +385,70 @@ def test_a_step_does_not_keep_a_model_that_it_was_given():
     assert [each() for each in references] == [None] * 3
     assert step(Training()) == pytest.approx(Training().loss().item())
     assert counts(step) == (1, 3, 0)
+
+
+# Python that no torch function stands for
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def caught_index(t, i):
+    try:
+        return t.x[10 * i]
+    except IndexError as error:
+        return str(error)
+
+
+def counted_operations(t, i):
+    with FlopCounterMode(display=False) as counter:
+        t.model(t.x)
+    return counter.get_total_flops()
+
+
+def hooked_together(t, i):
+    seen, outputs = [], [t.model(t.x), t.model(2 * t.x)]
+    torch.autograd.graph.register_multi_grad_hook(outputs, seen.extend)
+    (outputs[0] * outputs[1]).sum().backward()
+    return seen
+
+
+def queued_callback(t, i):
+    seen, loss = [], t.loss()
+    engine = torch.autograd.Variable._execution_engine
+    loss.register_hook(lambda _: engine.queue_callback(lambda: seen.append(t.model[0].bias.grad.clone())))
+    t.descend(loss)
+    return seen
+
+
+def sparse_gradient(t, i):
+    table = t.x.clone().requires_grad_()
+    F.embedding(t.label, table, sparse=True).sum().backward()
+    return table.grad.is_sparse, table.grad.to_dense()
+
+
+ODD_PYTHON = {
+    "NumPy's functions": lambda t, i: [np.exp(t.loss().detach()), t.model(t.x).detach() * np.arange(3)],
+    "class names": lambda t, i: [type(t.loss()).__name__, type(t.loss().grad_fn).__name__],
+    "subclass": lambda t, i: type((2 * t.x).as_subclass(Tagged) + 1) is Tagged if i > 1 else None,
+    "lazy layer": lambda t, i: list(nn.LazyLinear(2)(t.x).shape),
+    "nested tensor": lambda t, i: torch.nested.nested_tensor([t.x[:2], t.x[:3]]).to_padded_tensor(0.0),
+} | {
+    each.__name__: each
+    for each in (caught_index, counted_operations, hooked_together, queued_callback, sparse_gradient)
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", ODD_PYTHON)
+def test_odd_python_gives_eagers_results(name):
+    function, t, reference = ODD_PYTHON[name], Training(), Training()
+    step = gradplan.jit(lambda i: (t.descend(t.loss()), function(t, i))[1])
+    for i in range(4):
+        reference.descend(reference.loss())
+        for got, expected in zip(tree_leaves(step(i)), tree_leaves(function(reference, i)), strict=True):
+            if isinstance(expected, torch.Tensor):
+                assert_close(got, expected, rtol=1e-4, atol=1e-4)
+            else:
+                assert got == expected

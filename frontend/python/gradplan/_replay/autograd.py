@@ -6,7 +6,7 @@ start of a step frees them at once, and is no part of the path.
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .._capture.base import internals
+from .._capture.base.raising import asking_frame
 from .._capture.eager.interpreter import run_hooks
 from .._capture.log.entries import Callback, Marker
 from .._capture.log.proxies import Proxy
@@ -25,6 +26,8 @@ from .tree import Cause
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+_NO_GRAPH = "a plan has no autograd graph to look into or to hook. Use Tensor.register_hook"
 
 
 def requires_grad(call: Call, tensor: Tensor) -> bool:
@@ -66,9 +69,8 @@ class _GradFn:
 
     def _real(self) -> Any:
         if not self._call.has_ended:
-            why = "a plan has no autograd graph to look into or to hook. Use Tensor.register_hook"
             with internals.function_modes_aside():
-                self._call.leave_quietly(Cause.here("autograd", why))
+                self._call.leave_quietly(Cause.here("autograd", _NO_GRAPH))
         return self._tensor.grad_fn
 
     def __getattr__(self, name: str) -> Any:
@@ -78,6 +80,11 @@ class _GradFn:
         return repr(self._real())
 
 
+@cache
+def _named(name: str) -> type:
+    return type(name, (_GradFn,), {})
+
+
 @handles(getter("grad_fn"))
 def _grad_fn(call: Call, function: Any, args: Args, _: Kwargs) -> Any:
     (tensor,) = args
@@ -85,7 +92,10 @@ def _grad_fn(call: Call, function: Any, args: Args, _: Kwargs) -> Any:
         return None
     if type(tensor) is not Proxy and id(tensor) not in call.flags:
         return function(tensor)
-    return None if call.emit(getter("is_leaf"), args) else _GradFn(call, tensor)
+    if (frame := asking_frame()) is not None and frame.f_globals is vars(torch.autograd.graph):
+        call.leave(Cause.here("autograd", _NO_GRAPH))
+    name = call.emit(Marker.NODE_NAME, args)
+    return None if name is None else _named(name)(call, tensor)
 
 
 # .grad
@@ -141,6 +151,8 @@ def _register_hook(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any
     is_after = function is Tensor.register_post_accumulate_grad_hook
     if not requires_grad(call, tensor):
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+    if internals.needs_engine(hook):
+        call.leave(Cause.here("autograd", "this hook needs PyTorch's own backward pass. Use register_hook"))
     if type(tensor) is not Proxy:
         key = ("accumulated" if is_after else "leaf", call.position_of(tensor))
         if key[1] is not None and not internals.hooks_of(tensor, is_after):
@@ -224,7 +236,11 @@ def _run_pass(call: Call, function: Any, args: Args, kwargs: Kwargs | None, free
                 call.leave(Cause.here("autograd", f"this raises {type(error).__name__} in a backward pass"))
             result = call.emit(Marker.RETURN, (returned,))
         except InEager:
-            return call.resume_pass(returned, error)
+            result = call.resume_pass(returned, error)
+            break
+    while call.after_pass:
+        with inside(call), torch.no_grad():
+            call.after_pass.pop(0)()
     return result
 
 

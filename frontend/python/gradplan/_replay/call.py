@@ -3,7 +3,7 @@
 import gc
 import threading
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -62,6 +62,7 @@ class Call(CatchingUp):
         super().__init__(paths, args, kwargs, rehearsal)
         self.mode: Any = None  # that gets its torch functions
         self.consumed: set[Hashable] = set()  # the callbacks of graphs that a backward pass has freed
+        self.after_pass: list[Callable[[], Any]] = []  # what its hooks have asked the engine to run
         self.native_apply: bool | None = None  # the grad mode, once PyTorch's own Function.apply has begun
         self.skips: Tensor | None = None  # within GradScaler.step: whether the gradients have overflowed
         self.has_wrapper = False  # whether DistributedDataParallel has been called

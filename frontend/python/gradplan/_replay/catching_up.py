@@ -1,6 +1,6 @@
 """Runs a call's log in PyTorch, so that its Python can go on in eager."""
 
-import warnings
+import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -20,10 +20,12 @@ from .._capture.log.entries import UNANSWERED, Layout, fill
 from .._capture.log.proxies import Proxy
 from .._capture.log.worker import Worker
 from .escapes import Census
-from .matcher import InEager, Matcher
+from .matcher import NEW_PATH, InEager, Matcher
 from .paths import Paths
 from .rehearsal import Rehearsal
 from .tree import Cause
+
+_LOGGER = logging.getLogger("gradplan")
 
 
 def _current_stream() -> AbstractContextManager[Any]:
@@ -91,9 +93,11 @@ class CatchingUp(Matcher):
 
     def _note(self, cause: Cause) -> None:
         self.cause, paths = cause, self.paths
-        if cause.reason == "too_many_plans" and not paths.has_warned:
-            paths.has_warned = True
-            warnings.warn(f"{cause.where}: {cause.why}. Calls on new paths run in eager", stacklevel=2)
+        if cause.reason == "too_many_plans":
+            paths.warn(f"{cause.where}: {cause.why}")
+        elif cause.why != NEW_PATH and paths.tally.eager_calls[cause] == 1 and not paths.has_logged:
+            paths.has_logged = True
+            _LOGGER.warning("gradplan finishes this step in eager. %s: %s", cause.where, cause.why)
 
     def _catch_up(self) -> None:
         if not (path := self.node.path()):
@@ -173,6 +177,8 @@ class CatchingUp(Matcher):
             return value
 
         def proxy_for(value: Tensor) -> Tensor:
+            if value.is_nested or value.layout is not torch.strided or value.is_quantized:
+                return value  # no proxy can stand for it
             if id(value) not in given:
                 offset = int(value.storage_offset())
                 proxy = proxies.new_proxy(

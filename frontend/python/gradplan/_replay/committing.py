@@ -1,6 +1,7 @@
 """Makes the tensors that a call leaves behind from its plan's outputs."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from .._capture.eager import history
 from .._capture.eager.interpreter import Callbacks
 from .._capture.graph.sources import Bindings
 from .._capture.log import proxies
+from .._capture.log.entries import Ref, TensorRef, fill
 from .._capture.tracing.outcome import Alias
 from .tree import PathPlan
 
@@ -23,10 +25,18 @@ def history_sources(plan: PathPlan, bindings: Bindings) -> dict[int, Tensor]:
         return sources | {each: sources[each].clone() for each in plan.history.overwritten}
 
 
-def _view(alias: Alias, base: Tensor) -> Tensor:
+def _operand(tensor: Tensor, numbers: Sequence[Any], ref: Ref) -> Any:
+    return tensor if type(ref) is TensorRef else numbers[ref.index]
+
+
+def _view(alias: Alias, base: Tensor, numbers: Sequence[Any]) -> Tensor:
     with torch.set_grad_enabled(alias.has_gradient):
-        base = base if alias.has_gradient else base.detach()
-        view = base.as_strided(alias.shape, alias.strides, base.storage_offset() + alias.offset)
+        view = base if alias.has_gradient else base.detach()
+        for entry in alias.views:
+            args, kwargs = fill((entry.args, entry.kwargs), partial(_operand, view, numbers))
+            view = entry.function(*args, **kwargs)
+        if not alias.views:
+            view = view.as_strided(alias.shape, alias.strides, view.storage_offset() + alias.offset)
     return view if alias.has_gradient else view.detach()
 
 
@@ -62,7 +72,7 @@ def commit(
         tensors[position].detach().copy_(outputs[index])
     for alias in outcome.aliases:
         if not alias.has_gradient:
-            values[alias.position] = _view(alias, values[alias.base])
+            values[alias.position] = _view(alias, values[alias.base], bindings.numbers)
     for position in outcome.leaves:
         values[position].requires_grad_()
     if plan.history is not None:
@@ -72,7 +82,7 @@ def commit(
         values.update(zip(plan.history.results, attached, strict=True))
     for alias in outcome.aliases:
         if alias.has_gradient:
-            values[alias.position] = _view(alias, values[alias.base])
+            values[alias.position] = _view(alias, values[alias.base], bindings.numbers)
     for position in escaped:
         values[position] = proxies.adopt(tensors[position], values[position])
 

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .._capture.base import internals
-from .._capture.base.internals import aten, in_transform
+from .._capture.base.internals import aten, in_transform, operator_mode_count
 from .._capture.log.entries import parts_of
 from .._capture.log.proxies import Proxy
 from . import autograd as autograd
@@ -23,6 +23,7 @@ from .matcher import InEager
 from .tree import Cause
 
 _BENEATH = (aten.lift_fresh, aten._local_scalar_dense, aten.item, aten.equal, aten.is_nonzero)
+OPERATOR_MODE = "a TorchDispatchMode cannot see the operators of a plan"
 _PATIENCE_SECONDS = 0.02
 
 active: set[Call] = set()
@@ -36,7 +37,7 @@ class Interception(TorchFunctionMode):
         self._call, call.mode = call, self
         self._replacements = call.paths.options.replacements
         self._listener: Any = internals.Listener(self._on_operator)
-        self._is_listening = False
+        self._is_listening, self._operator_modes = False, operator_mode_count() + 1
         self._was_inference = torch.is_inference_mode_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,6 +50,8 @@ class Interception(TorchFunctionMode):
                 if self._replacements and (equivalent := self._replacement(func)):
                     with inside(call):
                         return equivalent(*args, **kwargs or {})
+                if operator_mode_count() > self._operator_modes:
+                    call.leave(Cause.here("usage", OPERATOR_MODE))
                 if in_transform() and func is not internals.COND:
                     raise Beneath
                 return (
@@ -64,9 +67,14 @@ class Interception(TorchFunctionMode):
                 # On a GPU, a transform's backward pass would run in a thread that is not the call's.
                 with torch.autograd.set_multithreading_enabled(False):
                     return func(*args, **kwargs or {})
+        if self._is_listening:
+            self.stop_listening()
+        return func(*args, **kwargs or {})
+
+    def stop_listening(self) -> None:
+        """Once the call is in eager, as soon as that is possible."""
         if self._is_listening and torch.is_inference_mode_enabled() == self._was_inference:
             self._is_listening = not internals.pop_operator_mode(self._listener)
-        return func(*args, **kwargs or {})
 
     def _replacement(self, function: Any) -> Any:
         return self._replacements.get(function) or self._replacements.get(

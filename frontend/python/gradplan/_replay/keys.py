@@ -17,10 +17,11 @@ from torch.optim import Optimizer
 
 from .._capture.base import internals
 from .._capture.base.traits import HAS_HOOKED_ACCUMULATOR, IS_LAZY, NOT_LEAF, Traits, traits_of
-from .._capture.base.trees import RunTimeNumber
+from .._capture.base.trees import Length, RunTimeNumber
 from .._capture.graph.sources import Bindings
 from .._capture.log.entries import DataRef, NumberRef, ObjectRef, Ref, StateLayout, TensorRef
 from . import accumulators
+from .indices import Window, normalized
 
 _PLAIN = frozenset(
     (
@@ -42,19 +43,20 @@ REFS: list[TensorRef] = []
 """One for each position, so that keys compare them by identity."""
 
 _ARITHMETIC = "add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod pow"
-_OTHERS = "eq ne lt le gt ge clamp clip clamp_min clamp_max fill masked_fill full full_like new_full where"
+_COMPARISONS = "eq ne lt le gt ge"
+_OTHERS = "clamp clip clamp_min clamp_max fill masked_fill full full_like new_full where scalar_tensor"
 _OPERATORS = "add sub mul truediv floordiv mod pow"
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 TAKES_INTS = frozenset(
     (
         *(
             function
-            for name in f"{_ARITHMETIC} {_OTHERS}".split()
+            for name in f"{_ARITHMETIC} {_COMPARISONS} {_OTHERS}".split()
             for owner, suffix in ((torch, ""), (Tensor, ""), (Tensor, "_"))
             if (function := getattr(owner, name + suffix, None))
         ),
         *(getattr(Tensor, f"__{kind}{name}__") for name in _OPERATORS.split() for kind in ("", "r", "i")),
-        *(getattr(Tensor, f"__{name}__") for name in ("eq", "ne", "lt", "le", "gt", "ge")),
+        *(getattr(Tensor, f"__{name}__") for name in _COMPARISONS.split()),
         *_INDEXING,
         internals.UPDATE_SCALE,
     )
@@ -144,13 +146,10 @@ class Keys(Bindings, ABC):
         return tuple(key)
 
     def index_key(self, values: tuple[Any, ...], _: bool) -> tuple[Any, ...]:
-        """For `x[i, j]` and `x[[i, j]]`, whose ints may change."""
+        """For `x[i, j]`, `x[i:i + n]` and `x[[i, j]]`, whose ints may change."""
         tensor, index, *value = values
-        first = self.key((tensor,), False)
-        parts = index if type(index) is tuple else (index,)
-        if list in map(type, parts):
-            parts = tuple(map(_as_index, parts))
-        found = self.key(parts, True)
+        parts = normalized(index if type(index) is tuple else (index,), tensor)  # first, since it may raise
+        first, found = self.key((tensor,), False), self.key(parts, True)
         return (*first, (tuple, found) if type(index) is tuple else found[0], *self.key(value, True))
 
     def _key_of_other(self, value: Any, takes_ints: bool) -> Hashable:
@@ -164,6 +163,9 @@ class Keys(Bindings, ABC):
                 return _NEGATIVE_ZERO
             self.numbers.append(float(value))
             return _FLOAT
+        if kind is Window:
+            self.numbers.append(value.start)
+            return Window, value.length
         if kind is Data:
             data = value.tensor
             self.numbers.append(bytearray(internals.bytes_of(data)))
@@ -224,10 +226,6 @@ def _object_ref(index: int) -> ObjectRef:
     return _OBJECT_REFS.setdefault(index, ObjectRef(index))
 
 
-def _as_index(part: Any) -> Any:
-    return np.array(part) if type(part) is list and part and set(map(type, part)) == {int} else part
-
-
 class Decoder:
     """Reads the keys of one call in the order in which they were made."""
 
@@ -251,6 +249,8 @@ class Decoder:
             return DataRef(next(self._numbers), *part[1:])
         if kind is _OBJECT:
             return _object_ref(next(self._objects))
+        if kind is Window:
+            return slice(NumberRef(next(self._numbers)), Length(part[1]))
         if kind is slice:
             return slice(*self(part[1]))
         if kind is tuple or kind is list:

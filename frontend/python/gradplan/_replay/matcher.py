@@ -35,6 +35,7 @@ from .watching import Watch
 
 _ALWAYS_VARYING = (Marker.STEP, Marker.OWN_STEP, Marker.SYMBOL)
 _PASSES = (Marker.BACKWARD, torch.autograd.grad)
+NEW_PATH = "its path was new, and is compiled if it comes again"
 _MOST_COMPILED_BYTES = 4096  # more data than this is an input from the start
 
 
@@ -305,9 +306,12 @@ class Matcher(Keys):
                 parent.eager_bytes, self.argument_bytes()
             ):
                 parent.exit_to(exit_key, None)
-                self._leave_before_entry(
-                    Cause(str(node.line), "its path was new, and is compiled if it comes again", "usage")
-                )
+                cause = Cause(str(node.line), NEW_PATH, "usage")
+                if paths.tally.eager_calls[cause] == paths.options.max_plans:
+                    paths.warn(
+                        f"{node.line}: the step keeps taking new paths, for {describe_novelty(node, self).why}"
+                    )
+                self._leave_before_entry(cause)
         self._begin_recording(describe_novelty(node, self))
 
     def too_many_paths(self, change: str, node: Node) -> Cause:

@@ -20,9 +20,11 @@ from .._capture.base import internals
 from .._capture.base.locations import here, is_model_code
 from .._capture.base.patching import Patches
 from .._capture.base.stock_optimizers import STOCK
+from .._capture.log.proxies import Proxy
 from . import autograd, distributed, functions, optimizers
 from .call import Call, thread
 from .matcher import InEager
+from .tree import Cause
 
 _TENSOR_TYPES = ("Float", "Double", "BFloat16", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
 Original = Callable[..., Any]
@@ -60,6 +62,12 @@ class _Engine:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
+
+    def queue_callback(self, callback: Callable[[], Any]) -> None:
+        if (call := thread.call) is None or internals.is_in_backward_pass():
+            self._engine.queue_callback(callback)
+        else:
+            call.after_pass.append(callback)
 
     def run_backward(self, *args: Any, accumulate_grad: bool = False, **kwargs: Any) -> Any:
         if accumulate_grad and (call := thread.call) is not None and not call.is_passive:
@@ -114,6 +122,33 @@ def _variable(
     _: Call, __: Any, cls: type, data: Tensor | None = None, requires_grad: bool = False, **___: Any
 ) -> Tensor:
     return torch.empty(0) if data is None else data.detach().requires_grad_(requires_grad)
+
+
+# Subclasses
+
+
+def _subclass(call: Call, original: Original, *args: Any, **kwargs: Any) -> Any:
+    """These are no torch functions, and fail under an operator mode."""
+    with internals.function_modes_aside():
+        call.leave_quietly(
+            Cause.here("dtype", "a plan cannot make a subclass of Tensor. Make it outside the step")
+        )
+    call.mode.stop_listening()
+    return original(*args, **kwargs)
+
+
+def _as_subclass(call: Call, original: Original, tensor: Tensor, cls: type) -> Any:
+    return (
+        tensor.view_as(tensor)
+        if cls is Tensor and type(tensor) in (Tensor, Proxy)
+        else _subclass(call, original, tensor, cls)
+    )
+
+
+def _make_subclass(original: Original, cls: type, data: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if type(data) is Proxy and (call := thread.call) is not None:
+        return _subclass(call, original, cls, data, *args, **kwargs)
+    return original(cls, data, *args, **kwargs)
 
 
 # Devices and other compilers
@@ -177,11 +212,14 @@ def install() -> None:
     patches = Patches()
     patches.attribute(*internals.AUTOGRAD_ENGINE, _Engine(getattr(*internals.AUTOGRAD_ENGINE)))
     patches.attribute(*internals.FUNCTION_APPLY, classmethod(_apply))
+    make_subclass = partial(_make_subclass, getattr(*internals.MAKE_SUBCLASS))
+    patches.attribute(*internals.MAKE_SUBCLASS, staticmethod(make_subclass))
     if internals.IS_APPLY_NATIVE:
         _patch_bound_apply(patches)
     for owner, name, handler in (
         (type(torch.autograd.Variable), "__call__", _variable),
         (*internals.MODULE_BACKWARD_HOOK, autograd.hook_module),
+        (Tensor, "as_subclass", _as_subclass),
         (nn.Module, "zero_grad", optimizers.zero_grad),
         (Optimizer, "zero_grad", optimizers.zero_grad),
         (*internals.SCALER_STEP, optimizers.step_unless_overflowed),

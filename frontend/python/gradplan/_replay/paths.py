@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Hashable
@@ -57,7 +58,7 @@ class Paths:
         self.last_numbers: dict[Site, list[Any]] = {}
         self.recordings = 0
         self.is_replicated = False
-        self.has_warned = False
+        self.has_logged = self._has_warned = False
         self.example_aliases: Hashable = None
         self.replacing: Any = None  # the Patches for `replace=`
         self._largest = (0, 1)  # the bytes of a path in eager, and of its outside tensors that train nothing
@@ -72,6 +73,12 @@ class Paths:
     def is_full(self) -> bool:
         limit = self.options.max_plans
         return len(self.plans) >= limit or self.recordings >= _RECORDINGS_PER_PLAN * limit
+
+    def warn(self, problem: str) -> None:
+        """Once, of paths that will stay uncompiled."""
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{problem}. Calls on new paths run in eager", stacklevel=2)
 
     def root(self) -> Node:
         if (root := self._roots.get(tf32 := Tf32.now())) is None:

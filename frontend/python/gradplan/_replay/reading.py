@@ -149,7 +149,7 @@ def _shared_with_python(call: Call, tensor: Tensor, value: Tensor) -> Tensor:
 
 @handles(Tensor.__array_wrap__)
 def _from_array(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    array = np.asarray(args[1])
+    array = np.asarray(args[1] if len(args) > 1 else kwargs["array"])
     with inside(call):
         return torch.from_numpy(array.astype("uint8") if array.dtype == bool else array)
 

@@ -13,7 +13,7 @@ from .._capture.base import internals
 from .._errors import Error
 from . import accumulators, patches
 from .call import Call, thread
-from .interception import Interception
+from .interception import OPERATOR_MODE, Interception
 from .paths import Paths
 from .symbols import Symbol
 from .tree import Cause
@@ -41,7 +41,7 @@ class intercepted:
         if call.node.leaves is not None:
             call.leave_quietly(call.node.leaves)
         elif internals.operator_mode_count() and call.paths.may_run_eagerly:
-            call.leave_quietly(Cause(find_caller(), "a TorchDispatchMode waits for its operators", "usage"))
+            call.leave_quietly(Cause(find_caller(), OPERATOR_MODE, "usage"))
         if "torch._dynamo" in sys.modules:
             self._contexts.insert(0, torch.compiler.set_stance("force_eager"))
         for each in self._contexts:

@@ -176,6 +176,15 @@ def hooks_of(tensor: Tensor, after_accumulation: bool) -> dict[int, Callable[...
     return hooks  # type: ignore[no-any-return]
 
 
+def needs_engine(hook: Any) -> bool:
+    """As those of `register_multi_grad_hook` do, which ask it about the running pass."""
+    return getattr(hook, "__module__", None) == torch.autograd.graph.__name__
+
+
+def is_in_backward_pass() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
 def has_foreign_memory(tensor: Tensor) -> bool:
     """Whether a NumPy array or the like may share it. PyTorch cannot resize such memory."""
     if not has_memory(tensor) or (storage := tensor.untyped_storage()).resizable():
@@ -348,6 +357,7 @@ SCALER_STEP = (GradScaler, "_maybe_opt_step")
 SCALER_TENSORS = ("_scale", "_growth_tracker")
 LOADER_NEXT = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 MODULE_BACKWARD_HOOK = (torch.utils.hooks.BackwardHook, "_apply_on_tensors")
+MAKE_SUBCLASS = (Tensor, "_make_subclass")
 SCRIPT_METHOD = _C.ScriptMethod
 AUTOGRAD_ENGINE = (torch.autograd.Variable, "_execution_engine")
 

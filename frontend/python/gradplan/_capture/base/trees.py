@@ -29,6 +29,10 @@ class RunTimeNumber:
     """What a dry run gives Python in the place of a number. It is a leaf, as a tensor is."""
 
 
+class Length(int):
+    """In the place of a slice's stop, where its start may change from call to call."""
+
+
 class Constant:
     """Whatever else a tree holds. Objects that are not plain values are compared by identity."""
 

@@ -27,7 +27,7 @@ Callbacks = Callable[[Hashable], Callable[[Any], Any] | None]
 _ONLY_FOR_PLANS = frozenset(
     (
         *(Marker.READ, Marker.FIND_GRADIENTS, Marker.BEGIN_FUNCTION, Marker.BEGIN_COND, Marker.OTHERWISE),
-        *(Marker.BEGIN_CHECKPOINT, Marker.END_CHECKPOINT, Marker.JOIN, Marker.WRAPPER),
+        *(Marker.BEGIN_CHECKPOINT, Marker.END_CHECKPOINT, Marker.NODE_NAME, Marker.JOIN, Marker.WRAPPER),
     )
 )
 _PRIMALS = (aten._make_dual.default, aten._fw_primal.default)  # torch.func keeps the tangents above us

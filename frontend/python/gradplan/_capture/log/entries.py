@@ -11,6 +11,7 @@ from torch import Tensor
 from ..base.locations import Line
 from ..base.modes import Modes
 from ..base.traits import Traits
+from ..base.trees import Length
 from ..graph.sources import Bindings
 
 
@@ -53,7 +54,8 @@ def fill(template: Any, value_of: Callable[[Any], Any], kind: Any = Ref) -> Any:
         items = [fill(item, value_of, kind) for item in template]
         return type(template)(*items) if hasattr(template, "_make") else type(template)(items)
     if type(template) is slice:
-        return slice(*fill((template.start, template.stop, template.step), value_of, kind))
+        start, stop, step = fill((template.start, template.stop, template.step), value_of, kind)
+        return slice(start, start + stop if type(stop) is Length and type(start) is int else stop, step)
     if type(template) is dict:
         return {key: fill(item, value_of, kind) for key, item in template.items()}
     return template
@@ -72,6 +74,7 @@ class Marker(enum.Enum):
     READ = enum.auto()  # tensor
     CHECK = enum.auto()  # condition, passes_if, message, shown
     SYMBOL = enum.auto()  # number, name or (optimizer, place)
+    NODE_NAME = enum.auto()  # tensor: the class of its grad_fn
     FIND_GRADIENTS = enum.auto()  # tensors, what each has in `.grad` or ... if that has been told
     GET_GRADIENT = enum.auto()  # tensor, what it has in `.grad` or ...
     SET_GRADIENTS = enum.auto()  # tensors, gradient

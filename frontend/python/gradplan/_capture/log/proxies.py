@@ -30,6 +30,13 @@ class Proxy(Tensor, metaclass=_LikeTensor):
         return cls.on_stray_use(func, args, kwargs or {})
 
 
+Proxy.__module__, Proxy.__name__, Proxy.__qualname__ = (
+    "torch",
+    "Tensor",
+    "Tensor",
+)  # for code that goes by names
+
+
 class Lost(Tensor):
     """What a proxy becomes if its call fails."""
 

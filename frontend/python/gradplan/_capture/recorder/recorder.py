@@ -137,6 +137,8 @@ class Recorder(Recording):
             return self._pack(operator, [unchanged[id(each)] for each in flat])
 
         tracked = any(each is not None and each.requires_grad for each in flat)
+        if tracked and not self.is_strict and (arguments.get("sparse") or arguments.get("sparse_grad")):
+            refuse("dtype", "this has a sparse gradient, which a plan cannot make", "Ask for a dense one")
         has_floats = any(each is not None and each.is_floating_point() for each in flat)
         memory = self.memory
         read = memory.read_tracked if tracked else memory.read_untracked if has_floats else memory.read

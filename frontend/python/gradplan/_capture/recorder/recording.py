@@ -27,6 +27,7 @@ class Recording(Tensors):
         self.decomposing: list[Operator] = []
         self.in_transform = False  # whether the operator comes from beneath one of torch.func's transforms
         self.scales_gradients = False
+        self.is_strict = True  # then a sparse gradient may be a dense one, as nothing runs in eager
         self.applications: list[Any] = []  # of custom functions
         self.new_seed: Callable[[], Value] | None = None  # without it, the plan keeps a seed as its state
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _native
-from ..base import traits, trees
+from ..base import internals, traits, trees
 from ..base.locations import act_for, refuse
 from ..base.modes import Tf32
 from ..base.traits import Traits
@@ -81,6 +81,7 @@ class Feed:
         self.recorder = Recorder(
             _native.operators(), self._admit_unknown, request.replicas, request.names.modules
         )
+        self.recorder.is_strict = request.device is not None
         if not request.is_saved:
             self.recorder.new_seed = self._new_seed
         self.values: dict[int, Any] = {}  # the stand-ins, by position
@@ -93,6 +94,7 @@ class Feed:
         self.graded = self.told = 0
         self.entry: Entry
         self.call_back: Callable[[Callback], Any]
+        self._makers: dict[int, Entry] = {}  # by position
         self._layouts: dict[int, Layout] = {}
         self._members: dict[int, list[int]] = defaultdict(list)  # the positions, by root
         self._owners: dict[int, int] = {}  # by a root that the step has made, the outside tensor that has it
@@ -125,6 +127,9 @@ class Feed:
             self._register(position, outside.stand_in)
             accumulator = self.recorder.gradients.accumulator(outside.stand_in) if found.oddities else None
             if accumulator and found.oddities & traits.HAS_HOOKS:
+                if any(map(internals.needs_engine, (internals.hooks_of(tensor, False) or {}).values())):
+                    problem = f"a hook on '{outside.source.name}' needs PyTorch's own backward pass"
+                    refuse("autograd", problem, "Use register_hook")
                 accumulator.hooks.append(partial(self.call_hook, ("leaf", position)))
             if accumulator and found.oddities & traits.HAS_HOOKS_AFTER_ACCUMULATION:
                 accumulator.hooks_after.append(partial(self.call_hook, ("accumulated", position), None))
@@ -235,6 +240,7 @@ class Feed:
             if id(tensor) not in self.positions:
                 made.append(tensor if isinstance(tensor, StandIn) else recorder.stand_in_for(tensor))
                 self._register(entry.first_made + len(made) - 1, made[-1])
+                self._makers[entry.first_made + len(made) - 1] = entry
             return TensorRef(self.positions[id(tensor)])
 
         template = fill(result, ref_for, Tensor)
@@ -271,6 +277,19 @@ class Feed:
         entry.is_replicated = recorder.replication.count > 1
         entry.guards = list(recorder.assumptions.made)
         entry.written, entry.graded, entry.told = self._written, self.graded, self.told
+
+    def views_to(self, position: int, root: int) -> list[Entry] | None:
+        """The calls that lead from the root to that view, if they need no other tensor."""
+        chain: list[Entry] = []
+        while position != root:
+            entry = self._makers.get(position)
+            if entry is None or type(entry.function) is Marker or len(operands := entry.positions()) != 1:
+                return None
+            if type(entry.result) is not TensorRef or entry.made != [self._layouts[position]]:
+                return None
+            chain.insert(0, entry)
+            (position,) = operands
+        return chain
 
     def _find_updates(self, positions: list[int]) -> list[int]:
         updated = []

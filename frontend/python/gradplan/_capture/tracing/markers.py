@@ -96,6 +96,10 @@ class Markers:
             feed.graded |= 1 << position
             feed.told |= 1 << position
 
+    def node_name(self, tensor: Tensor) -> str | None:
+        node = self._recorder.record_of(tensor).shadow.grad_fn
+        return None if node is None else type(node).__name__
+
     def find_gradients(self, tensors: Sequence[Tensor], found: Sequence[Any]) -> tuple[bool, ...]:
         for pair in zip(tensors, found, strict=True):
             self._tell(*pair)

@@ -13,6 +13,7 @@ from ..graph.memory import Record
 from ..graph.own_state import OwnState
 from ..graph.sources import INPUT
 from ..graph.trace import Trace
+from ..log.entries import Entry
 from ..recorder.gradients import nodes_from
 from ..recorder.tensors import Number, Outside
 from .builder import TraceBuilder
@@ -37,6 +38,7 @@ class Alias(NamedTuple):
     strides: tuple[int, ...]
     offset: int  # from the base's
     has_gradient: bool
+    views: Sequence[Entry] = ()  # if its place changes from call to call: the calls that lead to it
 
 
 @dataclass(eq=False)
@@ -161,6 +163,8 @@ class _Concluder:
             self.outcome.aliases.append(
                 Alias(position, base, shadow.shape, shadow.stride(), offset, has_gradient)
             )
+        elif views := self._feed.views_to(position, self._feed.roots.get(record.root, -1)):
+            self.outcome.aliases.append(Alias(position, base, (), (), 0, not record.shadow.is_leaf, views))
         elif self._is_exact:
             refuse(
                 "aliasing",
