@@ -16,7 +16,7 @@ def draw(table: dict[str, dict[str, dict[str, Any]]], path: Path) -> None:
     for place, results in enumerate(table.values()):
         times: dict[str, float] = {}
         for system, result in results.items():
-            if "step_ms" in result:
+            if "step_ms" in result and system != "frozen":
                 own = system.removesuffix("-nhwc")
                 times[own] = min(result["step_ms"], times.get(own, result["step_ms"]))
         best = min(time for system, time in times.items() if system != "gradplan")

@@ -229,7 +229,7 @@ def drawing_as_plans_do(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def check_sample(sample: Sample, least_tolerance: float) -> Outcome:
-    """A call that goes on in eager draws as eager does, so a random step gets a budget, which forbids that."""
+    """A call that goes on in eager draws as eager does. So a random step gets a budget, if it compiles."""
     steps = []
 
     def wrap(step: Callable[..., Any], budget: str | None = None) -> Any:
