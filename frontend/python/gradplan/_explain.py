@@ -39,16 +39,18 @@ class Explanation:
     peak_bytes: int  # of the largest plan
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.name}: {_count(self.calls, 'call')}, {self.compiled_calls} compiled and {self.eager_calls} in eager"
-        ]
+        shares = f"{self.compiled_calls:,} compiled and {self.eager_calls:,} in eager"
+        lines = [f"{self.name}: {_count(self.calls, 'call')}, {shares}"]
         if self.python_seconds:
             lines.append(f"  Python: {1e3 * self.python_seconds:.2f} ms in each compiled call")
         lines.append(f"  Compiling: {self.compile_seconds:.1f} s")
         lines.append(f"  Peak memory: {_size(self.peak_bytes)}")
         for number, plan in enumerate(self.plans, 1):
-            figures = f"{_count(plan.calls, 'call')}, {_size(plan.peak_bytes)}, compiled in {plan.compile_seconds:.1f} s"
-            lines += [f"Plan {number}: {figures}", f"  Compiled for {plan.why}"]
+            figures = f"{_count(plan.calls, 'call')}, {_size(plan.peak_bytes)}"
+            lines += [
+                f"Plan {number}: {figures}",
+                f"  Compiled in {plan.compile_seconds:.1f} s, for {plan.why}",
+            ]
             for where, count in Counter(plan.pauses).items():
                 lines.append(f"  Pauses at {where}" + f", {count} times" * (count > 1))
         for cause in self.eager_causes:

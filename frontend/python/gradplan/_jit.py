@@ -50,8 +50,8 @@ def jit(**options: Unpack[Keywords]) -> Callable[[_Function], _Function]: ...
 def jit(function: Any = None, /, **options: Unpack[Keywords]) -> Any:
     """Compiles a training step, or any function of tensors, exactly as it is written.
 
-    Its Python runs in every call, and its tensor work runs as one plan. Use it as `@gradplan.jit`, or with the
-    options of `compile`, as in `@gradplan.jit(memory_budget="8GiB")`.
+    Its Python runs in every call, and its tensor work runs as one plan. Use it as `@gradplan.jit`, or with
+    the options of `compile`, as in `@gradplan.jit(memory_budget="8GiB")`.
     """
     if function is None:
         Options(options, None, is_target_known=False)  # so that a wrong one is reported at its line

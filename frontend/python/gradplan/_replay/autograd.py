@@ -1,7 +1,7 @@
 """`requires_grad`, `.grad`, hooks and backward passes.
 
-An outside tensor's `.grad` stays PyTorch's own until the log first changes it. So clearing the gradients at the
-start of a step frees them at once, and is no part of the path.
+An outside tensor's `.grad` stays PyTorch's own until the log first changes it. So clearing the gradients at
+the start of a step frees them at once, and is no part of the path.
 """
 
 from collections import OrderedDict

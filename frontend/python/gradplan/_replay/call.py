@@ -48,7 +48,7 @@ thread = _Thread()
 def name_results(result: Any, first_name: str | None) -> list[tuple[str, Any]]:
     """Its tensors and run-time numbers, each with the name of its output."""
     leaves: list[Any] = []
-    names = []
+    names: list[str] = []
     for path in trees.leaf_paths(trees.flatten(result, leaves, floats=False)):
         name = ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
         names.append(first_name if first_name and not names else "output" if name == "output.0" else name)
@@ -164,14 +164,15 @@ class Call(CatchingUp):
         self.leave(
             Cause(
                 str(writer.line),
-                f"the step writes to '{first}', which shares its memory with '{second}'. Clone one of them, or "
-                "take the view inside the step",
+                f"the step writes to '{first}', which shares its memory with '{second}'. Clone one of them, "
+                "or take the view inside the step",
                 "aliasing",
             )
         )
 
     def _pause(self, node: Node) -> Tensor:
-        pause, plan = node.reading.pause, self._running
+        pause: int = node.reading.pause
+        plan = self._running
         if self.rehearsal is not None:  # any value leads the same way, as the symbolic run has shown
             like = self.tensors[node.args[0].index]
             return torch.ones(like.shape, dtype=like.dtype, device="cpu")

@@ -39,9 +39,7 @@ class CatchingUp(Matcher):
         super().__init__(paths, args, kwargs, rehearsal)
         self.is_passive = False  # whether torch calls go straight to PyTorch
         self.callbacks: dict[Hashable, Callable[[Any], Any]] = {}  # of custom functions, and proxies' hooks
-        self.born: list[
-            tuple[Optimizer, Tensor]
-        ] = []  # the parameters whose optimizer state the call has made
+        self.born: list[tuple[Optimizer, Tensor]] = []  # whose optimizer state the call has made
         self.cause: Cause | None = None
         self._worker: Worker | None = None  # while a backward pass waits for a callback's end
         self._values: dict[int, Tensor] = {}  # by a proxy's id, while proxies still stand for real tensors

@@ -171,7 +171,7 @@ def _on_stray_use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                 time.sleep(_PATIENCE_SECONDS)
             with call.lock, internals.function_modes_aside():
                 if call in active and not call.has_ended:
-                    why = "another thread uses a tensor that the step has yet to compute. Return it from the step"
+                    why = "another thread uses a tensor that the step has yet to compute. Return it"
                     call.leave_from_now_on(Cause.here("side_effect", why))
     if any(type(each) is Proxy for each in strays):
         raise RuntimeError(internals.NO_DATA)

@@ -1,13 +1,14 @@
 """Makes a key of a torch call's arguments, and turns a key back into a template of them.
 
-A tensor that the call has met is in the key by its position, and a new one from outside by its traits. A float
-is not in the key but among the call's numbers, and so is an int where an operator can take it at run time.
+A tensor that the call has met is in the key by its position, and a new one from outside by its traits. A
+float is not in the key but among the call's numbers, and so is an int where an operator can take it at run
+time.
 """
 
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -152,7 +153,7 @@ class Keys(Bindings, ABC):
         first, found = self.key((tensor,), False), self.key(parts, True)
         return (*first, (tuple, found) if type(index) is tuple else found[0], *self.key(value, True))
 
-    def _key_of_other(self, value: Any, takes_ints: bool) -> Hashable:
+    def _key_of_other(self, value: Any, takes_ints: bool) -> Any:
         kind = type(value)
         if issubclass(kind, Tensor):
             return self._admit_other(value)
@@ -176,7 +177,7 @@ class Keys(Bindings, ABC):
                     Data(torch.tensor(np.ascontiguousarray(value), device="cpu")), False
                 )
         if issubclass(kind, (np.generic, np.ndarray)):
-            return self.key((value.item(),), takes_ints)[0]  # type: ignore[no-any-return]
+            return self.key((value.item(),), takes_ints)[0]
         if issubclass(kind, (Optimizer, torch.Generator)):
             self.refs[id(value)] = _object_ref(len(self.objects))
             self.objects.append(value)

@@ -55,9 +55,7 @@ class Matcher(Keys):
         self.node = paths.root()
         self.lock = threading.RLock()
         self.held: list[Any] = []  # the proxies that no node keeps
-        self.flags: dict[
-            int, bool
-        ] = {}  # `requires_grad`, by id, where the log has changed an outside tensor's
+        self.flags: dict[int, bool] = {}  # by id: an outside tensor's `requires_grad`, as the log has set it
         self.shared = SharedMemory()
         self.is_eager = False
         self.is_beneath = False  # whether the entry that is coming was called by PyTorch's own C++
@@ -262,9 +260,7 @@ class Matcher(Keys):
         except Exception as error:
             if isinstance(error, CaptureError):
                 cause = Cause.of(error)
-            elif (
-                self.paths.may_run_eagerly and not self.paths.is_replicated
-            ):  # which knows its own errors best
+            elif self.paths.may_run_eagerly and not self.paths.is_replicated:  # eager words it best
                 cause = Cause(str(node.line), f"this raises {type(error).__name__}", "usage")
             else:
                 self._rewind()
@@ -308,9 +304,8 @@ class Matcher(Keys):
                 parent.exit_to(exit_key, None)
                 cause = Cause(str(node.line), NEW_PATH, "usage")
                 if paths.tally.eager_calls[cause] == paths.options.max_plans:
-                    paths.warn(
-                        f"{node.line}: the step keeps taking new paths, for {describe_novelty(node, self).why}"
-                    )
+                    change = describe_novelty(node, self).why
+                    paths.warn(f"{node.line}: the step keeps taking new paths, for {change}")
                 self._leave_before_entry(cause)
         self._begin_recording(describe_novelty(node, self))
 
@@ -318,8 +313,8 @@ class Matcher(Keys):
         count = sum(each.is_counted for each in self.paths.plans)
         return Cause(
             str(node.line),
-            f"the step has {count} plan{'s' * (count != 1)} already, and this would need another, for {change}. "
-            "Pad inputs to a few shapes, choose with torch.where where Python branches, or raise max_plans",
+            f"the step has {count} plan{'s' * (count != 1)} already, and this would need another, for "
+            f"{change}. Pad inputs to a few shapes, choose with torch.where, or raise max_plans",
             "too_many_plans",
         )
 

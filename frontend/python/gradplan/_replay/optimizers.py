@@ -28,11 +28,10 @@ def _layout(names: tuple[str, ...]) -> StateLayout:
     return StateLayout(names)
 
 
-@cache
 def stock_class(kind: Any) -> type[Optimizer] | None:
     """The one whose update it has, if it leaves that as it is."""
     stock = next((each for each in kind.__mro__ if each in STOCK), None)
-    return stock if stock is not None and kind._init_group is stock._init_group else None  # type: ignore[attr-defined]
+    return stock if stock is not None and kind._init_group is stock._init_group else None
 
 
 @lru_cache(maxsize=1024)
@@ -62,9 +61,7 @@ def _switches(options: Mapping[str, Any]) -> Any:
     return tuple((key, False if key in KERNEL_CHOICES else switch(value)) for key, value in options.items())
 
 
-def first_state(
-    kind: type[Optimizer], options: Mapping[str, Any], switches: Any, parameter: Tensor
-) -> dict[str, Traits]:
+def first_state(kind: Any, options: Mapping[str, Any], switches: Any, parameter: Tensor) -> dict[str, Traits]:
     state = {}
     samples = _first_state(kind, switches, parameter.dtype, parameter.dim(), torch.get_default_dtype())
     for key, sample in samples.items():

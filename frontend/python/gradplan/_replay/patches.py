@@ -181,6 +181,7 @@ def _call_script(_: Call, original: Original, function: Any, *args: Any, **kwarg
         return source(*args, **kwargs)
     # Optimized, it would fuse operators and give them a backward of its own, which no mode sees.
     internals.forget_optimizations(function)
+    # The optimizing executor would fuse operators, and give them its own backward.
     with torch.jit.optimized_execution(False):  # type: ignore[attr-defined,no-untyped-call]
         return original(function, *args, **kwargs)
 
@@ -216,7 +217,7 @@ def install() -> None:
     patches.attribute(*internals.MAKE_SUBCLASS, staticmethod(make_subclass))
     if internals.IS_APPLY_NATIVE:
         _patch_bound_apply(patches)
-    for owner, name, handler in (
+    replacements: list[tuple[Any, str, Any]] = [
         (type(torch.autograd.Variable), "__call__", _variable),
         (*internals.MODULE_BACKWARD_HOOK, autograd.hook_module),
         (Tensor, "as_subclass", _as_subclass),
@@ -232,9 +233,10 @@ def install() -> None:
         (internals.SCRIPT_METHOD, "__call__", _call_script),
         (type(torch.distributions.constraints.simplex), "check", _is_on_simplex),
         *distributed.replacements(),
-    ):
-        _patch(patches, owner, name, handler)
-    for cell in {id(each): each for each in map(internals.step_cell, STOCK)}.values():
+    ]
+    for each in replacements:
+        _patch(patches, *each)
+    for cell in {id(cell): cell for cell in map(internals.step_cell, STOCK)}.values():
         own = cell.cell_contents
         cell.cell_contents = partial(optimizers.step, own)
     patches.__enter__()

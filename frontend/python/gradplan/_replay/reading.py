@@ -181,7 +181,7 @@ def _pickle(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if vars(value).pop("_is_param", False):
             value = torch.nn.Parameter(value, value.requires_grad)
     with internals.no_operator_modes():
-        return value.__reduce_ex__(protocol)
+        return function(value, protocol)
 
 
 @handles(Tensor.untyped_storage, Tensor.storage)
@@ -196,7 +196,7 @@ def _storage(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if (value := call.read(tensor)) is tensor:
         return function(tensor)
     with internals.no_operator_modes():
-        storage = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+        storage = tensor.untyped_storage().clone()
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         return function(tensor.new_empty(0).set_(storage, *geometry).copy_(value))
 

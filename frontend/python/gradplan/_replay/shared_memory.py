@@ -1,7 +1,7 @@
 """Tensors whose memory Python can also reach with no torch call, as through a NumPy array.
 
-A plan runs later than the call that it stands for. So it is given a copy, and each use first looks whether the
-memory has changed since.
+A plan runs later than the call that it stands for. So it is given a copy, and each use first looks whether
+the memory has changed since.
 """
 
 from collections.abc import Collection, Iterable, Sequence

@@ -38,7 +38,7 @@ class Cause(NamedTuple):
         return Cause(
             describe_here() if error is None else describe_origin(error),
             "this takes the address of a tensor's data, as a compiled extension does, which a plan cannot "
-            "call. Name a PyTorch equivalent with replace={function: equivalent}; the model can stay as it is",
+            "call. Name a PyTorch equivalent with replace={function: equivalent}",
             "native_code",
         )
 

@@ -1,7 +1,7 @@
 """Keeps a plan's results differentiable by eager's autograd.
 
-A plan saves nothing for a backward pass that it does not hold. So that pass runs again, in PyTorch, the part of
-the log that the results come from, and differentiates that.
+A plan saves nothing for a backward pass that it does not hold. So that pass runs again, in PyTorch, the part
+of the log that the results come from, and differentiates that.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -139,7 +139,7 @@ class CompiledStep(torch.autograd.Function):
 
 
 def _prepare(history: History, values: dict[int, Tensor]) -> None:
-    """Gives each outside tensor the flag that it had in the call, and spares the old values a second write."""
+    """Gives each outside tensor the flag that it had in the call, and keeps the old values from a write."""
     for step in history.steps:
         for entry in step.entries():
             for position, traits in entry.admitted:

@@ -200,7 +200,7 @@ class Interpreter:
 
     def _hook(self, entry: Entry, tensor: Tensor, key: tuple[str, int]) -> None:
         if entry.args[0].index not in self._given:
-            register = (
+            register: Any = (
                 tensor.register_post_accumulate_grad_hook if key[0] == "accumulated" else tensor.register_hook
             )
             register(partial(self._route, key, self._callbacks(key)))
@@ -215,7 +215,7 @@ class Interpreter:
         if skips is not None and skips.item():
             self.skipped.append(own)
             return
-        options, state, unborn = [], {}, {}
+        options, state, unborn = [], dict[Any, Any](), dict[Any, Any]()
         for names, values, parameters, layouts, tensors, started in groups:
             options.append(dict(zip(names, values, strict=True), params=parameters))
             remaining = iter(tensors)

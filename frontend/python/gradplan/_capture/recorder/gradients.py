@@ -1,7 +1,7 @@
 """`autograd.grad`, `backward`, `.grad` and hooks.
 
-A backward pass becomes a `grad` node, which the compiler expands. PyTorch's own engine runs on the shadows, to
-find out which gradients are None and which hooks fire. A hook's gradient is a `grad` node of its own.
+A backward pass becomes a `grad` node, which the compiler expands. PyTorch's own engine runs on the shadows,
+to find out which gradients are None and which hooks fire. A hook's gradient is a `grad` node of its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -107,9 +107,10 @@ class Gradients:
     def get(self, tensor: Tensor) -> Tensor | None:
         accumulator = self.accumulator(tensor)
         if accumulator.is_on_top and accumulator.outside is not None:
+            name = accumulator.outside.source.name
             refuse(
                 "optimizer",
-                f"the optimizer reads the gradient of '{accumulator.outside.source.name}', which is not its own",
+                f"the optimizer reads the gradient of '{name}', which is not its own",
                 "Use gradplan.jit",
             )
         self._average(accumulator)
@@ -219,8 +220,8 @@ class Gradients:
                 own = shadow.clone() if create_graph else torch.empty_like(like, requires_grad=False)
             return recorder.wrap(memory.new(own, value), device)
 
-        for identity, (shadow, hooks) in fired.items():
-            given = tensor_for(gradients_of([identity])[identity], shadow, shadow)
+        for hooked, (like, hooks) in fired.items():
+            given = tensor_for(gradients_of([hooked])[hooked], like, like)
             if (changed := self._through_hooks(given, hooks, create_graph)) is not None:
                 if create_graph:
                     refuse(
@@ -228,7 +229,7 @@ class Gradients:
                         "a hook changes an activation's gradient under create_graph=True",
                         "Change the gradient with an autograd.Function",
                     )
-                replaced[identity] = memory.read_untracked(recorder.record_of(changed))
+                replaced[hooked] = memory.read_untracked(recorder.record_of(changed))
         values = replaced | gradients_of(
             [each for each in dict.fromkeys(identities) if each and each not in replaced]
         )

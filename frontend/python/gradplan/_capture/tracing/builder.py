@@ -1,8 +1,10 @@
 """Makes a trace of what has been recorded, with the outputs and the writes that it is given."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..base.locations import here
 from ..graph.nodes import Node, Value
@@ -43,7 +45,7 @@ class TraceBuilder:
             name, self.recorder.replication.reported(self.recorder.data_of(tensor), is_loss)
         )
 
-    def finish_updates(self) -> dict[object, int]:
+    def finish_updates(self) -> dict[Optimizer, int]:
         """Gives, for each optimizer whose steps may all be skipped, the output that says so."""
         skipped = {}
         for optimizer, steps in self.markers.steps.items():
@@ -52,7 +54,7 @@ class TraceBuilder:
                 skipped[optimizer] = self.add_output("skipped", steps.skipped)
         if (turn := self.recorder.replication.turn) is not None:
             self.add_output("exchanged", turn)
-        return skipped  # type: ignore[return-value]
+        return skipped
 
     def build(self) -> Trace:
         sources = self.recorder.sources.by_value.values()
@@ -67,14 +69,14 @@ class TraceBuilder:
         """Of a plan that only computes the last read, for a path that has no plan yet."""
         self.add_output("read", self._paused[-1][1])
         trace = self._build(self.recorder.graph.nodes, [], [])
-        for supplies in (trace.inputs, trace.state):
-            supplies.update({slot: replace(supply, after=0) for slot, supply in supplies.items()})  # type: ignore[attr-defined]
+        trace.inputs = {slot: replace(supply, after=0) for slot, supply in trace.inputs.items()}
+        trace.state = {slot: replace(supply, after=0) for slot, supply in trace.state.items()}
         return trace
 
-    def _sorted(self, sources: object) -> list[Source]:
+    def _sorted(self, sources: Iterable[Source]) -> list[Source]:
         """Arguments and the modules' state come in their own order, whatever Python has used first."""
         order = self.feed.request.names.order
-        return sorted(sources, key=lambda each: order.get(each.name, len(order)))  # type: ignore[call-overload,no-any-return]
+        return sorted(sources, key=lambda each: order.get(each.name, len(order)))
 
     def _build(self, nodes: list[Node], writes: list[Node], paused: list[tuple[str, Value]]) -> Trace:
         recorder, is_prefix = self.recorder, paused is not self._paused

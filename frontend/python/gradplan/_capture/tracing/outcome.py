@@ -120,7 +120,7 @@ class _Concluder:
             groups[position if type(tensor) is Number else recorder.record_of(tensor).root].append(position)
         for root, positions in groups.items():
             base = feed.roots.get(root) if isinstance(root, Record) else None
-            is_outside = base in feed.outside and feed.outside[base].record is root  # type: ignore[index]
+            is_outside = base in feed.outside and feed.outside[base].record is root
             if isinstance(root, int) or (len(positions) == 1 and not is_outside):
                 self._add_made(positions[0])
                 continue
@@ -210,7 +210,7 @@ class _Concluder:
             if spent.isdisjoint(nodes_from([outside.record.shadow.grad_fn])):
                 refuse(
                     "autograd",
-                    f"the step writes to '{outside.source.name}' what eager code could go on to differentiate",
+                    f"the step writes to '{outside.source.name}' what eager code could differentiate",
                     "Detach it, or write under torch.no_grad()",
                 )
 
@@ -218,6 +218,6 @@ class _Concluder:
 def conclude(
     escaped: Sequence[int], results: Mapping[int, str], loss: int | None, tracer: Tracer
 ) -> tuple[Trace, Outcome]:
-    """`escaped` are the positions of the proxies that Python still holds. `results` names those it returned."""
+    """`escaped` are the positions of the proxies that Python holds. `results` names those it returned."""
     concluder = _Concluder(tracer, results, loss)
     return concluder.conclude(escaped), concluder.outcome
