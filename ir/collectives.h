@@ -24,6 +24,10 @@ Value all_gather(Value x, int64_t replicas);
 /// `x` has a row for each replica. Each gets the sum of the rows that are meant for it.
 Value reduce_scatter(Value x);
 
+/// Gives `x`, which one of those functions has made, and names the result of its collective. The plan's
+/// buffer takes that name, by which replicas with different plans can tell that they exchange the same thing.
+Value carrying(std::string name, Value x);
+
 /// `gradient`, which is on its way into a parameter, and so is to be averaged over the replicas.
 Value parameter_gradient(Value gradient);
 /// `read` itself. It is of a buffer that each replica keeps for itself.

@@ -58,6 +58,9 @@ DataError::DataError(const plan::Variant& variant, const plan::Status& status, s
       status_(status),
       rank_(rank) {}
 
+DataError::DataError(const plan::Status& status, int64_t rank)
+    : UserError(fmt::format("rank {} has bad data", rank)), status_(status), rank_(rank) {}
+
 size_t find_entry(const plan::Plan& plan, std::string_view name) {
   std::vector<std::string> names;
   for (const plan::Entry& entry : plan.entries) {

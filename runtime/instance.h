@@ -22,6 +22,8 @@ class DataError : public UserError {
  public:
   /// `rank` is the replica whose data it is, if the call had several.
   DataError(const plan::Variant& variant, const plan::Status& status, std::optional<int64_t> rank = {});
+  /// For a check of another replica's plan, which only that replica can describe.
+  DataError(const plan::Status& status, int64_t rank);
 
   const plan::Status& status() const { return status_; }
   std::optional<int64_t> rank() const { return rank_; }
@@ -45,7 +47,8 @@ struct Options {
   void* bound_arena = nullptr;
   /// The way to the other replicas. Without one, only the variants that have no collective can run.
   std::shared_ptr<Communicator> communicator;
-  /// Whether the other replicas may have other plans, as long as those exchange the same things.
+  /// For an embedded runner: its host makes sure that the replicas' calls exchange the same things, so their
+  /// plans may differ.
   bool allows_other_plans = false;
   int device = 0;  ///< CUDA: which GPU.
 };

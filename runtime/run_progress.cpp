@@ -6,11 +6,12 @@
 
 namespace gradplan::runtime {
 
-RunProgress::RunProgress(const plan::Plan& plan)
+RunProgress::RunProgress(const plan::Plan& plan, const Options& options)
     : plan_(plan),
       variant_(plan.entries[0].variants[0]),
       first_stretches_(plan::first_stretches(plan, variant_)),
       tensors_(first_stretches_.size()) {
+  if (options.communicator && options.allows_other_plans) own_rank_ = options.communicator->rank();
   for (int64_t stretch = 0; stretch <= plan::last_stretch(variant_); ++stretch)
     communicates_.push_back(plan::communicates(variant_, {stretch, stretch}));
 }
@@ -36,7 +37,7 @@ void RunProgress::finish(plan::Leg leg, const plan::Status& status) {
   if (leg.last < plan::last_stretch(variant_)) stopped_at_ = leg.last + 1;
   if (status.check == 0) return;
   if (stopped_at_ > 0) throw DataError(variant_, status);
-  report_failure(plan_, variant_, status);
+  report_failure(plan_, variant_, status, own_rank_);
 }
 
 bool RunProgress::communicates(plan::Leg leg) const {

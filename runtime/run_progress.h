@@ -11,7 +11,7 @@ namespace gradplan::runtime {
 /// How far an embedded runner's latest run has come, and where its tensors lie.
 class RunProgress {
  public:
-  explicit RunProgress(const plan::Plan& plan);
+  RunProgress(const plan::Plan& plan, const Options& options);
 
   /// Gives what the call is to run. Throws UserError if it resumes a run that is not stopped at that pause,
   /// or lacks a tensor that it needs.
@@ -32,6 +32,7 @@ class RunProgress {
 
   const plan::Plan& plan_;
   const plan::Variant& variant_;
+  std::optional<int64_t> own_rank_;  ///< If the other replicas may have other plans.
   std::vector<int64_t> first_stretches_;
   std::vector<bool> communicates_;  ///< By stretch.
   std::vector<void*> tensors_;

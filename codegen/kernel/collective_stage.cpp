@@ -1,5 +1,7 @@
 #include "codegen/kernel/collective_stage.h"
 
+#include <fmt/ranges.h>
+
 #include <utility>
 
 #include "codegen/kernel/update_in_place.h"
@@ -41,6 +43,13 @@ plan::Collective describe(const Op& op) {
           op.type().dtype};
 }
 
+/// A plan keeps no strides for a buffer, so they are a part of its name.
+std::string contents_of(Value result, const Buffer& buffer) {
+  if (result->name.empty()) return std::string(result.op().def->name);
+  if (buffer.strides == row_major_strides(result.shape())) return result->name;
+  return fmt::format("{}.by.{}", result->name, fmt::join(buffer.strides, "."));
+}
+
 }  // namespace
 
 passes::ValueSet spent_by_collectives(const ir::Function& function) {
@@ -69,7 +78,8 @@ void lower_collective(LoweringContext& context, const Op& op, const passes::Valu
       stages.push_back(copy_stage(program, std::exchange(source, copy), copy));
     }
     const BufferId target = context.buffers[op.result(i)] =
-        in_place ? source : program.add_temporary(given.name + "." + stage.label, op.type(), op.location);
+        in_place ? source : program.add_temporary("", op.type(), op.location);
+    program.buffers[target].name = contents_of(op.result(i), program.buffers[target]);
     program.buffers[source].is_exchanged = program.buffers[target].is_exchanged = true;
     stage.stores.push_back(
         {target, Indices(op.result(i).rank()), program.load(source, Indices(operand.rank()))});

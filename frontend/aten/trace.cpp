@@ -22,6 +22,8 @@ bool has_elements(const Json& declaration) {
   return !declaration.is_null() && !is_empty(declared_type(declaration));
 }
 
+std::string name_of_exchange(const Call& call) { return call.has("name") ? call.text("name") : ""; }
+
 Value collective(const std::string& op, const Call& call, Value value) {
   const int64_t replicas = call.integer("replicas");
   if (op == "all_gather") return ir::all_gather(value, replicas);
@@ -148,10 +150,14 @@ class EntryReader {
     if (op == "view_scatter") return {view_scatter(call, args.at("view"))};
     if (op == "custom_vjp") return custom_vjp(call, args);
     const Value value = call.tensor("value");
-    if (call.has("replicas")) return {collective(op, call, value)};
+    if (call.has("replicas")) return {ir::carrying(name_of_exchange(call), collective(op, call, value))};
     if (!is_float(value.dtype())) return {value};
     if (op == "stop_gradient") return {ir::stop_gradient(value)};
-    if (op == "parameter_gradient") return {ir::parameter_gradient(value)};
+    if (op == "parameter_gradient") {
+      const Value marked = ir::parameter_gradient(value);
+      marked->name = name_of_exchange(call);
+      return {marked};
+    }
     if (op == "variable") return {ir::variable(value)};
     internal_check(op == "with_gradient_of", "the trace has the unknown node '{}'", op);
     return {ir::with_gradient_of(value, call.tensor("gradient_of"))};

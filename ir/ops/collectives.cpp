@@ -28,13 +28,23 @@ Types infer_all_reduce(const Op& op) {
   return infer_bucket(op);
 }
 
+/// Names a collective that is a derivative of `op` after that.
+Value derived_from(const Op& op, Value x) {
+  const std::string& name = op.result(0)->name;
+  return name.empty() ? x : carrying(name + ".d", x);
+}
+
+Values gather_or_scatter_jvp(const Op& op, const Values& tangents) {
+  return {derived_from(op, linear_jvp(op, tangents)[0])};
+}
+
 /// One op for each tangent, since a transpose takes one cotangent.
 Values all_reduce_jvp(const Op& op, const Values& tangents) {
   expect(op.attributes.text("combiner") == "sum", op, "only a sum has a derivative");
   Values results;
   for (const Value tangent : tangents) {
     const Value given = tangent ? tangent : full_like(op.operands[results.size()], 0);
-    results.push_back(given.builder().add_like(op, {given})[0]);
+    results.push_back(derived_from(op, given.builder().add_like(op, {given})[0]));
   }
   return results;
 }
@@ -74,7 +84,7 @@ const OpDef kAllReduce{
     .infer = infer_all_reduce,
     .jvp = all_reduce_jvp,
     .transpose = [](const Op& op, size_t, Value cotangent) {
-      return all_reduce(cotangent, replicas_of(op));
+      return derived_from(op, all_reduce(cotangent, replicas_of(op)));
     }};
 
 const OpDef kFromReplica{
@@ -98,8 +108,9 @@ const OpDef kAllGather{
           type.shape.insert(type.shape.begin(), expect_size(op, "replicas", 1));
           return Types{type};
         },
-    .jvp = linear_jvp,
-    .transpose = [](const Op&, size_t, Value cotangent) { return reduce_scatter(cotangent); }};
+    .jvp = gather_or_scatter_jvp,
+    .transpose = [](const Op& op, size_t,
+                    Value cotangent) { return derived_from(op, reduce_scatter(cotangent)); }};
 
 const OpDef kReduceScatter{
     .name = "reduce_scatter",
@@ -113,9 +124,9 @@ const OpDef kReduceScatter{
                  "{} needs one row for each of {} replicas", to_string(x.type()), replicas_of(op));
           return Types{reduced_type(op, {0})};
         },
-    .jvp = linear_jvp,
+    .jvp = gather_or_scatter_jvp,
     .transpose = [](const Op& op, size_t,
-                    Value cotangent) { return all_gather(cotangent, replicas_of(op)); }};
+                    Value cotangent) { return derived_from(op, all_gather(cotangent, replicas_of(op))); }};
 
 const OpDef kParameterGradient = marker("parameter_gradient");
 const OpDef kUnshared = marker("unshared");
@@ -146,6 +157,13 @@ Value all_gather(Value x, int64_t replicas) { return apply(kAllGather, {x}, {{"r
 Value reduce_scatter(Value x) {
   return in_full_precision(
       x, [](Value wide) { return apply(kReduceScatter, {wide}, {{"replicas", wide.shape().at(0)}}); });
+}
+
+Value carrying(std::string name, Value x) {
+  Value result = x;
+  while (!is_collective(result.op())) result = result.op().operands.at(0);
+  result->name = std::move(name);
+  return x;
 }
 
 Value parameter_gradient(Value gradient) { return apply(kParameterGradient, {gradient}); }

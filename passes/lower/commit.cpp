@@ -75,7 +75,7 @@ Value word_of(const Status& status) {
 /// The status of the first replica that fails the earliest check, since a NaN spreads to the others' later
 /// ones. Its position tells which replica that is.
 Status agree(const Status& own, int64_t replicas) {
-  const Value all = all_gather(word_of(own), replicas);
+  const Value all = carrying("statuses", all_gather(word_of(own), replicas));
   const auto column = [&](int64_t index) {
     return reshape(slice_axis(all, 1, index, index + 1), {replicas});
   };

@@ -51,12 +51,13 @@ void replicate(const Module& module, Function& function, int64_t replicas) {
                    [&](Rewriter& rewriter, const Op& old, const Values& operands) -> std::optional<Values> {
                      if (is_collective(old)) return one_by_one(old, operands, replicas);
                      if (old.is(kUnshared) || (old.is(kParameterGradient) && replicas == 1)) return operands;
-                     if (old.is(kParameterGradient)) return Values{mean_over_replicas(operands[0], replicas)};
+                     if (old.is(kParameterGradient))
+                       return Values{carrying(old.result()->name, mean_over_replicas(operands[0], replicas))};
                      if (replicas == 1 || !old.is(kRead) || !drifting.contains(old.attributes.text("state")))
                        return std::nullopt;
                      const Value own = rewriter.copy(old, {})[0];
                      own->name = old.result()->name;
-                     return Values{from_replica(own, replicas, 0)};
+                     return Values{carrying(old.attributes.text("state"), from_replica(own, replicas, 0))};
                    });
 }
 

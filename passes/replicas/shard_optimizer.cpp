@@ -1,5 +1,6 @@
 #include "passes/replicas/shard_optimizer.h"
 
+#include <map>
 #include <ranges>
 #include <set>
 #include <utility>
@@ -89,7 +90,9 @@ class Sharder {
     if (!part) return std::nullopt;
     part->name = old.result()->name;
     parts_[old.result()] = part;
-    const Value joined = reshape(all_gather(part, replicas_), {replicas_ * part.shape()[0]});
+    origins_[old.result()] = origin_of(old);
+    const Value joined =
+        reshape(carrying(name_for(old, "whole"), all_gather(part, replicas_)), {replicas_ * part.shape()[0]});
     return Values{reshape(slice_axis(joined, 0, 0, old.type().elements()), old.type().shape)};
   }
 
@@ -101,7 +104,7 @@ class Sharder {
       return part;
     }
     if (old.is(kAllReduce) && old.attributes.text("combiner") == "sum" && feeds_state_.contains(old.result()))
-      return reduce_scatter(in_rows((*rewriter_)[old.operands[0]]));
+      return carrying(old.result()->name, reduce_scatter(in_rows((*rewriter_)[old.operands[0]])));
     if (!keeps_positions(old) || !uniform_.contains(old.result()) ||
         std::ranges::none_of(old.operands, [&](Value x) { return parts_.contains(x); }))
       return {};
@@ -119,9 +122,22 @@ class Sharder {
     const Value own =
         apply(is_sum ? kReduceSum : *old.def, {old.is(kVectorNorm) ? x * x : x}, {{"axes", Ints{0}}});
     // The maximum and minimum of MPI and NCCL may lose a NaN.
-    const Value total = is_sum ? all_reduce(own, replicas_)
-                               : apply(*old.def, {all_gather(own, replicas_)}, {{"axes", Ints{0}}});
+    const Value exchanged = carrying(name_for(old, old.def->name),
+                                     is_sum ? all_reduce(own, replicas_) : all_gather(own, replicas_));
+    const Value total = is_sum ? exchanged : apply(*old.def, {exchanged}, {{"axes", Ints{0}}});
     return reshape(old.is(kVectorNorm) ? sqrt(total) : total, old.type().shape);
+  }
+
+  /// The state or the gradient that an op in parts is computed from.
+  std::string origin_of(const Op& old) const {
+    if (old.is(kRead)) return old.attributes.text("state");
+    if (old.is(kAllReduce)) return old.result()->name;
+    return origins_.at(*std::ranges::find_if(old.operands, [&](Value x) { return parts_.contains(x); }));
+  }
+
+  std::string name_for(const Op& old, std::string_view kind) {
+    const std::string stem = fmt::format("{}.{}", origin_of(old), kind);
+    return fmt::format("{}.{}", stem, uses_of_names_[stem]++);
   }
 
   TensorType part_type(Value whole) const {
@@ -161,7 +177,8 @@ class Sharder {
   /// This replica's rank. All replicas run the same plan, so only a collective can tell them apart.
   Value rank() {
     if (!rank_) {
-      const Value sum = reduce_scatter(iota(rewriter_->builder(), {DType::i64, {replicas_}}, 0));
+      const Value sum =
+          carrying("ranks", reduce_scatter(iota(rewriter_->builder(), {DType::i64, {replicas_}}, 0)));
       rank_ = binary(kFloorDiv, sum, static_cast<double>(replicas_));
       rank_->name = "rank";
     }
@@ -175,7 +192,9 @@ class Sharder {
   ValueSet uniform_;
   ValueSet feeds_state_;  ///< The values that reach sharded state, position by position.
   Rewriter* rewriter_ = nullptr;
-  ValueMap<Value> parts_;  ///< By the old value that each is a part of.
+  ValueMap<Value> parts_;          ///< By the old value that each is a part of.
+  ValueMap<std::string> origins_;  ///< Likewise.
+  std::map<std::string, int64_t> uses_of_names_;
   Value rank_;
 };
 

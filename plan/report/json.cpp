@@ -1,5 +1,7 @@
+#include <array>
 #include <nlohmann/json.hpp>
 
+#include "plan/collectives.h"
 #include "plan/launches.h"
 #include "plan/memory_use.h"
 #include "plan/pauses.h"
@@ -40,6 +42,30 @@ Json pauses_json(const Variant& variant) {
   return list;
 }
 
+Json exchanges_json(const Variant& variant) {
+  const std::vector<long double> runs = runs_of_launches(variant);
+  Json list = Json::array();
+  int64_t stretch = 0;
+  for (int64_t index = 0; index < std::ssize(variant.launches); ++index) {
+    const Collective* collective = variant.launches[index].collective();
+    if (collective == nullptr) continue;
+    while (first_launch(variant, stretch + 1) <= index) ++stretch;
+    Json results = Json::array();
+    for (const Argument& argument : variant.launches[index].arguments) {
+      const Buffer& buffer = variant.buffers[argument.buffer];
+      if (argument.access != Access::read) results.push_back(tensor_json(buffer.name, buffer.type));
+    }
+    list.push_back(
+        {{"stretch", stretch},
+         {"kind", to_string(collective->kind)},
+         {"combiner", std::array{"sum", "max", "min"}.at(static_cast<size_t>(collective->combiner))},
+         {"root", collective->root},
+         {"runs", static_cast<double>(runs[index])},
+         {"results", results}});
+  }
+  return list;
+}
+
 Json variant_json(const Plan& plan, const Variant& variant) {
   const StepTotals totals(plan, variant);
   Json sizes = Json::object();
@@ -56,6 +82,7 @@ Json variant_json(const Plan& plan, const Variant& variant) {
           {"streams", totals.streams},
           {"waits", totals.waits},
           {"collectives", totals.collectives},
+          {"exchanges", exchanges_json(variant)},
           {"sent_bytes", totals.sent_bytes},
           {"peak_launch", peak_of(variant).launch},
           {"peak_by_line", shares_json(peak_by_line(variant), "bytes", "buffers")},

@@ -18,7 +18,7 @@ class CpuRunner final : public EmbeddedRunner {
         plan_(plan),
         variant_(plan.entries[0].variants[0]),
         replicas_(plan, options),
-        progress_(plan) {}
+        progress_(plan, options) {}
 
   int64_t block_bytes() const override { return plan_.arena_bytes; }
 

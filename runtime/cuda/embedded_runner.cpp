@@ -93,7 +93,7 @@ class CudaRunner final : public EmbeddedRunner {
   CudaRunner(const plan::Plan& plan, const Options& options, std::span<const Placement> placements)
       : plan_(plan),
         variant_(plan.entries[0].variants[0]),
-        progress_(plan),
+        progress_(plan, options),
         layout_(plan, variant_, placements, progress_.first_stretches()),
         replicas_(plan, options),
         loaded_(plan, options, 0, nullptr),

@@ -32,8 +32,6 @@ class Hasher {
   uint64_t hash_;
 };
 
-}  // namespace
-
 uint64_t state_fingerprint(const plan::Plan& plan) {
   Hasher hasher(plan.replicas);
   for (const plan::StateSlot& slot : plan.state)
@@ -57,6 +55,8 @@ uint64_t exchange_fingerprint(const plan::Plan& plan, const plan::Variant& varia
   }
   return hasher.hash();
 }
+
+}  // namespace
 
 uint64_t plan_fingerprint(const plan::Plan& plan) {
   Hasher hasher(0);

@@ -27,14 +27,13 @@ Replicas::Replicas(const plan::Plan& plan, const Options& options)
                                     counted(plan.replicas, "replica"),
                                     counted(communicator_->size(), "rank")));
   }
-  if (communicator_)
-    fingerprint_ = options.allows_other_plans ? state_fingerprint(plan) : plan_fingerprint(plan);
+  if (communicator_) fingerprint_ = plan_fingerprint(plan);
   for (const plan::Entry& entry : plan.entries) {
     auto& fingerprints = call_fingerprints_.emplace_back(entry.variants.size());
     for (size_t index = 0; index < fingerprints.size(); ++index) {
-      if (!plan::has_collectives(entry.variants[index])) continue;
-      fingerprints[index] = mixed(fingerprint_ + exchange_fingerprint(plan, entry.variants[index]),
-                                  std::array{call_fingerprints_.size(), index});
+      if (!plan::has_collectives(entry.variants[index]) || (communicator_ && options.allows_other_plans))
+        continue;
+      fingerprints[index] = mixed(fingerprint_, std::array{call_fingerprints_.size(), index});
     }
   }
 }
@@ -109,10 +108,12 @@ uint64_t Replicas::own_seed(uint64_t seed) const {
   return rank() == 0 ? seed : mixed(seed, std::array{static_cast<size_t>(rank())});
 }
 
-void report_failure(const plan::Plan& plan, const plan::Variant& variant, plan::Status status) {
+void report_failure(const plan::Plan& plan, const plan::Variant& variant, plan::Status status,
+                    std::optional<int64_t> own_rank) {
   if (!plan::has_collectives(variant)) throw DataError(variant, status);
   const int64_t rank = status.position % plan.replicas;
   status.position /= plan.replicas;
+  if (own_rank && rank != *own_rank) throw DataError(status, rank);
   throw DataError(variant, status, rank);
 }
 

@@ -39,7 +39,9 @@ class Replicas {
   std::pair<size_t, size_t> sent_;
 };
 
-/// Throws the DataError for a status that is not clear, of the commit point.
-[[noreturn]] void report_failure(const plan::Plan& plan, const plan::Variant& variant, plan::Status status);
+/// Throws the DataError for a status that is not clear, of the commit point. `own_rank` is given if the
+/// other replicas may have other checks.
+[[noreturn]] void report_failure(const plan::Plan& plan, const plan::Variant& variant, plan::Status status,
+                                 std::optional<int64_t> own_rank = {});
 
 }  // namespace gradplan::runtime

@@ -329,8 +329,9 @@ TEST(Replicas, MayPauseAloneForTheirOwnValues) {
 TEST(Replicas, ReportOnlyTheirOwnChecksAtAPause) {
   Data data;
   data.inputs[1].at("label").elements[3].integer = 17;
-  for (const Result& result : run_with_one_pause(data))
-    EXPECT_THAT(result.failure, testing::MatchesRegex("[^;]*label 17 at index .3. on rank 1[^;]*;"));
+  const std::vector<Result> results = run_with_one_pause(data);
+  EXPECT_EQ(results[0].failure, "rank 1 has bad data;");
+  EXPECT_THAT(results[1].failure, testing::MatchesRegex("[^;]*label 17 at index .3. on rank 1[^;]*;"));
   data.inputs[0].at("label").elements[2].integer = 18;
   EXPECT_THAT(run_with_one_pause(data)[0].failure,
               testing::MatchesRegex(".*label 18 at index .2. is [^;]*;.*label 18 at index .2. on rank 0.*"));
