@@ -582,7 +582,7 @@ def run_python(*arguments):
 
 EXITS_WHILE_GLOO_WANTS_THE_GIL = """
 import atexit, sys, time, torch, torch.distributed as dist
-from gradplan._transport import Transport
+from gradplan._execution.transport import Transport
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 atexit._clear()  # other handlers may let go of the GIL by chance
 Transport(dist.group.WORLD)

@@ -16,7 +16,7 @@ from ._errors import Error
 
 _DEFAULT_MAX_PLANS = 32
 _OLDEST_GPU = 80
-_ONLY_IN_PLANS = ("replicas", "shard_optimizer", "check_finite", "trace_nan")
+_ONLY_IN_PLANS = ("shard_optimizer", "check_finite", "trace_nan")
 
 
 class Keywords(TypedDict, total=False):

@@ -181,7 +181,7 @@ TEST(Report, JsonDescribesThePlan) {
     "buffers": [{"name": "step", "offset": 256, "bytes": 4, "first": 2, "last": 3, "source": "model.json:7"}],
     "peak_launch": 2, "peak_by_line": [{"source": "model.json:7", "bytes": 4, "buffers": 1}],
     "recomputed_by_line": [], "collectives": 0, "sent_bytes": 0, "moved_bytes": 176, "waits": 0,
-    "pauses": []})"));
+    "exchanges": [], "pauses": []})"));
   EXPECT_EQ(report["entries"]["idle"]["trains"], false);
 }
 

@@ -18,8 +18,9 @@ from .._native import Plan, ReplicaGroup, Runner, RunnerCall, Settings
 from .._source_names import SourceNames
 from . import shards
 from .arena import Arena
+from .exchanges import Exchanges, Naming, digest_of
 from .gpu_runner import HOST, GpuRunner
-from .peers import Peers
+from .peers import OTHER_STEP, Peers, expect_same
 from .transport import Transport
 
 ENTRY = "train"
@@ -27,7 +28,7 @@ _GPU_ALIGNMENT = 16  # kernels access state 128 bits at a time
 
 
 def _order_in_memory(traits: Traits | None) -> tuple[int, ...] | None:
-    """Its axes from the outermost on: none if it is row-major, and None if its elements have gaps or overlap."""
+    """Its axes from the outermost on: none if it is row-major, and None if it has gaps or overlaps."""
     if traits is None or 0 in traits.shape:
         return ()
     shape, strides = traits.shape, traits.strides
@@ -77,7 +78,7 @@ class Executable:
         self.is_claimed = False  # whether its arena knows all of its state
         orders = {
             slot: _order_in_memory(supply.traits) for slot, supply in (trace.state | trace.inputs).items()
-        }  # type: ignore[operator]
+        }
         self.settings = {**settings, "replicas": trace.replicas.count}
         layouts = {slot.name: order for slot in trace.state if (order := orders[slot])}
         settings = self.settings | {"state_layouts": layouts} if layouts else self.settings
@@ -87,6 +88,7 @@ class Executable:
         entry = report["entries"][ENTRY]
         self.peak_bytes: int = report["peak_bytes"]
         self.communicates = entry["collectives"] > 0
+        self.exchanges = Exchanges(trace, self.settings, entry["exchanges"] if self.communicates else ())
         self.shard_lengths = {i: each["shard"] for i, each in enumerate(report["state"]) if "shard" in each}
         self.ports: list[_Port] = []
         for declared, supplies in (report["state"], trace.state), (entry["inputs"], trace.inputs):
@@ -105,7 +107,7 @@ class Executable:
         ]
         index_of = {slot.name: index for index, slot in enumerate(trace.outputs)}
         self.output_order = [index_of[slot["name"]] for slot in entry["outputs"]]
-        # A run passes the last run's address for a tensor that Python has yet to name, so nothing is bound anew.
+        # For a tensor that Python has yet to name, a run passes the last run's address, so nothing moves.
         self.addresses = array("Q", [0] * (len(self.ports) + len(self.output_order)))
         self.is_for_cuda = settings["target"] == "cuda"
         self.has_plain_ports = not (
@@ -113,12 +115,13 @@ class Executable:
         )
         self._runners: dict[Transport | None, _CpuRunner | GpuRunner] = {}
         self._copies: dict[int, Tensor] = {}
+        self._unstarted = [] if trace.is_prefix else self.ports[: self.state_count]
 
-    def runner(self, transport: Transport | None) -> _CpuRunner | GpuRunner:
+    def runner(self, transport: Transport | None, allows_other_plans: bool) -> _CpuRunner | GpuRunner:
         if (runner := self._runners.get(transport)) is not None:
             return runner
         devices = list(map(self._device_of, self.ports))
-        group = ReplicaGroup(transport.communicator if transport else None, self.trace.replicas.has_own_calls)
+        group = ReplicaGroup(transport.communicator if transport else None, allows_other_plans)
         if not self.is_for_cuda:
             runner = _CpuRunner(self.plan, group)
         else:
@@ -127,6 +130,12 @@ class Executable:
             runner = GpuRunner(self.plan, group, state, devices, are_read, self.trace.device)
         self._runners[transport] = runner
         return runner
+
+    def unstarted(self, peers: Peers) -> list[_Port]:
+        """The state that has yet to take rank 0's values. A prefix trains nothing."""
+        replicas = self.trace.replicas
+        self._unstarted = [x for x in self._unstarted if peers.is_unstarted(x.slot, replicas)]  # type: ignore[arg-type]
+        return self._unstarted
 
     def _device_of(self, port: _Port) -> int:
         if (traits := port.supply.traits) is None or traits.device.type == "cpu":
@@ -151,11 +160,14 @@ class Executable:
 class Run:
     """It may be dropped at a pause. Use it while the arena is locked."""
 
-    def __init__(self, executable: Executable, arena: Arena, peers: Peers) -> None:
-        self.executable, self._arena, self._peers = executable, arena, peers
+    def __init__(self, executable: Executable, arena: Arena, peers: Peers, is_voted: bool = False) -> None:
+        """`is_voted` if the caller compares the ranks' `fingerprints` wherever it communicates."""
+        self.executable, self._arena, self._peers, self._is_voted = executable, arena, peers, is_voted
         trace = executable.trace
-        self._transport = peers.transport(trace.replicas, trace.device) if executable.communicates else None
-        self._runner = runner = executable.runner(self._transport)
+        self.transport = peers.transport(trace.replicas, trace.device) if executable.communicates else None
+        self._allows_other_plans = is_voted or trace.replicas.has_own_calls
+        self._runner = runner = executable.runner(self.transport, self._allows_other_plans)
+        self._unstarted = executable.unstarted(peers) if self.transport else []
         self._tensors: list[Any] = [None] * len(executable.ports)
         self._originals: dict[int, Tensor] = {}  # the user's, where the plan is given another
         self._pause = self._stages_bound = 0
@@ -166,26 +178,67 @@ class Run:
         ]
         self.is_done = False
 
-    def advance(self, bindings: Bindings, pause: int = 0) -> None:
-        """To that pause, or else to the end. `is_done` tells the truth even after a KeyboardInterrupt."""
-        executable, addresses = self.executable, self.executable.addresses
-        while self._stages_bound < (pause or len(executable.stages)):
+    def _resumes_at(self, pause: int) -> int:
+        """Another plan may have used the arena since the last pause, or the state may be about to change."""
+        is_intact = self._turn == self._arena.turn() and (pause or not self._unstarted)
+        return self._pause if is_intact else 0
+
+    def communicates(self, pause: int) -> bool:
+        """On its way to that pause, or else to the end."""
+        return self.transport is not None and bool(
+            self.executable.exchanges.within(self._resumes_at(pause), pause)
+        )
+
+    def fingerprints(self, pause: int, naming: Naming | None = None) -> tuple[int, int]:
+        """Of that way, and of the one from the top."""
+        start = (
+            digest_of([port.slot.name for port in self._unstarted]) if self._unstarted and not pause else 0
+        )
+        fingerprint = self.executable.exchanges.fingerprint
+        now, from_top = (fingerprint(first, pause, naming) ^ start for first in (self._resumes_at(pause), 0))
+        return now, from_top
+
+    def restart(self) -> None:
+        self._turn = None
+
+    def prepare(self, bindings: Bindings, pause: int) -> RunnerCall:
+        """Does what could fail on this rank alone."""
+        executable = self.executable
+        while (pause or not self._unstarted) and self._stages_bound < (pause or len(executable.stages)):
             self._bind(self._stages_bound, bindings)
             self._stages_bound += 1
+        return self._runner.new_call(self._arena, executable.addresses.buffer_info()[0])
+
+    def advance(self, bindings: Bindings, pause: int = 0) -> None:
+        """To that pause, or else to the end. `is_done` tells the truth even after a KeyboardInterrupt."""
+        executable, addresses, transport = self.executable, self.executable.addresses, self.transport
+        if transport is not None and self._allows_other_plans and not self._is_voted:
+            expect_same(transport, self.fingerprints(pause)[0], OTHER_STEP)
+        if transport is not None and self._unstarted and not pause:
+            self._peers.start_alike(
+                transport, {x.slot.name: x.supply.fetch(bindings) for x in self._unstarted}
+            )
+            self._unstarted, self._stages_bound, self._turn = [], 0, None
+        call = self.prepare(bindings, pause)
         for place, index in enumerate(executable.output_order, len(executable.ports)):
             addresses[place] = self.outputs[index].data_ptr()
-        call = self._runner.new_call(self._arena, addresses.buffer_info()[0])
-        # Another step may have used the arena since the last pause.
-        call.from_pause, call.to_pause = self._pause if self._turn == self._arena.turn() else 0, pause
+        if self.communicates(pause):
+            assert transport is not None
+            transport.first_runner = transport.first_runner or (executable.is_for_cuda and self._runner)
+        call.from_pause, call.to_pause = self._resumes_at(pause), pause
         self._pause, self._turn = pause, self._arena.take_turn()
         try:
-            if self._transport is None:
+            if transport is None:
                 self._runner.run(call)
             else:
-                with self._transport.serving():
+                with transport.serving():
                     self._runner.run(call)
         except DataError as error:
             SourceNames([executable.trace.body]).restore_in(error)
+            if transport is not None and self._allows_other_plans and not pause:
+                # All have failed, but only the rank whose data it is can say how.
+                texts = transport.gather_json(str(error))
+                error.args = (next(x for rank, x in enumerate(texts) if f" on rank {rank}" in x),)
             raise
         finally:
             if call.is_done:
@@ -199,10 +252,6 @@ class Run:
                 each for port, each in zip(ports, tensors, strict=True) if port.place < executable.state_count
             )
             executable.is_claimed = stage == len(executable.stages) - 1
-        if self._transport is not None:
-            pairs = zip(ports, tensors, strict=True)
-            state: Any = {port.slot: each for port, each in pairs if port.place < executable.state_count}
-            self._peers.start_alike(self._transport, executable.trace.replicas, state)
         if not executable.has_plain_ports:
             tensors = list(map(self._usable, ports, tensors))
         try:
@@ -219,8 +268,8 @@ class Run:
     def _usable(self, port: _Port, tensor: Tensor) -> Tensor:
         executable = self.executable
         if port.place in executable.shard_lengths:
-            assert self._transport is not None
-            return shards.part_of(tensor, executable.shard_lengths[port.place], self._transport)
+            assert self.transport is not None
+            return shards.part_of(tensor, executable.shard_lengths[port.place], self.transport)
         if not has_memory(tensor):
             return tensor
         is_state = port.place < executable.state_count

@@ -14,7 +14,7 @@ from .._capture.base.internals import has_memory
 class Extent(NamedTuple):
     start: int
     end: int
-    index: int
+    place: int
     is_written: bool
 
 
@@ -27,9 +27,9 @@ def _first_overlap(extents: list[Extent]) -> tuple[int, int] | None:
     furthest = {True: Extent(0, 0, 0, True), False: Extent(0, 0, 0, False)}
     for each in extents:
         if each.start < furthest[True].end:
-            return furthest[True].index, each.index
+            return furthest[True].place, each.place
         if each.is_written and each.start < furthest[False].end:
-            return each.index, furthest[False].index
+            return each.place, furthest[False].place
         if each.end > furthest[each.is_written].end:
             furthest[each.is_written] = each
     return None

@@ -61,6 +61,10 @@ def state_of(optimizer: Optimizer) -> Iterator[Tensor]:
             yield from (value for _, value in entries if isinstance(value, Tensor))
 
 
+def is_state_of(owner: object, tensor: Tensor) -> bool:
+    return isinstance(owner, Optimizer) and any(each is tensor for each in state_of(owner))
+
+
 def require_whole(tensors: Iterable[Tensor]) -> None:
     if any(map(is_sharded, tensors)):
         raise Error(f"{find_caller()}: {_REFUSAL}")

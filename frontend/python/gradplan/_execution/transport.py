@@ -2,10 +2,12 @@
 
 import atexit
 import ctypes
+import json
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._caller import find_caller
+from .._capture.base import internals
 from .._errors import Error
 from .._native import Communicator
 
@@ -69,6 +72,21 @@ def _let_group_threads_finish() -> None:
         time.sleep(0.01)
 
 
+class _OwnTraffic(threading.local):
+    """Within it, the calls of torch.distributed are ours, and no part of a step."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+own_traffic = _OwnTraffic()
+
+
 class Transport:
     """Carries a plan's exchanges, and the few that Python makes around them, over a process group."""
 
@@ -81,6 +99,7 @@ class Transport:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._table = _Table(None, self.rank, self.size, _Start(self._start), _Finish(self._finish))
         self.communicator = Communicator(self._table)
+        self.first_runner: Any = None  # on GPUs it holds NCCL's communicator, which no rank may drop alone
         self._work: Any = None
         self._copy_back: tuple[Tensor, Tensor] | None = None
         self._failure: BaseException | None = None
@@ -95,8 +114,47 @@ class Transport:
         """A row for each rank."""
         carrier = self.carrier(own)
         rows = carrier.new_empty(self.size, *own.shape)
-        dist.all_gather(list(rows), carrier, self.group)
+        with self._in_contact():
+            dist.all_gather(list(rows), carrier, self.group)
         return rows.to(own.device)
+
+    def gather_numbers(self, own: Sequence[int]) -> list[list[int]]:
+        with internals.no_torch_function(), internals.no_operator_modes():
+            rows: list[list[int]] = self.all_gather(
+                torch.frombuffer(array("q", own), dtype=torch.int64)
+            ).tolist()
+        return rows
+
+    def gather_json(self, own: Any) -> list[Any]:
+        text = json.dumps(own).encode()
+        words = -(-max(size for (size,) in self.gather_numbers([len(text)])) // 8)
+        rows = self.gather_numbers(array("q", text.ljust(8 * words)))
+        return [json.loads(array("q", row).tobytes()) for row in rows]
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """In place, from rank 0, and unseen by autograd."""
+        carrier = self.carrier(tensor.data).contiguous()
+        with self._in_contact():
+            dist.broadcast(carrier.view(-1).view(torch.uint8), group_src=0, group=self.group)
+        tensor.data.copy_(carrier)
+
+    def average(self, tensor: Tensor) -> None:
+        """In place."""
+        share = tensor.detach().div_(self.size)
+        carrier = share if share.is_sparse else self.carrier(share).contiguous()
+        with self._in_contact():
+            dist.all_reduce(carrier, group=self.group)
+        tensor.copy_(carrier) if tensor.is_sparse else tensor.data.copy_(carrier)
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            with own_traffic:
+                yield
+        except RuntimeError as error:
+            raise Error(
+                f"{find_caller()}: rank {self.rank} lost contact with the other ranks: {error}"
+            ) from error
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -107,7 +165,8 @@ class Transport:
         )
         handler: Any = signal.signal(signal.SIGINT, lambda *args: interrupts.append(args)) if defers else None
         try:
-            yield
+            with own_traffic:
+                yield
         except Error as error:
             failure, self._failure = self._failure, None
             if failure is None:

@@ -265,9 +265,12 @@ def backward(
     held = [each for each in call.leaves if call.has_wrapper or (each.is_leaf and id(each.grad) in refs)]
     if held := [each for each in held if not call.has_bit(told, each)]:
         call.emit(Marker.FIND_GRADIENTS, (held, [_own_gradient(call, each) for each in held]))
+    start = call.node
     _run_pass(
         call, Marker.BACKWARD, (list(outputs), list(cotangents), list(inputs), keep, create), None, not keep
     )
+    if call.votes.finds_unused and not call.is_eager:
+        call.votes.await_usage(start, call.bound())
 
 
 @handles(Tensor.backward)

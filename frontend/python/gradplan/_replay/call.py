@@ -21,6 +21,7 @@ from .._capture.log.proxies import Proxy
 from .._capture.tracing.builder import TraceBuilder
 from .._capture.tracing.outcome import conclude
 from .._errors import CaptureError
+from .._execution import shards
 from .._execution.executable import Executable, Run
 from . import committing
 from .aliasing import PathOverlaps, PendingWrites
@@ -67,6 +68,7 @@ class Call(CatchingUp):
         self.skips: Tensor | None = None  # within GradScaler.step: whether the gradients have overflowed
         self.has_wrapper = False  # whether DistributedDataParallel has been called
         self.has_ended = False
+        self.plan: PathPlan | None = None  # that ends it
         self._run: Run | None = None
         self._running: PathPlan | None = None
         self._pending = PendingWrites()
@@ -82,7 +84,9 @@ class Call(CatchingUp):
     # Shared memory
 
     def on_foreign_memory(self, position: int, tensor: Tensor) -> None:
-        if self.rehearsal is None:
+        # Sharding takes the memory of optimizer state away, even of state that `torch.load` has made.
+        sharded = self.objects if self.paths.options.settings.get("shard_optimizer") else ()
+        if self.rehearsal is None and not any(shards.is_state_of(each, tensor) for each in sharded):
             self.shared.add_outside(position, tensor)
 
     def share_outside(self, position: int) -> None:
@@ -179,11 +183,12 @@ class Call(CatchingUp):
         self.require_no_overlap()
         if plan is None or len(plan.pauses) < pause or plan.pauses[pause - 1] is not node:
             plan = node.plan
-        if plan is not None:
+        if plan is not None and self.votes.allows_pause(self._run_of(plan), pause, self.bound()):
             return self._advance(plan, pause).outputs[pause - 1]
         self._run = self._running = None
-        run = Run(self._prefix(node), self.paths.arena, self.paths.peers)
-        self._launch(run, 0)
+        run = Run(self._prefix(node), self.paths.arena, self.paths.peers, is_voted=True)
+        self.votes.await_prefix(run, self.bound())
+        self._launch(run, run.executable.trace.pauses)
         return run.outputs[0]
 
     def _prefix(self, node: Node) -> Executable:
@@ -207,13 +212,17 @@ class Call(CatchingUp):
         finally:
             self.note_compiling(start)
 
-    def _advance(self, plan: PathPlan, pause: int) -> Run:
+    def _run_of(self, plan: PathPlan) -> Run:
         assert plan.executable is not None
         if self._run is None or plan is not self._running:
             self._run = None  # first, so that the two runs' outputs never exist together
-            self._run, self._running = Run(plan.executable, self.paths.arena, self.paths.peers), plan
-        self._launch(self._run, pause)
+            self._run = Run(plan.executable, self.paths.arena, self.paths.peers, is_voted=True)
+            self._running = plan
         return self._run
+
+    def _advance(self, plan: PathPlan, pause: int) -> Run:
+        self._launch(run := self._run_of(plan), pause)
+        return run
 
     def _launch(self, run: Run, pause: int) -> None:
         start = time.perf_counter()
@@ -250,6 +259,11 @@ class Call(CatchingUp):
         self.require_no_overlap()
         escaped = self.kept_proxies(result)
         plan = self._ending(escaped) or self.install(*self.conclude(escaped, result))
+        if self.node.exchanges:
+            run = self._run_of(plan) if plan.executable else None
+            figures = self.replicas.figures_in(result, plan)
+            self._run = self.votes.await_end(run, self.bound(), len(figures))
+        self.plan = plan
         sources = committing.history_sources(plan, self.bound())
         try:
             if plan.executable is not None:
@@ -300,7 +314,7 @@ class Call(CatchingUp):
         novelty = self.novelty or Novelty(
             "other tensors that Python keeps" if node.endings else "a path that came again"
         )
-        if paths.may_run_eagerly and len(paths.plans) >= paths.options.max_plans and not paths.is_replicated:
+        if paths.may_run_eagerly and len(paths.plans) >= paths.options.max_plans:
             self.leave(self.too_many_paths(novelty.why, node))
         named = name_results(result, paths.program.first_output)
         results: dict[int, str] = {}

@@ -23,7 +23,9 @@ from .escapes import Census
 from .matcher import NEW_PATH, InEager, Matcher
 from .paths import Paths
 from .rehearsal import Rehearsal
+from .replicating import Replicating
 from .tree import Cause
+from .voting import Voting
 
 _LOGGER = logging.getLogger("gradplan")
 
@@ -41,6 +43,8 @@ class CatchingUp(Matcher):
         self.callbacks: dict[Hashable, Callable[[Any], Any]] = {}  # of custom functions, and proxies' hooks
         self.born: list[tuple[Optimizer, Tensor]] = []  # whose optimizer state the call has made
         self.cause: Cause | None = None
+        self.votes = Voting(self)
+        self.replicas = Replicating(self, self.votes)
         self._worker: Worker | None = None  # while a backward pass waits for a callback's end
         self._values: dict[int, Tensor] = {}  # by a proxy's id, while proxies still stand for real tensors
 
@@ -75,7 +79,7 @@ class CatchingUp(Matcher):
             if self.is_eager:
                 self.adopt_values()
                 raise InEager
-            if self.failure is None and (not self.paths.may_run_eagerly or self._has_exchanged()):
+            if self.failure is None and not self.paths.may_run_eagerly:
                 self.failure = cause.error()
             if self.failure is not None:
                 raise self.failure
@@ -85,9 +89,6 @@ class CatchingUp(Matcher):
             self.is_eager = self.is_passive = True
             self._catch_up()
         raise InEager
-
-    def _has_exchanged(self) -> bool:
-        return self.node.is_replicated
 
     def _note(self, cause: Cause) -> None:
         self.cause, paths = cause, self.paths
@@ -101,11 +102,12 @@ class CatchingUp(Matcher):
         if not (path := self.node.path()):
             return
         for node in path:
-            if node.reading is not None and node.plan is None:
+            if node.reading is not None and node.plan is None and not node.is_replicated:
                 node.detour = self.cause
         live = self.escaped()
         outside = {position: self.tensors[position] for node in path for position, _ in node.admitted}
         eager, steps = Interpreter(self, dict(outside), self.callbacks.get), nest(path)
+        eager.collectives = self.replicas
         eager.adopters = {position: self.tensors[position] for position in live}
 
         def run(stream: AbstractContextManager[Any]) -> Any:
@@ -208,6 +210,8 @@ class CatchingUp(Matcher):
         self.close_tracer()
         if self._worker is not None:
             self._worker.close()
+        self.replicas.close()
+        self.votes.close()
 
 
 def _wait(worker: Worker, result: Any) -> Any:

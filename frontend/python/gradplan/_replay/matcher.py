@@ -214,7 +214,10 @@ class Matcher(Keys):
         assert node.device is not None
         ref = node.kwargs.get("generator")
         generator = self.objects[ref.index] if type(ref) is ObjectRef else None
-        mask = seed_mask() if node.is_replicated else 0
+        is_ranked = (
+            self.paths.is_strict or self.paths.options.replicas
+        )  # else the seeds are the user's, as in eager
+        mask = seed_mask() if node.is_replicated and is_ranked else 0
         if self.rehearsal is not None:
             self.rehearsal.on_draw()
         self.seeds += [
@@ -260,7 +263,7 @@ class Matcher(Keys):
         except Exception as error:
             if isinstance(error, CaptureError):
                 cause = Cause.of(error)
-            elif self.paths.may_run_eagerly and not self.paths.is_replicated:  # eager words it best
+            elif self.paths.may_run_eagerly:  # eager words it best
                 cause = Cause(str(node.line), f"this raises {type(error).__name__}", "usage")
             else:
                 self._rewind()
@@ -295,12 +298,12 @@ class Matcher(Keys):
     def _decide(self, node: Node, exit_key: Hashable) -> None:
         """Between recording the new path and finishing this call in eager."""
         paths, parent = self.paths, self.node
-        if paths.may_run_eagerly and paths.recordings and not paths.is_replicated:
+        if paths.may_run_eagerly and paths.recordings:
             if paths.is_full:
                 self._leave_before_entry(self.too_many_paths(describe_novelty(node, self).why, node))
-            if exit_key not in (parent.exits or ()) and paths.is_small(
-                parent.eager_bytes, self.argument_bytes()
-            ):
+            # A rank that caught up would take all the others with it.
+            is_first = exit_key not in (parent.exits or ()) and not paths.is_replicated
+            if is_first and paths.is_small(parent.eager_bytes, self.argument_bytes()):
                 parent.exit_to(exit_key, None)
                 cause = Cause(str(node.line), NEW_PATH, "usage")
                 if paths.tally.eager_calls[cause] == paths.options.max_plans:

@@ -76,7 +76,8 @@ class _Engine:
                     return self._log(call, *args, **kwargs)
             except InEager:
                 pass
-        return self._engine.run_backward(*args, accumulate_grad=accumulate_grad, **kwargs)
+        run = partial(self._engine.run_backward, *args, accumulate_grad=accumulate_grad, **kwargs)
+        return thread.call.replicas.backward(args[0], run) if accumulate_grad and thread.call else run()
 
     @staticmethod
     def _log(
@@ -232,10 +233,10 @@ def install() -> None:
         (torch.jit.ScriptFunction, "__call__", _call_script),
         (internals.SCRIPT_METHOD, "__call__", _call_script),
         (type(torch.distributions.constraints.simplex), "check", _is_on_simplex),
-        *distributed.replacements(),
     ]
     for each in replacements:
         _patch(patches, *each)
+    distributed.install(patches)
     for cell in {id(cell): cell for cell in map(internals.step_cell, STOCK)}.values():
         own = cell.cell_contents
         cell.cell_contents = partial(optimizers.step, own)

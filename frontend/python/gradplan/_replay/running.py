@@ -83,6 +83,7 @@ def run(
         undo = prepare_undo and prepare_undo()
         start, call = time.perf_counter(), Call(paths, args, kwargs)
         try:
+            call.replicas.start()
             try:
                 with intercepted(call):
                     result = paths.program.function(*args, **kwargs)
@@ -90,8 +91,9 @@ def run(
                 _finish_after(call, error)
                 raise
             call.finish(result)
-            return result
+            return call.replicas.conclude(result, call.plan)
         except BaseException as error:
+            call.votes.give_up(error)
             if undo is not None and not call.has_ended:
                 undo()
             call.abandon(error)
@@ -113,9 +115,11 @@ def _finish_after(call: Call, error: BaseException) -> None:
     if call.failure is not None or call.paths.is_strict or isinstance(error, Error):
         return
     paths, node = call.paths, call.node
-    if node.parent is None:
+    if not call.votes.allows_finishing_after(error) or node.parent is None:
         return
     is_small = paths.is_small(node.eager_bytes, call.argument_bytes())
-    if paths.may_run_eagerly and is_small and not paths.is_replicated:
+    if paths.may_run_eagerly and is_small:
         call.leave_quietly(Cause(str(node.line), f"{type(error).__name__} is raised after this", "usage"))
     call.finish(None)
+    if call.is_eager:
+        call.votes.end_in_eager(0)

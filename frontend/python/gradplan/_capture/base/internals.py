@@ -296,8 +296,25 @@ HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 """The code around every optimizer's `step`."""
 
 
-def has_communication_hooks(wrapper: nn.Module) -> bool:
-    return bool(vars(wrapper).get("_comm_hooks"))
+def needs_own_reducer(wrapper: nn.Module) -> str | None:
+    """The feature of a DistributedDataParallel for which it does, if any."""
+    own = vars(wrapper)
+    features = {
+        "a communication hook": own.get("_comm_hooks") or own.get("buffer_hook"),
+        "join()": own["_join_config"].enable,
+        "mixed_precision": own.get("mixed_precision"),
+        "a delayed all-reduce": own.get("_delay_all_reduce_params"),
+    }
+    return next((name for name, is_used in features.items() if is_used), None)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """For a hook of the pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def python_source_of(script_function: Any) -> Callable[..., Any] | None:

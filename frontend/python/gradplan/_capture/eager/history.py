@@ -19,7 +19,7 @@ from .interpreter import Callbacks, Interpreter
 from .steps import Step, nest
 
 _UNREPEATABLE = frozenset(
-    (Marker.BACKWARD, Marker.GET_GRADIENT, Marker.STEP, Marker.OWN_STEP, Marker.AVERAGE, Marker.EXCHANGE)
+    (Marker.BACKWARD, Marker.GET_GRADIENT, Marker.STEP, Marker.OWN_STEP, Marker.AVERAGE)
 )
 
 
@@ -48,6 +48,11 @@ class _Effects:
         )
 
 
+def _is_repeatable(entry: Entry) -> bool:
+    """An exchange is if it has a derivative, since every rank's backward pass then communicates anyway."""
+    return not entry.args[3] if entry.function is Marker.EXCHANGE else entry.function not in _UNREPEATABLE
+
+
 def _trace_back(
     path: Sequence[Entry], results: list[int], leaves: Collection[int], with_later_writes: bool
 ) -> History:
@@ -69,7 +74,7 @@ def _trace_back(
                 taken.append(step)
                 needed |= effects.touches
                 overwritten |= effects.touches & written.keys()
-        obstacles = [step.entry for step in taken if step.entry.function in _UNREPEATABLE]
+        obstacles = [step.entry for step in taken if not _is_repeatable(step.entry)]
         if obstacles or (fixed.isdisjoint(overwritten) and (needed == wanted or not with_later_writes)):
             break
         wanted = needed if with_later_writes else wanted

@@ -18,6 +18,7 @@ from ..graph.sources import Bindings
 from ..log import proxies
 from ..log.entries import UNANSWERED, DataRef, Entry, Marker, NumberRef, Ref, TensorRef, fill
 from . import functions
+from .collectives import Collectives
 from .draws import PlanDraws
 from .steps import Segment, Step
 
@@ -27,7 +28,7 @@ Callbacks = Callable[[Hashable], Callable[[Any], Any] | None]
 _ONLY_FOR_PLANS = frozenset(
     (
         *(Marker.READ, Marker.FIND_GRADIENTS, Marker.BEGIN_FUNCTION, Marker.BEGIN_COND, Marker.OTHERWISE),
-        *(Marker.BEGIN_CHECKPOINT, Marker.END_CHECKPOINT, Marker.NODE_NAME, Marker.JOIN, Marker.WRAPPER),
+        *(Marker.BEGIN_CHECKPOINT, Marker.END_CHECKPOINT, Marker.NODE_NAME, Marker.JOIN),
     )
 )
 _PRIMALS = (aten._make_dual.default, aten._fw_primal.default)  # torch.func keeps the tangents above us
@@ -65,6 +66,7 @@ class Interpreter:
         self._passes: list[tuple[dict[Hashable, Segment], bool]] = []  # and whether the log has all of it
         self._result: Any = None
         self.skipped: list[Optimizer] = []
+        self.collectives = Collectives()
         self.adopters: dict[int, Tensor] = {}  # by position, the proxies that are to become their values
         self.wait: Callable[[Any], Any]
         """Called where the log ends within a callback. It takes the last result, and gives the callback's."""
@@ -196,7 +198,14 @@ class Interpreter:
     def _backward(
         self, _: Entry, outputs: Any, cotangents: Any, inputs: Any, keep: bool, create: bool
     ) -> None:
-        torch.autograd.backward(outputs, cotangents, keep, create, inputs=inputs or None)
+        run = partial(torch.autograd.backward, outputs, cotangents, keep, create, inputs=inputs or None)
+        self.collectives.backward(outputs, run)
+
+    def _wrapper(self, _: Entry, wrapper: Any, syncs: bool) -> None:
+        self.collectives.enter_wrapper(wrapper, syncs)
+
+    def _exchange(self, _: Entry, group: Any, op: str, tensor: Tensor, __: bool, options: Any) -> Tensor:
+        return self.collectives.exchange(group, op, tensor, **dict(options))
 
     def _hook(self, entry: Entry, tensor: Tensor, key: tuple[str, int]) -> None:
         if entry.args[0].index not in self._given:

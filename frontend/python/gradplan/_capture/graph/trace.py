@@ -59,6 +59,8 @@ class Replicas:
     group: Any = None  # None for the default process group
     has_own_calls: bool = False  # the code calls torch.distributed, so it may well depend on its rank
     first_shared: frozenset[str] = frozenset()  # the state that is rank 0's when training starts
+    # By an exchange's name: the part of it before its tensor's name, and that tensor.
+    subjects: dict[str, tuple[str, Fetch]] = field(default_factory=dict, compare=False)
 
 
 @dataclass(eq=False)

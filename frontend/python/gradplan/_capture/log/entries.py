@@ -93,7 +93,7 @@ class Marker(enum.Enum):
     AVERAGE = enum.auto()  # function, averaged model, model, their tensors: in a dry run
     JOIN = enum.auto()  # process group
     WRAPPER = enum.auto()  # DistributedDataParallel, whether it syncs
-    EXCHANGE = enum.auto()  # op, tensor, whether the code asked for it, options
+    EXCHANGE = enum.auto()  # process group, op, tensor, whether the code asked for it, options
 
     __hash__ = object.__hash__  # Enum's own is Python code
 
@@ -154,6 +154,8 @@ class Entry:
     draws: int = 0
     device: torch.device | None = None
     is_replicated: bool = False
+    exchanges: int = 0  # how many of the path's entries so far need the other ranks
+    averaged: tuple[int, ...] = ()  # the parameters whose gradients it averages over the ranks
     guards: list[Any] = field(default_factory=list)  # Assumptions about its numbers
     reading: Any = None  # for a READ
     # A bit for each outside tensor that the path has so far...

@@ -141,7 +141,7 @@ class Gradients:
         recorder = self._recorder
         record = recorder.record_of(accumulator.grad)
         own = recorder.memory.read_tracked(record)
-        mean = recorder.graph.add("parameter_gradient", {"value": own}, [own.type]).value
+        mean = self._replication.mean_gradient(accumulator.outside, own)
         if accumulator.is_shown or accumulator.grad is accumulator.found:
             recorder.memory.write(record, mean, tracked=record.shadow.requires_grad)
         else:

@@ -65,12 +65,14 @@ class TraceBuilder:
         ]
         return self._build([*self.recorder.graph.nodes], ends, self._paused)
 
-    def build_prefix(self) -> Trace:
-        """Of a plan that only computes the last read, for a path that has no plan yet."""
-        self.add_output("read", self._paused[-1][1])
+    def build_prefix(self, value: Value | None = None) -> Trace:
+        """Of a plan that only computes that, or else the last read, for a path that has no plan yet."""
+        self.add_output("read", value or self._paused[-1][1])
         trace = self._build(self.recorder.graph.nodes, [], [])
         trace.inputs = {slot: replace(supply, after=0) for slot, supply in trace.inputs.items()}
         trace.state = {slot: replace(supply, after=0) for slot, supply in trace.state.items()}
+        if trace.replicas.count > 1:  # at its end the ranks would share their checks, which need not be alike
+            trace.body["nodes"][-1]["op"], trace.pauses = "pause", 1
         return trace
 
     def _sorted(self, sources: Iterable[Source]) -> list[Source]:

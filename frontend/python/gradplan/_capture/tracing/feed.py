@@ -261,6 +261,7 @@ class Feed:
         for root in writes & self.outside.keys():
             self._written |= 1 << root
         draws, self._seeds_settled = self._seeds - self._seeds_settled, self._seeds
+        exchanges, averaged = recorder.replication.end_entry()
 
         layouts = list(map(self._layout_of, made))
         if entry.result is not UNANSWERED:
@@ -274,7 +275,8 @@ class Feed:
         entry.needs, entry.writes = needs, writes
         entry.changes = writes | frozenset(operands if entry.function is Marker.HOOK else updated)
         entry.first_seed, entry.draws, entry.device = self._seeds - draws, draws, recorder.device
-        entry.is_replicated = recorder.replication.count > 1
+        entry.is_replicated, entry.exchanges = recorder.replication.count > 1, exchanges
+        entry.averaged = tuple(self.positions[id(each)] for each in averaged)
         entry.guards = list(recorder.assumptions.made)
         entry.written, entry.graded, entry.told = self._written, self.graded, self.told
 

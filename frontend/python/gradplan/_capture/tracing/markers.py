@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..base import internals
 from ..base.functions import Marks
-from ..base.locations import refuse
 from ..graph.nodes import CONSTANTS, DATA
 from ..log.entries import Callback, Entry, Marker, NumberRef, fill
 from ..recorder import branches, checks
@@ -175,24 +173,9 @@ class Markers:
         return self._recorder.replication.join(group)
 
     def wrapper(self, wrapper: Any, syncs: bool) -> None:
-        if internals.has_communication_hooks(wrapper):
-            refuse(
-                "replicas",
-                "a communication hook of DistributedDataParallel cannot run inside a plan",
-                "Remove it",
-            )
-        replication, module = self._recorder.replication, wrapper.module
-        replication.join(vars(wrapper)["process_group"])
-        if torch.is_grad_enabled():
-            ignored = vars(wrapper)["parameters_to_ignore"]
-            for named, is_shared in (
-                (list(module.named_parameters()), syncs),
-                (list(module.named_buffers()), syncs and wrapper.broadcast_buffers),
-            ):
-                replication.add_wrapped([each for name, each in named if name not in ignored], is_shared)
-                replication.add_wrapped([each for name, each in named if name in ignored], False)
+        self._recorder.replication.enter_wrapper(wrapper, syncs)
 
-    def exchange(self, op: str, tensor: Tensor, is_own_call: bool, options: Any) -> Tensor:
+    def exchange(self, _: Any, op: str, tensor: Tensor, is_own_call: bool, options: Any) -> Tensor:
         """A new tensor, which has a gradient if `tensor` does."""
         recorder = self._recorder
         replication, record = recorder.replication, recorder.record_of(tensor)
