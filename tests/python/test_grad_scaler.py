@@ -129,6 +129,15 @@ def test_two_optimizers_skip_apart_and_share_the_scale():
         torch.testing.assert_close(step(*inputs), eager(*inputs))
 
 
+@pytest.mark.parametrize("frozen", [False, True], ids=["plain", "frozen"])
+def test_a_disabled_scaler_does_nothing(frozen):
+    ours, eager = Training(enabled=False), Training(enabled=False)
+    step = ours.compile(ours.train, ours.batches[0], max_plans=1, frozen=frozen)
+    for x in ours.batches[:2]:
+        torch.testing.assert_close(step(x), eager.train(x))
+    assert_alike(ours, eager)
+
+
 def test_a_loaded_scaler_needs_no_new_plan():
     ours, eager = Training(), Training()
     step = ours.compile(ours.train, ours.batches[0], max_plans=1)

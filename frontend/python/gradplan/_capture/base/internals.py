@@ -339,6 +339,8 @@ def apply_natively(function: type, *args: Any, **kwargs: Any) -> Any:
 
 def scaler_state(scaler: GradScaler) -> dict[str, tuple[Tensor | None, float]]:
     """Its tensors by name, each with its first value."""
+    if not scaler.is_enabled():
+        return {}
     return {"scale": (scaler._scale, scaler._init_scale), "growth_tracker": (scaler._growth_tracker, 0)}
 
 
