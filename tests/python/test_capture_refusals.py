@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import queue
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from numpy.random import rand
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
@@ -188,6 +190,11 @@ def numpy_random(net, x):
     return x + torch.from_numpy(np.random.randn(4))  # here
 
 
+@refused("side_effect", "NumPy's random generator")
+def numpy_random_imported_by_name(net, x):
+    return x if rand() < 0.999 else -x  # here
+
+
 @refused("side_effect", "random generator 'generator'")
 def own_numpy_generator(net, x):
     return x * net.generator.normal()  # here
@@ -277,6 +284,33 @@ def line_at_fault(function):
     lines, first = inspect.getsourcelines(function)
     (index,) = [index for index, line in enumerate(lines) if line.rstrip().endswith("# here")]
     return first + index
+
+
+@pytest.fixture
+def worker():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield pool
+
+
+@pytest.mark.parametrize("name", [each for each in CASES if "random" in each or each == "reseeding"])
+def test_a_draw_is_refused_beside_other_threads_too(name, worker):
+    test_refusal(name)
+
+
+def test_other_threads_may_draw_meanwhile(worker, tmp_path):
+    drawn = queue.SimpleQueue()  # which a dry run cannot look into
+
+    def draw():
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    def function(x):
+        drawn.put(worker.submit(draw).result())
+        return x + 1
+
+    gradplan.compile_function(function, torch.ones(1)).save(tmp_path / "a.gplan")
+    numbers = [number for _ in range(drawn.qsize()) for number in drawn.get()] + list(draw())
+    assert len(set(numbers)) == len(numbers) > 3
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -386,7 +420,7 @@ def test_a_tensor_that_is_kept_out_of_reach():
         vars(threading.current_thread()).pop("smuggled") * 2
 
 
-def test_other_threads_run_eagerly_meanwhile():
+def test_other_threads_run_eagerly_meanwhile(worker):
     def eagerly():
         other = nn.Linear(4, 1)
         torch.utils.checkpoint.checkpoint(
@@ -398,9 +432,8 @@ def test_other_threads_run_eagerly_meanwhile():
         assert worker.submit(eagerly).result() == [[2.0] * 4]
         return x + 1
 
-    with ThreadPoolExecutor(1) as worker:
-        worker.submit(eagerly).result()
-        assert gradplan.compile_function(function, (torch.zeros(1),))(torch.zeros(1)) == 1
+    worker.submit(eagerly).result()
+    assert gradplan.compile_function(function, (torch.zeros(1),))(torch.zeros(1)) == 1
 
 
 def doubling_extension(x):

@@ -201,7 +201,7 @@ def test_the_driver_gets_the_memory_that_pytorch_has_cached(gpu, monkeypatch):
     empty_cache()
 
 
-def test_the_gpus_generator_governs_a_step_and_the_cpus_is_left_alone(gpu):
+def test_the_gpus_generator_governs_a_step_and_the_cpus_is_left_alone(gpu, monkeypatch):
     ones = gpu.put(torch.ones(64))
     step = gradplan.compile_function(F.dropout, ones)
     (generator,), cpu_state = torch.cuda.default_generators, torch.get_rng_state()
@@ -217,9 +217,10 @@ def test_the_gpus_generator_governs_a_step_and_the_cpus_is_left_alone(gpu):
     assert draws(1, offset=first[1])[0] == second
     assert draws(2)[0] != first
     assert torch.equal(torch.get_rng_state(), cpu_state)
-    generator.manual_seed(0)
+    native = torch.Generator()
+    monkeypatch.setattr(torch.cuda, "default_generators", (native,))
     with pytest.raises(gradplan.CaptureError, match="reseeds"):
-        gradplan.compile_function(lambda x: (generator.manual_seed(0), F.dropout(x)), ones)
+        gradplan.compile_function(lambda x: (native.manual_seed(0), F.dropout(x)), ones)
 
 
 def test_a_module_on_the_cpu_is_copied_around_each_call(simulator):

@@ -84,7 +84,7 @@ def compile_for_calls(paths: Paths, args: Sequence[Any], kwargs: Mapping[str, An
     """Leaves in the tree the plan that a call with the example will use."""
 
     def take(run: DryRun, stage: Stage) -> tuple[Compiled, Callable[[], object] | None]:
-        places = [each.emptied() for each in purity.assignments(run, stage)]
+        places = [each.emptied() for each in purity.assignments(run)]
         install = None if run.rehearsal.differs_from_calls else _conclude(run)
         return Compiled(places, Switches(stage.reachable)), install
 

@@ -41,7 +41,7 @@ class Effects:
         self._slots: list[Any] = []
         self._indices: dict[int, int] = {}  # by id, while the dry run's tensors are alive
         self._twins: list[tuple[int, int]] = []  # slots that the step took for one tensor
-        rehearsal, changes = run.rehearsal, purity.assignments(run, stage)
+        rehearsal, changes = run.rehearsal, purity.assignments(run)
         used = set(map(id, run.outside.values()))
         assigned = {each.name for each in changes}
         places = [

@@ -20,11 +20,11 @@ from .._capture.base.traits import Ghost, traits_of
 from .._capture.log.entries import Marker
 from .._capture.log.proxies import Proxy
 from .._replay.symbols import Symbol
+from .generators import NUMPYS, PYTHONS, refuse_draw
 from .snapshot import Change, ContainerPart, StatePart
-from .stage import NUMPYS, PYTHONS, PYTORCHS, DryRun, Stage
+from .stage import DryRun, Stage
 
 _RETURNABLE = (*trees.PLAIN, type, FunctionType)
-_OUTSIDE = "Do that outside the step"
 
 
 class Verdict(enum.Enum):
@@ -42,12 +42,10 @@ def _is_optimizers(change: Change) -> bool:
     return isinstance(change.part.owner, (Optimizer, LRScheduler))
 
 
-def judge(change: Change, stage: Stage) -> Verdict:
+def judge(change: Change) -> Verdict:
     owner, key = change.part.owner, change.name.rpartition(".")[2]
     is_attribute = isinstance(change.part, ContainerPart) and change.part.container.are_attributes
     if isinstance(owner, GradScaler) or (isinstance(owner, Optimizer) and is_attribute and key[:1] == "_"):
-        return Verdict.OURS
-    if _is_draw(change) and change.name in (PYTHONS, NUMPYS, PYTORCHS) and not stage.trusts_generators:
         return Verdict.OURS
     if (
         isinstance(owner, Optimizer) and type(change.new) is dict and not change.new
@@ -68,8 +66,8 @@ def judge(change: Change, stage: Stage) -> Verdict:
     return Verdict.CACHE if (change.is_new_key and not holds_proxy) or fills_default else Verdict.REFUSED
 
 
-def assignments(run: DryRun, stage: Stage) -> list[Change]:
-    return [each for each in run.changes if judge(each, stage) is Verdict.REPEATED]
+def assignments(run: DryRun) -> list[Change]:
+    return [each for each in run.changes if judge(each) is Verdict.REPEATED]
 
 
 class SideEffect(Exception):
@@ -80,16 +78,13 @@ class SideEffect(Exception):
         self._is_optimizers = _is_optimizers(change)
 
     def refuse(self, where: str) -> NoReturn:
-        if self.name == PYTORCHS:
-            refuse("side_effect", f"this reseeds {self.name}, which a plan cannot do", _OUTSIDE, where)
         if self._is_draw:
-            generator = self.name if self.name in (PYTHONS, NUMPYS) else f"the random generator '{self.name}'"
-            problem = f"this uses {generator}, so a plan would repeat one draw for ever"
-            refuse("side_effect", problem, "Draw with torch.rand and its like, or pass the draw in", where)
+            is_global = self.name in (PYTHONS, NUMPYS)
+            refuse_draw(self.name if is_global else f"the random generator '{self.name}'", where)
         problem = f"this changes '{self.name}' in Python, which a plan cannot do at each call"
         if self._is_optimizers:
             refuse("optimizer", problem, "Step a scheduler, or set a hyperparameter, between calls", where)
-        refuse("side_effect", problem, f"{_OUTSIDE}, or keep it in a buffer", where)
+        refuse("side_effect", problem, "Do that outside the step, or keep it in a buffer", where)
 
     def locate(self, stage: Stage) -> NoReturn:
         """Runs the step again, and refuses at the first line after which the change has happened."""
@@ -130,7 +125,7 @@ def _stopping_when(has_happened: Callable[[], bool], refuse_at: Callable[[str], 
 
 
 def require_plain_effects(run: DryRun, stage: Stage) -> None:
-    if refused := [each for each in run.changes if judge(each, stage) is Verdict.REFUSED]:
+    if refused := [each for each in run.changes if judge(each) is Verdict.REFUSED]:
         raise SideEffect(max(refused, key=_is_optimizers))
     if (tensor := stage.changed_in_secret()) is not None:
         name = run.call.names().get(tensor)
@@ -207,27 +202,27 @@ def _difference(first: DryRun, second: DryRun, carried: set[int]) -> tuple[str, 
     return None
 
 
-def _left_by(run: DryRun, stage: Stage) -> tuple[set[int], list[Any]]:
+def _left_by(run: DryRun) -> tuple[set[int], list[Any]]:
     """The ids of the tensors that it has assigned, and the form of all that it has."""
     leaves: list[Any] = []
-    structure = trees.flatten([each.new for each in assignments(run, stage)], leaves, floats=False)
+    structure = trees.flatten([each.new for each in assignments(run)], leaves, floats=False)
     return set(map(id, leaves)), [structure, *(traits_of(x) for x in leaves if isinstance(x, Tensor))]
 
 
 def require_repetition(first: DryRun, stage: Stage) -> None:
     """Runs the step again, with nothing put back."""
     stage.end(first)
-    carried, form = _left_by(first, stage)
-    filled = {each.name for each in first.changes if judge(each, stage) is Verdict.CACHE}
+    carried, form = _left_by(first)
+    filled = {each.name for each in first.changes if judge(each) is Verdict.CACHE}
     second = stage.run()
     stage.end(second)
-    caches = [each for each in second.changes if judge(each, stage) is Verdict.CACHE]
+    caches = [each for each in second.changes if judge(each) is Verdict.CACHE]
     difference = _difference(first, second, carried)
     has_filled = bool(carried) or first.keeps_constants  # what the later runs then use
     if caches and (len(caches) > len(filled) or (difference is not None and not has_filled)):
         raise SideEffect(caches[0])
     if difference is not None and has_filled:
-        carried, next_form = _left_by(second, stage)
+        carried, next_form = _left_by(second)
         if next_form != form:  # as a memory that is still growing: each call has a path of its own
             return
         third = stage.run()

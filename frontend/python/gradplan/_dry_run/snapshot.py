@@ -1,7 +1,7 @@
 """Pieces of Python state as they were before the captured code ran, and how they differ now."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import is_
@@ -182,10 +182,10 @@ def state_part(name: str, value: Any) -> StatePart | None:
 
 
 class Snapshot:
-    def __init__(self, reachable: Reachable, generators: list[StatePart]) -> None:
-        known = {id(each.owner) for each in generators}
+    def __init__(self, reachable: Reachable, known: Mapping[int, StatePart | None]) -> None:
+        """`known` has, by id, the objects whose part is settled, whether they can be reached or not."""
         states = (state_part(name, each) for name, each in reachable.objects if id(each) not in known)
-        self.parts: list[Part] = [*generators, *filter(None, states)]
+        self.parts: list[Part] = [*filter(None, (*known.values(), *states))]
         self.parts += [*map(ContainerPart, reachable.containers), *map(_VariablePart, reachable.variables)]
 
     def changes(self) -> list[Change]:

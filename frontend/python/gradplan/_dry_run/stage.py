@@ -1,8 +1,6 @@
 """Where dry runs take place: all that they change is put back at its end."""
 
 import gc
-import random
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -22,7 +20,6 @@ from .._capture.base.arguments import ArgumentNames, FlatArguments
 from .._capture.base.locations import Line, collected_refusals, refuse
 from .._capture.base.patching import Patches
 from .._capture.base.reachable import Reachable
-from .._capture.base.seeds import draw_seed
 from .._capture.base.stock_optimizers import STOCK
 from .._capture.base.traits import Ghost
 from .._capture.graph.evaluating import evaluate
@@ -38,10 +35,9 @@ from .._replay.keys import Opaque
 from .._replay.paths import Paths
 from .._replay.rehearsal import Rehearsal
 from .._replay.symbols import Symbol
-from . import output
-from .snapshot import Change, Snapshot, StatePart, state_part
+from . import generators, output
+from .snapshot import Change, Snapshot
 
-PYTHONS, NUMPYS, PYTORCHS = (f"{each} random generator" for each in ("Python's", "NumPy's", "PyTorch's"))
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -56,27 +52,6 @@ class DryRun:
     splits_scaling: bool  # it has only a part of the way from a GradScaler's `unscale_` to its `update`
     outside: dict[int, Tensor]  # by position
     keeps_constants: bool = False  # known once it has ended
-
-
-def _torch_generators() -> list[StatePart]:
-    cpu = torch.default_generator
-    parts = [StatePart(PYTORCHS, cpu, partial(_state_of, cpu), lambda x: cpu.set_state(torch.from_numpy(x)))]
-    for gpu in torch.cuda.default_generators:
-        parts.append(StatePart(PYTORCHS, gpu, partial(_place_of, gpu), partial(_move_to, gpu)))
-    return parts
-
-
-def _state_of(cpu: torch.Generator) -> Any:
-    return cpu.get_state().numpy()
-
-
-def _place_of(gpu: torch.Generator) -> tuple[int, int]:
-    return gpu.initial_seed(), gpu.get_offset()
-
-
-def _move_to(gpu: torch.Generator, place: tuple[int, int]) -> None:
-    gpu.manual_seed(place[0])
-    gpu.set_offset(place[1])
 
 
 def _checksum(tensor: Tensor) -> int | None:
@@ -143,8 +118,6 @@ class Stage:
         self._is_first = is_first
         self.paths, self._args, self._kwargs = paths, args, kwargs
         self._is_symbolic = is_symbolic
-        # Another thread's draws would be taken for the step's. To miss one matters only with no Python.
-        self.trusts_generators = is_pure or threading.active_count() == 1
         program = paths.program
         self.reachable = Reachable(program.modules, program.roots(args, kwargs))
         self.optimizers = [*dict.fromkeys([*program.each_optimizer(), *self._found(Optimizer)])]
@@ -169,20 +142,11 @@ class Stage:
         with ExitStack() as stack:
             stack.enter_context(self.paths.lock)
             stack.enter_context(self.paths.arena)
-            stack.enter_context(output.PATCHES)
-            stack.enter_context(NO_COLLECTIONS)
-            for part in _torch_generators():
-                stack.callback(part.restore)
-            # So that no seed which the step may set is a generator's state already.
-            draw_seed(None, torch.device("cpu"))
-            for gpu in torch.cuda.default_generators:
-                draw_seed(gpu, torch.device("cuda"))
+            for each in (output.PATCHES, generators.PATCHES, NO_COLLECTIONS):
+                stack.enter_context(each)
             if self._is_symbolic:
                 self._make_symbolic(stack)
-            self._torch_generators = _torch_generators()
-            hosts = [(PYTHONS, random.shuffle.__self__), (NUMPYS, np.random.shuffle.__self__)]  # type: ignore[attr-defined]
-            generators = [part for name, each in hosts if (part := state_part(name, each))]
-            self.snapshot = Snapshot(self.reachable, generators + self._torch_generators)
+            self.snapshot = Snapshot(self.reachable, generators.watched_states(self.reachable))
             stack.callback(self._forget_runs)
             stack.callback(self._restore)
             self._stack = stack.pop_all()
@@ -234,7 +198,7 @@ class Stage:
                 refuse(
                     "usage",
                     f"'{names[path]}' is a NumPy array",
-                    "Pass torch.from_numpy of it",
+                    "Pass torch.from_numpy of it, or use gradplan.jit",
                 )
         leaves = [
             Symbol(float, float(each), names[path])
@@ -252,20 +216,10 @@ class Stage:
         """A tensor that something other than a torch call has written to."""
         return next((each for each, before in self.checksums.values() if _checksum(each) != before), None)
 
-    def _on_draw(self) -> None:
-        with internals.no_operator_modes():
-            is_reseeded = any(any(each.changes()) for each in self._torch_generators)
-        if is_reseeded and self.trusts_generators:
-            refuse(
-                "side_effect",
-                "the step reseeds PyTorch's random generator before this draw",
-                "Seed it before calling the step",
-            )
-
     def run(self, around: Callable[[], AbstractContextManager[Any]] = nullcontext) -> DryRun:
         leaves, args, kwargs = self._give_arguments()
         rehearsal = Rehearsal(
-            self._is_symbolic, self._is_first, self.reachable, self._on_new_tensor, self._on_draw
+            self._is_symbolic, self._is_first, self.reachable, self._on_new_tensor, generators.check_builtin
         )
         self._is_first = False
         call, scalers = Call(self.paths, args, kwargs, rehearsal), self._found(GradScaler)

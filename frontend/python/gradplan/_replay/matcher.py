@@ -218,8 +218,6 @@ class Matcher(Keys):
             self.paths.is_strict or self.paths.options.replicas
         )  # else the seeds are the user's, as in eager
         mask = seed_mask() if node.is_replicated and is_ranked else 0
-        if self.rehearsal is not None:
-            self.rehearsal.on_draw()
         self.seeds += [
             0 if self.rehearsal else draw_seed(generator, node.device) ^ mask for _ in range(node.draws)
         ]
@@ -228,7 +226,7 @@ class Matcher(Keys):
 
     def start_watch(self) -> None:
         if self._watch is None and self.is_running_python:
-            self._watch = Watch(self.on_misled)
+            self._watch = Watch(self.on_misled, self.rehearsal.on_builtin if self.rehearsal else None)
 
     def stop_watch(self) -> None:
         if self._watch is not None:

@@ -15,7 +15,7 @@ class Rehearsal:
     is_first: bool  # of the runs that one compilation makes
     reachable: Reachable  # before the first of those that share its stage
     on_new_tensor: Callable[[Tensor], None]
-    on_draw: Callable[[], None]
+    on_builtin: Callable[[Any], None]  # before each call of a function in C, while a Watch is on
     undo: list[Callable[[], Any]] = field(default_factory=list)
     # These three are by the id of the tensor.
     gradients_found: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)

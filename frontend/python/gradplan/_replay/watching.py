@@ -34,8 +34,8 @@ def _is_extension(function: Any) -> bool:
 class Watch:
     """It takes the place of any profiler of Python code on this thread, until it is stopped."""
 
-    def __init__(self, leave: Callable[[Cause], None]) -> None:
-        self._leave, self._previous = leave, sys.getprofile()
+    def __init__(self, leave: Callable[[Cause], None], on_builtin: Callable[[Any], None] | None) -> None:
+        self._leave, self._on_builtin, self._previous = leave, on_builtin, sys.getprofile()
         self.resume()
 
     def resume(self) -> None:
@@ -52,6 +52,8 @@ class Watch:
         if event == "c_call":
             if argument is internals.TO_DLPACK or _is_extension(argument):
                 self._leave(Cause.address())
+            if self._on_builtin is not None:
+                self._on_builtin(argument)
         elif event == "call" and (line := _line_that_tests_for_tensor(frame.f_code)) is not None:
             why = "a tensor that a plan has yet to compute fails `is torch.Tensor`. Use isinstance"
             self._leave(Cause(f"{frame.f_code.co_filename}:{line}", why, "usage"))

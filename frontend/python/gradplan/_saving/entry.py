@@ -80,7 +80,7 @@ class _Concluder:
             self._add_write(outside)
         parts = (each for each in self._stage.snapshot.parts if isinstance(each, ContainerPart))
         holders = Counter(id(x) for each in parts for x in each.before.values())
-        for change in purity.assignments(self._run, self._stage):
+        for change in purity.assignments(self._run):
             self._add_assignment(change, holders)
         builder.finish_updates()
         return builder.build()
