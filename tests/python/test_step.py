@@ -288,6 +288,28 @@ def test_calls_from_several_threads_take_turns():
     assert counter.min() == 200
 
 
+def test_calls_that_overlap_leave_torch_compile_working():
+    graphs, turns = [], [threading.Barrier(2) for _ in range(2)]
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    def first(x):
+        turns[0].wait()
+        turns[1].wait()
+        return x + 1
+
+    def second(x):
+        turns[1].wait()
+        earlier.result()
+        return x + 2
+
+    with ThreadPoolExecutor(1) as pool:
+        earlier = pool.submit(gradplan.jit(first), torch.ones(1))
+        turns[0].wait()
+        gradplan.jit(second)(torch.ones(1))
+    compiled(torch.ones(1))
+    assert graphs
+
+
 def test_a_call_releases_the_gil():
     """Another thread sees the state half written."""
     state = torch.zeros(4_000_000)

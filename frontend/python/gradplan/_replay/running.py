@@ -10,6 +10,7 @@ import torch
 
 from .._caller import find_caller
 from .._capture.base import internals
+from .._capture.base.patching import SharedContext
 from .._errors import Error
 from . import accumulators, patches
 from .call import Call, thread
@@ -18,6 +19,7 @@ from .paths import Paths
 from .symbols import Symbol
 from .tree import Cause
 
+_WITHOUT_DYNAMO = SharedContext(lambda: torch.compiler.set_stance("force_eager"))
 _has_gpu = cache(torch.cuda.is_available)
 
 
@@ -43,7 +45,7 @@ class intercepted:
         elif internals.operator_mode_count() and call.paths.may_run_eagerly:
             call.leave_quietly(Cause(find_caller(), OPERATOR_MODE, "usage"))
         if "torch._dynamo" in sys.modules:
-            self._contexts.insert(0, torch.compiler.set_stance("force_eager"))
+            self._contexts.insert(0, _WITHOUT_DYNAMO)
         for each in self._contexts:
             each.__enter__()
         self._interception.start()

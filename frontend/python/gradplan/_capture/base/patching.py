@@ -3,6 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial, wraps
 from types import CellType
 from typing import Any
@@ -24,6 +25,26 @@ def put_attribute(owner: Any, name: str, value: Any) -> None:
         plain.__delattr__(owner, name)
     else:
         plain.__setattr__(owner, name, value)
+
+
+class SharedContext:
+    """For a context that changes what all threads see: the first to come enters it, the last leaves it."""
+
+    def __init__(self, make: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._make, self._lock, self._users = make, threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._context = self._make()
+                self._context.__enter__()
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._context.__exit__(None, None, None)
 
 
 class Patches:
