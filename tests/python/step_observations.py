@@ -101,7 +101,7 @@ def observe_eager(source, tolerance):
     """A scenario is unfit if eager rejects it, or if it amplifies rounding to near the tolerance."""
     try:
         snapshots = observe(source, lambda step: step)
-    except (RuntimeError, AttributeError, TypeError, ValueError, NameError, AssertionError) as error:
+    except Exception as error:
         raise UnfitScenario from error
     if first_difference(observe(source, nudged), snapshots, tolerance / 30):
         raise UnfitScenario

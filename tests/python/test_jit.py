@@ -5,6 +5,8 @@ import gc
 import inspect
 import pickle
 import re
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -147,6 +149,31 @@ def test_a_read_after_the_update_costs_no_memory():
         step(t, read)
         peaks.append(gradplan.explain(step).peak_bytes)
     assert peaks[1] <= 1.03 * peaks[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_budget": "1MiB"}])
+def test_many_reads_on_a_new_path_do_not_each_compile_the_model(options, monkeypatch):
+    def train(model, x):
+        spreads = []
+        for layer in model:
+            x = layer(x).tanh()
+            spreads.append(x.std().item())
+        x.square().sum().backward()
+        return spreads, [each.grad.norm().item() for each in model.parameters()]
+
+    model, x = nn.Sequential(*(nn.Linear(12, 12) for _ in range(10))), torch.randn(8, 12)
+    expected, products = train(copy.deepcopy(model), x), []
+    compile_plan = gradplan._cache.plan_for
+
+    def counting(state, entries, settings):
+        products.extend(node for node in entries[0]["nodes"] if node["op"] == "aten.linear.default")
+        return compile_plan(state, entries, settings)
+
+    monkeypatch.setattr(gradplan._cache, "plan_for", counting)
+    step = gradplan.jit(train, **options)
+    assert_close(step(model, x), expected, rtol=1e-4, atol=1e-6)
+    assert counts(step) == (1, 1, 0)
+    assert len(products) <= 4 * len(model)
 
 
 def test_explain_names_the_lines_of_pauses_and_of_what_runs_in_eager():
@@ -317,6 +344,18 @@ def test_a_step_may_fetch_its_own_batches_from_a_loader():
     assert counts(step) == (1, 2, 0)
 
 
+def test_a_first_call_may_import_the_rest_of_pytorch():
+    script = """
+import torch, gradplan
+layer = torch.nn.Linear(3, 3)
+step = gradplan.jit(lambda x: layer(x).sum().backward(), memory_budget="1MiB")
+step(torch.ones(2, 3))
+is_compiling = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager", fullgraph=True)
+assert is_compiling(layer.bias.grad).tolist() == [3, 3, 3]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_the_profiler_sees_the_optimizers_step():
     t = Training()
     step = gradplan.jit(lambda: t.descend(t.loss()))
@@ -440,7 +479,7 @@ ODD_PYTHON = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors", "ignore:__array_wrap__")
 @pytest.mark.parametrize("name", ODD_PYTHON)
 def test_odd_python_gives_eagers_results(name):
     function, t, reference = ODD_PYTHON[name], Training(), Training()

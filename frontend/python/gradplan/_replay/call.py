@@ -20,12 +20,15 @@ from .._capture.log.entries import Marker
 from .._capture.log.proxies import Proxy
 from .._capture.tracing.builder import TraceBuilder
 from .._capture.tracing.outcome import conclude
-from .._errors import CaptureError
+from .._capture.tracing.prefixes import Prefixes
+from .._capture.tracing.tracer import Tracer
+from .._errors import BudgetError, CaptureError
 from .._execution import shards
 from .._execution.executable import Executable, Run
 from . import committing
 from .aliasing import PathOverlaps, PendingWrites
 from .catching_up import CatchingUp
+from .escapes import Census
 from .keys import Data
 from .matcher import InEager
 from .novelty import Novelty
@@ -33,6 +36,7 @@ from .paths import Paths
 from .rehearsal import Rehearsal
 from .tree import Cause, Node, PathPlan
 
+_WHOLE_PREFIXES = 2  # most steps read no more, and so never hold what a later prefix would go on from
 _SPARE_PLANS = 32  # beyond max_plans, for the paths that do not count towards it
 _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _IMPLICIT_WRITERS = (*Marker, torch.nn.functional.batch_norm)  # theirs land when the call ends
@@ -73,6 +77,7 @@ class Call(CatchingUp):
         self._running: PathPlan | None = None
         self._pending = PendingWrites()
         self._is_syncing = False
+        self._prefix_count = 0
 
     def position_of(self, tensor: Any) -> int | None:
         ref = self.refs.get(id(tensor))
@@ -186,18 +191,39 @@ class Call(CatchingUp):
         if plan is not None and self.votes.allows_pause(self._run_of(plan), pause, self.bound()):
             return self._advance(plan, pause).outputs[pause - 1]
         self._run = self._running = None
-        run = Run(self._prefix(node), self.paths.arena, self.paths.peers, is_voted=True)
-        self.votes.await_prefix(run, self.bound())
-        self._launch(run, run.executable.trace.pauses)
-        return run.outputs[0]
-
-    def _prefix(self, node: Node) -> Executable:
         node.visits += 1
         if node.detour is not None and self.novelty is None and node.visits & (node.visits - 1):
             self.leave(node.detour)  # but it looks now and then whether Python goes another way from here
+        self._prefix_count += 1
+        if node.prefix is None and self._prefix_count > _WHOLE_PREFIXES and not node.is_replicated:
+            return self._run_next_prefix(node)
         if node.prefix is None:
             node.prefix = self._compile(self.ask(lambda tracer: TraceBuilder(tracer).build_prefix()))
-        return node.prefix
+        return self._run_prefix(node.prefix)[0]
+
+    def _run_prefix(self, executable: Executable) -> list[Tensor]:
+        run = Run(executable, self.paths.arena, self.paths.peers, is_voted=True)
+        self.votes.await_prefix(run, self.bound())
+        self._launch(run, executable.trace.pauses)
+        return run.outputs
+
+    def _run_next_prefix(self, node: Node) -> Tensor:
+        live = Census(node).escaped(self.tensors, self.held)
+
+        def build(carries: bool, tracer: Tracer) -> tuple[Prefixes, Trace]:
+            prefixes = tracer.prefixes = tracer.prefixes or Prefixes(tracer)
+            return prefixes, prefixes.build(live, carries)
+
+        try:
+            prefixes, trace = self.ask(partial(build, True))
+            executable = self._compile(trace)
+        except BudgetError:
+            self.failure = None
+            prefixes, trace = self.ask(partial(build, False))
+            executable = self._compile(trace)
+        value, *others = self._run_prefix(executable)
+        prefixes.take(others)
+        return value
 
     def _compile(self, trace: Trace) -> Executable:
         start = time.perf_counter()

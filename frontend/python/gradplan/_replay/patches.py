@@ -8,7 +8,6 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -25,6 +24,7 @@ from . import autograd, distributed, functions, optimizers
 from .call import Call, thread
 from .matcher import InEager
 from .tree import Cause
+from .watching import SUBCLASS
 
 _TENSOR_TYPES = ("Float", "Double", "BFloat16", "Half", "Long", "Int", "Short", "Char", "Byte", "Bool")
 Original = Callable[..., Any]
@@ -128,28 +128,14 @@ def _variable(
 # Subclasses
 
 
-def _subclass(call: Call, original: Original, *args: Any, **kwargs: Any) -> Any:
-    """These are no torch functions, and fail under an operator mode."""
-    with internals.function_modes_aside():
-        call.leave_quietly(
-            Cause.here("dtype", "a plan cannot make a subclass of Tensor. Make it outside the step")
-        )
-    call.mode.stop_listening()
-    return original(*args, **kwargs)
-
-
 def _as_subclass(call: Call, original: Original, tensor: Tensor, cls: type) -> Any:
-    return (
-        tensor.view_as(tensor)
-        if cls is Tensor and type(tensor) in (Tensor, Proxy)
-        else _subclass(call, original, tensor, cls)
-    )
-
-
-def _make_subclass(original: Original, cls: type, data: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if type(data) is Proxy and (call := thread.call) is not None:
-        return _subclass(call, original, cls, data, *args, **kwargs)
-    return original(cls, data, *args, **kwargs)
+    """It is no torch function, and fails under an operator mode."""
+    if cls is Tensor and type(tensor) in (Tensor, Proxy):
+        return tensor.view_as(tensor)
+    with internals.function_modes_aside():
+        call.leave_quietly(Cause.here("dtype", SUBCLASS))
+    call.mode.stop_listening()
+    return original(tensor, cls)
 
 
 # Devices and other compilers
@@ -182,8 +168,7 @@ def _call_script(_: Call, original: Original, function: Any, *args: Any, **kwarg
         return source(*args, **kwargs)
     # Optimized, it would fuse operators and give them a backward of its own, which no mode sees.
     internals.forget_optimizations(function)
-    # The optimizing executor would fuse operators, and give them its own backward.
-    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined,no-untyped-call]
+    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         return original(function, *args, **kwargs)
 
 
@@ -197,10 +182,14 @@ def _is_dynamo_compiling(original: Callable[[], bool]) -> bool:
     return (thread.call is not None and sys._getframe(2).f_code is torch.cond.__code__) or original()
 
 
-def _profiler_range(_: Call, original: Original, *args: Any, **kwargs: Any) -> Any:
+class _ProfilerRange(torch.autograd.profiler.record_function):
     """That around an optimizer's step is slow under a mode, and of no use without a profiler."""
-    is_idle = sys._getframe(3).f_code is internals.HOOKED_STEP and not internals.is_profiling()
-    return nullcontext() if is_idle else original(*args, **kwargs)
+
+    def __enter__(self) -> Any:
+        if sys._getframe(1).f_code is internals.HOOKED_STEP and not internals.is_profiling():
+            self.run_callbacks_on_exit = False
+            return self
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
 
 def _is_on_simplex(_: Call, __: Any, constraint: Any, value: Tensor) -> Tensor:
@@ -211,11 +200,11 @@ def _is_on_simplex(_: Call, __: Any, constraint: Any, value: Tensor) -> Tensor:
 
 @cache
 def install() -> None:
+    # Meta kernels would import it within a call, when it would take our patches for PyTorch's own functions.
+    importlib.import_module("torch._dynamo")
     patches = Patches()
     patches.attribute(*internals.AUTOGRAD_ENGINE, _Engine(getattr(*internals.AUTOGRAD_ENGINE)))
     patches.attribute(*internals.FUNCTION_APPLY, classmethod(_apply))
-    make_subclass = partial(_make_subclass, getattr(*internals.MAKE_SUBCLASS))
-    patches.attribute(*internals.MAKE_SUBCLASS, staticmethod(make_subclass))
     if internals.IS_APPLY_NATIVE:
         _patch_bound_apply(patches)
     replacements: list[tuple[Any, str, Any]] = [
@@ -248,7 +237,7 @@ for _place in internals.CHECKPOINT_GENERATORS:
     _patch(EACH_CALL, *_place, lambda call, *_, **__: functions.checkpoint(call))
 _patch(EACH_CALL, *internals.ONCE_DIFFERENTIABLE_ERROR, lambda *_: functions.NotDifferentiable.apply)
 _patch(EACH_CALL, vars(importlib)["_bootstrap"], "_find_and_load", _import)
-_patch(EACH_CALL, torch.autograd.profiler, "record_function", _profiler_range)
+EACH_CALL.attribute(torch.autograd.profiler, "record_function", _ProfilerRange)
 _patch(EACH_CALL, torch.compiler, "is_compiling", _is_compiling)
 EACH_CALL.function(torch.compiler, "is_dynamo_compiling", _is_dynamo_compiling)
 

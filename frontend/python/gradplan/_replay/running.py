@@ -1,6 +1,5 @@
 """One call of a step, from its beginning to its end."""
 
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -28,7 +27,7 @@ class intercepted:
 
     def __init__(self, call: Call) -> None:
         self._call, self._interception, paths = call, Interception(call), call.paths
-        self._contexts: list[Any] = [patches.EACH_CALL]
+        self._contexts: list[Any] = [_WITHOUT_DYNAMO, patches.EACH_CALL]
         if paths.is_strict and not _has_gpu():
             self._contexts.append(patches.WITHOUT_GPU)
         if paths.options.replace:
@@ -44,8 +43,6 @@ class intercepted:
             call.leave_quietly(call.node.leaves)
         elif internals.operator_mode_count() and call.paths.may_run_eagerly:
             call.leave_quietly(Cause(find_caller(), OPERATOR_MODE, "usage"))
-        if "torch._dynamo" in sys.modules:
-            self._contexts.insert(0, _WITHOUT_DYNAMO)
         for each in self._contexts:
             each.__enter__()
         self._interception.start()

@@ -8,9 +8,13 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
+from torch import nn
+
 from .._capture.base import internals
 from .._capture.base.locations import is_model_code
 from .tree import Cause
+
+SUBCLASS = "a plan cannot make a subclass of Tensor. Make it outside the step"
 
 
 @cache
@@ -52,6 +56,8 @@ class Watch:
         if event == "c_call":
             if argument is internals.TO_DLPACK or _is_extension(argument):
                 self._leave(Cause.address())
+            elif argument is internals.MAKE_SUBCLASS and frame.f_code is not nn.Parameter.__new__.__code__:
+                self._leave(Cause.here("dtype", SUBCLASS))
             if self._on_builtin is not None:
                 self._on_builtin(argument)
         elif event == "call" and (line := _line_that_tests_for_tensor(frame.f_code)) is not None:

@@ -376,7 +376,6 @@ SCALER_STEP = (GradScaler, "_maybe_opt_step")
 SCALER_TENSORS = ("_scale", "_growth_tracker")
 LOADER_NEXT = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 MODULE_BACKWARD_HOOK = (torch.utils.hooks.BackwardHook, "_apply_on_tensors")
-MAKE_SUBCLASS = (Tensor, "_make_subclass")
 SCRIPT_METHOD = _C.ScriptMethod
 AUTOGRAD_ENGINE = (torch.autograd.Variable, "_execution_engine")
 
@@ -385,6 +384,7 @@ AUTOGRAD_ENGINE = (torch.autograd.Variable, "_execution_engine")
 
 COND = _torch.ops.higher_order.cond
 UNSCALE, UPDATE_SCALE = _torch._amp_foreach_non_finite_check_and_unscale_, _torch._amp_update_scale_
+MAKE_SUBCLASS = Tensor._make_subclass
 TO_DLPACK = _C._to_dlpack
 BOOKKEEPING = (
     *(_C._set_grad_enabled, _C._set_multithreading_enabled, _torch._has_compatible_shallow_copy_type),

@@ -65,10 +65,14 @@ class TraceBuilder:
         ]
         return self._build([*self.recorder.graph.nodes], ends, self._paused)
 
-    def build_prefix(self, value: Value | None = None) -> Trace:
+    def build_prefix(
+        self, value: Value | None = None, nodes: list[Node] | None = None, others: Iterable[Value] = ()
+    ) -> Trace:
         """Of a plan that only computes that, or else the last read, for a path that has no plan yet."""
         self.add_output("read", value or self._paused[-1][1])
-        trace = self._build(self.recorder.graph.nodes, [], [])
+        for each in others:
+            self.add_output(f"kept.{len(self._outputs)}", each)
+        trace = self._build(self.recorder.graph.nodes if nodes is None else nodes, [], [])
         trace.inputs = {slot: replace(supply, after=0) for slot, supply in trace.inputs.items()}
         trace.state = {slot: replace(supply, after=0) for slot, supply in trace.state.items()}
         if trace.replicas.count > 1:  # at its end the ranks would share their checks, which need not be alike

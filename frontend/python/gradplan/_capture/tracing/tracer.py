@@ -34,6 +34,7 @@ class Tracer:
 
     def __init__(self, bindings: Bindings, request: Request) -> None:
         self.count = 0  # of the entries that it has been given
+        self.prefixes: Any = None  # what its reads have in common, if they are many
         self._bindings, self._request = bindings, request
         self._pending: deque[Entry] = deque()
         self._worker = Worker(self._run)
@@ -56,6 +57,7 @@ class Tracer:
     def close(self) -> None:
         self._pending.clear()
         self._worker.close()
+        self.prefixes = None
 
     def _run(self) -> None:
         feed = self.feed = Feed(self._bindings, self._request)
