@@ -190,6 +190,25 @@ def test_nested_arguments_and_results():
     assert_close(ours["more"][2].indices, eager["more"][2].indices)
 
 
+@pytest.mark.parametrize("frozen", [False, True], ids=["plain", "frozen"])
+def test_run_time_numbers_work_where_pythons_do(frozen):
+    def with_one_plan(x, a):
+        n, flags = x.argmax().item(), [(x[0, i] > 0).item() for i in range(2)]
+        bits = [n & 5, 2 | n, n ^ n >> 1, ~n << 2, flags[0] & flags[1]]
+        return [*bits, *divmod(a, 0.25), np.float64(2) ** a, np.int64(3) - a.real, copy.copy(a)]
+
+    def by_value(x, a):
+        return (
+            x * np.cos(a) * np.linspace(0, a, 3)[1] * math.trunc(10 * a) * float(f"{a:.1f}") + a.is_integer()
+        )
+
+    for function, plans in ((with_one_plan, 1), (by_value, 2)):
+        step = gradplan.compile_function(function, (*batch(), 0.3), max_plans=plans, frozen=frozen)
+        for a in (0.3, 0.77):
+            (x,) = batch()
+            torch.testing.assert_close(step(x, a), function(x, a), check_dtype=False)
+
+
 def test_one_tensor_given_twice_makes_two_inputs():
     x, y = torch.randn(3), torch.randn(3)
     assert_close(gradplan.compile_function(lambda a, b: a - 2 * b, (x, x), max_plans=1)(x, y), x - 2 * y)

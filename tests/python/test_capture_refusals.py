@@ -142,6 +142,11 @@ def history(net, x):
     return x
 
 
+@refused("side_effect", "number that the step's last run has left")
+def running_total(net, x):
+    net.total = getattr(net, "total", 0.0) + x.sum().item()  # here
+
+
 @refused("side_effect", "changes 'extra' in Python")
 def layer_made_on_the_way(net, x):
     net.extra = nn.Tanh()  # here

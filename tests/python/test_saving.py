@@ -214,6 +214,39 @@ def test_what_a_step_leaves_for_the_next_is_carried_or_refused(remember, tmp_pat
     assert_close(results["loss"], [step(x) for _ in range(3)][-1])
 
 
+def test_a_buffer_that_is_assigned_is_state(tmp_path):
+    def averaging(self, y):
+        self.mean = self.mean.lerp(y.detach().mean(), 0.5)
+        return y - self.mean
+
+    module, x = Remembering(averaging), batch()[0]
+    module.register_buffer("mean", torch.zeros(()))
+    step = gradplan.compile(module, x, optimizer=torch.optim.SGD(module.parameters(), 0.01))
+    results = run_step(step, [x], tmp_path, "--steps", 3)
+    assert_close(results["loss"], [step(x) for _ in range(3)][-1])
+    assert_holds(results, module)
+
+
+def test_calls_with_the_example_leave_its_plan_as_it_was():
+    def function(batch):
+        x = batch["x"].requires_grad_()
+        (x * batch.pop("weight")).sum().backward()
+
+    example = {"x": torch.ones(3), "weight": torch.ones(3)}
+    step = gradplan.compile_function(function, (example,))
+    report = step.report
+    step(example)
+    assert list(example) == ["x"] and step.report == report
+
+
+def test_the_scheduler_of_an_optimizer_that_was_not_listed_is_not_lost(tmp_path):
+    module = Classifier()
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    _scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    gradplan.compile_function(eager_step(module, optimizer), batch()).save(tmp_path / "a.gplan")
+    assert "scheduler_interval" in inspected(tmp_path / "a.gplan")["hyperparameters"]
+
+
 def test_a_tensor_that_grows_is_refused(tmp_path):
     step = gradplan.compile_function(Remembering(growing), batch()[0])
     step(batch()[0])

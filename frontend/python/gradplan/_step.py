@@ -5,6 +5,9 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NoReturn
 
+from torch import Tensor
+
+from ._capture.base.arguments import FlatArguments
 from ._capture.graph.optimizer_state import count_step
 from ._dry_run.ahead import compile_for_calls, pointing_to_jit, rehearse
 from ._dry_run.frozen import FrozenStep
@@ -33,7 +36,7 @@ class Step:
         self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
     ) -> None:
         self._paths = paths = Paths(program, options, is_strict=True)
-        self._example, self._reporter = (args, kwargs), Reporter(paths)
+        self._example, self._reporter = _kept_apart(program, args, kwargs), Reporter(paths)
         self._own_optimizers = [each for each in program.each_optimizer() if stock_class(type(each)) is None]
         paths.example_aliases = aliases_among(args, kwargs)
         paths.arena.claim(program.tensors())
@@ -107,6 +110,18 @@ class Step:
             entry = self._entry(repeats=True)
             require_repeatable(entry, partial(self._entry, repeats=False))
         return Draft(entry, settings_for(self._paths, entry), self._paths.program.modules)
+
+
+def _kept_apart(
+    program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The example as it is now. A call with it may change its containers, or its tensors' flags."""
+    arguments, state = FlatArguments(args, kwargs), set(map(id, program.tensors()))
+    leaves = [
+        each.detach() if type(each) is Tensor and not each.requires_grad and id(each) not in state else each
+        for each in arguments.leaves
+    ]
+    return arguments.with_leaves(leaves)
 
 
 def _refill(mapping: dict[Any, Any], contents: Mapping[Any, Any]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -121,6 +122,12 @@ class Stage:
         program = paths.program
         self.reachable = Reachable(program.modules, program.roots(args, kwargs))
         self.optimizers = [*dict.fromkeys([*program.each_optimizer(), *self._found(Optimizer)])]
+        # The step may assign other buffers.
+        self.state = [
+            tensor
+            for module in program.modules.values()
+            for tensor in chain(module.parameters(), *map(internals.persistent_buffers, module.modules()))
+        ]
         self.owned = {id(each) for each in program.tensors()}
         self.owned.update(
             id(p) for each in self.optimizers for group in each.param_groups for p in group["params"]
@@ -223,6 +230,8 @@ class Stage:
         )
         self._is_first = False
         call, scalers = Call(self.paths, args, kwargs, rehearsal), self._found(GradScaler)
+        if not self._runs:
+            call.names()  # before the step changes its arguments or its modules
         splits_scaling = any(map(internals.is_in_mid_iteration, scalers))
         try:
             with self._passing_errors_on(call), running.intercepted(call):

@@ -24,11 +24,26 @@ from .._capture.recorder.tensors import Number
 from .call import Call, thread
 from .reading import truth
 
+_SCALARS = (int, float, np.generic)
+_UFUNCS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.true_divide: operator.truediv,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+    np.power: operator.pow,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
+}
+
 
 class Symbol(RunTimeNumber):
     """It passes `isinstance` as the number would."""
-
-    __array_ufunc__ = None  # so that NumPy leaves arithmetic to us
 
     def __init__(self, kind: type, example: Any = None, origin: Any = None) -> None:
         """One with an origin is logged only when it is first used."""
@@ -51,7 +66,8 @@ class Symbol(RunTimeNumber):
     def log(self) -> None:
         call = _current_call()
         if self._origin is None:
-            refuse("side_effect", "this number is from an earlier dry run", "Return it from the step")
+            problem = "this uses a number that the step's last run has left in Python, which a plan cannot do"
+            refuse("side_effect", problem, "Keep it in a tensor")
         logged = call.emit(Marker.SYMBOL, (self._example, self._origin))
         call.refs[id(self)] = call.refs[id(logged)]
         call.held.append(self)
@@ -60,12 +76,28 @@ class Symbol(RunTimeNumber):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _emit(func, *args, **kwargs or {})
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """Arithmetic with NumPy's scalars stays at run time. All else needs the value."""
+        are_scalars = all(isinstance(each, _SCALARS) or np.ndim(each) == 0 for each in inputs)
+        if ufunc in _UFUNCS and method == "__call__" and are_scalars and not options:
+            return _emit(_UFUNCS[ufunc], *inputs)
+        return getattr(ufunc, method)(*(x._value() if type(x) is Symbol else x for x in inputs), **options)
+
+    def _value(self) -> Any:
+        """The plan then holds only for this one."""
+        return self._kind(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._kind, name):
+            raise AttributeError(f"a number has no attribute '{name}'")
+        return self if name == "real" else getattr(self._value(), name)
+
     def __bool__(self) -> bool:
         with internals.function_modes_aside():
             return bool(truth(_current_call(), Tensor.__bool__, (self,), {}))
 
     def __repr__(self) -> str:
-        return _emit(Tensor.__repr__, self) if thread.call else "<a number that no step has computed>"  # type: ignore[no-any-return]
+        return _emit(Tensor.__repr__, self) if thread.call else "<a number that no step has computed>"
 
     def __format__(self, spec: str) -> str:
         return _emit(Tensor.__format__, self, spec)  # type: ignore[no-any-return]
@@ -85,6 +117,21 @@ class Symbol(RunTimeNumber):
     def __abs__(self) -> Any:
         return _emit(operator.abs, self)
 
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __invert__(self) -> Any:
+        return _emit(operator.sub, -1, self)
+
+    def __lshift__(self, bits: int) -> Any:
+        return _emit(operator.mul, self, 1 << bits)
+
+    def __rshift__(self, bits: int) -> Any:
+        return _emit(operator.floordiv, self, 1 << bits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return _emit(operator.floordiv, self, other), _emit(operator.mod, self, other)
+
     def __pos__(self) -> Any:
         return self
 
@@ -93,6 +140,9 @@ class Symbol(RunTimeNumber):
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(float(self), digits)
+
+    def __copy__(self) -> "Symbol":
+        return self
 
     def __deepcopy__(self, _: Any) -> "Symbol":
         return self
@@ -114,7 +164,7 @@ def _emit(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _binary(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[[Symbol, Any], Any]:
     def method(self: Symbol, other: Any) -> Any:
-        if isinstance(other, Tensor) or not isinstance(other, (int, float, np.generic)):
+        if isinstance(other, Tensor) or not isinstance(other, _SCALARS):
             return NotImplemented
         return _emit(function, other, self) if is_reflected else _emit(function, self, other)
 
@@ -124,8 +174,8 @@ def _binary(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable
 for _name in numbers.COMPARISONS:
     setattr(Symbol, f"__{_name}__", _binary(getattr(operator, _name), False))
 for _name in numbers.ARITHMETIC:
-    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, _name), False))
-    setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, _name), True))
+    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, f"__{_name}__"), False))
+    setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), True))
 
 
 def _math(name: str, original: Callable[..., Any], x: Any, *more: Any) -> Any:

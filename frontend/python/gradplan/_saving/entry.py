@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._capture.base import internals, trees
+from .._capture.base import trees
 from .._capture.base.traits import Ghost, Traits, traits_of
 from .._capture.graph.nodes import DTYPE_NAMES
 from .._capture.graph.optimizer_state import unborn
@@ -66,12 +66,10 @@ class _Concluder:
         builder, recorder, program = self._builder, self._recorder, self._stage.paths.program
         recorder.gradients.finish_averaging()
         builder.kept += self._arguments()
-        for module in program.modules.values():
-            persistent = (x for each in module.modules() for x in internals.persistent_buffers(each))
-            for tensor in (*module.parameters(), *persistent):
-                if tensor.dtype in DTYPE_NAMES:
-                    recorder.stand_in_for(tensor)
-                    builder.kept.append(recorder.outside[id(tensor)].source)
+        for tensor in self._stage.state:
+            if tensor.dtype in DTYPE_NAMES:
+                recorder.stand_in_for(tensor)
+                builder.kept.append(recorder.outside[id(tensor)].source)
         for index, (name, each) in enumerate(name_results(self._run.result, program.first_output)):
             builder.add_result(name, self._stand_in(each), index == 0 and program.first_output is not None)
         for outside in list(recorder.outside.values()):

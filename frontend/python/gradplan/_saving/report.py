@@ -29,7 +29,7 @@ def _key_of(run: DryRun, stage: Stage) -> Any:
         for node in run.call.node.path()
         if node.parent and node.function not in _WITH_RUN_TIME_NUMBERS
     ]
-    state = [(id(each), traits_of(each)) for each in stage.paths.program.tensors()]
+    state = [(id(each), traits_of(each)) for each in stage.state]
     return run.call.node, repr(numbers), state, [each.name for each in run.changes]
 
 

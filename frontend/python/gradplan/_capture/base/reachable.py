@@ -33,7 +33,7 @@ def join(prefix: str, name: str) -> str:
 
 
 @cache
-def base_of(kind: type) -> Any:
+def base_of(kind: Any) -> Any:
     """The one of CONTAINERS that it derives from."""
     return next(each for each in CONTAINERS if issubclass(kind, each))
 

@@ -14,6 +14,7 @@ from .tensors import Number
 MATH = ("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "erf")
 _BOUNDED = ("tanh", "erf")
 
+_BITWISE = ("and", "or", "xor")
 _ARITHMETIC = {
     "add": (aten.add.Tensor, aten.add.Scalar),
     "sub": (aten.sub.Tensor, aten.sub.Scalar),
@@ -22,6 +23,9 @@ _ARITHMETIC = {
     "floordiv": (aten.floor_divide.default, aten.floor_divide.Scalar),
     "mod": (aten.remainder.Tensor, aten.remainder.Scalar),
     "pow": (aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar),
+    "and": (aten.bitwise_and.Tensor, aten.bitwise_and.Scalar),
+    "or": (aten.bitwise_or.Tensor, aten.bitwise_or.Scalar),
+    "xor": (aten.bitwise_xor.Tensor, aten.bitwise_xor.Scalar),
 }
 _COMPARISONS = {
     name: (getattr(aten, name).Tensor, getattr(aten, name).Scalar)
@@ -93,6 +97,10 @@ def _combine(name: str, number: Number, left: Any, right: Any) -> Number:
     may_be_fraction = name == "truediv" or (name == "pow" and (type(right) is Number or right < 0))
     is_float = may_be_fraction or isinstance(left, float) or isinstance(right, float)
     dtype = torch.float64 if is_float else torch.int64
+    if name in _BITWISE and is_float:
+        raise TypeError(f"a float has no bitwise {name}")
+    if name in _BITWISE and isinstance(left, bool) and isinstance(right, bool):
+        dtype = torch.bool
     result = (torch.bool if name in _COMPARISONS else dtype, ())
     with_tensor, with_scalar = _COMPARISONS.get(name) or _ARITHMETIC[name]
     with recorder.suspended():

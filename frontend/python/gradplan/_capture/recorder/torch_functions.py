@@ -14,7 +14,7 @@ from ..base.internals import aten
 from ..base.locations import refuse
 from ..base.trees import items_of, map_items
 from ..graph.memory import Record
-from ..graph.nodes import CONSTANTS, DATA
+from ..graph.nodes import CONSTANTS, DATA, SETTINGS
 from . import checks, indexing
 from .assumptions import refuse_data
 from .recording import Recording
@@ -283,8 +283,8 @@ class _UnknownText(str):
 
 @_handles(Tensor.__repr__, Tensor.__format__)
 def _text(recorder: Recording, tensor: Tensor, format_spec: str | None = None, **_: Any) -> str:
-    """To show a float argument or a hyperparameter must not tie the plan to its value."""
-    if recorder.data_of(tensor).depends_on != CONSTANTS:
+    """To print a float argument or a hyperparameter ties the plan to its value only if it has a format."""
+    if recorder.data_of(tensor).depends_on > (SETTINGS if format_spec else CONSTANTS):
         what = "number" if type(tensor) is Number else f"{tensor.dtype} tensor of shape {tuple(tensor.shape)}"
         return _UnknownText(f"<{what}, being compiled>")
     known = _known(recorder, tensor, "this text")
