@@ -25,6 +25,20 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "gradplan", "pytest", "ranks"])
 
 
+class GatherWithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        rows = [torch.empty_like(x) for _ in range(dist.get_world_size())]
+        dist.all_gather(rows, x)
+        return torch.stack(rows)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.clone()
+        dist.all_reduce(gradient)
+        return gradient[dist.get_rank()]
+
+
 def simulated_gpus(count, fault_log):
     return {
         "GRADPLAN_CUDA_DRIVER": str(STAND_INS / "libsimulated_cuda.so"),

@@ -5,8 +5,8 @@ Starting ranks is slow, so the scenarios of a test share one pair.
 
 import contextlib
 import copy
-import os
 import random
+import signal
 from functools import partial
 from unittest import mock
 
@@ -22,7 +22,7 @@ from torch.optim import SGD
 import gradplan
 import script_loops
 from following import assert_close
-from ranks import on_ranks
+from ranks import IS_THOROUGH, GatherWithGradient, on_ranks
 
 STEPS = 4
 BUDGET = "1GiB"  # with one, every call is a plan
@@ -96,8 +96,6 @@ def follow_eager(script, eager_calls=0, **options):
 
 def run_scenarios(rank, scenarios):
     for scenario in scenarios:
-        if os.environ.get("SCENARIO", "") not in repr(scenario):
-            continue
         try:
             scenario(rank)
         except BaseException as error:
@@ -346,12 +344,14 @@ def take_layers_in(orders, finds_unused, rank, **options):
 
 
 def leave_within_the_backward_pass(rank):
+    """The rest of that pass has a collective of the code's own."""
+
     def script(wrap):
         model, optimizer = wrapped()
 
         @wrap
         def step(x, label):
-            logits = model(x)
+            logits = GatherWithGradient.apply(model(x)).sin().sum(0)
             logits.register_hook(unknown_operator if rank else torch.clone)
             update(optimizer, F.cross_entropy(logits, label))
 
@@ -462,6 +462,20 @@ def start_from_the_first_rank(how, rank):
     assert gradplan.explain(step).eager_calls == STEPS * (how == "eager")
 
 
+def use_strict_steps_on_the_first_rank_alone(rank):
+    """One evaluates through the wrapper, and the other returns a total as a number."""
+
+    def total(x):
+        dist.all_reduce(x := x.sum())
+        return None if rank else x.item()
+
+    (model, _), (x, _) = wrapped(nn.BatchNorm1d), batch(0)
+    if rank == 0:
+        assert_close(gradplan.compile_function(model.eval(), x)(x), model.module(x))
+    step = gradplan.compile_function(total, x)
+    assert [step(x), step(x)] == [pytest.approx(total(x))] * 2
+
+
 def compile_only_the_module(rank):
     twin, model = Net(nn.BatchNorm1d), gradplan.jit(Net(nn.SyncBatchNorm), replicas=2)
     twin_optimizer, optimizer = SGD(twin.parameters(), 0.1), SGD(model.parameters(), 0.1)
@@ -496,6 +510,7 @@ def test_sync_batch_norm_and_the_option_replicas():
     on_two_ranks(
         *(partial(normalize_together, *case) for case in [((0, 1), ()), ((0,), ()), ((0,), (1,))]),
         *(partial(start_from_the_first_rank, how) for how in ("plans", "eager", "strict")),
+        use_strict_steps_on_the_first_rank_alone,
         compile_only_the_module,
         shard_while_the_first_rank_reads,
     )
@@ -577,6 +592,49 @@ def skip_the_backward_pass_on_one_rank(rank):
     step(*batch(0), False)
 
 
+def press_ctrl_c_during_a_vote(rank):
+    """The call ends on both ranks, and only then is interrupted."""
+
+    def script(wrap, interrupts):
+        model, optimizer = wrapped()
+        step = wrap(lambda x, label: update(optimizer, F.cross_entropy(model(x), label)))
+        all_gather = dist.all_gather
+
+        def interrupted(*arguments, **options):
+            signal.raise_signal(signal.SIGINT)
+            return all_gather(*arguments, **options)
+
+        for number in range(STEPS):
+            with contextlib.ExitStack() as stack:
+                if interrupts and number == 2:
+                    stack.enter_context(pytest.raises(KeyboardInterrupt))
+                    stack.enter_context(mock.patch.object(dist, "all_gather", interrupted))
+                step(*batch(number))
+        return model.state_dict()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    assert_close(script(gradplan.jit, rank == 1), script(lambda step: step, False))
+
+
+def fail_with_frozen_steps(rank):
+    model, optimizer = wrapped()
+
+    def train(x, label, has_own_call):
+        update(optimizer, loss := F.cross_entropy(model(x), label))
+        if has_own_call:
+            dist.all_reduce(loss.detach(), getattr(dist.ReduceOp, has_own_call))
+
+    step = gradplan.jit(train, frozen=True)
+    step(*batch(0, rows=6 - rank), "SUM")
+    before, (x, label) = copy.deepcopy(model.state_dict()), batch(1, rows=6 - rank)
+    with pytest.raises(gradplan.DataError, match=r"7 at index \[2\] on rank 1"):
+        step(x, label.index_fill(0, torch.tensor(2), 7 * rank), "SUM")
+    for has_own_call in (None, ("SUM", "MAX")[rank]):
+        with pytest.raises(gradplan.Error, match="rank 1 is about to run another plan than rank 0"):
+            step(x, label, has_own_call)
+    assert_close(model.state_dict(), before, tolerance=0)
+
+
 def leave_a_layer_out_on_one_rank(rank):
     """The second time, both ranks take one path and so one plan, but with different parameters."""
     model = Net()
@@ -620,8 +678,59 @@ def test_ranks_fail_together():
         partial(raise_after_the_update, (1,), memory_budget=BUDGET),
         skip_the_backward_pass_on_one_rank,
         leave_a_layer_out_on_one_rank,
+        press_ctrl_c_during_a_vote,
+        fail_with_frozen_steps,
         differ_within_a_budget,
     )
+
+
+# Anything at once
+
+
+def go_astray(rank, seed, may_leave):
+    """In each call, each rank chooses what to read, its batch size, and where to leave for eager."""
+    places = ["input", "loss", "total", "norm", "weight"]
+
+    def script(wrap):
+        (model, optimizer), seen, choices = wrapped(nn.BatchNorm1d), [], random.Random(10 * seed + rank)
+
+        @wrap
+        def step(x, label, reads, leaves):
+            def at(place, value):
+                if place in reads:
+                    seen.append(value.sum().item())
+                if place == leaves:
+                    unknown_operator(x)
+                return value
+
+            loss = at("loss", F.cross_entropy(model(at("input", x.sin())), label))
+            dist.all_reduce(total := loss.detach().clone())
+            optimizer.zero_grad()
+            (loss / at("total", total)).backward()
+            at("norm", nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            optimizer.step()
+            at("weight", model.module.head.weight)
+
+        habits = [(6, ()), *((choices.choice([4, 6]), choices.sample(places, n)) for n in (1, 2))]
+        for number in range(12):
+            rows, reads = choices.choice(habits)
+            leaves = choices.choice(places) if may_leave and choices.random() < 0.15 else None
+            step(*batch(number, rows=rows), reads, leaves)
+        return torch.tensor(seen, dtype=torch.float64), model.state_dict()
+
+    jit = Jit() if may_leave else Jit(memory_budget=BUDGET)
+    assert_close(script(jit), script(lambda step: step))
+    return jit.eager_calls
+
+
+def go_astray_often(rank, seeds):
+    return [go_astray(rank, seed, may_leave=seed % 2) for seed in seeds]
+
+
+def test_three_ranks_that_each_go_their_own_way_follow_eager():
+    first, *others = on_ranks(3, go_astray_often, range(20 if IS_THOROUGH else 2))
+    assert others == [first, first]
+    assert 0 < first[1] < 12
 
 
 # Whole loops

@@ -31,7 +31,7 @@ import simulated_gpu
 from eager_reference import assert_matches, in_float64
 from following import assert_close
 from programs import ROOT
-from ranks import IS_THOROUGH, on_ranks
+from ranks import IS_THOROUGH, GatherWithGradient, on_ranks
 from small_models import Classifier, batch, eager_step
 
 STEPS = 3
@@ -259,20 +259,6 @@ def make_own_calls(rank):
 
 def test_own_calls_are_captured_or_refused_by_line():
     assert_agree(on_ranks(3, make_own_calls))
-
-
-class GatherWithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        rows = [torch.empty_like(x) for _ in range(dist.get_world_size())]
-        dist.all_gather(rows, x)
-        return torch.stack(rows)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        gradient = gradient.clone()
-        dist.all_reduce(gradient)
-        return gradient[dist.get_rank()]
 
 
 def contrast(rank):

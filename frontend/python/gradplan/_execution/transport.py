@@ -72,6 +72,22 @@ def _let_group_threads_finish() -> None:
         time.sleep(0.01)
 
 
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Ctrl-C takes effect at its end."""
+    handler, interrupts = signal.getsignal(signal.SIGINT), []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *args: interrupts.append(args))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if interrupts:
+            handler(*interrupts[0])
+
+
 class _OwnTraffic(threading.local):
     """Within it, the calls of torch.distributed are ours, and no part of a step."""
 
@@ -159,24 +175,16 @@ class Transport:
     @contextmanager
     def serving(self) -> Iterator[None]:
         """Around a call of the plan. Ctrl-C waits for its end, or it would strike in a callback."""
-        interrupts = []
-        defers = threading.current_thread() is threading.main_thread() and callable(
-            signal.getsignal(signal.SIGINT)
-        )
-        handler: Any = signal.signal(signal.SIGINT, lambda *args: interrupts.append(args)) if defers else None
-        try:
-            with own_traffic:
+        with interrupts_deferred(), own_traffic:
+            try:
                 yield
-        except Error as error:
-            failure, self._failure = self._failure, None
-            if failure is None:
-                raise
-            raise Error(f"{find_caller()}: {error}, and the step may be half done: {failure}") from failure
-        finally:
-            if defers:
-                signal.signal(signal.SIGINT, handler)
-            if interrupts:
-                handler(*interrupts[0])
+            except Error as error:
+                failure, self._failure = self._failure, None
+                if failure is None:
+                    raise
+                raise Error(
+                    f"{find_caller()}: {error}, and the step may be half done: {failure}"
+                ) from failure
 
     def _start(self, _: int, pointer: Any) -> int:
         try:

@@ -6,6 +6,7 @@ docs/architecture.md describes the mechanism. Each module may import only those 
     interception, patches, watching             how we get to see what Python does
     autograd, functions, reading, data, ...     the calls that need more than an entry
     call                                        pauses and the end of a call
-    matcher, catching_up, keys                  the entries
+    catching_up, replicating, voting            eager, and the other ranks
+    matcher, keys                               the entries
     paths, tree                                 what a step has learnt
 """

@@ -79,6 +79,9 @@ class Call(CatchingUp):
         self._is_syncing = False
         self._prefix_count = 0
 
+    def claim_thread(self) -> None:
+        thread.call = self
+
     def position_of(self, tensor: Any) -> int | None:
         ref = self.refs.get(id(tensor))
         return None if ref is None else ref.index
@@ -285,7 +288,8 @@ class Call(CatchingUp):
         self.require_no_overlap()
         escaped = self.kept_proxies(result)
         plan = self._ending(escaped) or self.install(*self.conclude(escaped, result))
-        if self.node.exchanges:
+        is_alone = self.paths.is_strict and not (plan.executable and plan.executable.communicates)
+        if self.node.exchanges and not is_alone:
             run = self._run_of(plan) if plan.executable else None
             figures = self.replicas.figures_in(result, plan)
             self._run = self.votes.await_end(run, self.bound(), len(figures))

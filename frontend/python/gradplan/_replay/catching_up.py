@@ -1,6 +1,7 @@
 """Runs a call's log in PyTorch, so that its Python can go on in eager."""
 
 import logging
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -55,6 +56,10 @@ class CatchingUp(Matcher):
             hooks = internals.hooks_of(tensor, kind == "accumulated") or {}
             return partial(run_hooks, hooks) if kind == "leaf" else lambda _: run_hooks(hooks, tensor)
         return self.callbacks.get(key)
+
+    @abstractmethod
+    def claim_thread(self) -> None:
+        """Makes the collectives of the code that this thread goes on to run the call's."""
 
     def escaped(self) -> list[int]:
         node = self.node
@@ -111,7 +116,10 @@ class CatchingUp(Matcher):
         eager.adopters = {position: self.tensors[position] for position in live}
 
         def run(stream: AbstractContextManager[Any]) -> Any:
-            with internals.plain_pytorch(), stream:
+            if self._worker is not None:
+                self.claim_thread()
+            # A callback that waited on a GPU's autograd thread would block the passes that Python starts.
+            with internals.plain_pytorch(), stream, torch.autograd.set_multithreading_enabled(False):
                 later = self.shared.put_back()
                 for position, traits in (pair for node in path for pair in node.admitted):
                     if traits.requires_grad != outside[position].requires_grad:

@@ -105,6 +105,7 @@ def run(
             elif not call.compile_seconds:
                 paths.tally.timed_calls += 1
                 paths.tally.python_seconds += time.perf_counter() - start - call.waiting_seconds
+            call.votes.allow_interrupts()
 
 
 def _finish_after(call: Call, error: BaseException) -> None:

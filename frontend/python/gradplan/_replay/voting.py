@@ -6,7 +6,7 @@ each part of a plan that has a collective, before each collective in eager, and 
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -24,7 +24,7 @@ from .._errors import DataError, Error
 from .._execution.exchanges import NO_EXCHANGES, Naming, digest_of, without_pauses
 from .._execution.executable import Executable, Run
 from .._execution.peers import OTHER_STEP
-from .._execution.transport import Transport
+from .._execution.transport import Transport, interrupts_deferred
 from .._execution.votes import Ballot, Intent, Verdict, asker_among, is_short, verdict_of
 from .matcher import InEager, Matcher
 from .tree import Cause, Node
@@ -49,6 +49,7 @@ class Voting:
         self.figures = 0  # of the result, once every rank is known to have as many
         self._used: dict[Transport, None] = {}
         self._has_voted_in_eager = False
+        self._deferring: ExitStack | None = None
         self._usage = 0
         self._wrapped_names: dict[int, str] = {}
         self._named_wrappers = 0
@@ -65,6 +66,9 @@ class Voting:
     def _cast(self, transport: Transport, ballot: Ballot, error: BaseException | None = None) -> list[Ballot]:
         """Raises if the ranks fail together, unless this one has an `error` of its own to raise."""
         call, peers, start = self._call, self._peers, time.perf_counter()
+        if not self._used:  # from now on the others count on this rank
+            self._deferring = ExitStack()
+            self._deferring.enter_context(interrupts_deferred())
         self._used[transport] = None
         try:
             rows = transport.gather_numbers([*ballot[:-1], peers.always_votes])
@@ -280,6 +284,11 @@ class Voting:
     def give_up(self, error: BaseException) -> None:
         for transport in self._waiting():
             self._cast(transport, Ballot(Intent.FAILED), error)
+
+    def allow_interrupts(self) -> None:
+        """It may raise a KeyboardInterrupt."""
+        if self._deferring is not None:
+            self._deferring.close()
 
     def close(self) -> None:
         self._peers.always_votes &= bool(self._used) or self._call.rehearsal is not None
