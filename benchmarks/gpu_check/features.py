@@ -122,6 +122,36 @@ def _dropout(session: Session) -> Figures:
     return {}
 
 
+def _jit_with_reads(session: Session) -> Figures:
+    """The step moves its batch, branches on the loss, and once uses an operator that plans lack."""
+
+    def make_step(module: nn.Module, wrap: Callable[[Any], Any]) -> Any:
+        optimizer = torch.optim.Adam(module.parameters(), 1e-2, eps=1e-3)
+
+        def step(x: Tensor, labels: Tensor, limit: float, is_odd: bool) -> Any:
+            x, labels = x.to(session.device, non_blocking=True), labels.to(session.device)
+            loss = module(x, labels)
+            if is_odd:
+                loss = loss + torch.linalg.eigvalsh(x @ x.T).sum() * 0
+            optimizer.zero_grad()
+            (loss if loss.item() > limit else 2 * loss).backward()
+            optimizer.step()
+            return loss.item(), float(f"{loss:.6f}"), x.mean(1).cpu().numpy().tolist()
+
+        return wrap(step)
+
+    module, inputs = classifier(session.device)[0], classifier("cpu")[1]
+    inputs = inputs if session.is_rehearsal else [each.pin_memory() for each in inputs]
+    twin = copy.deepcopy(module)
+    step, eager = make_step(module, gradplan.jit(target="cuda")), make_step(twin, lambda step: step)
+    for case in [(0.0, False)] * STEPS + [(1e9, False)] * STEPS + [(0.0, True), (0.0, False)]:
+        assert_close(step(*inputs, *case), eager(*inputs, *case))
+        assert_close(module.state_dict(), twin.state_dict())
+    report = gradplan.explain(step)
+    assert report.eager_calls == 2, f"only a new path and the operator should run in eager: {report}"
+    return {"plans": len(report.plans)}
+
+
 def _lightning(session: Session) -> Figures:
     if importlib.util.find_spec("lightning") is None:
         return {"skipped": "Lightning is not installed"}
@@ -169,6 +199,7 @@ FEATURES: dict[str, Callable[[Session], Figures]] = {
     "channels_last": _channels_last,
     "wide_cat": _wide_cat,
     "dropout": _dropout,
+    "jit_with_reads": _jit_with_reads,
     "lightning": _lightning,
 }
 

@@ -82,8 +82,33 @@ def _no_wait(session: Session) -> str | None:
     return f"the call took {seconds:.2f} s, and waited for the GPU" if has_ended else None
 
 
+def _read_leaves_work(session: Session) -> str | None:
+    """The loss is read after the update, but the call must return before the GPU has got that far."""
+    weights = [torch.randn(4096, 4096, device=session.device, requires_grad=True) for _ in range(8)]
+    optimizer, x = torch.optim.SGD(weights, 1e-3), torch.randn(4096, 4096, device=session.device)
+
+    @gradplan.jit
+    def step() -> float:
+        hidden = x
+        for weight in weights:
+            hidden = (hidden @ weight / 64).tanh()
+        loss = hidden.square().mean()
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        optimizer.step()
+        return loss.item()
+
+    for _ in range(_STEPS):
+        step()
+    return "the read waited for the backward pass" if torch.cuda.current_stream().query() else None
+
+
 PROMISES: dict[str, Callable[[Session], str | None]] = {"bad_label": _bad_label}
-PROMISES_ABOUT_PYTORCHS_STREAMS = {"stream_order": _stream_order, "no_wait": _no_wait}
+PROMISES_ABOUT_PYTORCHS_STREAMS = {
+    "stream_order": _stream_order,
+    "no_wait": _no_wait,
+    "read_leaves_work": _read_leaves_work,
+}
 
 
 def keeps(session: Session, promise: str) -> Figures:

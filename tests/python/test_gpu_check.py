@@ -29,6 +29,7 @@ def test_the_checks_pass(tmp_path):
     done, records = rehearse(tmp_path, "first", "kernels")
     assert done.returncode == 0, done.stdout + done.stderr
     assert records["accuracy", "mlp tiny f32"]["error"] < 1e-4
+    assert records["feature", "jit_with_reads"]["plans"] == 2
     assert records["cublaslt", "f16"]["by_cublaslt"] > 0
     kernels = records["kernels", "mlp default"]["kernels"]
     assert sum(each["launches"] for each in kernels) == records["compile", "mlp default tiny"]["launches"]

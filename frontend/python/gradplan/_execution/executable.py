@@ -25,6 +25,8 @@ from .transport import Transport
 
 ENTRY = "train"
 _GPU_ALIGNMENT = 16  # kernels access state 128 bits at a time
+_MOST_MOVES = 2  # after which a small buffer that the plan only reads is copied, as an input is
+_MOST_STAGED_BYTES = 4 << 20
 
 
 def _order_in_memory(traits: Traits | None) -> tuple[int, ...] | None:
@@ -68,6 +70,7 @@ class _Port(NamedTuple):
     slot: Slot
     supply: Supply
     is_copied: bool  # the plan cannot use its tensor as it lies
+    strides: tuple[int, ...] | None  # those that the plan expects, unless they are row-major
 
 
 class Executable:
@@ -96,7 +99,8 @@ class Executable:
             for slot, supply in (named[each["name"]] for each in declared):
                 is_usable = orders[slot] == () or (orders[slot] is not None and isinstance(slot, StateSlot))
                 is_negated = supply.traits is not None and bool(supply.traits.oddities & IS_NEGATED)
-                self.ports.append(_Port(len(self.ports), slot, supply, is_negated or not is_usable))
+                strides = supply.traits.strides if supply.traits and is_usable and orders[slot] else None
+                self.ports.append(_Port(len(self.ports), slot, supply, is_negated or not is_usable, strides))
         self.state_count = len(report["state"])
         self.stages = [
             [port for port in self.ports if port.supply.after == i] for i in range(trace.pauses + 1)
@@ -115,6 +119,12 @@ class Executable:
         )
         self._runners: dict[Transport | None, _CpuRunner | GpuRunner] = {}
         self._copies: dict[int, Tensor] = {}
+        self._moves = {  # how often each has been at another address, and the latest
+            port.place: (-1, 0)
+            for port in self.ports
+            if isinstance(port.slot, StateSlot) and port.slot.role == "buffer" and not port.slot.written
+            if port.supply.traits and port.supply.traits.span <= _MOST_STAGED_BYTES
+        }
         self._unstarted = [] if trace.is_prefix else self.ports[: self.state_count]
 
     def runner(self, transport: Transport | None, allows_other_plans: bool) -> _CpuRunner | GpuRunner:
@@ -147,14 +157,24 @@ class Executable:
             )
         return traits.device.index
 
-    def row_major_copy(self, tensor: Tensor, place: int) -> Tensor:
+    def serves_on_gpu(self, port: _Port, address: int) -> bool:
+        """Whether state can stay where it is. A CUDA graph is made anew whenever any has moved."""
+        if (known := self._moves.get(port.place)) is not None:
+            moves = known[0] + (address != known[1])
+            self._moves[port.place] = moves, address
+            if moves >= _MOST_MOVES:
+                return False
+        return not address % _GPU_ALIGNMENT
+
+    def usable_copy(self, tensor: Tensor, port: _Port) -> Tensor:
         """That of state keeps its address from call to call, so that a CUDA graph stays valid."""
-        if place >= self.state_count:
+        if port.place >= self.state_count:
             return tensor.detach().resolve_neg().contiguous()
-        if place not in self._copies:
+        if port.place not in self._copies:
             with torch.inference_mode(False):
-                self._copies[place] = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return self._copies[place].copy_(tensor.detach())
+                copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                self._copies[port.place] = copy.as_strided(copy.shape, port.strides) if port.strides else copy
+        return self._copies[port.place].copy_(tensor.detach())
 
 
 class Run:
@@ -272,11 +292,11 @@ class Run:
             return shards.part_of(tensor, executable.shard_lengths[port.place], self.transport)
         if not has_memory(tensor):
             return tensor
-        is_state = port.place < executable.state_count
-        if not port.is_copied and not (is_state and tensor.is_cuda and tensor.data_ptr() % _GPU_ALIGNMENT):
+        is_gpu_state = port.place < executable.state_count and tensor.is_cuda
+        if not port.is_copied and (not is_gpu_state or executable.serves_on_gpu(port, tensor.data_ptr())):
             return tensor
         self._originals[port.place] = tensor
-        return executable.row_major_copy(tensor, port.place)
+        return executable.usable_copy(tensor, port)
 
     def _finish(self) -> None:
         tensors, originals = self._tensors, self._originals

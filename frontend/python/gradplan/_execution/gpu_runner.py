@@ -1,7 +1,7 @@
 """Runs a CUDA plan on tensors that lie on one GPU, on the host, or some on each."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -16,7 +16,7 @@ from .._native import Placement, Plan, ReplicaGroup, Runner, RunnerCall
 from .arena import Arena
 
 HOST = -1  # what Tensor.get_device() gives
-_ALLOCATING_CALLS = 2  # the first loads kernels and joins the replicas, and the second makes the graph
+_ALLOCATING_CALLS = 2  # the first loads kernels and joins the replicas, and the second makes the graphs
 
 
 def _placement(slot: StateSlot | None, device: int) -> Placement:
@@ -28,7 +28,7 @@ def _placement(slot: StateSlot | None, device: int) -> Placement:
 
 
 class GpuRunner:
-    """`devices` are those of the state, then of the inputs. Python reads some outputs at once, on the host."""
+    """`devices` are those of the state, then of the inputs. The outputs that are read go to the host."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class GpuRunner:
             *(Placement.DEVICE if gpus and not is_read else Placement.HOST for is_read in are_read),
         ]
         own_gpu = int(os.environ.get("LOCAL_RANK", "0")) if group.communicator else 0
-        self._allocating_calls = _ALLOCATING_CALLS if gpus else 0
+        self._arrivals: Counter[int] = Counter()  # at each pause, and at the end
         if gpus:
             _gpu.release_cached_memory()
         self._runner = Runner(plan, group, gpus[0] if gpus else own_gpu, placements)
@@ -72,8 +72,8 @@ class GpuRunner:
         return RunnerCall(block.address, tensors, block.stream())
 
     def run(self, call: RunnerCall) -> None:
-        if self._allocating_calls:
-            self._allocating_calls -= 1
+        if self._device != HOST and self._arrivals[call.to_pause] < _ALLOCATING_CALLS:
+            self._arrivals[call.to_pause] += 1
             _gpu.release_cached_memory()
         self._runner.run(call)
 

@@ -77,11 +77,14 @@ def _lift(call: Call, _: Any, args: Args, __: Kwargs) -> Any:
 
 
 def _is_data_set(call: Call, tensor: Tensor) -> bool:
-    """Too large to copy in each call, as other memory that NumPy shares is."""
+    """Too large to copy in each call, as other memory that NumPy shares is, or to upload to a GPU."""
     if type(tensor) is not Tensor or tensor.requires_grad or id(tensor) in call.refs or call.rehearsal:
         return False
     is_dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and tensor.nbytes > _MOST_COPIED_BYTES and internals.has_foreign_memory(tensor)
+    if not is_dense or tensor.nbytes <= _MOST_COPIED_BYTES:
+        return False
+    uses_gpu = torch.cuda.is_initialized() and not call.paths.is_strict  # type: ignore[no-untyped-call]
+    return uses_gpu or internals.has_foreign_memory(tensor)
 
 
 @handles(Tensor.__getitem__)
@@ -93,6 +96,15 @@ def _get_item(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
         with internals.no_operator_modes():
             return function(*args)
     return call.emit(function, args, None, call.index_key)
+
+
+@handles(Tensor.record_stream, Tensor.is_pinned)
+def _ask_allocator(_: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A plan's tensors are not the allocator's."""
+    if type(args[0]) is Proxy:
+        return False if function is Tensor.is_pinned else None
+    with internals.no_operator_modes():
+        return function(*args, **kwargs)
 
 
 @handles(Tensor.__setitem__)

@@ -185,11 +185,21 @@ def is_in_backward_pass() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def _is_pinned(tensor: Tensor) -> bool:
+    if not _torch.cuda.is_initialized():
+        return False
+    with no_operator_modes():
+        return tensor.is_pinned()
+
+
 def has_foreign_memory(tensor: Tensor) -> bool:
-    """Whether a NumPy array or the like may share it. PyTorch cannot resize such memory."""
+    """Whether a NumPy array or the like may share it. PyTorch cannot resize such memory.
+
+    Nor can it resize the shared or pinned memory of a data loader's batches, which are too large to copy.
+    """
     if not has_memory(tensor) or (storage := tensor.untyped_storage()).resizable():
         return False
-    return not storage.is_shared() and storage.nbytes() > 0
+    return not storage.is_shared() and storage.nbytes() > 0 and not _is_pinned(tensor)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+import torch
+
 
 class _Closed(BaseException):
     pass
@@ -18,12 +20,16 @@ class Worker:
     def __init__(self, body: Callable[[], Any]) -> None:
         """`body` starts with the first `send`. What it returns or raises is its last reply."""
         self._body = body
+        # What "cuda" means is a thread's own, and a new thread starts with the first GPU.
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         self._messages: SimpleQueue[Any] = SimpleQueue()
         self._replies: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="gradplan log", daemon=True)
 
     def _run(self) -> None:
         try:
+            if self._gpu is not None:
+                torch.cuda.set_device(self._gpu)
             self._replies.put((self._body(), None))
         except BaseException as error:
             self._replies.put((None, error))

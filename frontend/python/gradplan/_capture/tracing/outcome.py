@@ -26,7 +26,7 @@ class Made(NamedTuple):
     position: int
     output: int
     device: torch.device | None  # None for a Python number
-    strides: tuple[int, ...] | None  # if views of it need these
+    strides: tuple[int, ...] | None  # if it is a copy with these, as its views may need
 
 
 class Alias(NamedTuple):
@@ -133,13 +133,26 @@ class _Concluder:
 
     def _add_made(self, position: int, strides: tuple[int, ...] | None = None) -> None:
         name, tensor = self._wanted[position]
-        if position in self._results:
+        if (pause := self._pause_with(position, tensor)) is not None:
+            output, strides = (
+                pause - 1,
+                strides or self._recorder.record_of(tensor).shadow.contiguous().stride(),
+            )
+        elif position in self._results:
             output = self._builder.add_result(name, tensor, position == self._loss)
         else:
             output = self._builder.add_output(name, self._recorder.data_of(tensor))
         self.outcome.made.append(
             Made(position, output, None if type(tensor) is Number else tensor.device, strides)
         )
+
+    def _pause_with(self, position: int, tensor: Tensor) -> int | None:
+        """One that has brought it from the GPU already. To fetch it again would wait for the whole step."""
+        may_be_averaged = position in self._results and self._recorder.replication.count > 1
+        if type(tensor) is Number or tensor.device == self._feed.device or may_be_averaged:
+            return None
+        reads = self._builder.markers.reads
+        return reads.paused.get(reads.value_of(tensor))
 
     def _add_base(self, root: Record, positions: list[int], shadows: Mapping[int, Tensor | None]) -> int:
         """The output that holds the memory of several tensors."""

@@ -54,12 +54,16 @@ class Reads:
         self._feed = feed
         self.paused: dict[Value, int] = {}
 
-    def add(self, tensor: Tensor) -> Reading:
+    def value_of(self, tensor: Tensor) -> Value:
         recorder = self._feed.recorder
-        record = recorder.record_of(tensor)
-        value = recorder.memory.read(record)
+        value = recorder.memory.read(recorder.record_of(tensor))
         while value.node is not None and value.node.op == "stop_gradient":
             value = value.node.args["value"]
+        return value
+
+    def add(self, tensor: Tensor) -> Reading:
+        recorder = self._feed.recorder
+        record, value = recorder.record_of(tensor), self.value_of(tensor)
         history = None if record.shadow.grad_fn is None else record.shadow.grad_fn.name()
         place = self._place_of(record)
         if (evaluation := self._evaluation(value)) is not None:
