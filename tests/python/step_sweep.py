@@ -24,6 +24,7 @@ class Outcome:
     calls: int = 0
     compiled_calls: int = 0
     eager_causes: list[str] = field(default_factory=list)
+    is_refused: bool = False
 
 
 def describe(scenario, problem):
@@ -56,7 +57,9 @@ def check_seed(seed):
             except gradplan.CaptureError:
                 pass
         return compare(scenario)
-    except Exception:
+    except Exception as error:
+        if type(error) is gradplan.Error and "cannot be differentiated after the call" in str(error):
+            return Outcome(is_refused=True)  # docs/from-pytorch.md lists this difference
         return Outcome(describe(scenario, traceback.format_exc()))
 
 
@@ -93,13 +96,14 @@ def outcomes(seeds, jobs):
 def main(first, count, jobs):
     logging.getLogger("gradplan").setLevel(logging.ERROR)
     torch.set_num_threads(1)  # threads do not survive a fork
-    mismatches, calls, compiled_calls, causes = 0, 0, 0, Counter()
+    mismatches, refusals, calls, compiled_calls, causes = 0, 0, 0, 0, Counter()
     with tempfile.TemporaryDirectory() as cache:
         os.environ["GRADPLAN_CACHE_DIR"] = cache
         for done, outcome in enumerate(outcomes(range(first, first + count), jobs), 1):
             if outcome.mismatch:
                 mismatches += 1
                 print(outcome.mismatch, flush=True)
+            refusals += outcome.is_refused
             calls, compiled_calls = calls + outcome.calls, compiled_calls + outcome.compiled_calls
             causes.update({re.sub(r"\b\d+\b", "N", why) for why in outcome.eager_causes})
             if done % 250 == 0:
@@ -107,6 +111,7 @@ def main(first, count, jobs):
     print(
         f"{count} steps, {mismatches} mismatches; {compiled_calls / max(calls, 1):.0%} of calls ran compiled"
     )
+    print(f"{refusals:6} steps ended in an error, for a later backward pass through updated weights")
     for why, steps in causes.most_common(10):
         print(f"{steps:6} steps ran a call in eager: {why}")
     return int(mismatches > 0)

@@ -9,7 +9,9 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +23,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradplan
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 
 
 class Training:
@@ -306,6 +310,39 @@ def test_a_module_stays_itself_and_trains_in_an_eager_loop():
         twin[0].weight.data.zero_()
         assert_close(twin(t.x), twin(torch.zeros_like(t.x)))
     assert_close(t.loss(), reference.loss())
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_budget": "1MiB"}, {"frozen": True}])
+def test_a_later_backward_pass_is_compiled_to_any_order_with_the_same_draws(options):
+    weight, x = torch.randn(16, 16, requires_grad=True), torch.randn(8, 16, requires_grad=True)
+
+    def forward(x, mask=None):
+        mask = F.dropout(torch.ones_like(x), 0.5) if mask is None else mask
+        return (x @ weight * mask).sin(), mask
+
+    def derivatives(y):
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return slope, torch.autograd.grad(slope.square().sum(), weight)
+
+    step = gradplan.jit(forward, **options)
+    for _ in range(3):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            y, mask = step(x)
+            got = derivatives(y)
+        assert_close(got, derivatives(forward(x, mask)[0]), rtol=1e-4, atol=1e-3)
+    assert "aten::mm" not in {each.name for each in profile.events()}
+
+
+class Lazy(Mapping):
+    __len__ = __iter__ = __getitem__ = None
+
+
+def test_an_argument_or_a_result_may_be_any_object():
+    ring = SimpleNamespace(gain=torch.tensor(2.0), lazy=Lazy(), data=list(range(10**5)))
+    ring.next = [ring, ring]
+    step = gradplan.jit(lambda ring, x: (ring, ring.next[0].gain * x))
+    for size in (2, 3, 3):
+        assert step(ring, torch.ones(size))[1].tolist() == [2.0] * size
 
 
 @pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])

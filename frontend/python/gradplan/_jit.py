@@ -10,6 +10,7 @@ from torch import nn
 from ._dry_run.frozen import FrozenStep
 from ._options import Keywords, Options
 from ._program import Program, signature_of
+from ._replay import pulling_back as pulling_back
 from ._replay import running
 from ._replay.paths import Paths
 

@@ -2,6 +2,7 @@
 
 docs/architecture.md describes the mechanism. Each module may import only those below it:
 
+    pulling_back                                a later backward pass, as a step of its own
     running                                     one call from beginning to end
     interception, patches, watching             how we get to see what Python does
     autograd, functions, reading, data, ...     the calls that need more than an entry

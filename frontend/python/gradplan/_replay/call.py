@@ -50,11 +50,11 @@ thread = _Thread()
 """Has the call whose Python this thread is running."""
 
 
-def name_results(result: Any, first_name: str | None) -> list[tuple[str, Any]]:
+def name_results(result: Any, first_name: str | None, is_whole: bool = True) -> list[tuple[str, Any]]:
     """Its tensors and run-time numbers, each with the name of its output."""
     leaves: list[Any] = []
     names: list[str] = []
-    for path in trees.leaf_paths(trees.flatten(result, leaves, floats=False)):
+    for path in trees.leaf_paths((trees.flatten if is_whole else trees.outline)(result, leaves, False)):
         name = ".".join(map(str, path if path and isinstance(path[0], str) else ("output", *path)))
         names.append(first_name if first_name and not names else "output" if name == "output.0" else name)
     return list(zip(names, leaves, strict=True))
@@ -294,7 +294,7 @@ class Call(CatchingUp):
             figures = self.replicas.figures_in(result, plan)
             self._run = self.votes.await_end(run, self.bound(), len(figures))
         self.plan = plan
-        sources = committing.history_sources(plan, self.bound())
+        sources = committing.history_sources(plan, self, self.bound())
         try:
             if plan.executable is not None:
                 self._advance(plan, 0)
@@ -336,7 +336,8 @@ class Call(CatchingUp):
         return self._running if self._running in serving else serving[0] if serving else None
 
     def _are_results(self, escaped: list[int], result: Any) -> bool:
-        return {self.position_of(each) for _, each in name_results(result, None)}.issuperset(escaped)
+        named = name_results(result, None, self.paths.is_strict)
+        return {self.position_of(each) for _, each in named}.issuperset(escaped)
 
     def conclude(self, escaped: list[int], result: Any) -> tuple[PathPlan, Trace]:
         """The plan is yet to be compiled."""
@@ -346,7 +347,7 @@ class Call(CatchingUp):
         )
         if paths.may_run_eagerly and len(paths.plans) >= paths.options.max_plans:
             self.leave(self.too_many_paths(novelty.why, node))
-        named = name_results(result, paths.program.first_output)
+        named = name_results(result, paths.program.first_output, paths.is_strict)
         results: dict[int, str] = {}
         for name, each in named:
             if (position := self.position_of(each)) is not None:
@@ -369,6 +370,8 @@ class Call(CatchingUp):
             novelty.why,
             is_counted=novelty.is_counted and not is_known and not trace.does_nothing and not node.endings,
         )
+        if plan.history is not None and not node.is_replicated:
+            plan.pull_back = paths.compile_pull_back(paths.options)
         return plan, trace
 
     def install(self, plan: PathPlan, trace: Trace) -> PathPlan:

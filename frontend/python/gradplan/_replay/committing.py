@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._capture.eager import history
+from .._capture.eager.history import Rerun
 from .._capture.eager.interpreter import Callbacks
 from .._capture.graph.sources import Bindings
 from .._capture.log import proxies
@@ -16,13 +17,17 @@ from .._capture.tracing.outcome import Alias
 from .tree import PathPlan
 
 
-def history_sources(plan: PathPlan, bindings: Bindings) -> dict[int, Tensor]:
-    """For before the plan runs."""
+def history_sources(plan: PathPlan, bindings: Bindings, given: Bindings | None = None) -> dict[int, Tensor]:
+    """For before the plan runs. It may be `given` copies, of tensors that have changed since."""
     if plan.history is None:
         return {}
     sources = {each: bindings.tensors[each] for each in plan.history.sources}
     with torch.enable_grad():
-        return sources | {each: sources[each].clone() for each in plan.history.overwritten}
+        for position in plan.history.overwritten:
+            sources[position] = sources[position].clone()
+            if given is not None and given.tensors[position] is not bindings.tensors[position]:
+                sources[position].data.copy_(given.tensors[position])
+    return sources
 
 
 def _operand(tensor: Tensor, numbers: Sequence[Any], ref: Ref) -> Any:
@@ -78,7 +83,9 @@ def commit(
     if plan.history is not None:
         results = [values[each] for each in plan.history.results]
         made = {each: values[each] for each in outcome.leaves}
-        attached = history.attach(plan.history, bindings, callbacks, {**sources, **made}, results)
+        attached = history.attach(
+            Rerun(plan.history, bindings, callbacks), plan.pull_back, {**sources, **made}, results
+        )
         values.update(zip(plan.history.results, attached, strict=True))
     for alias in outcome.aliases:
         if alias.has_gradient:

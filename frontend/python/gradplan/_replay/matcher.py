@@ -4,7 +4,7 @@ import threading
 import time
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any, NoReturn
 
@@ -64,6 +64,7 @@ class Matcher(Keys):
         self.compile_seconds = 0.0
         self.waiting_seconds = 0.0  # for the recorder, the compiler and the plan
         self.is_running_python = False
+        self.given_seeds: Iterator[int] | None = None  # while it repeats the draws of an earlier call
         self._watch: Watch | None = None
         self.new_symbol: Callable[[Layout], RunTimeNumber]
         self._tracer: Tracer | None = None
@@ -134,8 +135,8 @@ class Matcher(Keys):
             del self.shared[position]
 
     def _roots_used(self, node: Node | None, key: Any) -> frozenset[int] | None:
-        if key[0] in _PASSES:
-            return None  # any may have been saved for it
+        if key[0] in _PASSES or self.shared.is_entangled:
+            return None  # a backward pass may have saved any
         if node is not None:
             return node.touches
         positions = [each.index for each in parts_of(key[2:], TensorRef)]
@@ -218,6 +219,9 @@ class Matcher(Keys):
             self.paths.is_strict or self.paths.options.replicas
         )  # else the seeds are the user's, as in eager
         mask = seed_mask() if node.is_replicated and is_ranked else 0
+        if self.given_seeds is not None:
+            self.seeds += [next(self.given_seeds, 0) for _ in range(node.draws)]
+            return
         self.seeds += [
             0 if self.rehearsal else draw_seed(generator, node.device) ^ mask for _ in range(node.draws)
         ]
@@ -326,8 +330,11 @@ class Matcher(Keys):
         self.novelty = self.novelty or novelty
         self.novelty.is_revision |= novelty.is_revision
 
+    def arguments(self) -> FlatArguments:
+        return FlatArguments(self.args, self.kwargs, self.paths.is_strict)
+
     def argument_bytes(self) -> int:
-        leaves = FlatArguments(self.args, self.kwargs).leaves
+        leaves = self.arguments().leaves
         return sum(x.numel() * x.itemsize for x in leaves if isinstance(x, Tensor))
 
     def _record(self, node: Node) -> None:
@@ -404,7 +411,7 @@ class Matcher(Keys):
 
     def names(self) -> Names:
         if self._names is None:
-            program, arguments = self.paths.program, FlatArguments(self.args, self.kwargs)
+            program, arguments = self.paths.program, self.arguments()
             self._names = Names(
                 self.rehearsal.reachable
                 if self.rehearsal
@@ -417,7 +424,7 @@ class Matcher(Keys):
         return self._names
 
     def request(self, is_saved: bool = False) -> Request:
-        device = self.paths.device_for(FlatArguments(self.args, self.kwargs).leaves)
+        device = self.paths.device_for(self.arguments().leaves)
         return Request(self.names(), self.paths.options.replicas, device, self.is_symbolic, is_saved)
 
     def _feed(self, *new: Node) -> Tracer:

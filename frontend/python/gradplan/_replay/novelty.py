@@ -70,5 +70,6 @@ def describe_novelty(node: Node, call: _Call) -> Novelty:
     is_in_update = node.function not in (Marker.STEP, Marker.FIND_GRADIENTS) and any(
         frame.f_code in _OWN_BRANCHES for frame, _ in traceback.walk_stack(None)
     )
-    has_other_aliases = call.paths.example_aliases not in (None, aliases_among(call.args, call.kwargs))
+    known = call.paths.example_aliases
+    has_other_aliases = known is not None and known != aliases_among(call.args, call.kwargs)
     return Novelty(why, is_counted=not (is_in_update or has_other_aliases))

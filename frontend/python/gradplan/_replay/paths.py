@@ -5,14 +5,15 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from .._capture.base.locations import Line
 from .._capture.base.modes import Modes, Tf32
+from .._capture.eager.history import PullBack
 from .._capture.graph.trace import Trace
 from .._execution.arena import Arena
 from .._execution.executable import Executable
@@ -48,6 +49,8 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 class Paths:
     """Hold `lock` to use it. A strict step never runs in eager."""
 
+    compile_pull_back: ClassVar[Callable[[Options], PullBack]]
+
     def __init__(self, program: Program, options: Options, is_strict: bool) -> None:
         self.program, self.options, self.is_strict = program, options, is_strict
         self.lock = threading.RLock()
@@ -58,16 +61,13 @@ class Paths:
         self.last_numbers: dict[Site, list[Any]] = {}
         self.recordings = 0
         self.is_replicated = False
+        self.may_run_eagerly = not is_strict and options.allows_eager
         self.has_logged = self._has_warned = False
         self.example_aliases: Hashable = None
         self.replacing: Any = None  # the Patches for `replace=`
         self._largest = (0, 1)  # the bytes of a path in eager, and of its outside tensors that train nothing
         self._roots: dict[Tf32, Node] = {}
         _everyone.add(self)
-
-    @property
-    def may_run_eagerly(self) -> bool:
-        return not self.is_strict and self.options.allows_eager
 
     @property
     def is_full(self) -> bool:

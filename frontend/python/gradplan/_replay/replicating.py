@@ -255,7 +255,9 @@ class Replicating(Collectives):
         if not wrappers and (self._count == 1 or not dist.is_initialized()):
             return
         outputs = [
-            x for x in FlatArguments((result,), {}).leaves if isinstance(x, Tensor) and x.grad_fn is not None
+            x
+            for x in FlatArguments((result,), {}, False).leaves
+            if isinstance(x, Tensor) and x.grad_fn is not None
         ]
         groups = [self._wrapped_gradients(each) for each in wrappers if outputs]
         if self._count > 1 and outputs and (parameters := self._parameters(outputs)):

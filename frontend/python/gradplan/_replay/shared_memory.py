@@ -22,6 +22,11 @@ def _are_same(a: Tensor, b: Tensor) -> bool:
     )
 
 
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    first, second = sorted((a.untyped_storage(), b.untyped_storage()), key=lambda each: each.data_ptr())
+    return second.data_ptr() < first.data_ptr() + first.nbytes()
+
+
 @dataclass(eq=False)
 class Shared:
     live: Tensor  # what Python can change
@@ -34,8 +39,11 @@ class Shared:
 class SharedMemory(dict[int, Shared]):
     """By the position of the tensor."""
 
+    is_entangled = False  # whether two of them may lie in one array, so that to use one is to use both
+
     def add_outside(self, position: int, tensor: Tensor) -> None:
         with internals.no_operator_modes():
+            self.is_entangled |= any(_may_overlap(tensor, each.live) for each in self.values())
             copy = tensor.detach().clone()
             self[position] = Shared(tensor.data, copy, copy, position)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._capture.base.locations import describe_here, describe_origin
-from .._capture.eager.history import History
+from .._capture.eager.history import History, PullBack, pull_back
 from .._capture.log.entries import Entry
 from .._capture.log.proxies import Proxy
 from .._capture.tracing.outcome import Outcome
@@ -60,6 +60,7 @@ class PathPlan:
     executable: Executable | None = None  # None if the path computes nothing
     seconds: float = 0.0  # to record and to compile
     calls: int = 0
+    pull_back: PullBack = pull_back  # for a backward pass through its results, after the call
 
 
 @dataclass(eq=False, slots=True, repr=False)

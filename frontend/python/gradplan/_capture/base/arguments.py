@@ -13,10 +13,10 @@ class FlatArguments:
 
     __slots__ = ("leaves", "structure")
 
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_whole: bool = True) -> None:
         self.leaves: list[Any] = []
-        arguments = (*args, *kwargs.values())
-        children = tuple([trees.flatten(argument, self.leaves) for argument in arguments])
+        arguments, flatten = (*args, *kwargs.values()), trees.flatten if is_whole else trees.outline
+        children = tuple([flatten(argument, self.leaves) for argument in arguments])
         self.structure = trees.Branch(dict, (*range(len(args)), *kwargs), children)
 
     def with_leaves(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -249,6 +249,10 @@ def default_device() -> torch.device | None:
 constructors: Callable[[], set[Any]] = _device._device_constructors
 
 
+def saves_its_result(node: Any) -> bool:
+    return hasattr(type(node), "_saved_result")
+
+
 def backward_needs(node: Any) -> bool:
     """Whether the running backward pass goes on to this node, which is not a leaf's."""
     return bool(_C._will_engine_execute_node(node))

@@ -145,8 +145,8 @@ class Reachable:
 
     def _open(self, container: Container) -> None:
         self.containers.append(container)
-        if 0 < len(contents := container.contents()) <= _MOST_ITEMS:
-            for key, item in contents.items():
+        if 0 < base_of(type(container.items)).__len__(container.items) <= _MOST_ITEMS:
+            for key, item in container.contents().items():
                 if type(item) not in (int, float, str, bool) and item is not None:
                     self._add(item, container.name_of(key), container.owner)
 

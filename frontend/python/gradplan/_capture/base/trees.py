@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections import defaultdict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -57,6 +57,7 @@ class Branch(NamedTuple):
         return zip(keys, self.children, strict=True)
 
 
+_MOST_ITEMS = 4096
 TENSOR, FLOAT = "a tensor", "a float"
 _CONTEXT = "<context>"  # the last key of an object that PyTorch's pytree registry takes apart
 Structure = str | Constant | Branch
@@ -87,6 +88,20 @@ def flatten(tree: Any, leaves: list[Any], floats: bool = True) -> Structure:
     else:
         return Constant(tree)
     return Branch(type(tree), tuple(items), tuple([flatten(items[key], leaves, floats) for key in items]))
+
+
+def outline(tree: Any, leaves: list[Any], floats: bool = True, depth: int = 0) -> Structure:
+    """As far as `flatten` is safe on any object, which may be a data set, load lazily or contain itself."""
+    if isinstance(tree, Tensor) or (floats and isinstance(tree, FLOATS)):
+        return flatten(tree, leaves)
+    items: Any = tree.data if isinstance(tree, UserDict) else tree
+    if isinstance(tree, SimpleNamespace) or dataclasses.is_dataclass(type(tree)):
+        items = tree if isinstance(tree, dict) else getattr(tree, "__dict__", None)
+    if not isinstance(items, (tuple, list, dict)) or len(items) > _MOST_ITEMS >> 2 * depth:
+        return Constant(tree)
+    keys = tuple(dict.keys(items)) if isinstance(items, dict) else None
+    parts = items if keys is None else dict.values(items)
+    return Branch(type(tree), keys, tuple([outline(each, leaves, floats, depth + 1) for each in parts]))
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

@@ -1,10 +1,10 @@
 """Keeps a plan's results differentiable by eager's autograd.
 
-A plan saves nothing for a backward pass that it does not hold. So that pass runs again, in PyTorch, the part
+A plan saves nothing for a backward pass that it does not hold. So that pass runs again the part
 of the log that the results come from, and differentiates that.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class History:
     steps: list[Step]
     sources: list[int]  # outside tensors, and leaves that the step has made and Python has kept
     overwritten: list[int]  # the sources whose old values the steps need
+    frozen: list[int]  # the outside tensors that required no gradient when the step first used them
     obstacle: Entry | None  # what keeps the steps from running again
 
 
@@ -81,9 +82,9 @@ def _trace_back(
     if not with_later_writes:
         obstacles += [written[each] for each in overwritten if outside[each].requires_grad]
     sources = sorted(needed & (outside.keys() | set(leaves)))
-    return History(
-        results, taken[::-1], sources, [] if obstacles else sorted(overwritten), next(iter(obstacles), None)
-    )
+    frozen = [each for each in sources if each in outside and not outside[each].requires_grad]
+    obstacle = next(iter(obstacles), None)
+    return History(results, taken[::-1], sources, [] if obstacle else sorted(overwritten), frozen, obstacle)
 
 
 def history_of(
@@ -99,74 +100,77 @@ def history_of(
     return history
 
 
+class Rerun:
+    """One call's history, with the numbers and the callbacks of that call."""
+
+    def __init__(self, history: History, bindings: Bindings, callbacks: Callbacks) -> None:
+        self.history, self.callbacks, self.bindings = history, callbacks, Bindings()
+        for name in ("numbers", "seeds", "objects"):
+            setattr(self.bindings, name, getattr(bindings, name))
+
+
+PullBack = Callable[[Rerun, Sequence[Tensor], Sequence[Tensor | None]], list[Tensor | None]]
+"""Takes the sources and the results' cotangents, and gives the sources' gradients."""
+
+
+def pull_back(
+    rerun: Rerun,
+    saved: Sequence[Tensor],
+    cotangents: Sequence[Tensor | None],
+    interpreter: type[Interpreter] = Interpreter,
+) -> list[Tensor | None]:
+    history, create_graph = rerun.history, torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Through aliases, a source that was computed from another is not counted twice.
+        sources = [each.view_as(each) for each in saved]
+        values = dict(zip(history.sources, sources, strict=True))
+        for position in history.overwritten:
+            values[position] = values[position].clone()  # which the steps may write to
+        runner = interpreter(rerun.bindings, values, rerun.callbacks)
+        runner.stand_in({position: position not in history.frozen for position in history.sources})
+        runner.run(history.steps, history.results)
+        pairs = [
+            (values[each], cotangent)
+            for each, cotangent in zip(history.results, cotangents, strict=True)
+            if cotangent is not None and values[each].requires_grad
+        ]
+        wanted = [each for each in sources if each.requires_grad]
+        if not pairs or not wanted:
+            return [None] * len(sources)
+        outputs, weights = zip(*pairs, strict=True)
+        grads = iter(
+            torch.autograd.grad(outputs, wanted, weights, create_graph=create_graph, allow_unused=True)
+        )
+    return [next(grads) if each.requires_grad else None for each in sources]
+
+
 class CompiledStep(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, rerun: tuple[History, Bindings, Callbacks], results: list[Tensor], *sources: Tensor
-    ) -> Any:
-        ctx.rerun = rerun
+    def forward(ctx: Any, way_back: tuple[Rerun, PullBack], results: list[Tensor], *sources: Tensor) -> Any:
+        ctx.way_back = way_back
         ctx.set_materialize_grads(False)
-        if rerun[0].obstacle is None:
+        if way_back[0].history.obstacle is None:
             ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in sources))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        history, bindings, callbacks = ctx.rerun
-        if history.obstacle is not None:
+        rerun, pull = ctx.way_back
+        if (obstacle := rerun.history.obstacle) is not None:
             raise Error(
-                f"{history.obstacle.line}: this has changed what a result of the step was computed from, so "
+                f"{obstacle.line}: this has changed what a result of the step was computed from, so "
                 "that result cannot be differentiated after the call. Do its backward pass inside the step"
             )
         create_graph = torch.is_grad_enabled()
-        with internals.plain_pytorch(), torch.enable_grad():
-            # Through aliases, a source that was computed from another is not counted twice.
-            sources = [each.view_as(each) for each in ctx.saved_tensors]
-            values = dict(zip(history.sources, sources, strict=True))
-            _prepare(history, values)
-            Interpreter(bindings, values, callbacks).run(history.steps, history.results)
-            pairs = [
-                (values[each], cotangent) for each, cotangent in zip(history.results, cotangents, strict=True)
-            ]
-            pairs = [
-                (result, cotangent)
-                for result, cotangent in pairs
-                if cotangent is not None and result.requires_grad
-            ]
-            wanted = [each for each in sources if each.requires_grad]
-            if not pairs or not wanted:
-                return (None,) * (2 + len(sources))
-            outputs, weights = zip(*pairs, strict=True)
-            grads = iter(
-                torch.autograd.grad(outputs, wanted, weights, create_graph=create_graph, allow_unused=True)
-            )
-        return None, None, *(next(grads) if each.requires_grad else None for each in sources)
-
-
-def _prepare(history: History, values: dict[int, Tensor]) -> None:
-    """Gives each outside tensor the flag that it had in the call, and keeps the old values from a write."""
-    for step in history.steps:
-        for entry in step.entries():
-            for position, traits in entry.admitted:
-                if position in values and traits.requires_grad and not values[position].requires_grad:
-                    values[position] = values[position].detach().requires_grad_()
-    for position in history.overwritten:
-        values[position] = values[position].clone()
+        with internals.plain_pytorch(), torch.set_grad_enabled(create_graph):
+            return None, None, *pull(rerun, ctx.saved_tensors, cotangents)
 
 
 def attach(
-    history: History,
-    bindings: Bindings,
-    callbacks: Callbacks,
-    tensors: Mapping[int, Tensor],
-    results: list[Tensor],
+    rerun: Rerun, pull: PullBack, tensors: Mapping[int, Tensor], results: list[Tensor]
 ) -> Sequence[Tensor]:
     """`tensors` has the sources, as they were before the call where that matters."""
-    kept = Bindings()
-    kept.numbers, kept.seeds, kept.objects = bindings.numbers, bindings.seeds, bindings.objects
-    sources = [tensors[each] for each in history.sources]
+    sources = [tensors[each] for each in rerun.history.sources]
     with torch.enable_grad():
-        attached: Sequence[Tensor] = internals.apply_natively(
-            CompiledStep, (history, kept, callbacks), results, *sources
-        )
+        attached: Sequence[Tensor] = internals.apply_natively(CompiledStep, (rerun, pull), results, *sources)
     return attached

@@ -1,7 +1,7 @@
 """Runs entries in PyTorch, with its own autograd."""
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -58,11 +58,13 @@ class _Route:
 
 
 class Interpreter:
+    attach = staticmethod(functions.attach)
+
     def __init__(self, bindings: Bindings, values: dict[int, Any], callbacks: Callbacks) -> None:
         """`values` has the outside tensors by position, and gains the results."""
         self.values, self._bindings, self._callbacks = values, bindings, callbacks
         self._given = set(values)
-        self._route = _Route()
+        self._route, self._stand_ins = _Route(), dict[int, Tensor]()
         self._passes: list[tuple[dict[Hashable, Segment], bool]] = []  # and whether the log has all of it
         self._result: Any = None
         self.skipped: list[Optimizer] = []
@@ -70,6 +72,16 @@ class Interpreter:
         self.adopters: dict[int, Tensor] = {}  # by position, the proxies that are to become their values
         self.wait: Callable[[Any], Any]
         """Called where the log ends within a callback. It takes the last result, and gives the callback's."""
+
+    def stand_in(self, flags: Mapping[int, bool]) -> None:
+        """These values are no leaves, but stand for tensors that had such a `requires_grad`, or may get one."""
+        self._stand_ins = {position: self.values[position] for position in flags}
+        for position, flag in flags.items():
+            self._set_flag(position, flag)
+
+    def _set_flag(self, position: int, flag: bool) -> None:
+        own = self._stand_ins[position]
+        self.values[position] = own if own.requires_grad == flag else own.detach().requires_grad_(flag)
 
     def run(self, steps: Sequence[Step], kept: Collection[int] | None = None) -> Any:
         """Frees what is not `kept` after its last use. Gives the last step's result."""
@@ -135,6 +147,9 @@ class Interpreter:
         if entry.function in _ONLY_FOR_PLANS:
             return
         entry.modes.apply()
+        if entry.function is Tensor.requires_grad_ and entry.args[0].index in self._stand_ins:
+            self._set_flag(entry.args[0].index, entry.args[1])
+            return
         if entry.function is Tensor.retain_grad or entry.function is Marker.BACKWARD:
             self._adopt_early(entry.args[2] if entry.function is Marker.BACKWARD else entry.args)
         args, kwargs = fill(entry.args, self.value_of), fill(entry.kwargs, self.value_of)
@@ -143,8 +158,7 @@ class Interpreter:
             if type(entry.function) is Marker:
                 result = getattr(self, f"_{entry.function.name.lower()}")(entry, *args)
             elif entry.draws:
-                seeds = iter(self._bindings.seeds[entry.first_seed :][: entry.draws])
-                with PlanDraws(lambda *_: next(seeds, None)):
+                with self.drawing(iter(self._bindings.seeds[entry.first_seed :][: entry.draws])):
                     result = entry.function(*args, **kwargs)
             else:
                 result = call(entry.function, args, kwargs)
@@ -156,6 +170,9 @@ class Interpreter:
             self._passes.pop()
         self._bind(step.result, result, args)
         self._result = result
+
+    def drawing(self, seeds: Iterator[int]) -> AbstractContextManager[Any]:
+        return PlanDraws(lambda *_: next(seeds, None))
 
     def _adopt_early(self, refs: Sequence[Ref]) -> None:
         """Once a tensor retains its gradient, it can no longer move into another object."""
@@ -215,7 +232,7 @@ class Interpreter:
             register(partial(self._route, key, self._callbacks(key)))
 
     def _end_function(self, _: Entry, key: Hashable, args: Any, outputs: Any, *marks: Any) -> list[Any]:
-        return functions.attach(partial(self._route, key, self._callbacks(key)), args, outputs, Marks(*marks))
+        return self.attach(partial(self._route, key, self._callbacks(key)), args, outputs, Marks(*marks))
 
     def _end_cond(self, _: Entry, predicate: Tensor, first: Any, second: Any) -> list[Tensor]:
         return [each.clone() for each in (first if predicate else second)]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base import internals
 from ..base.internals import aten
 from ..base.locations import refuse
 from ..base.traits import HAS_HOOKED_ACCUMULATOR, NOT_LEAF
@@ -47,10 +48,11 @@ class Gradients:
         self._accumulators: dict[int, Accumulator] = {}  # by the id of the shadow
         self._admitted = 0
         self._retained: set[Accumulator] = set()
+        self._passed: dict[Accumulator, Tensor | None] = {}  # those of them that the latest pass has reached
         self._fired: list[_Fired] = []  # for each pass that is running
         self.changed: list[Outside] = []  # whose `.grad` a pass has added to, for the caller to take
         self.spent: list[Any] = []  # the shadows' nodes from which a pass has started that frees the graph
-        self.has_met_data = False
+        self.has_met_data = self._has_created_graph = False
 
     def close(self) -> None:
         vars(self).clear()
@@ -86,8 +88,11 @@ class Gradients:
             self.accumulator(tensor).record = record
 
     def retain(self, tensor: Tensor) -> None:
-        self._recorder.record_of(tensor).shadow.retain_grad()  # for its errors
-        self._retained.add(self.accumulator(tensor))
+        shadow, accumulator = self._recorder.record_of(tensor).shadow, self.accumulator(tensor)
+        shadow.retain_grad()  # for its errors
+        if not shadow.is_leaf and accumulator not in self._retained:
+            self._retained.add(accumulator)
+            self._on_gradient(shadow, partial(self._passed.__setitem__, accumulator))
 
     def spend(self, outputs: Sequence[Tensor]) -> None:
         self.spent += [self._recorder.record_of(each).shadow.grad_fn for each in outputs]
@@ -160,7 +165,22 @@ class Gradients:
         if record.shadow.is_leaf:
             self.accumulator(tensor).hooks.append(hook)
         elif (identity := self._identity(record)) is not None:
-            record.shadow.register_hook(partial(self._note_hook, identity, hook))  # type: ignore[no-untyped-call]
+            self._on_gradient(record.shadow, partial(self._note_hook, identity, hook))
+
+    def _on_gradient(self, shadow: Tensor, note: Callable[[Tensor | None], None]) -> None:
+        """Where eager's derivative uses the result, as tanh's does, a second pass adds to that gradient."""
+        saves_itself = internals.saves_its_result(shadow.grad_fn)
+
+        def hook(grad: Tensor | None) -> None:
+            if saves_itself and self._has_created_graph:
+                refuse(
+                    "autograd",
+                    "this second backward pass reaches an activation whose gradient is hooked or retained",
+                    "Hook a clone of it",
+                )
+            note(grad)
+
+        shadow.register_hook(hook)  # type: ignore[no-untyped-call]
 
     def _note_hook(self, identity: Value, hook: Hook, shadow: Tensor | None) -> None:
         if shadow is not None:
@@ -187,6 +207,7 @@ class Gradients:
         create_graph: bool,
         allow_unused: bool,
     ) -> list[Tensor | None]:
+        """Also adds to the `.grad` of the tensors on its way that retain theirs."""
         recorder = self._recorder
         graph, memory = recorder.graph, recorder.memory
         if graph.region is not None and graph.region.is_branch:
@@ -194,7 +215,14 @@ class Gradients:
         ends = [recorder.record_of(each) for each in outputs]
         weights = [None if each is None else recorder.record_of(each) for each in cotangents]
         device = recorder.device
+        self._passed.clear()
         shadows, fired = self._run_engine(ends, weights, inputs, create_graph, allow_unused)
+        self._has_created_graph |= create_graph
+        passed = [
+            (each, shadow, identity)
+            for each, shadow in self._passed.items()
+            if shadow is not None and (identity := self._identity(each.record)) is not None
+        ]
         identities = [None if s is None else self._identity(r) for r, s in zip(inputs, shadows, strict=True)]
         if not any(identities):
             return [None] * len(inputs)
@@ -230,9 +258,10 @@ class Gradients:
                         "Change the gradient with an autograd.Function",
                     )
                 replaced[hooked] = memory.read_untracked(recorder.record_of(changed))
-        values = replaced | gradients_of(
-            [each for each in dict.fromkeys(identities) if each and each not in replaced]
-        )
+        asked = dict.fromkeys([*identities, *(each[2] for each in passed)])
+        values = replaced | gradients_of([each for each in asked if each and each not in replaced])
+        for retainer, like, value in passed:
+            self._accumulate(retainer, tensor_for(values[value], like, like))
 
         grads: list[Tensor | None] = []
         for record, identity, shadow in zip(inputs, identities, shadows, strict=True):
@@ -317,7 +346,7 @@ class Gradients:
             targets = [
                 each
                 for each in self.accumulators().values()
-                if each.record.shadow.requires_grad and (each.record.shadow.is_leaf or each in self._retained)
+                if each.record.shadow.requires_grad and each.record.shadow.is_leaf
             ]
         else:
             targets = list(dict.fromkeys(map(self.accumulator, inputs)))
@@ -328,7 +357,8 @@ class Gradients:
         reached = [(target, grad) for target, grad in zip(targets, grads, strict=True) if grad is not None]
         for target, grad in reached:
             self._require_plain(target)
-            self._accumulate_on_replicas(target, grad)
+            if target not in self._retained:
+                self._accumulate_on_replicas(target, grad)
         for target, _ in reached:
             for hook in target.hooks_after:
                 with self._recorder.interception.resume(), torch.set_grad_enabled(create_graph):
