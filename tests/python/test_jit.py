@@ -180,6 +180,18 @@ def test_many_reads_on_a_new_path_do_not_each_compile_the_model(options, monkeyp
     assert len(products) <= 4 * len(model)
 
 
+def test_a_write_pauses_only_for_memory_that_numpy_can_reach(tmp_path):
+    torch.save(torch.ones(100), tmp_path / "state.pt")
+    loaded, exported = torch.load(tmp_path / "state.pt"), torch.ones(100)
+    arrays = [exported.numpy(), np.ones(100, np.float32)]
+    pauses = []
+    for state in (loaded, exported, torch.from_numpy(arrays[1])):
+        step = gradplan.jit(lambda state: state.mul_(2))
+        assert step(state).tolist() == [2.0] * 100
+        pauses.append(len(gradplan.explain(step).plans[0].pauses))
+    assert pauses == [0, 1, 1]
+
+
 def test_explain_names_the_lines_of_pauses_and_of_what_runs_in_eager():
     lines = []
 

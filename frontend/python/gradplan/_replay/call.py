@@ -92,7 +92,7 @@ class Call(CatchingUp):
     # Shared memory
 
     def on_foreign_memory(self, position: int, tensor: Tensor) -> None:
-        # Sharding takes the memory of optimizer state away, even of state that `torch.load` has made.
+        # Sharding takes the memory of optimizer state away, even of state that lies in a mapped file.
         sharded = self.objects if self.paths.options.settings.get("shard_optimizer") else ()
         if self.rehearsal is None and not any(shards.is_state_of(each, tensor) for each in sharded):
             self.shared.add_outside(position, tensor)

@@ -192,6 +192,14 @@ def _is_pinned(tensor: Tensor) -> bool:
         return tensor.is_pinned()
 
 
+_ONLY_ONE_TENSOR = 2  # uses of a storage: its Python object is the other. An array holds a second tensor.
+
+
+def _owns_its_memory(storage: torch.UntypedStorage) -> bool:
+    """As one from `torch.load` does. Then its address is also what its deleter gets, a few words on."""
+    return list((ctypes.c_size_t * 8).from_address(storage._cdata)).count(storage.data_ptr()) > 1
+
+
 def has_foreign_memory(tensor: Tensor) -> bool:
     """Whether a NumPy array or the like may share it. PyTorch cannot resize such memory.
 
@@ -199,7 +207,8 @@ def has_foreign_memory(tensor: Tensor) -> bool:
     """
     if not has_memory(tensor) or (storage := tensor.untyped_storage()).resizable():
         return False
-    return not storage.is_shared() and storage.nbytes() > 0 and not _is_pinned(tensor)
+    is_private = _C._storage_Use_Count(storage._cdata) <= _ONLY_ONE_TENSOR and _owns_its_memory(storage)
+    return not is_private and not storage.is_shared() and storage.nbytes() > 0 and not _is_pinned(tensor)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

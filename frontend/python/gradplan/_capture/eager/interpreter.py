@@ -74,7 +74,7 @@ class Interpreter:
         """Called where the log ends within a callback. It takes the last result, and gives the callback's."""
 
     def stand_in(self, flags: Mapping[int, bool]) -> None:
-        """These values are no leaves, but stand for tensors that had such a `requires_grad`, or may get one."""
+        """These values may be no leaves, but stand for leaves that had such a `requires_grad`."""
         self._stand_ins = {position: self.values[position] for position in flags}
         for position, flag in flags.items():
             self._set_flag(position, flag)
