@@ -90,7 +90,7 @@ def captured_dtypes(function: Function, tensors: Sequence[Tensor]) -> list[torch
     """Of its results in a dry run, which compiles nothing."""
     paths = Paths(Program(function, {}, [], lambda *_: None), Options({}, None, True), is_strict=True)
     return rehearse(
-        paths, tensors, {}, lambda run, _: [each.dtype for each in run.result], is_pure=False, repeats=False
+        paths, tensors, {}, lambda run, _: [each.dtype for each in run.result], is_pure=False, repeats=0
     )
 
 

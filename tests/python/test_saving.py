@@ -1,6 +1,7 @@
 """Plans that are saved from Python, as `gradplan inspect` and `gradplan-run` see them."""
 
 import copy
+import itertools
 import json
 from contextlib import nullcontext
 from functools import partial
@@ -245,6 +246,14 @@ def test_the_scheduler_of_an_optimizer_that_was_not_listed_is_not_lost(tmp_path)
     _scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     gradplan.compile_function(eager_step(module, optimizer), batch()).save(tmp_path / "a.gplan")
     assert "scheduler_interval" in inspected(tmp_path / "a.gplan")["hyperparameters"]
+
+
+def test_a_change_that_only_earlier_calls_have_shown_is_refused(tmp_path):
+    turns, x = itertools.count(), torch.ones(2)
+    step = gradplan.compile_function(lambda x: x.sin() if next(turns) % 5 == 4 else x.cos(), x)
+    assert_close([step(x) for _ in range(8)][2], x.sin())
+    with pytest.raises(gradplan.CaptureError, match="differs between two runs"):
+        step.save(tmp_path / "a.gplan")
 
 
 def test_a_tensor_that_grows_is_refused(tmp_path):

@@ -28,6 +28,8 @@ from ._saving.next_step import require_repeatable
 from ._saving.report import Reporter, settings_for
 from ._saving.schedulers import Schedulers, check_schedulers
 
+_MOST_REPEATS = 16
+
 
 class Step:
     """What `compile` and `compile_function` return. Call it as the module or function would be called."""
@@ -101,14 +103,17 @@ class Step:
     def _as_last_called(self) -> AbstractContextManager[None]:
         return self._switches.set_to(self._latest) if self._frozen is None else self._frozen.as_last_called()
 
-    def _entry(self, repeats: bool) -> SavedEntry:
+    def _entry(self, repeats: int) -> SavedEntry:
         return rehearse(self._paths, *self._example, saved_entry, is_pure=True, repeats=repeats)
 
     def _draft(self) -> Draft:
         """For the example inputs. The modules may have been switched since, so it takes its own modes."""
+        calls = self._paths.tally.calls
+        # If calls have differed, the step may do something else now and then, for a reason that it hides.
+        were_alike = calls == max((each.calls for each in self._paths.plans), default=0)
         with self._as_last_called():
-            entry = self._entry(repeats=True)
-            require_repeatable(entry, partial(self._entry, repeats=False))
+            entry = self._entry(repeats=1 if were_alike else min(calls, _MOST_REPEATS))
+            require_repeatable(entry, partial(self._entry, repeats=0))
         return Draft(entry, settings_for(self._paths, entry), self._paths.program.modules)
 
 

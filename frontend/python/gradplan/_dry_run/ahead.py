@@ -42,9 +42,9 @@ def rehearse(
     take: Callable[[DryRun, Stage], _Taken],
     *,
     is_pure: bool,
-    repeats: bool = True,
+    repeats: int = 1,
 ) -> _Taken:
-    """Gives what `take` makes of a symbolic run, once a second run has borne that out."""
+    """Gives what `take` makes of a symbolic run, once so many more runs have borne that out."""
     if thread.call is not None:
         refuse("usage", "a step cannot be compiled inside another", "Compile it first, or use gradplan.jit")
     new_stage = partial(Stage, paths, args, kwargs, is_symbolic=True, is_pure=is_pure)
@@ -55,7 +55,7 @@ def rehearse(
                 purity.require_plain_effects(run, stage)
                 taken = take(run, stage)
                 if repeats:
-                    purity.require_repetition(run, stage)
+                    purity.require_repetition(run, stage, repeats)
                 else:
                     stage.end(run)
         except SideEffect as error:
@@ -92,7 +92,7 @@ def compile_for_calls(paths: Paths, args: Sequence[Any], kwargs: Mapping[str, An
     if install is None:
         install = _conclude_as_called(paths, args, kwargs)
     if install is None:  # The first call compiles its own plan. This one shows the errors that it would have.
-        paths.compile(rehearse(paths, args, kwargs, _trace_of, is_pure=False, repeats=False))
+        paths.compile(rehearse(paths, args, kwargs, _trace_of, is_pure=False, repeats=0))
     else:
         install()
     return compiled

@@ -209,25 +209,27 @@ def _left_by(run: DryRun) -> tuple[set[int], list[Any]]:
     return set(map(id, leaves)), [structure, *(traits_of(x) for x in leaves if isinstance(x, Tensor))]
 
 
-def require_repetition(first: DryRun, stage: Stage) -> None:
-    """Runs the step again, with nothing put back."""
+def require_repetition(first: DryRun, stage: Stage, repeats: int) -> None:
+    """Runs the step so many times more, with nothing put back."""
     stage.end(first)
     carried, form = _left_by(first)
     filled = {each.name for each in first.changes if judge(each) is Verdict.CACHE}
-    second = stage.run()
-    stage.end(second)
-    caches = [each for each in second.changes if judge(each) is Verdict.CACHE]
-    difference = _difference(first, second, carried)
+    last = stage.run()
+    stage.end(last)
+    caches = [each for each in last.changes if judge(each) is Verdict.CACHE]
+    difference = _difference(first, last, carried)
     has_filled = bool(carried) or first.keeps_constants  # what the later runs then use
     if caches and (len(caches) > len(filled) or (difference is not None and not has_filled)):
         raise SideEffect(caches[0])
     if difference is not None and has_filled:
-        carried, next_form = _left_by(second)
-        if next_form != form:  # as a memory that is still growing: each call has a path of its own
+        if _left_by(last)[1] != form:  # as a memory that is still growing: each call has a path of its own
             return
-        third = stage.run()
-        stage.end(third)
-        difference = _difference(second, third, carried)
+        difference, repeats = None, repeats + 1
+    for _ in range(repeats - 1):
+        if difference is None:
+            before, last = last, stage.run()
+            stage.end(last)
+            difference = _difference(before, last, _left_by(before)[0])
     if difference is not None:
         where, problem = difference
         refuse("side_effect", f"{problem}, so a plan cannot repeat it", "Pass in what changes", where)

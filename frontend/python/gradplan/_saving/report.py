@@ -49,9 +49,7 @@ class Reporter:
 
         with self._paths.lock:
             bindings = Bindings()
-            key, entry, bindings.numbers = rehearse(
-                self._paths, args, kwargs, take, is_pure=True, repeats=False
-            )
+            key, entry, bindings.numbers = rehearse(self._paths, args, kwargs, take, is_pure=True, repeats=0)
             if entry is not None:
                 self._learn(entry)
                 self._key = key

@@ -140,7 +140,7 @@ class Update:
                 with recorder.interception.resume():
                     self._step()
                 _require_unchanged(before | {"param_groups": shown, "state": state}, vars(optimizer))
-                _require_unchanged({}, {key: 1 for key in state if not isinstance(key, Tensor)})
+                _require_unchanged({}, {str(key): 1 for key in state if not isinstance(key, Tensor)})
                 for old, new in zip(groups, shown, strict=True):
                     _require_unchanged(old, new)
                 for parameter, record, grad in zip(parameters, records, grads, strict=True):

@@ -66,7 +66,7 @@ class _Keeper:
 
 def _trace_of(function: Callable[..., Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     paths = Paths(Program(function, {}, [], lambda *_: None), Options({}, None, True), is_strict=True)
-    return rehearse(paths, (), tensors, saved_entry, is_pure=True, repeats=False).trace.entry("")
+    return rehearse(paths, (), tensors, saved_entry, is_pure=True, repeats=0).trace.entry("")
 
 
 def keep_scheduler(
