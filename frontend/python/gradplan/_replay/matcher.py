@@ -113,7 +113,8 @@ class Matcher(Keys):
                 unborn.number.log()
                 return self.emit(function, args, kwargs, key_of)
 
-            node = parent.edges.get(key)
+            if (node := parent.latest) is None or node.key != key:  # to compare is quicker than to hash
+                node = parent.latest = parent.edges.get(key)
             if node is not None and node.is_checked:
                 node = self._variant(node)
             if self.shared and (changed := self.shared.changed(self._roots_used(node, key))):

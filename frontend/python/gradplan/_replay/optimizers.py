@@ -89,14 +89,15 @@ def _bear(
             tensors = {
                 key: internals.tensor_without_data(Ghost, *traits[:4]) for key, traits in state.items()
             }
-    if tensors:
-        optimizer.state[parameter] = tensors
-        call.born.append((optimizer, parameter))
+    optimizer.state[parameter] = tensors
+    call.born.append((optimizer, parameter))
     return tensors
 
 
 def _options(call: Call, optimizer: Optimizer, number: int, keys: Any) -> dict[str, Any]:
     def as_float(_: Any, value: Any) -> float:
+        if type(value) is float:
+            return value
         if isinstance(value, RunTimeNumber):
             return value.example  # type: ignore[attr-defined,no-any-return]
         with internals.no_operator_modes():
@@ -134,12 +135,13 @@ def _log_step(call: Call, kind: type[Optimizer], optimizer: Optimizer) -> bool:
         layouts, state, started = [], list[Tensor](), []
         for parameter in parameters:
             entries = optimizer.state.get(parameter) or {}
-            if not _are_tensors(entries) and not _are_tensors(entries := entries_of(entries)):
+            if entries and not _are_tensors(entries) and not _are_tensors(entries := entries_of(entries)):
                 return False
             started.append(1.0 if entries else 0.0)
             if not entries:
                 switches = switches or _switches(options)
-                entries = _bear(call, optimizer, parameter, first_state(kind, options, switches, parameter))
+                if made := first_state(kind, options, switches, parameter):
+                    entries = _bear(call, optimizer, parameter, made)
             layouts.append(_layout(tuple(entries)))
             state += entries.values()
         groups.append((tuple(options), tuple(options.values()), parameters, layouts, state, started))

@@ -69,6 +69,7 @@ class Node(Entry):
     key: Hashable = None
     site: Site = ()
     edges: dict[Hashable, "Node"] = field(default_factory=dict)
+    latest: "Node | None" = None  # the edge that the last call took
     exits: dict[Hashable, Cause | None] | None = None  # calls that went to eager; None if only for being new
     leaves: Cause | None = None  # why Python must go on in eager from here
 
@@ -111,8 +112,10 @@ class Node(Entry):
 
     def add(self, child: "Node") -> None:
         child.other, self.edges[child.key] = self.edges.get(child.key), child
+        self.latest = None
 
     def remove(self, child: "Node") -> None:
+        self.latest = None
         if (first := self.edges[child.key]) is not child:
             while first.other is not child:
                 first = first.other  # type: ignore[assignment]
