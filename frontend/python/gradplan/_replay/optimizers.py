@@ -61,6 +61,15 @@ def _switches(options: Mapping[str, Any]) -> Any:
     return tuple((key, False if key in KERNEL_CHOICES else switch(value)) for key, value in options.items())
 
 
+def _strides_of_state(shape: tuple[int, ...], parameter: Tensor) -> tuple[int, ...]:
+    with internals.no_operator_modes():
+        if shape != parameter.shape:
+            return torch.empty(shape, device="meta").stride()
+        if parameter.is_contiguous():  # spares `empty_like`, which is slow on this device
+            return parameter.stride()
+        return torch.empty_like(torch.empty_strided(shape, parameter.stride(), device="meta")).stride()
+
+
 def first_state(kind: Any, options: Mapping[str, Any], switches: Any, parameter: Tensor) -> dict[str, Traits]:
     state = {}
     samples = _first_state(kind, switches, parameter.dtype, parameter.dim(), torch.get_default_dtype())
@@ -70,10 +79,7 @@ def first_state(kind: Any, options: Mapping[str, Any], switches: Any, parameter:
         )
         is_counter = not shape and (key == "step" or parameter.dim() > 0)
         is_on_host = is_counter and not (options.get("fused") or options.get("capturable"))
-        like = parameter if shape == parameter.shape else None
-        with internals.no_operator_modes():
-            meta = torch.empty_strided(shape, like.stride(), device="meta") if like is not None else None
-            strides = (torch.empty(shape, device="meta") if meta is None else torch.empty_like(meta)).stride()
+        strides = _strides_of_state(shape, parameter)
         device = torch.device("cpu") if is_on_host else parameter.device
         state[key] = Traits(sample.dtype, torch.Size(shape), strides, device, False, 0)
     return state

@@ -14,7 +14,7 @@ from torch.distributions.constraints import Constraint
 from .._capture.base import internals
 from .._capture.base.internals import aten
 from .._capture.base.locations import is_model_code
-from .._capture.base.raising import Assertion, asking_frame, assertion_at
+from .._capture.base.raising import NO_MESSAGE, Assertion, asking_frame, assertion_at
 from .._capture.log.entries import Marker, fill
 from .._capture.log.proxies import Proxy
 from .autograd import requires_grad
@@ -77,6 +77,8 @@ def _assertion(call: Call) -> tuple[FrameType, Assertion] | None:
     frame = asking_frame()
     if frame is None or (not call.paths.is_strict and is_model_code(frame.f_code.co_filename)):
         return None
+    if frame.f_code.co_name == internals.DISTRIBUTION_CHECK and frame.f_back is not None:
+        return frame.f_back, Assertion(True, NO_MESSAGE)
     assertion = assertion_at(frame)
     return None if assertion is None else (frame, assertion)
 

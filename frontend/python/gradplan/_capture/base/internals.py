@@ -285,6 +285,8 @@ def unflatten_pytree(kind: type, children: list[Any], context: Any) -> Any:
 
 # Modules and optimizers
 
+# In newer releases, distributions ask through this function whether their arguments are valid.
+DISTRIBUTION_CHECK = "_all_true_or_runtime_assert"
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 STEP_WAS_CALLED = "_opt_called"  # a scheduler warns if it steps before this is set
 
