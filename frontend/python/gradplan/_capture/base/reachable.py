@@ -32,10 +32,9 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-@cache
-def base_of(kind: Any) -> Any:
+def base_of(kind: type) -> Any:
     """The one of CONTAINERS that it derives from."""
-    return next(each for each in CONTAINERS if issubclass(kind, each))
+    return kind if kind in CONTAINERS else next(each for each in CONTAINERS if issubclass(kind, each))
 
 
 class Container(NamedTuple):
