@@ -217,6 +217,23 @@ def test_explain_names_the_lines_of_pauses_and_of_what_runs_in_eager():
         gradplan.explain(len)
 
 
+@pytest.mark.parametrize("then", ["replaces it", "reads it first"])
+def test_a_backward_pass_adds_to_a_gradient_that_is_held_under_another_name(then):
+    weight, held = torch.ones(3, requires_grad=True), torch.ones(3)
+
+    @gradplan.jit
+    def step():
+        weight.square().sum().backward()
+        if then == "replaces it":
+            weight.grad = None
+            return None
+        return held + 0, weight.grad + 0
+
+    weight.grad = held
+    results = step()
+    assert all(each.tolist() == [3.0] * 3 for each in (held, *(results or ())))
+
+
 # Random numbers
 
 

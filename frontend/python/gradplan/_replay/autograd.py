@@ -110,9 +110,11 @@ def _own_gradient(call: Call, tensor: Tensor) -> Tensor | None:
 
 def found_gradient(call: Call, tensor: Tensor) -> Any:
     """What the log needs to be told of its `.grad`: `...` for nothing."""
-    return (
-        ... if type(tensor) is Proxy or call.has_bit(call.node.told, tensor) else _own_gradient(call, tensor)
-    )
+    if type(tensor) is Proxy or call.has_bit(call.node.told, tensor):
+        return ...
+    if (grad := _own_gradient(call, tensor)) is not None and id(grad) in call.refs:
+        call.require_no_overlap()  # it may have been used since a backward pass has added to it
+    return grad
 
 
 @handles(getter("grad"))
@@ -133,6 +135,10 @@ def set_gradients(call: Call, tensors: Iterable[Tensor], grad: Tensor | None) ->
             rehearsal.undo.append(partial(setattr, tensor, "grad", tensor.grad))
             rehearsal.gradients_set[id(tensor)] = tensor, grad
         tensor.grad = grad
+    # Others may hold a gradient that is to be replaced, so it still gains what a backward pass has added.
+    gaining = call.node.graded & ~call.node.told
+    if gaining and (held := [x for x in logged if call.has_bit(gaining, x) and x.grad is not None]):
+        call.emit(Marker.FIND_GRADIENTS, (held, [found_gradient(call, each) for each in held]))
     if logged:
         call.emit(Marker.SET_GRADIENTS, (logged, grad))
 
