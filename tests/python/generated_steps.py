@@ -143,6 +143,8 @@ def generate(seed):
         dtype, tolerance = ("float32", 1e-3) if is_float32 else ("float64", 1e-9)
         for _ in range(ATTEMPTS_WITH_THE_SAME_FEATURES):
             source = write_source(features, dtype, chance)
+            if "use_reentrant=True" in source and "backward(create_graph=True)" in source:
+                continue  # eager drops terms of the second derivative there
             try:
                 return Scenario(seed, features, source, tolerance, observe_eager(source, tolerance))
             except UnfitScenario:

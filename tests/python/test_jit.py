@@ -499,6 +499,14 @@ class Tagged(torch.Tensor):
     pass
 
 
+def sine(x):
+    return x.sin()
+
+
+def cosine(x):
+    return x.cos()
+
+
 def caught_index(t, i):
     try:
         return t.x[10 * i]
@@ -537,6 +545,9 @@ ODD_PYTHON = {
     "NumPy's functions": lambda t, i: [np.exp(t.loss().detach()), t.model(t.x).detach() * np.arange(3)],
     "class names": lambda t, i: [type(t.loss()).__name__, type(t.loss().grad_fn).__name__],
     "subclass": lambda t, i: type((2 * t.x).as_subclass(Tagged) + 1) is Tagged if i > 1 else None,
+    "cond under vmap": lambda t, i: torch.vmap(
+        lambda row: [torch.cond(each.sum() > 0, sine, cosine, (row,)) for each in (row, t.x)]
+    )(2 * t.x),
     "lazy layer": lambda t, i: list(nn.LazyLinear(2)(t.x).shape),
     "nested tensor": lambda t, i: torch.nested.nested_tensor([t.x[:2], t.x[:3]]).to_padded_tensor(0.0),
 } | {

@@ -404,6 +404,33 @@ def replace_sharded_state(rank):
     return digest(module.parameters())
 
 
+class Momentum(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for parameter in (each for each in self.param_groups[0]["params"] if each.grad is not None):
+            if not (state := self.state[parameter]):
+                state["velocity"] = torch.zeros_like(parameter)
+            parameter -= 0.1 * state["velocity"].lerp_(parameter.grad, 0.5)
+
+
+def shard_own_optimizer(rank):
+    module, twin = Wide(), Wide()
+    optimizer, twin_optimizer = Momentum(module.parameters(), {}), Momentum(twin.parameters(), {})
+    step = gradplan.compile(module, own_batch(rank), optimizer=optimizer, replicas=2, shard_optimizer=True)
+    eager = averaging_step(twin, twin_optimizer)
+    for _ in range(3):
+        assert_close(step(*own_batch(rank)), eager(*own_batch(rank)))
+    with pytest.raises(gradplan.Error, match="gather_optimizer_state"):
+        optimizer.state_dict()
+    step.gather_optimizer_state()
+    assert_close(optimizer.state_dict()["state"], twin_optimizer.state_dict()["state"])
+    return digest(module.parameters())
+
+
+def test_any_optimizer_is_sharded():
+    assert_agree(on_ranks(2, shard_own_optimizer))
+
+
 def test_sharded_state_can_be_replaced_whole():
     assert_agree(on_ranks(2, replace_sharded_state))
 

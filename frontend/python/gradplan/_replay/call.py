@@ -371,7 +371,7 @@ class Call(CatchingUp):
             is_counted=novelty.is_counted and not is_known and not trace.does_nothing and not node.endings,
         )
         if plan.history is not None and not node.is_replicated:
-            plan.pull_back = paths.compile_pull_back(paths.options)
+            plan.pull_back = Paths.compile_pull_back(paths.options)
         return plan, trace
 
     def install(self, plan: PathPlan, trace: Trace) -> PathPlan:

@@ -82,7 +82,8 @@ class CatchingUp(Matcher):
     def leave(self, cause: Cause) -> NoReturn:
         with self.lock:
             if self.is_eager:
-                self.adopt_values()
+                if not self._holds_proxies_natively():
+                    self.adopt_values()
                 raise InEager
             if self.failure is None and not self.paths.may_run_eagerly:
                 self.failure = cause.error()
@@ -158,10 +159,14 @@ class CatchingUp(Matcher):
                     value.view_as(value) if id(value) in taken else value
                 )
                 taken.add(id(value))
-        if self.is_beneath and self.failure is None:
-            self.is_passive = False  # PyTorch's C++ holds the proxies, until it is back among the functions
+        if self._holds_proxies_natively() and self.failure is None:
+            self.is_passive = False
         else:
             self.adopt_values()
+
+    def _holds_proxies_natively(self) -> bool:
+        """Then they cannot become real, until PyTorch's C++ is back among the torch functions."""
+        return self.is_beneath or internals.in_transform()
 
     @property
     def has_proxies_in_eager(self) -> bool:

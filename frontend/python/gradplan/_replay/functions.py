@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from .._capture.base import internals, trees
 from .._capture.base.functions import Marks
@@ -151,9 +152,12 @@ def _reentrant_checkpoint(call: Call, function: Callable[..., Any], _: bool, *ar
 def _cond(call: Call, _: Any, args: tuple[Any, ...], __: dict[str, Any]) -> Any:
     """A strict step has both branches in its plan. Any other reads the predicate, as eager does."""
     predicate, true_fn, false_fn, operands = args
-    if internals.in_transform():
-        why = "torch.cond cannot be compiled under torch.func. Choose with torch.where"
+    if call.paths.is_strict and internals.in_transform():
+        why = "torch.cond cannot be compiled ahead of time under torch.func. Choose with torch.where"
         call.leave(Cause.here("autograd", why))
+    if internals.is_batched(predicate):  # then eager runs both branches too
+        with inside(call):
+            return tree_map(partial(torch.where, predicate), true_fn(*operands), false_fn(*operands))
     if call.paths.is_strict and isinstance(predicate, (Tensor, trees.RunTimeNumber)):
         if (known := call.emit(Marker.BEGIN_COND, (predicate, trees.items_of(Tensor, operands)))) is None:
             return _both_branches(call, predicate, (true_fn, false_fn), operands)

@@ -67,8 +67,8 @@ class _Gradients:
         for rank, reached in enumerate(everyone):
             if not self._finds_unused and (missing := names.difference(reached)):
                 raise Error(
-                    f"{find_caller()}: rank {rank} has no gradient for '{min(missing)}', and another rank has. "
-                    "Wrap the model in DistributedDataParallel with find_unused_parameters=True"
+                    f"{find_caller()}: rank {rank} has no gradient for '{min(missing)}', and another rank "
+                    "has. Wrap the model in DistributedDataParallel with find_unused_parameters=True"
                 )
         self._before = {}
         for name in sorted(names):

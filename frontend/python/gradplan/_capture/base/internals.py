@@ -236,6 +236,12 @@ def has_hooked_accumulator(leaf: Tensor) -> bool:
 is_transform_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 
 
+def is_batched(value: Any) -> bool:
+    while is_transformed(value) and not _C._functorch.is_batchedtensor(value):
+        value = _C._functorch.get_unwrapped(value)
+    return is_transformed(value)
+
+
 def is_transformed(value: Any) -> bool:
     """Whether it is one of torch.func's wrappers."""
     return isinstance(value, Tensor) and is_transform_wrapper(value)

@@ -100,7 +100,7 @@ def outline(tree: Any, leaves: list[Any], floats: bool = True, depth: int = 0) -
     if not isinstance(items, (tuple, list, dict)) or len(items) > _MOST_ITEMS >> 2 * depth:
         return Constant(tree)
     keys = tuple(dict.keys(items)) if isinstance(items, dict) else None
-    parts = items if keys is None else dict.values(items)
+    parts = dict.values(items) if isinstance(items, dict) else items
     return Branch(type(tree), keys, tuple([outline(each, leaves, floats, depth + 1) for each in parts]))
 
 

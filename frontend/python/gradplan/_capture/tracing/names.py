@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from ..base import internals, trees
 from ..base.arguments import ArgumentNames, FlatArguments
 from ..base.reachable import Reachable
+from ..base.stock_optimizers import STOCK
 from ..graph.optimizer_state import fresh_value
 from ..graph.sources import INPUT
 
@@ -46,6 +47,10 @@ class Names:
         self.owned = set(listed) | {
             id(p) for each in (*optimizers.values(), *found) for p in _parameters(each)
         }
+        for optimizer in (
+            each for each in dict.fromkeys([*optimizers.values(), *found]) if type(each) not in STOCK
+        ):
+            self._name_state(optimizer)
         for _, tensor in reachable.of_kind(Tensor):
             if type(tensor) in (Tensor, nn.Parameter) and tensor.is_leaf and tensor.grad is not None:
                 names[id(tensor.grad)] = Name(f"grad.{names[id(tensor)].text}", "gradient")
@@ -60,6 +65,14 @@ class Names:
         self.order = {
             name: index for index, name in enumerate([*self.inputs, *(n.text for n in listed.values())])
         }
+
+    def _name_state(self, optimizer: Optimizer) -> None:
+        """Its step is plain Python, which does not tell its state from any other tensor."""
+        for parameter in _parameters(optimizer):
+            owner, state = self._names.get(id(parameter)), optimizer.state.get(parameter)
+            for key, tensor in state.items() if owner and isinstance(state, dict) else ():
+                if type(tensor) is Tensor and not tensor.requires_grad:
+                    self.add(tensor, self.of_state(optimizer, owner.text, key))  # type: ignore[union-attr]
 
     def get(self, tensor: Tensor) -> Name | None:
         for number, scaler in enumerate(self._scalers if tensor.numel() == 1 else ()):
