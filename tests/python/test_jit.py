@@ -292,6 +292,22 @@ def test_an_exception_arrives_as_itself_after_all_that_came_before_it(kind, opti
     assert_close(t.state(), reference.state())
 
 
+def test_an_interrupt_while_compiling_ends_the_call_and_changes_nothing(monkeypatch):
+    t, compilations = Training(), []
+    step, before = gradplan.jit(lambda: t.descend(t.loss()).item(), memory_budget="1MiB"), t.state()
+
+    def interrupted(*args):
+        compilations.append(args)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(gradplan._cache, "plan_for", interrupted)
+        step()
+    assert len(compilations) == 1
+    assert_close(t.state(), before, rtol=0, atol=0)
+    assert step() == pytest.approx(Training().loss().item())
+
+
 def test_an_option_is_checked_where_it_is_given():
     with pytest.raises(TypeError, match="did you mean 'memory_budget'"):
         gradplan.jit(memory_budgt=1)

@@ -235,7 +235,7 @@ class Call(CatchingUp):
         except CaptureError as error:
             self.leave_from_now_on(Cause.of(error))
             raise InEager from None
-        except Exception as error:
+        except BaseException as error:  # after Ctrl-C too, which must not lead to more compiling
             self.failure = error
             raise
         finally:

@@ -260,7 +260,7 @@ class Matcher(Keys):
             self._decide(node, exit_key)
         try:
             self._record(node)
-        except InternalError as error:
+        except (InternalError, KeyboardInterrupt) as error:
             self.failure = error
             raise
         except Exception as error:
