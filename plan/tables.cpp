@@ -118,9 +118,7 @@ class Encoder {
 
   Offset<fb::Pause> encode(const Pause& pause) {
     const auto name = encode(pause.name);
-    flatbuffers::Optional<int64_t> output;
-    if (pause.output) output = *pause.output;
-    return fb::CreatePause(out_, name, pause.launch, output, pause.checks, encode(pause.origin));
+    return fb::CreatePause(out_, name, pause.launch, pause.output, pause.checks, encode(pause.origin));
   }
 
   Offset<fb::Variant> encode(const Variant& variant) {
@@ -256,9 +254,7 @@ struct Decoder {
   static Loop decode(const fb::Loop* in) { return {in->first(), in->end(), in->trips()}; }
 
   static Pause decode(const fb::Pause* in) {
-    Pause pause{decode(in->name()), in->launch(), {}, in->checks(), decode(in->origin())};
-    if (const auto output = in->output()) pause.output = *output;
-    return pause;
+    return {decode(in->name()), in->launch(), in->output(), in->checks(), decode(in->origin())};
   }
 
   static Variant decode(const fb::Variant* in) {
