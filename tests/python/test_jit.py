@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -479,6 +480,7 @@ def test_another_thread_may_use_a_tensor_that_the_step_gives_it():
     with ThreadPoolExecutor(1) as pool:
         step = gradplan.jit(lambda x: pool.submit(lambda y: y.sum().item(), 2 * x).result())
         assert [step(torch.ones(3)), step(torch.ones(3) * 2)] == [6, 12]
+    assert sys.getprofile() is None
 
 
 @pytest.mark.parametrize("rows", [24, 8], ids=["compiled", "in eager"])
@@ -584,3 +586,4 @@ def test_odd_python_gives_eagers_results(name):
                 assert_close(got, expected, rtol=1e-4, atol=1e-4)
             else:
                 assert got == expected
+    assert not is_in_torch_dispatch_mode()  # or torch.compile would skip every function

@@ -234,7 +234,7 @@ class Matcher(Keys):
             self._watch = Watch(self.on_misled, self.rehearsal.on_builtin if self.rehearsal else None)
 
     def stop_watch(self) -> None:
-        if self._watch is not None:
+        if self._watch is not None and self._watch.thread == threading.get_ident():
             self._watch.pause()
             self._watch = None
 

@@ -2,6 +2,7 @@
 
 import dis
 import sys
+import threading
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
@@ -30,7 +31,7 @@ def _line_that_tests_for_tensor(code: CodeType) -> int | None:
 def _is_extension(function: Any) -> bool:
     """pybind11 writes a function's signature at the top of its docstring."""
     module = function.__module__
-    if not module or module == "builtins" or module.partition(".")[0] in ("torch", "numpy"):
+    if not isinstance(module, str) or module.partition(".")[0] in ("builtins", "torch", "numpy"):
         return False
     return "Tensor" in (function.__doc__ or "").partition("\n")[0]
 
@@ -40,6 +41,7 @@ class Watch:
 
     def __init__(self, leave: Callable[[Cause], None], on_builtin: Callable[[Any], None] | None) -> None:
         self._leave, self._on_builtin, self._previous = leave, on_builtin, sys.getprofile()
+        self.thread = threading.get_ident()  # only that one can stop it
         self.resume()
 
     def resume(self) -> None:

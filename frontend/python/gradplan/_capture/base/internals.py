@@ -430,14 +430,27 @@ BOOKKEEPING = (
 # Dispatch
 
 
-class _OperatorMode(TorchDispatchMode):
-    def __init__(self, handler: Callable[..., Any]) -> None:
-        super().__init__()
-        self._handler = handler
+class ThreadMode(TorchDispatchMode):
+    """PyTorch's own saves and restores flags of the whole process, which modes on two threads leave set.
+
+    torch.compile would then skip every function.
+    """
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would wrap the handler, and import Dynamo to do so.
+
+    def __enter__(self) -> Any:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+class _OperatorMode(ThreadMode):
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        self._handler = handler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The dispatcher has hidden the caller's state, such as whether autocast is on.
@@ -574,15 +587,11 @@ class function_modes_aside:
             push_function_mode(mode)
 
 
-class Listener(TorchDispatchMode):
+class Listener(ThreadMode):
     """Gets the operators beneath autograd, and must run them itself."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         self._handler = handler
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._handler(func, args, kwargs or {})

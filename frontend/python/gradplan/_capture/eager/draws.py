@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ... import _cache
 from ..._native import Block, ReplicaGroup, Runner, RunnerCall
-from ..base.internals import Overload
+from ..base.internals import Overload, ThreadMode, portable_kernels
 from ..base.seeds import RECURRENT, default_generator, random_family, seed_count
 from ..graph.nodes import DTYPE_NAMES
 
@@ -184,15 +183,6 @@ def _draw(family: str, arguments: Arguments, seed: int, run: Callable[[], Any]) 
     return results
 
 
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
-
-
 class _UnfusedDropout(TorchFunctionMode):
     """A GPU's fused attention and recurrent kernels drop within themselves, where no mode can see it."""
 
@@ -205,12 +195,12 @@ class _UnfusedDropout(TorchFunctionMode):
             # No other float among their arguments can be given by position.
             positional = next((each for each in args if isinstance(each, float)), 0)
             if kwargs.get("dropout_p", kwargs.get("dropout", positional)):
-                with sdpa_kernel(SDPBackend.MATH) if func in self._ATTENTION else _without_cudnn():
+                with sdpa_kernel(SDPBackend.MATH) if func in self._ATTENTION else portable_kernels():
                     return func(*args, **kwargs)
         return func(*args, **kwargs)
 
 
-class PlanDraws(TorchDispatchMode):
+class PlanDraws(ThreadMode):
     """Eager code under it draws what a plan draws from the same seeds, and advances no generator.
 
     Each draw calls `next_seed` with its generator, if it names one, and its device. None leaves that draw to
@@ -218,23 +208,18 @@ class PlanDraws(TorchDispatchMode):
     """
 
     def __init__(self, next_seed: NextSeed) -> None:
-        super().__init__()
         self._next_seed = next_seed
         self._exits: list[ExitStack] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would wrap the handler, and import Dynamo to do so.
 
     def __enter__(self) -> Self:
         self._exits.append(ExitStack())
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self._exits[-1].enter_context(_UnfusedDropout())
-        super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)
         self._exits.pop().close()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
