@@ -1,47 +1,48 @@
 """Puts the parts of an index into forms in which one plan can serve many of their values."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-_TAKE_ONE_AXIS = (int, slice, np.int64)
+_INTS = (int, np.int64)
 
 
-class Window(NamedTuple):
+class Window:
     """A slice with no step."""
 
-    start: int
-    length: int
+    __slots__ = ("length", "start")
+
+    def __init__(self, start: int, length: int) -> None:
+        self.start, self.length = start, length
 
 
-def _axis_of(place: int, parts: tuple[Any, ...]) -> int | None:
-    """From the end if it follows an ellipsis. None if that takes more to tell, as after a mask."""
-    for others, first, direction in (parts[:place], 0, 1), (parts[place + 1 :], -1, -1):
-        are_plain = all(type(each) in _TAKE_ONE_AXIS or each is None for each in others)
-        if are_plain and (direction > 0 or any(each is ... for each in parts)):
-            return first + direction * sum(each is not None for each in others)
-    return None
-
-
-def _normalized(part: Any, size: int, axis: int) -> Any:
-    if type(part) is not slice:
-        if not -size <= part < size:  # a plan would only tell at the end of the call
-            raise IndexError(f"index {part} is out of bounds for dimension {axis} with size {size}")
-        return part
-    if part.step is not None or type(part.stop) not in (int, np.int64, type(None)):
-        return part
-    start, stop, _ = part.indices(size)
-    return Window(start, stop - start) if start < stop else part
+def _axis_after_ellipsis(rest: tuple[Any, ...], rank: int) -> int:
+    """Negative if that takes more to tell, as before a mask."""
+    taking = [each for each in rest if each is not None]
+    return rank - len(taking) if all(type(each) in (slice, *_INTS) for each in taking) else -1
 
 
 def normalized(parts: tuple[Any, ...], tensor: Tensor) -> list[Any]:
-    result = list(parts)
+    result, shape, axis = list(parts), tensor.shape, 0
     for place, part in enumerate(parts):
-        if (kind := type(part)) is list:
-            result[place] = np.array(part) if set(map(type, part)) == {int} else part
-        elif type(part.start if kind is slice else part) in (int, np.int64):
-            axis, shape = _axis_of(place, parts) if place else 0, tensor.shape
-            if axis is not None and -len(shape) <= axis < len(shape):
-                result[place] = _normalized(part, shape[axis], axis % len(shape))
+        kind, is_known = type(part), 0 <= axis < len(shape)
+        if kind is slice:
+            has_bounds = type(part.start) in _INTS and (part.stop is None or type(part.stop) in _INTS)
+            if has_bounds and is_known and part.step is None:
+                start, stop, _ = part.indices(shape[axis])
+                result[place] = Window(start, stop - start) if start < stop else part
+            axis += is_known
+        elif kind in _INTS:
+            if is_known and not -shape[axis] <= part < shape[axis]:  # a plan would tell only at the end
+                raise IndexError(
+                    f"index {part} is out of bounds for dimension {axis} with size {shape[axis]}"
+                )
+            axis += is_known
+        elif part is ...:
+            axis = _axis_after_ellipsis(parts[place + 1 :], len(shape))
+        elif part is not None:
+            axis = -1
+            if kind is list and set(map(type, part)) == {int}:
+                result[place] = np.array(part)
     return result

@@ -38,6 +38,7 @@ _PLAIN = frozenset(
     )
 )
 _FLOAT, _INT, _DATA, _OBJECT = object(), object(), object(), object()
+_ALL = (slice, (None, None, None))
 _NEGATIVE_ZERO = (float, "-0.0")
 
 REFS: list[TensorRef] = []
@@ -139,7 +140,13 @@ class Keys(Bindings, ABC):
             elif kind is tuple or kind is list:
                 key.append((kind, self.key(value, False)))
             elif kind is slice:
-                key.append((slice, self.key((value.start, value.stop, value.step), False)))
+                is_all = value.start is None and value.stop is None and value.step is None
+                key.append(
+                    _ALL if is_all else (slice, self.key((value.start, value.stop, value.step), False))
+                )
+            elif kind is Window:
+                key.append((Window, value.length))
+                self.numbers.append(value.start)
             elif kind is bool or kind is torch.Size or kind is Opaque:
                 key.append((kind, value))
             else:
@@ -148,10 +155,10 @@ class Keys(Bindings, ABC):
 
     def index_key(self, values: tuple[Any, ...], _: bool) -> tuple[Any, ...]:
         """For `x[i, j]`, `x[i:i + n]` and `x[[i, j]]`, whose ints may change."""
-        tensor, index, *value = values
+        tensor, index = values[:2]
         parts = normalized(index if type(index) is tuple else (index,), tensor)  # first, since it may raise
-        first, found = self.key((tensor,), False), self.key(parts, True)
-        return (*first, (tuple, found) if type(index) is tuple else found[0], *self.key(value, True))
+        key, end = self.key((tensor, *parts, *values[2:]), True), 1 + len(parts)
+        return (key[0], (tuple, key[1:end]), *key[end:]) if type(index) is tuple else key
 
     def _key_of_other(self, value: Any, takes_ints: bool) -> Any:
         kind = type(value)
@@ -164,9 +171,6 @@ class Keys(Bindings, ABC):
                 return _NEGATIVE_ZERO
             self.numbers.append(float(value))
             return _FLOAT
-        if kind is Window:
-            self.numbers.append(value.start)
-            return Window, value.length
         if kind is Data:
             data = value.tensor
             self.numbers.append(bytearray(internals.bytes_of(data)))
