@@ -2,130 +2,212 @@
 
     trainer = lightning.Trainer(callbacks=[gradplan.lightning.CompileSteps()])
 
-The compiled `training_step` also runs the backward pass and the update. Lightning's own optimizer step then
-finds no gradients and changes nothing, but still drives its counters, schedulers and checkpoints.
+`jit` takes Lightning's own code for a batch, from `training_step` to the update. So the hooks, precision,
+accumulation and strategy within it are Lightning's, and nothing here repeats them.
 """
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, NoReturn, Unpack
+import importlib
+import importlib.util
+import re
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
 
-from ._compile import compile_function
-from ._errors import CaptureError, Error
-from ._options import Keywords
-from ._step import Step
+from ._capture.base.internals import needs_own_reducer
+from ._jit import jit
+from ._options import Keywords, Options
 
 __all__ = ["CompileSteps"]
 
-_STEPS = ("training_step", "validation_step", "test_step")
-# These expect to run between the backward pass and the update.
-_CALLBACK_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_MODULE_HOOKS = (
-    *_CALLBACK_HOOKS,
-    "backward",
-    "configure_gradient_clipping",
-    "optimizer_step",
-    "optimizer_zero_grad",
-)
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+    # Lightning is published under two names, and the trainer of each knows only its own classes.
+    _MODULES = [
+        name
+        for name in ("lightning.pytorch", "pytorch_lightning")
+        if importlib.util.find_spec(name.partition(".")[0])
+    ]
+    if not _MODULES:
+        raise ModuleNotFoundError("gradplan.lightning needs `pip install lightning`", name="lightning")
+
+    class _Callback(*(importlib.import_module(name).Callback for name in _MODULES)):
+        pass
 
 
-class _NoTrainer:
-    """What a frozen step reads from the trainer, such as `global_step`, would stay as it was."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise CaptureError(
-            f"a frozen step cannot read the trainer's '{name}'. Copy it to a buffer in on_train_batch_start",
-            "side_effect",
-        )
+_STEPS_OF = {
+    "fit": ("training_step", "validation_step"),
+    "validate": ("validation_step",),
+    "test": ("test_step",),
+    "predict": ("predict_step",),
+}
 
 
-def _refuse(what: str) -> NoReturn:
-    raise Error(f"CompileSteps does not support {what}. Write the step with gradplan.compile_function")
+class _LogsLater:
+    """Mixed into the trainer's collection of logged values. It sums them once the step ends, or reads them.
+
+    The sums start anew in each epoch and may wait for other ranks, which within the step would cost plans.
+    """
+
+    waiting: deque[Callable[[], None]]
+
+    def log(self, hook: str, name: str, value: Any, **options: Any) -> None:
+        log = partial(super().log, hook, name, value, **options)  # type: ignore[misc]
+        is_metric = isinstance(value, nn.Module)  # the step may update it again
+        self.waiting.append(partial(_log_as_it_was, value, value._forward_cache, log) if is_metric else log)
+
+    def reset(self, *args: Any, **options: Any) -> None:
+        self.waiting.append(partial(super().reset, *args, **options))  # type: ignore[misc]
+
+    def metrics(self, on_step: bool) -> Any:
+        self.catch_up()
+        return super().metrics(on_step)  # type: ignore[misc]
+
+    def __bool__(self) -> bool:
+        return bool(self.waiting or len(self))  # type: ignore[arg-type]
+
+    def catch_up(self) -> None:
+        while self.waiting:
+            self.waiting.popleft()()
 
 
-def _check_training(trainer: Trainer, module: LightningModule) -> None:
-    hooks = [hook for hook in _MODULE_HOOKS if is_overridden(hook, module)]
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    hooks += [hook for hook in _CALLBACK_HOOKS for callback in callbacks if is_overridden(hook, callback)]
-    if hooks:
-        _refuse(f"the hook {hooks[0]}")
-    if not module.automatic_optimization:
-        _refuse("manual optimization")
+def _log_as_it_was(metric: Any, batch_value: Any, log: Callable[[], None]) -> None:
+    latest, metric._forward_cache = metric._forward_cache, batch_value
+    log()
+    metric._forward_cache = latest
 
 
-def _update(trainer: Trainer, result: Any) -> None:
-    for optimizer in trainer.optimizers if result is not None else ():
-        optimizer.zero_grad()
-        (result if isinstance(result, torch.Tensor) else result["loss"]).backward()
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(parameters, trainer.gradient_clip_val)
-        elif trainer.gradient_clip_val:
-            torch.nn.utils.clip_grad_norm_(parameters, trainer.gradient_clip_val)
-        optimizer.step()
-        optimizer.zero_grad()
+@cache
+def _logging_later(kind: type) -> type:
+    return type(kind.__name__, (_LogsLater, kind), {})
 
 
-def _compiled(trainer: Trainer, module: LightningModule, name: str, options: Keywords) -> Callable[..., Any]:
-    method, trains = getattr(module, name), name == "training_step"
-    step: Step | None = None
+@contextmanager
+def _logs_put_off(results: Any) -> Iterator[None]:
+    kind: Any = type(results)
+    results.waiting = deque()
+    results.__class__ = _logging_later(kind)
+    try:
+        yield
+        results.catch_up()
+    finally:
+        results.__class__ = kind
+        del results.waiting
 
-    @wraps(method)
-    def with_logs(*args: Any) -> Any:
-        logs = []
-        vars(module)["log"] = lambda *args, **kwargs: logs.append((args, kwargs))
-        if options.get("frozen"):
-            module.trainer = _NoTrainer()  # type: ignore[assignment]
+
+@contextmanager
+def _without_reducer(strategy: Any) -> Iterator[None]:
+    """In manual optimization Lightning drives the wrapper's reducer, whose work the step does itself.
+
+    It also leaves each rank its own buffers.
+    """
+    wrapper = strategy.model
+    broadcasts, wrapper.broadcast_buffers = wrapper.broadcast_buffers, False
+    strategy.pre_backward = strategy.post_backward = lambda loss: None
+    try:
+        yield
+    finally:
+        wrapper.broadcast_buffers, wrapper.require_forward_param_sync = broadcasts, False
+        del strategy.pre_backward, strategy.post_backward
+
+
+def _run(module: nn.Module, function: Callable[..., Any], *batch: Any) -> Any:
+    """The module is an argument so that its tensors have names."""
+    return function(*batch)
+
+
+def _with_tensor_index(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A training loop takes the step's arguments as a last dict, and a strategy by position."""
+    if len(args) > 1 and type(args[1]) is int and type(args[-1]) is not OrderedDict:
+        return args[0], torch.tensor(args[1]), *args[2:]
+    if type(named := args[-1]) is OrderedDict and "batch_idx" in named:
+        return *args[:-1], named | {"batch_idx": torch.tensor(named["batch_idx"])}
+    return args
+
+
+class _CompiledMethod:
+    """Stands for the method of a loop or a strategy that runs one batch."""
+
+    def __init__(self, trainer: Any, method: Callable[..., Any], step: Callable[..., Any]) -> None:
+        self._trainer, self._method, self._step = trainer, method, step
+        self._has_tensor_index: bool | None = None
+
+    def __call__(self, *args: Any) -> Any:
+        if self._has_tensor_index is None:
+            return self._call_first(args)
+        return self._call(_with_tensor_index(args) if self._has_tensor_index else args)
+
+    def _call(self, args: tuple[Any, ...]) -> Any:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        with ExitStack() as stack:
+            if trainer._results is not None:
+                stack.enter_context(_logs_put_off(trainer._results))
+            is_wrapped = isinstance(trainer.model, nn.parallel.DistributedDataParallel)
+            is_manual = trainer.training and not module.automatic_optimization
+            if is_wrapped and is_manual and needs_own_reducer(trainer.model) is None:
+                stack.enter_context(_without_reducer(trainer.strategy))
+            return self._step(module, self._method, *args)
+
+    def _call_first(self, args: tuple[Any, ...]) -> Any:
+        """A step may use `batch_idx` as eager's int or as a tensor. Only its failure tells which."""
+        self._has_tensor_index = False
+        buffers = self._trainer.lightning_module.buffers()
+        before = [(each, each.clone()) for each in buffers if not nn.parameter.is_lazy(each)]
         try:
-            result = method(*args)
-        finally:
-            module.trainer = trainer
-            del module.log
-        if trains:
-            _update(trainer, result)
-        return result, logs
-
-    @wraps(method)
-    def run(batch: Any, *indices: int) -> Any:
-        nonlocal step
-        if trains and trainer.accumulate_grad_batches != 1:  # a callback may set it at any epoch
-            _refuse("accumulate_grad_batches")
-        # As a tensor, batch_idx is an input from the first call on, and of a frozen step too.
-        args = (batch, *map(torch.tensor, indices[:1]), *indices[1:])
-        if step is None:
-            optimizers = trainer.optimizers if trains else None
-            step = compile_function(with_logs, args, modules=module, optimizers=optimizers, **options)
-        result, logs = step(*args)
-        for log_args, log_kwargs in logs:
-            module.log(*log_args, **log_kwargs)
+            return self._call(args)
+        except (TypeError, AttributeError) as error:
+            if not re.search(r"\b(int|float|bool)\b", str(error)):
+                raise
+            for buffer, value in before:
+                buffer.data.copy_(value)
+            try:
+                result = self._call(_with_tensor_index(args))
+            except (TypeError, AttributeError):
+                raise error from None
+        self._has_tensor_index = True
         return result
 
-    return run
+
+def _batch_methods(trainer: Any) -> list[tuple[str, Any, str]]:
+    """For each step of the module, the object and the name of a method that runs it."""
+    loop, strategy = trainer.fit_loop.epoch_loop, trainer.strategy
+    return [
+        ("training_step", loop.automatic_optimization, "run"),
+        ("training_step", loop.manual_optimization, "run"),
+        *((name, strategy, name) for name in ("validation_step", "test_step", "predict_step")),
+    ]
 
 
-class CompileSteps(Callback):
-    """Compiles the training, validation and test steps. It takes the options of `gradplan.compile`."""
+class CompileSteps(_Callback):
+    """Compiles the training, validation, test and prediction steps. It takes the options of `gradplan.jit`.
+
+    `steps` has each by its method's name, for `gradplan.explain`.
+    """
 
     def __init__(self, **options: Unpack[Keywords]) -> None:
-        self._options = options
+        Options(options, None, is_target_known=False)  # so that a wrong one is reported at its line
+        self._options: Keywords = {**options, "frozen": False}  # the hooks' Python must run
+        self.steps: dict[str, Callable[..., Any]] = {}
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.world_size > 1 or trainer.precision not in ("32-true", "64-true"):
-            raise Error("CompileSteps needs one device, and a precision of 32 or 64")
-        if stage == "fit":
-            _check_training(trainer, pl_module)
-            vars(pl_module)["backward"] = lambda *_, **__: None
-        for name in _STEPS:
-            if is_overridden(name, pl_module):
-                vars(pl_module)[name] = _compiled(trainer, pl_module, name, self._options)
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for name, owner, method in _batch_methods(trainer):
+            if name not in self.steps or name in _STEPS_OF[stage]:  # a stage's first call is compiled
+                self.steps[name] = jit(_run, **self._options)
+                self.steps[name].__qualname__ = name
+            setattr(owner, method, _CompiledMethod(trainer, getattr(owner, method), self.steps[name]))
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for name in (*_STEPS, "backward"):
-            vars(pl_module).pop(name, None)
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for _, owner, method in _batch_methods(trainer):
+            vars(owner).pop(method, None)
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as for a spawned rank, compiles its own plans."""
+        return vars(self) | {"steps": {}}
