@@ -1,5 +1,6 @@
 """gradplan: an ahead-of-time compiler for whole training steps."""
 
+from ._compare import compare
 from ._compile import compile, compile_function
 from ._errors import BudgetError, CaptureError, DataError, Error, InternalError
 from ._explain import explain
@@ -14,6 +15,7 @@ __all__ = [
     "Error",
     "InternalError",
     "Step",
+    "compare",
     "compile",
     "compile_function",
     "explain",

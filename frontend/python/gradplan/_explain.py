@@ -1,5 +1,6 @@
 """Says what a step has run compiled, and what it has not."""
 
+import inspect
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ._jit import Jitted
+from ._replay.paths import Paths
 from ._step import Step
 
 
@@ -71,14 +73,24 @@ def _size(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
-def explain(step: Any) -> Explanation:
-    """Reports on the calls so far of a `jit` function, method or module, or of a `Step`. It prints well."""
+def paths_of(step: Any, asker: str) -> Paths:
     found = vars(step).get("forward") if isinstance(step, nn.Module) else getattr(step, "__func__", step)
+    if isinstance(step, nn.Module) and found is not None:  # accelerate wraps it in autocast
+        found = inspect.unwrap(found, stop=lambda each: isinstance(each, Jitted))
     if not isinstance(found, (Jitted, Step)):
         raise TypeError(
-            f"explain takes what gradplan.jit or gradplan.compile returns, not {type(step).__name__}"
+            f"{asker} takes what gradplan.jit or gradplan.compile returns, not {type(step).__name__}"
         )
-    paths = found._paths
+    return found._paths
+
+
+def name_of(step: Any) -> str:
+    return getattr(step, "__qualname__", type(step).__name__)
+
+
+def explain(step: Any) -> Explanation:
+    """Reports on the calls so far of a `jit` function, method or module, or of a `Step`. It prints well."""
+    paths = paths_of(step, "explain")
     with paths.lock:
         plans = [
             PlanSummary(
@@ -97,7 +109,7 @@ def explain(step: Any) -> Explanation:
         ]
         eager_calls = sum(each.calls for each in causes)
         return Explanation(
-            getattr(step, "__qualname__", type(step).__name__),
+            name_of(step),
             tally.calls,
             tally.calls - eager_calls,
             eager_calls,

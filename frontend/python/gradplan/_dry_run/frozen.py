@@ -165,7 +165,7 @@ class FrozenStep:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         paths = self._paths
-        if thread.call is not None:  # it is a part of another step
+        if thread.call is not None or thread.is_plain:  # it is a part of another step
             return paths.program.function(*args, **kwargs)
         with paths.lock, paths.arena:
             paths.tally.calls += 1

@@ -44,6 +44,7 @@ _IMPLICIT_WRITERS = (*Marker, torch.nn.functional.batch_norm)  # theirs land whe
 
 class _Thread(threading.local):
     call: "Call | None" = None
+    is_plain = False  # whether steps only call their functions, as `compare` needs
 
 
 thread = _Thread()

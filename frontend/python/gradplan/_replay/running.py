@@ -76,7 +76,7 @@ def run(
     prepare_undo: Callable[[], Callable[[], None]] | None = None,
 ) -> Any:
     """`prepare_undo` gives what takes back Python's own effects, if the call fails."""
-    if thread.call is not None:  # it is a part of another step
+    if thread.call is not None or thread.is_plain:  # it is a part of another step
         return paths.program.function(*args, **kwargs)
     with paths.lock, paths.arena:
         undo = prepare_undo and prepare_undo()
