@@ -111,11 +111,11 @@ def test_one_plan_serves_a_slice_that_moves_along_the_data():
 
 
 def test_a_step_that_keeps_running_in_eager_says_so_once(caplog):
-    step = gradplan.jit(lambda x: torch.linalg.inv(x))
+    step = gradplan.jit(lambda x: x.clone().apply_(abs))
     for _ in range(4):
         step(torch.eye(2))
     (record,) = (each for each in caplog.records if each.levelname == "WARNING")
-    assert re.search(r"in eager.*test_jit.py:\d+: .*linalg_inv", record.getMessage())
+    assert re.search(r"in eager.*test_jit.py:\d+: .*look this far", record.getMessage())
 
 
 def test_with_a_budget_every_call_is_a_plan_or_a_refusal():
@@ -126,8 +126,8 @@ def test_with_a_budget_every_call_is_a_plan_or_a_refusal():
     assert counts(step) == (3, 3, 0)
 
     before, where = t.state(), next_line()
-    refused = gradplan.jit(lambda: t.descend(t.loss()) * torch.linalg.det(t.x[:4]), memory_budget="1MiB")
-    with pytest.raises(gradplan.CaptureError, match=f"^{where}: .*linalg_det"):
+    refused = gradplan.jit(lambda: t.descend(t.loss()) * t.x.data_ptr(), memory_budget="1MiB")
+    with pytest.raises(gradplan.CaptureError, match=f"^{where}: .*address"):
         refused()
     assert_close(t.state(), before, rtol=0, atol=0)
 
@@ -197,19 +197,19 @@ def test_explain_names_the_lines_of_pauses_and_of_what_runs_in_eager():
     lines = []
 
     @gradplan.jit
-    def step(x, inverts):
+    def step(x, applies):
         lines.append(next_line())
         scale = (x @ x).sum().item()
         lines.append(next_line())
-        return scale * (torch.linalg.inv(x) if inverts else x)
+        return scale * (x.apply_(abs) if applies else x)
 
-    for inverts in (False, False, True, True, True):
-        step(torch.eye(16), inverts)
+    for applies in (False, False, True, True, True):
+        step(torch.eye(16), applies)
     report = gradplan.explain(step)
     (plan,) = report.plans
     assert (plan.why, plan.calls, plan.pauses) == ("the first call", 2, lines[:1])
     assert report.eager_causes[0].where == lines[1]
-    assert "linalg_inv" in report.eager_causes[0].why
+    assert "look this far" in report.eager_causes[0].why
     assert report.peak_bytes == plan.peak_bytes > 0
     assert report.python_seconds > 0 < report.compile_seconds
     assert "5 calls, 2 compiled and 3 in eager" in str(report)

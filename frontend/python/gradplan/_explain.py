@@ -39,6 +39,7 @@ class Explanation:
     python_seconds: float  # the mean of the calls that found their plan ready, apart from that plan
     compile_seconds: float
     peak_bytes: int  # of the largest plan
+    modules: list["Explanation"]  # those that were compiled in its place, while it kept running in eager
 
     def __str__(self) -> str:
         shares = f"{self.compiled_calls:,} compiled and {self.eager_calls:,} in eager"
@@ -60,6 +61,8 @@ class Explanation:
                 f"In eager: {_count(cause.calls, 'call')}, from {cause.where}",
                 f"  Because {cause.why}",
             ]
+        for module in self.modules:
+            lines += ["Module " + str(module).replace("\n", "\n  ")]
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -90,7 +93,10 @@ def name_of(step: Any) -> str:
 
 def explain(step: Any) -> Explanation:
     """Reports on the calls so far of a `jit` function, method or module, or of a `Step`. It prints well."""
-    paths = paths_of(step, "explain")
+    return _explain(name_of(step), paths_of(step, "explain"))
+
+
+def _explain(name: str, paths: Paths) -> Explanation:
     with paths.lock:
         plans = [
             PlanSummary(
@@ -109,7 +115,7 @@ def explain(step: Any) -> Explanation:
         ]
         eager_calls = sum(each.calls for each in causes)
         return Explanation(
-            name_of(step),
+            name,
             tally.calls,
             tally.calls - eager_calls,
             eager_calls,
@@ -118,4 +124,5 @@ def explain(step: Any) -> Explanation:
             tally.python_seconds / max(1, tally.timed_calls),
             max(tally.compile_seconds, sum(each.compile_seconds for each in plans)),
             max((each.peak_bytes for each in plans), default=0),
+            [_explain(type(module).__name__, own) for module, own in list(paths.modules.items())],
         )

@@ -10,8 +10,8 @@ from torch import nn
 from ._dry_run.frozen import FrozenStep
 from ._options import Keywords, Options
 from ._program import Program, signature_of
+from ._replay import by_modules
 from ._replay import pulling_back as pulling_back
-from ._replay import running
 from ._replay.paths import Paths
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -20,17 +20,25 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Jitted:
     """What `jit` makes of a function."""
 
-    def __init__(self, function: Callable[..., Any], keywords: Keywords) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        keywords: Keywords,
+        expects_backward: Callable[[], bool] | None = None,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._keywords = function, keywords
         options, signature = Options(keywords, None, is_target_known=False), signature_of(function)
         self._paths = Paths(
             Program(function, {}, [], lambda *_: signature), options, is_strict=options.frozen
         )
+        self._paths.expects_backward = expects_backward
         self._frozen = FrozenStep(self._paths) if options.frozen else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return running.run(self._paths, args, kwargs) if self._frozen is None else self._frozen(args, kwargs)
+        if self._frozen is not None:
+            return self._frozen(args, kwargs)
+        return by_modules.run(self._paths, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -39,7 +47,7 @@ class Jitted:
         """A function is pickled by its name. A copy of anything else compiles its own plans."""
         if isinstance(self._function, FunctionType):
             return self._function.__qualname__
-        return Jitted, (self._function, self._keywords)
+        return Jitted, (self._function, self._keywords, self._paths.expects_backward)
 
 
 @overload
@@ -67,5 +75,5 @@ def jit(function: Any = None, /, **options: Unpack[Keywords]) -> Any:
         if isinstance(own, Jitted)
         else own or functools.partial(type(function).forward, function)
     )
-    function.forward = Jitted(forward, options)
+    function.forward = Jitted(forward, options, functools.partial(getattr, function, "training"))
     return function

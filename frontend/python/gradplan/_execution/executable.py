@@ -1,5 +1,6 @@
 """A trace with its plan, and one run of it."""
 
+import copy
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -109,6 +110,7 @@ class Executable:
         self.written = [
             port.place for port in self.ports if isinstance(port.slot, StateSlot) and port.slot.written
         ]
+        self.versioned = [place for place in self.written if self.ports[place].slot.is_versioned]  # type: ignore[attr-defined]
         index_of = {slot.name: index for index, slot in enumerate(trace.outputs)}
         self.output_order = [index_of[slot["name"]] for slot in entry["outputs"]]
         # For a tensor that Python has yet to name, a run passes the last run's address, so nothing moves.
@@ -119,6 +121,7 @@ class Executable:
         )
         self._runners: dict[Transport | None, _CpuRunner | GpuRunner] = {}
         self._copies: dict[int, Tensor] = {}
+        self._twins: dict[int, Executable] = {}
         self._moves = {  # how often each has been at another address, and the latest
             port.place: (-1, 0)
             for port in self.ports
@@ -126,6 +129,14 @@ class Executable:
             if port.supply.traits and port.supply.traits.span <= _MOST_STAGED_BYTES
         }
         self._unstarted = [] if trace.is_prefix else self.ports[: self.state_count]
+
+    def twin(self, number: int) -> "Executable":
+        """For a run that goes on beside those of the other numbers, in an arena that no other step shares."""
+        if number and number not in self._twins:
+            twin = self._twins[number] = copy.copy(self)
+            twin.addresses, twin._moves, twin.is_claimed = self.addresses[:], dict(self._moves), True
+            twin._runners, twin._copies, twin._twins = {}, {}, {}
+        return self._twins[number] if number else self
 
     def runner(self, transport: Transport | None, allows_other_plans: bool) -> _CpuRunner | GpuRunner:
         if (runner := self._runners.get(transport)) is not None:
@@ -136,7 +147,7 @@ class Executable:
             runner = _CpuRunner(self.plan, group)
         else:
             state: list[Any] = [port.slot for port in self.ports[: self.state_count]]
-            are_read = [index < self.trace.pauses or self.trace.is_prefix for index in self.output_order]
+            are_read = list(map(self.trace.is_read, self.output_order))
             runner = GpuRunner(self.plan, group, state, devices, are_read, self.trace.device)
         self._runners[transport] = runner
         return runner
@@ -172,8 +183,8 @@ class Executable:
             return tensor.detach().resolve_neg().contiguous()
         if port.place not in self._copies:
             with torch.inference_mode(False):
-                copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-                self._copies[port.place] = copy.as_strided(copy.shape, port.strides) if port.strides else copy
+                new = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                self._copies[port.place] = new.as_strided(new.shape, port.strides) if port.strides else new
         return self._copies[port.place].copy_(tensor.detach())
 
 
@@ -190,18 +201,25 @@ class Run:
         self._unstarted = executable.unstarted(peers) if self.transport else []
         self._tensors: list[Any] = [None] * len(executable.ports)
         self._originals: dict[int, Tensor] = {}  # the user's, where the plan is given another
-        self._pause = self._stages_bound = 0
+        self._pause = self._reached = self._stages_bound = 0
         self._turn: int | None = None
         self.outputs = [
-            runner.new_output(slot, index < trace.pauses or trace.is_prefix)
-            for index, slot in enumerate(trace.outputs)
+            runner.new_output(slot, trace.is_read(index)) for index, slot in enumerate(trace.outputs)
         ]
         self.is_done = False
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether no other plan has used the arena since its last pause."""
+        return self._turn == self._arena.turn()
+
     def _resumes_at(self, pause: int) -> int:
-        """Another plan may have used the arena since the last pause, or the state may be about to change."""
-        is_intact = self._turn == self._arena.turn() and (pause or not self._unstarted)
-        return self._pause if is_intact else 0
+        """From the top, too, if the state is about to change."""
+        return self._pause if self.is_intact and (pause or not self._unstarted) else 0
+
+    def has_reached(self, pause: int) -> bool:
+        """Or else the end."""
+        return self._reached == pause if pause else self.is_done
 
     def communicates(self, pause: int) -> bool:
         """On its way to that pause, or else to the end."""
@@ -253,6 +271,7 @@ class Run:
             else:
                 with transport.serving():
                     self._runner.run(call)
+            self._reached = pause
         except DataError as error:
             SourceNames([executable.trace.body]).restore_in(error)
             if transport is not None and self._allows_other_plans and not pause:
@@ -301,9 +320,8 @@ class Run:
     def _finish(self) -> None:
         tensors, originals = self._tensors, self._originals
         self._runner.finish(tensors)
-        written = [tensors[place] for place in self.executable.written]
         for place in originals.keys() & self.executable.written if originals else ():
-            written.append(originals[place])
             originals[place].data.copy_(tensors[place])
-        torch.autograd.graph.increment_version(written)
+        versioned = self.executable.versioned
+        torch.autograd.graph.increment_version([originals.get(each, tensors[each]) for each in versioned])
         self.is_done = True

@@ -19,13 +19,14 @@ from .._capture.log import proxies
 from .._capture.log.entries import Marker
 from .._capture.log.proxies import Proxy
 from .._capture.tracing.builder import TraceBuilder
-from .._capture.tracing.outcome import conclude
+from .._capture.tracing.outcome import Outcome, conclude
 from .._capture.tracing.prefixes import Prefixes
+from .._capture.tracing.second_half import Expected
 from .._capture.tracing.tracer import Tracer
 from .._errors import BudgetError, CaptureError
 from .._execution import shards
 from .._execution.executable import Executable, Run
-from . import committing
+from . import committing, resuming
 from .aliasing import PathOverlaps, PendingWrites
 from .catching_up import CatchingUp
 from .escapes import Census
@@ -138,7 +139,7 @@ class Call(CatchingUp):
 
     # Reads
 
-    def read(self, tensor: Tensor) -> Tensor:
+    def read(self, tensor: Tensor, stays_on_device: bool = False) -> Tensor:
         """The tensor itself, if it is real and up to date, or else what it holds by now."""
         with self.lock:
             if self.is_eager:
@@ -146,7 +147,7 @@ class Call(CatchingUp):
             if type(tensor) is not Proxy and not self.has_bit(self.node.written, tensor):
                 self._require_apart(tensor, None)
                 return tensor
-            self.emit(Marker.READ, (tensor,))
+            self.emit(Marker.READ, (tensor, stays_on_device))
             if self.is_eager:
                 raise InEager
             node = self.node
@@ -246,7 +247,10 @@ class Call(CatchingUp):
         assert plan.executable is not None
         if self._run is None or plan is not self._running:
             self._run = None  # first, so that the two runs' outputs never exist together
-            self._run = Run(plan.executable, self.paths.arena, self.paths.peers, is_voted=True)
+            if plan.outcome.second_half is None:
+                self._run = Run(plan.executable, self.paths.arena, self.paths.peers, is_voted=True)
+            else:
+                self._run = self.paths.berths.new_run(plan.executable, self.paths.peers)
             self._running = plan
         return self._run
 
@@ -288,7 +292,7 @@ class Call(CatchingUp):
                 return
         self.require_no_overlap()
         escaped = self.kept_proxies(result)
-        plan = self._ending(escaped) or self.install(*self.conclude(escaped, result))
+        plan = self._ending(escaped) or self._new_ending(escaped, result)
         is_alone = self.paths.is_strict and not (plan.executable and plan.executable.communicates)
         if self.node.exchanges and not is_alone:
             run = self._run_of(plan) if plan.executable else None
@@ -296,21 +300,41 @@ class Call(CatchingUp):
             self._run = self.votes.await_end(run, self.bound(), len(figures))
         self.plan = plan
         sources = committing.history_sources(plan, self, self.bound())
+        end = plan.outcome.second_half.pause if plan.outcome.second_half else 0
         try:
             if plan.executable is not None:
-                self._advance(plan, 0)
+                self._advance(plan, end)
         finally:
             # Ctrl-C lets the plan run to its end, and then the step's other effects must follow.
-            if plan.executable is None or (self._running is plan and self._run and self._run.is_done):
+            if plan.executable is None or (
+                self._running is plan and self._run and self._run.has_reached(end)
+            ):
                 self._commit(plan, sources, escaped)
+
+    def _new_ending(self, escaped: list[int], result: Any) -> PathPlan:
+        plan, trace = self.conclude(escaped, result)
+        if plan.outcome.second_half is not None:
+            self.close_tracer()
+            start = time.perf_counter()
+            try:
+                plan.executable = self.paths.compile(trace)
+            except (CaptureError, BudgetError):  # the backward pass may never come
+                resuming.give_up(self.node)
+                plan, trace = self.conclude(escaped, result)
+            self.note_compiling(start)
+        return self.install(plan, trace)
 
     def _commit(self, plan: PathPlan, sources: Mapping[int, Tensor], escaped: list[int]) -> None:
         outputs = self._run.outputs if self._run and plan.executable else []
-        self.has_ended = True
+        self.has_ended, pull_back = True, plan.pull_back
+        if (half := plan.outcome.second_half) is not None:
+            outputs = [each.detach() for each in outputs[: half.pause]]  # the run keeps its own
+        if plan.is_resumable:
+            pull_back = resuming.Resumption(self.paths, plan, self._run if half else None)
         for each in self.shared.values():
             if each.first is not None and self.node.written >> each.root & 1:
                 each.live.copy_(each.first)
-        committing.commit(plan, self, outputs, sources, self.callbacks.get, escaped)
+        committing.commit(plan, self, outputs, sources, self.callbacks.get, escaped, pull_back)
         if self.shared:
             self.shared.join([self.tensors[each] for each in (*escaped, *dict(plan.outcome.rebound))])
         for index, output in plan.outcome.skipped.items() if self.born else ():
@@ -344,7 +368,11 @@ class Call(CatchingUp):
         """The plan is yet to be compiled."""
         paths, node = self.paths, self.node
         novelty = self.novelty or Novelty(
-            "other tensors that Python keeps" if node.endings else "a path that came again"
+            "other tensors that Python keeps"
+            if node.endings
+            else "a backward pass after the call"
+            if node.revisions
+            else "a path that came again"
         )
         if paths.may_run_eagerly and len(paths.plans) >= paths.options.max_plans:
             self.leave(self.too_many_paths(novelty.why, node))
@@ -354,22 +382,38 @@ class Call(CatchingUp):
             if (position := self.position_of(each)) is not None:
                 results.setdefault(position, name)
         loss = self.position_of(named[0][1]) if named and paths.program.first_output else None
+        path, history, is_resumable = node.path(), None, False
+
+        def expect(outcome: Outcome) -> Expected | None:
+            nonlocal history, is_resumable
+            history = history_of(path, outcome.computed, outcome.spent, outcome.leaves, outcome.parents)
+            if history is None or not (is_resumable := resuming.may_have_second_half(paths, node, history)):
+                return None
+            ranking = sorted(
+                history.results, key=lambda each: each not in results or bool(self.tensors[each].ndim)
+            )
+            return resuming.expected_pass(paths, node, history, ranking)
+
         try:
-            trace, outcome = self.ask(partial(conclude, escaped, results, loss))
-        except CaptureError as error:
+            trace, outcome = self.ask(partial(conclude, escaped, results, loss, expect))
+        except (CaptureError, RuntimeError) as error:
+            if resuming.give_up(node):
+                return self.conclude(escaped, result)
+            if not isinstance(error, CaptureError):
+                raise
             self.leave_from_now_on(Cause.of(error))
             raise InEager from None
-        path = node.path()
         paths.note_size(node.eager_bytes, self.argument_bytes())
         is_known = any(each.executable and each.executable.trace.body == trace.body for each in paths.plans)
         plan = PathPlan(
             node,
             outcome,
-            history_of(path, outcome.computed, outcome.spent, outcome.leaves),
+            history,
             frozenset(escaped),
             [each for each in path if each.reading is not None and each.reading.pause],
             novelty.why,
             is_counted=novelty.is_counted and not is_known and not trace.does_nothing and not node.endings,
+            is_resumable=is_resumable,
         )
         if plan.history is not None and not node.is_replicated:
             plan.pull_back = Paths.compile_pull_back(paths.options)
@@ -379,7 +423,8 @@ class Call(CatchingUp):
         """Compiles it, and adds it to the tree."""
         self.close_tracer()
         self._require_room(plan)
-        plan.executable = None if trace.does_nothing else self._compile(trace)
+        if plan.executable is None and not trace.does_nothing:
+            plan.executable = self._compile(trace)
         plan.seconds = self.compile_seconds
         plan.end.endings = [*(plan.end.endings or ()), plan]
         self.paths.plans.append(plan)

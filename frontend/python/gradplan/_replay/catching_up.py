@@ -21,8 +21,8 @@ from .._capture.log.entries import UNANSWERED, Layout, fill
 from .._capture.log.proxies import Proxy
 from .._capture.log.worker import Worker
 from .escapes import Census
-from .matcher import NEW_PATH, InEager, Matcher
-from .paths import Paths
+from .matcher import InEager, Matcher
+from .paths import NEW_PATH, Paths
 from .rehearsal import Rehearsal
 from .replicating import Replicating
 from .tree import Cause

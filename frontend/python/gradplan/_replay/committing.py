@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._capture.eager import history
-from .._capture.eager.history import Rerun
+from .._capture.eager.history import PullBack, Rerun
 from .._capture.eager.interpreter import Callbacks
 from .._capture.graph.sources import Bindings
 from .._capture.log import proxies
@@ -60,6 +60,7 @@ def commit(
     sources: Mapping[int, Tensor],
     callbacks: Callbacks,
     escaped: Collection[int],
+    pull_back: PullBack | None = None,
 ) -> Mapping[int, Any]:
     """Gives the tensors by position. The `escaped` proxies become theirs."""
     outcome, tensors = plan.outcome, bindings.tensors
@@ -73,8 +74,8 @@ def commit(
         elif device != value.device:
             value = value.to(device)
         values[position] = value
-    for position, index in outcome.copies:
-        tensors[position].detach().copy_(outputs[index])
+    for position, index, is_versioned in outcome.copies:
+        (tensors[position].detach() if is_versioned else tensors[position].data).copy_(outputs[index])
     for alias in outcome.aliases:
         if not alias.has_gradient:
             values[alias.position] = _view(alias, values[alias.base], bindings.numbers)
@@ -83,10 +84,8 @@ def commit(
     if plan.history is not None:
         results = [values[each] for each in plan.history.results]
         made = {each: values[each] for each in outcome.leaves}
-        attached = history.attach(
-            Rerun(plan.history, bindings, callbacks), plan.pull_back, {**sources, **made}, results
-        )
-        values.update(zip(plan.history.results, attached, strict=True))
+        rerun = Rerun(plan.history, bindings, callbacks)
+        values |= history.attach(rerun, pull_back or plan.pull_back, {**sources, **made}, results)
     for alias in outcome.aliases:
         if alias.has_gradient:
             values[alias.position] = _view(alias, values[alias.base], bindings.numbers)

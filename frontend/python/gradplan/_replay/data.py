@@ -30,7 +30,7 @@ def _with_default_device(kwargs: Kwargs) -> Kwargs:
 
 @handles(*internals.constructors())
 def _construct(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return call.emit(function, args, _with_default_device(kwargs))
+    return call.emit(function, args, _with_default_device(kwargs), None, True)
 
 
 @handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -95,7 +95,7 @@ def _get_item(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
             raise InEager
         with internals.no_operator_modes():
             return function(*args)
-    return call.emit(function, args, None, call.index_key)
+    return call.emit(function, args, None, call.index_key, True)
 
 
 @handles(Tensor.record_stream, Tensor.is_pinned)
@@ -109,4 +109,4 @@ def _ask_allocator(_: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @handles(Tensor.__setitem__)
 def _set_item(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return call.emit(function, args, None, call.index_key)
+    return call.emit(function, args, None, call.index_key, True)

@@ -13,8 +13,10 @@ from .._capture.base import internals, trees
 from .._capture.base.functions import Marks
 from .._capture.eager import functions
 from .._capture.log.entries import Marker
+from . import hosting
 from .autograd import requires_grad
-from .call import Call
+from .call import Call, thread
+from .extensions import is_native_function
 from .handlers import handles, inside
 from .matcher import InEager
 from .tree import Cause
@@ -37,13 +39,43 @@ class _Context(torch.autograd.function.FunctionCtx):
         return marks
 
 
+class _noting_native_code:
+    """If that takes the call to eager, later calls run the whole Function in PyTorch, at a pause."""
+
+    __slots__ = ("_call", "_function")
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._call = function, thread.call
+
+    def __enter__(self) -> None:
+        if self._call is not None and (self._call.is_eager or self._function is hosting.OnHost):
+            self._call = None
+
+    def __exit__(self, *_: object) -> None:
+        if (call := self._call) is not None and call.cause is not None and call.cause.reason == "native_code":
+            call.paths.native.add(self._function.__qualname__)
+            for node in call.node.path():
+                node.detour = node.leaves = None
+
+
+def _apply_on_host(call: Call, function: Any, args: tuple[Any, ...]) -> Any:
+    natively = partial(internals.apply_natively, function)
+    try:
+        with internals.function_modes_aside():
+            why = f"{function.__name__} calls native code, and cannot be run on copies of its arguments"
+            return hosting.run(call, natively, args, {}, Cause.here("native_code", why), is_users=True)
+    except InEager:
+        pass
+    return natively(*args)
+
+
 def _run_backward(function: Any, context: _Context, given: Any) -> Any:
     context.saved_tensors, cotangents = given
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
     try:
-        return backward(
-            context, *([cotangents] if getattr(function, "boxed_grads_call", False) else cotangents)
-        )
+        with _noting_native_code(function):
+            is_boxed = getattr(function, "boxed_grads_call", False)
+            return backward(context, *([cotangents] if is_boxed else cotangents))
     finally:
         context.saved_tensors = ()
 
@@ -72,7 +104,9 @@ def apply(call: Call, function: Any, *args: Any, **kwargs: Any) -> Any:
         return internals.apply_natively(function, *args, **kwargs)
     if internals.is_reentrant_checkpoint(function):
         return _reentrant_checkpoint(call, *args)
-    args = _positional(function, args, kwargs)
+    args, paths = _positional(function, args, kwargs), call.paths
+    if not paths.is_strict and (function.__qualname__ in paths.native or is_native_function(function)):
+        return _apply_on_host(call, function, args)
     tensors, has_gradients, key = (
         _tensors_among(args),
         torch.is_grad_enabled(),
@@ -89,11 +123,12 @@ def apply(call: Call, function: Any, *args: Any, **kwargs: Any) -> Any:
     except InEager:
         return internals.apply_natively(function, *args)
     try:
-        if internals.has_setup_context(function):
-            results = function.forward(*args)
-            function.setup_context(context, args, results)
-        else:
-            results = function.forward(context, *args)
+        with _noting_native_code(function):
+            if internals.has_setup_context(function):
+                results = function.forward(*args)
+                function.setup_context(context, args, results)
+            else:
+                results = function.forward(context, *args)
     finally:
         torch.set_grad_enabled(has_gradients)
     if not is_tracked:

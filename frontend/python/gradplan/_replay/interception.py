@@ -15,19 +15,18 @@ from .._capture.log.proxies import Proxy
 from . import autograd as autograd
 from . import data as data
 from . import functions as functions
+from . import lacking
 from . import reading as reading
 from .call import Call, thread
 from .handlers import HANDLERS, inside, query
 from .keys import Beneath
-from .matcher import InEager
+from .matcher import InEager, Lacking
+from .paths import active
 from .tree import Cause
 
 _BENEATH = (aten.lift_fresh, aten._local_scalar_dense, aten.item, aten.equal, aten.is_nonzero)
 OPERATOR_MODE = "a TorchDispatchMode cannot see the operators of a plan"
 _PATIENCE_SECONDS = 0.02
-
-active: set[Call] = set()
-"""On all threads."""
 
 
 class Interception(TorchFunctionMode):
@@ -54,11 +53,13 @@ class Interception(TorchFunctionMode):
                     call.leave(Cause.here("usage", OPERATOR_MODE))
                 if in_transform() and func is not internals.COND:
                     raise Beneath
-                return (
-                    call.emit(func, args, kwargs)
-                    if handler is None
-                    else handler(call, func, args, kwargs or {})
-                )
+                try:
+                    if handler is None:
+                        return call.emit(func, args, kwargs, None, True)
+                    return handler(call, func, args, kwargs or {})
+                except Lacking as lack:
+                    cause = lack.cause
+                return lacking.run(call, func, args, kwargs or {}, cause)
             except Beneath:
                 is_beneath = True
             except InEager:

@@ -19,7 +19,7 @@ from .._capture.base.reachable import Reachable
 from .._capture.base.seeds import draw_seed
 from .._capture.base.trees import RunTimeNumber
 from .._capture.log import proxies
-from .._capture.log.entries import Layout, Marker, ObjectRef, TensorRef, fill, parts_of
+from .._capture.log.entries import Layout, Marker, ObjectRef, Ref, TensorRef, fill, parts_of
 from .._capture.tracing.feed import Request
 from .._capture.tracing.names import Names
 from .._capture.tracing.tracer import Tracer
@@ -27,7 +27,7 @@ from .._errors import CaptureError, InternalError
 from .._execution.peers import seed_mask
 from .keys import REFS, TAKES_INTS, Beneath, Decoder, Keys, Unborn, ref_at
 from .novelty import Novelty, describe_novelty
-from .paths import Paths
+from .paths import NEW_PATH, Paths
 from .rehearsal import Rehearsal
 from .shared_memory import SharedMemory
 from .tree import Cause, Node
@@ -35,12 +35,19 @@ from .watching import Watch
 
 _ALWAYS_VARYING = (Marker.STEP, Marker.OWN_STEP, Marker.SYMBOL)
 _PASSES = (Marker.BACKWARD, torch.autograd.grad)
-NEW_PATH = "its path was new, and is compiled if it comes again"
+_LACKS = ("operator", "dtype", "data_dependence")
 _MOST_COMPILED_BYTES = 4096  # more data than this is an input from the start
 
 
 class InEager(Exception):
     """The call goes on in eager, where the torch call must now be made for real."""
+
+
+class Lacking(Exception):
+    """The compiler lacks the torch call, which has not been logged."""
+
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
 
 
 class Matcher(Keys):
@@ -71,6 +78,7 @@ class Matcher(Keys):
         self._names: Names | None = None
         self._path: list[Node] = []  # as far as `_sites` has counted it
         self._sites: Counter[Hashable] = Counter()
+        self._lacked: dict[Hashable, Cause] = {}
 
     @abstractmethod
     def leave(self, cause: Cause) -> NoReturn:
@@ -92,8 +100,10 @@ class Matcher(Keys):
     def land_writes(self, node: Node) -> None:
         """To shared memory."""
 
-    def emit(self, function: Any, args: Any, kwargs: Any = None, key_of: Any = None) -> Any:
-        """Adds an entry to the call's path, and gives its result."""
+    def emit(
+        self, function: Any, args: Any, kwargs: Any = None, key_of: Any = None, may_lack: bool = False
+    ) -> Any:
+        """Adds an entry to the path, and gives its result. `may_lack` if the caller handles Lacking."""
         with self.lock:
             if self.is_eager:
                 return self.in_eager(function, args, kwargs)
@@ -111,7 +121,7 @@ class Matcher(Keys):
             except Unborn as unborn:
                 self._rewind()
                 unborn.number.log()
-                return self.emit(function, args, kwargs, key_of)
+                return self.emit(function, args, kwargs, key_of, may_lack)
 
             if (node := parent.latest) is None or node.key != key:  # to compare is quicker than to hash
                 node = parent.latest = parent.edges.get(key)
@@ -120,9 +130,9 @@ class Matcher(Keys):
             if self.shared and (changed := self.shared.changed(self._roots_used(node, key))):
                 self._rewind()
                 self.log_changes(changed)
-                return self.emit(function, args, kwargs, key_of)
+                return self.emit(function, args, kwargs, key_of, may_lack)
             if node is None:
-                node = self._miss_unwatched(key)
+                node = self._miss_unwatched(key, may_lack and not self.paths.is_strict)
             elif (proxy := node.proxy) is not None:
                 self.node, tensors = node, self.tensors
                 self.refs[id(proxy)] = REFS[len(tensors)]
@@ -238,26 +248,30 @@ class Matcher(Keys):
             self._watch.pause()
             self._watch = None
 
-    def _miss_unwatched(self, key: Any) -> Node:
+    def _miss_unwatched(self, key: Any, may_lack: bool) -> Node:
         if self._watch is not None:
             self._watch.pause()
         try:
-            return self._miss(key)
+            return self._miss(key, may_lack)
         finally:
             if self._watch is not None:
                 self._watch.resume()
 
-    def _miss(self, key: Any) -> Node:
+    def _miss(self, key: Any, may_lack: bool) -> Node:
         parent, function = self.node, key[0]
         if type(function) is FunctionType and is_model_code(function.__code__.co_filename):
             self._rewind()
             raise Beneath  # it is not PyTorch's own, and so need not be pure
         exit_key = self._exit_key(key)
-        if (cause := (parent.exits or {}).get(exit_key)) is not None:
-            self._leave_before_entry(cause)
+        if isinstance(cause := (parent.exits or {}).get(exit_key), Cause):
+            self._refuse_entry(cause, may_lack)
         node = self._decode(key)
         if self.novelty is None:
             self._decide(node, exit_key)
+        # A refusal ends the recording, so that to meet it again in each layer would take quadratic time.
+        if may_lack and self._lacked and (cause := self._lacked.get(self._likeness(node))) is not None:
+            parent.exit_to(exit_key, cause)
+            self._refuse_entry(cause, may_lack)
         try:
             self._record(node)
         except (InternalError, KeyboardInterrupt) as error:
@@ -271,11 +285,26 @@ class Matcher(Keys):
             else:
                 self._rewind()
                 raise
-            if self.paths.may_run_eagerly:
+            if is_lacking := may_lack and cause.reason in _LACKS:
+                self._lacked[self._likeness(node)] = cause
+            if self.paths.may_run_eagerly or is_lacking:
                 parent.exit_to(exit_key, cause)
-            self._leave_before_entry(cause)
+            self._refuse_entry(cause, may_lack)
         parent.add(node)
         return node
+
+    def _likeness(self, node: Node) -> Hashable:
+        def describe(ref: Ref) -> Any:
+            tensor = self.tensors[ref.index] if type(ref) is TensorRef else None
+            return tensor is None or tensor.is_nested or (tensor.dtype, tensor.shape)
+
+        return node.line, node.function, repr(fill((node.args, node.kwargs), describe))
+
+    def _refuse_entry(self, cause: Cause, may_lack: bool) -> NoReturn:
+        if may_lack and cause.reason in _LACKS:
+            self._rewind()
+            raise Lacking(cause)
+        self._leave_before_entry(cause)
 
     def _leave_before_entry(self, cause: Cause) -> NoReturn:
         self._rewind()
@@ -301,15 +330,17 @@ class Matcher(Keys):
     def _decide(self, node: Node, exit_key: Hashable) -> None:
         """Between recording the new path and finishing this call in eager."""
         paths, parent = self.paths, self.node
-        if paths.may_run_eagerly and paths.recordings:
+        if paths.may_run_eagerly and (paths.recordings or paths.owner is not None):
             if paths.is_full:
                 self._leave_before_entry(self.too_many_paths(describe_novelty(node, self).why, node))
             # A rank that caught up would take all the others with it.
-            is_first = exit_key not in (parent.exits or ()) and not paths.is_replicated
+            is_first = (parent.exits or {}).get(
+                exit_key, paths.epoch
+            ) == paths.epoch and not paths.is_replicated
             if is_first and paths.is_small(parent.eager_bytes, self.argument_bytes()):
-                parent.exit_to(exit_key, None)
+                parent.exit_to(exit_key, paths.epoch)
                 cause = Cause(str(node.line), NEW_PATH, "usage")
-                if paths.tally.eager_calls[cause] == paths.options.max_plans:
+                if paths.tally.eager_calls[cause] == paths.options.max_plans or paths.is_last_try:
                     change = describe_novelty(node, self).why
                     paths.warn(f"{node.line}: the step keeps taking new paths, for {change}")
                 self._leave_before_entry(cause)
@@ -422,25 +453,29 @@ class Matcher(Keys):
                 arguments,
                 ArgumentNames(program.signature(len(self.args), self.kwargs)),
             )
+            self.paths.reaches_modules = bool(self._names.modules)
         return self._names
 
     def request(self, is_saved: bool = False) -> Request:
         device = self.paths.device_for(self.arguments().leaves)
-        return Request(self.names(), self.paths.options.replicas, device, self.is_symbolic, is_saved)
+        replicas, inlined = self.paths.options.replicas, self.paths.inlined
+        return Request(self.names(), replicas, device, self.is_symbolic, is_saved, inlined)
 
     def _feed(self, *new: Node) -> Tracer:
         """Brings the recorder up to the current node, and on through the new one."""
-        start = time.perf_counter()
         self._count_sites()
-        try:
-            self._tracer = self._tracer or Tracer(self, self.request())
-            self._tracer.record([*self._path[self._tracer.count :], *new])
-        except BaseException:
-            self.close_tracer()
-            raise
-        finally:
-            self.note_compiling(start)
-        return self._tracer
+        while True:
+            start, inlined = time.perf_counter(), len(self.paths.inlined)
+            try:
+                self._tracer = self._tracer or Tracer(self, self.request())
+                self._tracer.record([*self._path[self._tracer.count :], *new])
+                return self._tracer
+            except BaseException as error:
+                self.close_tracer()
+                if not isinstance(error, CaptureError) or len(self.paths.inlined) == inlined:
+                    raise
+            finally:
+                self.note_compiling(start)
 
     def ask(self, job: Callable[[Tracer], Any]) -> Any:
         tracer, start = self._feed(), time.perf_counter()

@@ -19,6 +19,7 @@ from .._capture.base import internals
 from .._capture.base.locations import here, is_model_code
 from .._capture.base.patching import Patches
 from .._capture.base.stock_optimizers import STOCK
+from .._capture.eager import chaining
 from .._capture.log.proxies import Proxy
 from . import autograd, distributed, functions, optimizers
 from .call import Call, thread
@@ -77,7 +78,8 @@ class _Engine:
             except InEager:
                 pass
         run = partial(self._engine.run_backward, *args, accumulate_grad=accumulate_grad, **kwargs)
-        return thread.call.replicas.backward(args[0], run) if accumulate_grad and thread.call else run()
+        with chaining.capturing(args[4] if len(args) > 4 else kwargs.get("inputs", ())):
+            return thread.call.replicas.backward(args[0], run) if accumulate_grad and thread.call else run()
 
     @staticmethod
     def _log(

@@ -5,23 +5,30 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._capture.base.locations import Line
 from .._capture.base.modes import Modes, Tf32
 from .._capture.eager.history import PullBack
 from .._capture.graph.trace import Trace
 from .._execution.arena import Arena
+from .._execution.berths import Berths
 from .._execution.executable import Executable
 from .._execution.peers import Peers
 from .._options import Options
 from .._program import Program
 from .tree import Cause, Node, PathPlan, Site
 
+NEW_PATH = "its path was new, and is compiled if it comes again"
+_MOST_NEW_PATHS, _MOST_REFUSALS = 8, 3  # in a row, after which a step's modules are compiled in its place
+_NO_MODULES = ("autograd", "replicas", "side_effect")  # such code may look into a module's graph or ranks
+_MOST_WAITING_RUNS = 4  # each has an arena. A GAN's critic runs two or three times before its backward pass
 _SMALL_BYTES = 1 << 30
 _RECORDINGS_PER_PLAN = 4  # a path may be recorded and then turn out not to compile
 
@@ -34,6 +41,9 @@ class Tally:
     compile_seconds: float = 0.0
     eager_calls: Counter[Cause] = field(default_factory=Counter)
 
+
+active: set[Any] = set()
+"""The calls whose Python is running, on all threads."""
 
 _everyone: "weakref.WeakSet[Paths]" = weakref.WeakSet()
 
@@ -51,18 +61,30 @@ class Paths:
 
     compile_pull_back: ClassVar[Callable[[Options], PullBack]]
 
-    def __init__(self, program: Program, options: Options, is_strict: bool) -> None:
+    def __init__(
+        self, program: Program, options: Options, is_strict: bool, owner: "Paths | None" = None
+    ) -> None:
+        """The `owner` is a step that runs in eager, and calls this one as a module."""
         self.program, self.options, self.is_strict = program, options, is_strict
+        self.owner: Paths | None = owner and weakref.proxy(owner)
+        self.modules: MutableMapping[nn.Module, Paths] = WeakIdKeyDictionary()
+        self.expects_backward: Callable[[], bool] | None = None  # after the call, before one has been seen
         self.lock = threading.RLock()
         self.arena, self.peers, self.tally = Arena(), Peers(), Tally()
+        self.berths = Berths(self.arena, _MOST_WAITING_RUNS if options.allows_eager else 1)
         self.plans: list[PathPlan] = []
         self.varying: set[Site] = set()  # whose numbers have changed, and so are inputs
         self.pinned: set[Site] = set()  # whose numbers cannot be inputs
         self.last_numbers: dict[Site, list[Any]] = {}
+        self.inlined = {"OnHost"}  # the autograd Functions whose backward is no pure function
+        self.native: set[str] = set()  # and those that have been seen to call native code
         self.recordings = 0
         self.is_replicated = False
+        self.reaches_modules = True
         self.may_run_eagerly = not is_strict and options.allows_eager
-        self.has_logged = self._has_warned = False
+        self.has_logged = self._has_warned = owner is not None
+        self._streak = self._epoch = 0  # the epochs in a row that have ended in eager, and the latest
+        self._cause: Cause | None = None
         self.example_aliases: Hashable = None
         self.replacing: Any = None  # the Patches for `replace=`
         self._largest = (0, 1)  # the bytes of a path in eager, and of its outside tensors that train nothing
@@ -74,11 +96,51 @@ class Paths:
         limit = self.options.max_plans
         return len(self.plans) >= limit or self.recordings >= _RECORDINGS_PER_PLAN * limit
 
+    @property
+    def epoch(self) -> int:
+        """A path has come again only in another, since a module may meet a new length many times at once."""
+        return self.tally.calls if self.owner is None else self.owner.epoch
+
+    @property
+    def _patience(self) -> int:
+        is_new = self._cause is None or self._cause.why == NEW_PATH or self._cause.reason == "too_many_plans"
+        return min(_MOST_NEW_PATHS if is_new else _MOST_REFUSALS, self.options.max_plans + 1)
+
+    @property
+    def is_last_try(self) -> bool:
+        return self._streak + 1 == self._patience
+
+    def count_call(self, cause: Cause | None) -> None:
+        """With the cause for which it ran in eager."""
+        self.tally.calls += 1
+        if cause is None:
+            self._streak = 0
+            return
+        self.tally.eager_calls[cause] += 1
+        if self.owner is None or self._epoch != self.epoch:
+            self._streak += 1
+        self._cause, self._epoch = cause, self.epoch
+
+    def cause_to_use_modules(self) -> Cause | None:
+        """Now and then the whole step is tried again, since its paths may have begun to repeat."""
+        streak, cause = self._streak, self._cause
+        if cause is None or streak < self._patience or cause.reason in _NO_MODULES:
+            return None
+        if self.is_replicated or not self.reaches_modules:
+            return None
+        is_tried = (
+            streak > self._patience + 1 and (streak // 2).bit_count() == 1
+        )  # twice, so that a path can repeat
+        return None if is_tried else cause
+
     def warn(self, problem: str) -> None:
         """Once, of paths that will stay uncompiled."""
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(f"{problem}. Calls on new paths run in eager", stacklevel=2)
+            warnings.warn(
+                f"{problem}. Calls on new paths run in eager, with their modules compiled if that goes on",
+                stacklevel=2,
+            )
 
     def root(self) -> Node:
         if (root := self._roots.get(tf32 := Tf32.now())) is None:

@@ -17,9 +17,9 @@ from .._capture.eager.interpreter import Interpreter
 from .._errors import CaptureError
 from .._options import Options
 from .._program import Program
-from . import interception, running
+from . import running
 from .call import thread
-from .paths import Paths
+from .paths import Paths, active
 
 
 class _OnProxies(Interpreter):
@@ -47,7 +47,7 @@ class CompiledPullBack:
 
     def __call__(self, rerun: Rerun, *tensors: Sequence[Any]) -> list[Tensor | None]:
         # A step that has gone on in eager holds its lock, which a GPU's autograd thread could wait for.
-        if not self._is_refused and not any(each.is_eager for each in list(interception.active)):
+        if not self._is_refused and not any(each.is_eager for each in list(active)):
             try:
                 return running.run(self.paths, (rerun, *tensors), {})  # type: ignore[no-any-return]
             except CaptureError:

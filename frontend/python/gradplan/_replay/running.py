@@ -19,6 +19,7 @@ from .symbols import Symbol
 from .tree import Cause
 
 _WITHOUT_DYNAMO = SharedContext(lambda: torch.compiler.set_stance("force_eager"))
+_TRANSFORMED = "a plan cannot be called under torch.func or forward_ad. Compile the code that applies them"
 _has_gpu = cache(torch.cuda.is_available)
 
 
@@ -43,6 +44,8 @@ class intercepted:
             call.leave_quietly(call.node.leaves)
         elif internals.operator_mode_count() and call.paths.may_run_eagerly:
             call.leave_quietly(Cause(find_caller(), OPERATOR_MODE, "usage"))
+        elif internals.in_transform() or internals.in_forward_mode():
+            call.leave_quietly(Cause(find_caller(), _TRANSFORMED, "autograd"))
         for each in self._contexts:
             each.__enter__()
         self._interception.start()
@@ -99,10 +102,8 @@ def run(
             raise
         finally:
             close(call)
-            paths.tally.calls += 1
-            if call.cause is not None:
-                paths.tally.eager_calls[call.cause] += 1
-            elif not call.compile_seconds:
+            paths.count_call(call.cause)
+            if call.cause is None and not call.compile_seconds:
                 paths.tally.timed_calls += 1
                 paths.tally.python_seconds += time.perf_counter() - start - call.waiting_seconds
             call.votes.allow_interrupts()

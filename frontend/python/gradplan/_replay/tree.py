@@ -61,6 +61,7 @@ class PathPlan:
     seconds: float = 0.0  # to record and to compile
     calls: int = 0
     pull_back: PullBack = pull_back  # for a backward pass through its results, after the call
+    is_resumable: bool = False  # whether such a pass could be the second half of a plan
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -70,7 +71,9 @@ class Node(Entry):
     site: Site = ()
     edges: dict[Hashable, "Node"] = field(default_factory=dict)
     latest: "Node | None" = None  # the edge that the last call took
-    exits: dict[Hashable, Cause | None] | None = None  # calls that went to eager; None if only for being new
+    exits: dict[Hashable, Cause | int] | None = (
+        None  # why an entry was not logged, or the epoch it was new in
+    )
     leaves: Cause | None = None  # why Python must go on in eager from here
 
     numbers: list[Any] | None = None  # those that are compiled in
@@ -90,6 +93,8 @@ class Node(Entry):
     detour: Cause | None = None  # at such a pause: why its path has gone to eager
     visits: int = 0
     endings: list[PathPlan] | None = None
+    differentiated: tuple[int, ...] | None = None  # the results that a later backward pass is expected from
+    revisions: int = 0  # of that
     census: Any = None
     overlaps: Any = None
 
@@ -125,7 +130,7 @@ class Node(Entry):
         else:
             self.edges[child.key] = child.other
 
-    def exit_to(self, key: Hashable, cause: Cause | None) -> None:
+    def exit_to(self, key: Hashable, cause: Cause | int) -> None:
         if self.exits is None:
             self.exits = {}
         if len(self.exits) >= _MOST_EXITS:

@@ -13,6 +13,7 @@ from torch import nn
 
 from .._capture.base import internals
 from .._capture.base.locations import is_model_code
+from .extensions import is_extension
 from .tree import Cause
 
 SUBCLASS = "a plan cannot make a subclass of Tensor. Make it outside the step"
@@ -26,14 +27,6 @@ def _line_that_tests_for_tensor(code: CodeType) -> int | None:
     pairs = pairwise(dis.get_instructions(code))
     found = next((b for a, b in pairs if a.argval == "Tensor" and b.opname == "IS_OP"), None)
     return found.positions.lineno if found is not None and found.positions else None
-
-
-def _is_extension(function: Any) -> bool:
-    """pybind11 writes a function's signature at the top of its docstring."""
-    module = function.__module__
-    if not isinstance(module, str) or module.partition(".")[0] in ("builtins", "torch", "numpy"):
-        return False
-    return "Tensor" in (function.__doc__ or "").partition("\n")[0]
 
 
 class Watch:
@@ -56,7 +49,7 @@ class Watch:
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call":
-            if argument is internals.TO_DLPACK or _is_extension(argument):
+            if argument is internals.TO_DLPACK or is_extension(argument):
                 self._leave(Cause.address())
             elif argument is internals.MAKE_SUBCLASS and frame.f_code is not nn.Parameter.__new__.__code__:
                 self._leave(Cause.here("dtype", SUBCLASS))

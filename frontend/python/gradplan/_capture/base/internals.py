@@ -181,8 +181,11 @@ def needs_engine(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == torch.autograd.graph.__name__
 
 
+backward_pass_id: Callable[[], int] = _C._current_graph_task_id
+
+
 def is_in_backward_pass() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return backward_pass_id() != -1
 
 
 def _is_pinned(tensor: Tensor) -> bool:
@@ -212,7 +215,7 @@ def has_foreign_memory(tensor: Tensor) -> bool:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().resolve_neg().contiguous().view(-1).view(torch.uint8)
+    return tensor.detach().resolve_neg().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
 def bytes_of(tensor: Tensor) -> bytes:
@@ -253,6 +256,10 @@ float32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter
 is_cudnn_enabled: Callable[[], bool] = _C._get_cudnn_enabled
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 saved_tensors_hooks: Callable[[bool], Any] = _C._autograd._top_saved_tensors_default_hooks
+
+
+def in_forward_mode() -> bool:
+    return bool(_torch.autograd.forward_ad._current_level >= 0)
 
 
 def default_device() -> torch.device | None:
@@ -407,6 +414,7 @@ SCALER_STEP = (GradScaler, "_maybe_opt_step")
 SCALER_TENSORS = ("_scale", "_growth_tracker")
 LOADER_NEXT = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
 MODULE_BACKWARD_HOOK = (torch.utils.hooks.BackwardHook, "_apply_on_tensors")
+MODULE_CALL = (nn.Module, "_call_impl")
 SCRIPT_METHOD = _C.ScriptMethod
 AUTOGRAD_ENGINE = (torch.autograd.Variable, "_execution_engine")
 
@@ -420,6 +428,7 @@ TO_DLPACK = _C._to_dlpack
 BOOKKEEPING = (
     *(_C._set_grad_enabled, _C._set_multithreading_enabled, _torch._has_compatible_shallow_copy_type),
     *(_torch.ops.profiler._record_function_enter_new, _torch.ops.profiler._record_function_exit),
+    *(_torch.amp.autocast_mode._enter_autocast, _torch.amp.autocast_mode._exit_autocast),
     _torch.ops.profiler._record_function_enter_new.default,
     _torch.ops.profiler._record_function_exit._RecordFunction,
     *(_torch.Tensor._backward_hooks.__get__, _torch.Tensor._post_accumulate_grad_hooks.__get__),

@@ -1,11 +1,13 @@
 """Keeps a plan's results differentiable by eager's autograd.
 
-A plan saves nothing for a backward pass that it does not hold. So that pass runs again the part
-of the log that the results come from, and differentiates that.
+Unless the plan has paused for that very pass, the part of the log that the results come from runs again, and
+is differentiated.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from ..._errors import Error
 from ..base import internals
 from ..graph.sources import Bindings
 from ..log.entries import Entry, Marker
+from . import chaining
 from .interpreter import Callbacks, Interpreter
 from .steps import Step, nest
 
@@ -31,6 +34,10 @@ class History:
     overwritten: list[int]  # the sources whose old values the steps need
     frozen: list[int]  # the outside tensors that required no gradient when the step first used them
     obstacle: Entry | None  # what keeps the steps from running again
+    parents: Mapping[int, list[int]] = field(
+        default_factory=dict
+    )  # of a result, the nearest among the others
+    stretch_to: Callable[[int], "History"] | None = None  # a result, from its parents
 
 
 @dataclass(frozen=True)
@@ -87,8 +94,25 @@ def _trace_back(
     return History(results, taken[::-1], sources, [] if obstacle else sorted(overwritten), frozen, obstacle)
 
 
+def _stretch(
+    path: Sequence[Entry], parents: Mapping[int, list[int]], leaves: Collection[int], result: int
+) -> History:
+    history = _trace_back(path, [result], [*leaves, *parents[result]], False)
+    used = set[int]()
+    for entry in path:  # a parent serves as the call has left it
+        if not used.isdisjoint(entry.writes):
+            return replace(history, obstacle=entry)
+        if not entry.writes and not entry.touches.issuperset(entry.roots):
+            used |= entry.touches.intersection(parents[result])
+    return history
+
+
 def history_of(
-    path: Sequence[Entry], results: list[int], spent: Collection[int], leaves: Collection[int]
+    path: Sequence[Entry],
+    results: list[int],
+    spent: Collection[int],
+    leaves: Collection[int],
+    parents: Mapping[int, list[int]],
 ) -> History | None:
     """The `spent` results lead through a graph that eager has freed."""
     if not results:
@@ -96,8 +120,8 @@ def history_of(
     if (history := _trace_back(path, results, leaves, True)).obstacle is not None:
         history = _trace_back(path, results, leaves, False)
     if history.obstacle is not None and spent:  # eager could not differentiate them
-        return history_of(path, [each for each in results if each not in spent], (), leaves)
-    return history
+        return history_of(path, [each for each in results if each not in spent], (), leaves, {})
+    return replace(history, parents=parents, stretch_to=cache(partial(_stretch, path, parents, leaves)))
 
 
 class Rerun:
@@ -144,18 +168,17 @@ def pull_back(
     return [next(grads) if each.requires_grad else None for each in sources]
 
 
-class CompiledStep(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, way_back: tuple[Rerun, PullBack], results: list[Tensor], *sources: Tensor) -> Any:
-        ctx.way_back = way_back
-        ctx.set_materialize_grads(False)
-        if way_back[0].history.obstacle is None:
-            ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in sources))
-        return tuple(results)
+class _WayBack:
+    """Of one call."""
 
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        rerun, pull = ctx.way_back
+    def __init__(self, rerun: Rerun, pull: PullBack) -> None:
+        self.rerun, self._pull = rerun, pull
+        self.node: Callable[[], Any]  # that has saved the sources
+        self._early: dict[
+            int, list[dict[int, Tensor | None]]
+        ] = {}  # by pass: what stretches gave the sources
+
+    def _run(self, rerun: Rerun, sources: Sequence[Tensor], cotangents: Sequence[Any]) -> list[Tensor | None]:
         if (obstacle := rerun.history.obstacle) is not None:
             raise Error(
                 f"{obstacle.line}: this has changed what a result of the step was computed from, so "
@@ -163,14 +186,53 @@ class CompiledStep(torch.autograd.Function):
             )
         create_graph = torch.is_grad_enabled()
         with internals.plain_pytorch(), torch.set_grad_enabled(create_graph):
-            return None, None, *pull(rerun, ctx.saved_tensors, cotangents)
+            return self._pull(rerun, sources, cotangents)
+
+    def stretch(self, result: int, parents: Mapping[int, Tensor], cotangent: Tensor) -> list[Tensor | None]:
+        whole = self.rerun.history
+        assert whole.stretch_to is not None
+        history = whole if whole.obstacle is not None else whole.stretch_to(result)
+        tensors = dict(zip(whole.sources, self.node().saved_tensors, strict=False)) | dict(parents)
+        rerun = Rerun(history, self.rerun.bindings, self.rerun.callbacks)
+        sources = [] if history.obstacle is not None else [tensors[each] for each in history.sources]
+        gradients = dict(zip(history.sources, self._run(rerun, sources, [cotangent]), strict=True))
+        self._early = {(current := internals.backward_pass_id()): self._early.get(current, [])}
+        self._early[current].append(gradients)
+        return [gradients.pop(each, None) for each in parents]
+
+    def whole(self, sources: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        positions = self.rerun.history.sources
+        totals: list[Tensor | None] = [None] * len(positions)
+        if any(each is not None for each in cotangents):
+            totals = self._run(self.rerun, sources, cotangents)
+        for early in self._early.pop(internals.backward_pass_id(), ()):
+            parts = zip(totals, map(early.get, positions), strict=True)
+            totals = [b if a is None else a if b is None else a + b for a, b in parts]
+        return totals
+
+
+class CompiledStep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, way_back: _WayBack, results: list[Tensor], *sources: Tensor) -> Any:
+        ctx.way_back, ctx.is_compiled, way_back.node = way_back, True, weakref.ref(ctx)
+        ctx.set_materialize_grads(False)
+        if way_back.rerun.history.obstacle is None:
+            ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in sources))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        return None, None, *ctx.way_back.whole(ctx.saved_tensors, cotangents)
 
 
 def attach(
     rerun: Rerun, pull: PullBack, tensors: Mapping[int, Tensor], results: list[Tensor]
-) -> Sequence[Tensor]:
+) -> dict[int, Tensor]:
     """`tensors` has the sources, as they were before the call where that matters."""
-    sources = [tensors[each] for each in rerun.history.sources]
+    history, way_back = rerun.history, _WayBack(rerun, pull)
+    sources = [tensors[each] for each in history.sources]
     with torch.enable_grad():
-        attached: Sequence[Tensor] = internals.apply_natively(CompiledStep, (rerun, pull), results, *sources)
+        outputs = internals.apply_natively(CompiledStep, way_back, results, *sources)
+        attached = dict(zip(history.results, outputs, strict=True))
+        chaining.chain(attached, history.parents, way_back.stretch)
     return attached

@@ -22,6 +22,7 @@ class Bindings:
         self.seeds: list[int] = []
         self.objects: list[Any] = []  # optimizers and random generators
         self.values_read: list[Tensor] = []  # one for each pause
+        self.cotangents: list[Tensor] = []  # of the results, for a backward pass after the call
 
 
 Fetch = Callable[[Bindings], Tensor]
@@ -46,6 +47,7 @@ class Source:
     final: Value | None = None  # what is written to it
     fresh: float = 0.0  # the elements of optimizer state before any step
     is_refilled: bool = False
+    is_versioned: bool = True  # whether autograd is told of the write, as it is not of a batch norm's
 
     def increment(self) -> float | None:
         """The whole number that the step adds to it, if it is a scalar and nothing else happens to it."""

@@ -29,6 +29,7 @@ class StateSlot(Slot):
     fresh: float = 0.0
     increment: float | None = None  # for a counter: the constant that each call adds
     is_refilled: bool = False  # each call fills it anew, so nobody needs what the plan writes to it
+    is_versioned: bool = True
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -75,6 +76,11 @@ class Trace:
     replicas: Replicas = field(default_factory=Replicas)
     scales_gradients: bool = False
     is_prefix: bool = False  # its one output is what Python reads
+    on_device: frozenset[int] = frozenset()  # the outputs of pauses that need not come to the host
+
+    def is_read(self, output: int) -> bool:
+        """Whether it is wanted on the host."""
+        return self.is_prefix or (output < self.pauses and output not in self.on_device)
 
     def entry(self, name: str) -> dict[str, Any]:
         """One element of the "entries" that the compiler reads."""

@@ -71,7 +71,7 @@ class Marker(enum.Enum):
     """What is logged where Python does more than call a torch function. Comments give the arguments."""
 
     DATA = enum.auto()  # tensor, device: one that Python's data makes
-    READ = enum.auto()  # tensor
+    READ = enum.auto()  # tensor, whether its value stays on its device
     CHECK = enum.auto()  # condition, passes_if, message, shown
     SYMBOL = enum.auto()  # number, name or (optimizer, place)
     NODE_NAME = enum.auto()  # tensor: the class of its grad_fn

@@ -2,6 +2,9 @@
 
 The backward is recorded when a backward pass over the shadows reaches it, just when eager would run it. So a
 Function whose backward applies itself is followed only as deep as it is differentiated.
+
+A backward that is no pure function, as one that reads a value, is recorded *inline* instead: the pass stops
+at the Function's results, the backward runs on their gradients, and the pass goes on from what it returns.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._errors import CaptureError
 from ..base import internals
 from ..base.functions import Marks
 from ..base.locations import describe_here, refuse
@@ -40,9 +44,22 @@ class ShadowFunction(torch.autograd.Function):
 class Application:
     """One call of `Function.apply`."""
 
-    def __init__(self, recorder: Recording, name: str, args: Sequence[Any], backward: Backward) -> None:
-        """Comes before the forward's operators, and only if an argument needs a gradient."""
+    def __init__(
+        self,
+        recorder: Recording,
+        name: str,
+        args: Sequence[Any],
+        backward: Backward,
+        calls_back: bool = False,
+    ) -> None:
+        """Comes before the forward's operators, and only if an argument needs a gradient.
+
+        `calls_back` if the backward is the user's code.
+        """
         self._recorder, self._name, self._args, self._backward = recorder, name, args, backward
+        self._calls_back, self._is_inline = calls_back, calls_back and name in recorder.inlined
+        self._region: Region | None = None
+        self._originals: dict[Record, tuple[Record, int]] = {}  # of the snapshots, each with its version
         recorder.applications.append(self)
         self._where, self._start = describe_here(), recorder.graph.next_serial()
         self.positions = [position for position, each in enumerate(args) if _requires_grad(recorder, each)]
@@ -65,12 +82,15 @@ class Application:
             return outputs
         records = [recorder.record_of(outputs[i]) for i in self._slots]
         values = [recorder.memory.read_untracked(each) for each in records]
-        node = recorder.graph.add(
-            "custom_vjp", {"outputs": values, "inputs": self._inputs}, [v.type for v in values]
-        )
-        self._region: Region = recorder.graph.add_backward(node)
+        if self._is_inline:
+            self._results = [recorder.graph.add("variable", {"value": v}, [v.type]).value for v in values]
+        else:
+            args = {"outputs": values, "inputs": self._inputs}
+            node = recorder.graph.add("custom_vjp", args, [each.type for each in values])
+            self._region = recorder.graph.add_backward(node)
+            self._results = list(self._region.results)
         shadows = ShadowFunction.apply(self, [each.shadow for each in records], *self._input_shadows)  # type: ignore[no-untyped-call]
-        for slot, old, value, shadow in zip(self._slots, records, self._region.results, shadows, strict=True):
+        for slot, old, value, shadow in zip(self._slots, records, self._results, shadows, strict=True):
             tensor, result = outputs[slot], recorder.new_tensor(value, shadow)
             if any(tensor is each for each in marks.dirty):
                 recorder.assign(tensor, result)
@@ -91,16 +111,22 @@ class Application:
         record = self._recorder.record_of(tensor)
         snapshot = self._recorder.memory.new(record.shadow, self._recorder.memory.read(record))
         snapshot.identity = record.identity if record.shadow.requires_grad else None
+        # A write to a saved tensor must not be lost, unless nobody could see it.
+        if self._calls_back and (not record.root.serial or not self._recorder.is_strict):
+            self._originals[snapshot] = record, record.root.version
         return snapshot
 
     def _restore(self, saved: Record | None) -> Tensor | None:
         if saved is None:
             return None
         shadow = saved.shadow if saved.identity else saved.shadow.detach()
-        region, serial = self._region, self._recorder.graph.next_serial()
-        return self._recorder.wrap(Record(shadow, saved.value, saved.identity, region, serial))
+        graph = self._recorder.graph
+        record = Record(shadow, saved.value, saved.identity, graph.region, graph.next_serial())
+        if (original := self._originals.get(saved)) is not None and original[0].root.version == original[1]:
+            record.parent, record.version = original
+        return self._recorder.wrap(record)
 
-    def _cotangents(self, shadows: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+    def _cotangents(self, shadows: Sequence[Tensor | None], values: Sequence[Value]) -> list[Tensor | None]:
         recorder = self._recorder
         cotangents: list[Tensor | None] = [None] * len(self._outputs)
         for slot, output in enumerate(self._outputs):
@@ -108,7 +134,7 @@ class Application:
                 cotangents[slot] = recorder.new_tensor(
                     recorder.graph.constant(0, (output.dtype, tuple(output.shape)))
                 )
-        for slot, value, shadow in zip(self._slots, self._region.cotangents, shadows, strict=True):
+        for slot, value, shadow in zip(self._slots, values, shadows, strict=True):
             if shadow is not None or self._materializes:
                 # One region serves every pass, so it must not matter which cotangents require grad.
                 own = torch.empty(
@@ -117,17 +143,52 @@ class Application:
                 cotangents[slot] = recorder.new_tensor(value, own.clone() if shadow is None else own + shadow)
         return cotangents
 
-    def backward(self, shadows: tuple[Tensor | None, ...], needed: list[bool]) -> list[Tensor | None]:
+    def backward(self, shadows: Sequence[Tensor | None], needed: list[bool]) -> list[Tensor | None]:
         recorder = self._recorder
-        with recorder.suspended(), recorder.graph.within(self._region):
-            saved, cotangents = tuple(map(self._restore, self._saved)), self._cotangents(shadows)
-            with recorder.interception.resume():
-                gradients = self._fit(self._backward(saved, cotangents))
-            records = [None if each is None else recorder.record_of(each) for each in gradients]
-            for index, record in enumerate(records):
-                value = recorder.graph.localize(recorder.memory.read_tracked(record)) if record else None
-                self._keep(index, value, needed[index])
+        with recorder.suspended():
+            if self._calls_back:
+                recorder.gradients.running[-1].run_fired_hooks()
+            if self._region is None:
+                records = self._run_inline(shadows, needed)
+            else:
+                records = self._run_in_region(self._region, shadows, needed)
             return [record.shadow if record else None for record in records]
+
+    def _run(self, shadows: Sequence[Tensor | None], values: Sequence[Value]) -> list[Record | None]:
+        recorder = self._recorder
+        saved, cotangents = tuple(map(self._restore, self._saved)), self._cotangents(shadows, values)
+        with recorder.interception.resume():
+            gradients = self._fit(self._backward(saved, cotangents))
+        return [None if each is None else recorder.record_of(each) for each in gradients]
+
+    def _run_in_region(
+        self, region: Region, shadows: Sequence[Tensor | None], needed: list[bool]
+    ) -> list[Record | None]:
+        recorder = self._recorder
+        try:
+            with recorder.graph.within(region):
+                records = self._run(shadows, region.cotangents)
+                for index, record in enumerate(records):
+                    value = recorder.graph.localize(recorder.memory.read_tracked(record)) if record else None
+                    self._keep(region, index, value, needed[index])
+        except CaptureError:
+            if self._calls_back and not recorder.is_strict:
+                recorder.inlined.add(self._name)  # for the next recording
+            raise
+        return records
+
+    def _run_inline(self, shadows: Sequence[Tensor | None], needed: list[bool]) -> list[Record | None]:
+        recorder = self._recorder
+        if recorder.graph.region is not None:
+            problem = f"{self._name}.backward cannot run within another Function's backward"
+            refuse("autograd", problem, "Take that gradient outside the backward")
+        running = recorder.gradients.running[-1]
+        gradients = running.gradients_of(self._results)
+        records = self._run(shadows, [gradients[each] for each in self._results])
+        for value, record, is_needed in zip(self._inputs, records, needed, strict=True):
+            if record is not None and is_needed:
+                running.starts.append((value, recorder.memory.read_tracked(record)))
+        return records
 
     def _fit(self, returned: Any) -> list[Tensor | None]:
         """Checks what the backward returned, and gives each gradient its input's type, as the engine does."""
@@ -145,9 +206,9 @@ class Application:
             for i, value in zip(self.positions, self._inputs, strict=True)
         ]
 
-    def _keep(self, index: int, new: Value | None, needed: bool) -> None:
+    def _keep(self, region: Region, index: int, new: Value | None, needed: bool) -> None:
         """One gradient must serve every pass. Each pass may leave out those that it does not need."""
-        gradients, fingerprints = self._region.gradients, self._recorder.fingerprints
+        gradients, fingerprints = region.gradients, self._recorder.fingerprints
         old = gradients[index]
         if new is None and needed:
             self._withheld.add(index)

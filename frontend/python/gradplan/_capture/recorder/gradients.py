@@ -1,7 +1,7 @@
 """`autograd.grad`, `backward`, `.grad` and hooks.
 
 A backward pass becomes a `grad` node, which the compiler expands. PyTorch's own engine runs on the shadows,
-to find out which gradients are None and which hooks fire. A hook's gradient is a `grad` node of its own.
+to find out which gradients are None and which hooks fire.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +18,11 @@ from ..base.locations import refuse
 from ..base.traits import HAS_HOOKED_ACCUMULATOR, NOT_LEAF
 from ..graph.memory import Record
 from ..graph.nodes import Value, type_of
+from .backward_pass import BackwardPass, Hook
 from .failures import refuse_if_data_was_needed
 from .replication import Replication
 from .shadows import Shadows
 from .tensors import Outside, StandIn, Tensors
-
-Hook = Callable[[Tensor], Tensor | None]
-_Fired = dict[Value, tuple[Tensor, list[Hook]]]  # by the identity of an activation: its shadow's gradient
 
 
 @dataclass(eq=False)
@@ -48,8 +46,7 @@ class Gradients:
         self._accumulators: dict[int, Accumulator] = {}  # by the id of the shadow
         self._admitted = 0
         self._retained: set[Accumulator] = set()
-        self._passed: dict[Accumulator, Tensor | None] = {}  # those of them that the latest pass has reached
-        self._fired: list[_Fired] = []  # for each pass that is running
+        self.running: list[BackwardPass] = []  # a custom backward or a hook may start another
         self.changed: list[Outside] = []  # whose `.grad` a pass has added to, for the caller to take
         self.spent: list[Any] = []  # the shadows' nodes from which a pass has started that frees the graph
         self.has_met_data = self._has_created_graph = False
@@ -92,7 +89,7 @@ class Gradients:
         shadow.retain_grad()  # for its errors
         if not shadow.is_leaf and accumulator not in self._retained:
             self._retained.add(accumulator)
-            self._on_gradient(shadow, partial(self._passed.__setitem__, accumulator))
+            self._on_gradient(shadow, lambda grad: self.running[-1].passed.update({accumulator: grad}))
 
     def spend(self, outputs: Sequence[Tensor]) -> None:
         self.spent += [self._recorder.record_of(each).shadow.grad_fn for each in outputs]
@@ -184,18 +181,7 @@ class Gradients:
 
     def _note_hook(self, identity: Value, hook: Hook, shadow: Tensor | None) -> None:
         if shadow is not None:
-            self._fired[-1].setdefault(identity, (shadow, []))[1].append(hook)
-
-    def _through_hooks(self, grad: Tensor, hooks: Sequence[Hook], create_graph: bool) -> Tensor | None:
-        """None if they leave it as it is."""
-        recorder, result = self._recorder, grad
-        for hook in hooks:
-            with recorder.interception.resume(), torch.set_grad_enabled(create_graph):
-                returned = hook(result)
-            if returned is not None and type_of(returned) != type_of(grad):
-                raise RuntimeError("a hook has changed the shape or dtype of its gradient")
-            result = result if returned is None else returned
-        return None if result is grad and not recorder.record_of(grad).version else result
+            self.running[-1].fired.setdefault(identity, (shadow, []))[1].append(hook)
 
     # Backward passes
 
@@ -206,73 +192,57 @@ class Gradients:
         inputs: Sequence[Record],
         create_graph: bool,
         allow_unused: bool,
+        is_partial: bool = False,
     ) -> list[Tensor | None]:
-        """Also adds to the `.grad` of the tensors on its way that retain theirs."""
+        """Also adds to the `.grad` of the tensors on its way that retain theirs.
+
+        `is_partial` if PyTorch's own pass goes on from the inputs, and so will run their hooks.
+        """
         recorder = self._recorder
         graph, memory = recorder.graph, recorder.memory
         if graph.region is not None and graph.region.is_branch:
             refuse("autograd", "a branch of torch.cond cannot take gradients", "Take them outside torch.cond")
         ends = [recorder.record_of(each) for each in outputs]
         weights = [None if each is None else recorder.record_of(each) for each in cotangents]
-        device = recorder.device
-        self._passed.clear()
-        shadows, fired = self._run_engine(ends, weights, inputs, create_graph, allow_unused)
-        self._has_created_graph |= create_graph
-        passed = [
-            (each, shadow, identity)
-            for each, shadow in self._passed.items()
-            if shadow is not None and (identity := self._identity(each.record)) is not None
-        ]
-        identities = [None if s is None else self._identity(r) for r, s in zip(inputs, shadows, strict=True)]
-        if not any(identities):
-            return [None] * len(inputs)
+        if not is_partial:
+            self._require_no_eager_history(ends, inputs)
 
         def cotangent(end: Record, weight: Record | None) -> Value:
             if weight is None:
                 return graph.constant(1.0, type_of(end.shadow))
             return graph.convert(memory.read_tracked(weight), end.shadow.dtype)
 
-        starts = list(zip(map(memory.read_tracked, ends), map(cotangent, ends, weights), strict=True))
-        replaced: dict[Value, Value] = {}  # the gradients that hooks have given to activations
+        starts = [(memory.read_tracked(a), cotangent(a, b)) for a, b in zip(ends, weights, strict=False)]
+        self.running.append(this := BackwardPass(recorder, starts, create_graph))
+        try:
+            shadows = self._run_engine(ends, weights, inputs, create_graph, allow_unused)
+        finally:
+            self.running.pop()
+        self._has_created_graph |= create_graph
+        passed = [
+            (each, shadow, identity)
+            for each, shadow in this.passed.items()
+            if shadow is not None and (identity := self._identity(each.record)) is not None
+        ]
+        identities = [None if s is None else self._identity(r) for r, s in zip(inputs, shadows, strict=True)]
+        if not any(identities):
+            return [None] * len(inputs)
 
-        def gradients_of(wanted: list[Value]) -> dict[Value, Value]:
-            pairs = [*(pair for pair in starts if pair[0] not in replaced), *replaced.items()]
-            args = {"outputs": [a for a, _ in pairs], "cotangents": [b for _, b in pairs], "inputs": wanted}
-            if replaced:
-                args["cuts"] = list(replaced)
-            results = graph.add("grad", args, [each.type for each in wanted]).out if wanted else []
-            return dict(zip(wanted, filter(None, results), strict=True))
-
-        def tensor_for(value: Value, shadow: Tensor, like: Tensor) -> Tensor:
-            with torch.enable_grad():
-                own = shadow.clone() if create_graph else torch.empty_like(like, requires_grad=False)
-            return recorder.wrap(memory.new(own, value), device)
-
-        for hooked, (like, hooks) in fired.items():
-            given = tensor_for(gradients_of([hooked])[hooked], like, like)
-            if (changed := self._through_hooks(given, hooks, create_graph)) is not None:
-                if create_graph:
-                    refuse(
-                        "autograd",
-                        "a hook changes an activation's gradient under create_graph=True",
-                        "Change the gradient with an autograd.Function",
-                    )
-                replaced[hooked] = memory.read_untracked(recorder.record_of(changed))
-        asked = dict.fromkeys([*identities, *(each[2] for each in passed)])
-        values = replaced | gradients_of([each for each in asked if each and each not in replaced])
+        this.run_fired_hooks()
+        values = this.gradients_of([*filter(None, identities), *(each[2] for each in passed)])
         for retainer, like, value in passed:
-            self._accumulate(retainer, tensor_for(values[value], like, like))
+            self._accumulate(retainer, this.tensor_for(values[value], like, like))
 
         grads: list[Tensor | None] = []
         for record, identity, shadow in zip(inputs, identities, shadows, strict=True):
             grad = (
                 None
                 if identity is None or shadow is None
-                else tensor_for(values[identity], shadow, record.shadow)
+                else this.tensor_for(values[identity], shadow, record.shadow)
             )
             leaf = self._accumulators.get(id(record.shadow))
-            if grad is not None and leaf is not None and leaf.hooks:
-                changed = self._through_hooks(grad, leaf.hooks, create_graph)
+            if grad is not None and leaf is not None and leaf.hooks and not is_partial:
+                changed = this.through_hooks(grad, leaf.hooks)
                 with torch.set_grad_enabled(create_graph):  # the hook may keep the tensor that it has seen
                     grad = recorder.call(aten.clone.default, grad if changed is None else changed)
             grads.append(grad)
@@ -285,12 +255,10 @@ class Gradients:
         inputs: Sequence[Record],
         create_graph: bool,
         allow_unused: bool,
-    ) -> tuple[Sequence[Tensor | None], _Fired]:
-        self._require_no_eager_history(ends, inputs)
-        self._fired.append({})
+    ) -> Sequence[Tensor | None]:
         try:
             with self._shadows.remembering_kernels():
-                shadows = torch.autograd.grad(
+                return torch.autograd.grad(
                     [each.shadow for each in ends],
                     [each.shadow for each in inputs],
                     [each and each.shadow for each in weights],  # type: ignore[misc]
@@ -307,9 +275,6 @@ class Gradients:
                     "Change it, or its .data, after the backward pass",
                 )
             raise
-        finally:
-            fired = self._fired.pop()
-        return shadows, fired
 
     def _require_no_eager_history(self, ends: Sequence[Record], inputs: Sequence[Record]) -> None:
         """An outside tensor that eager code has computed may depend on any other."""

@@ -29,6 +29,7 @@ class Recording(Tensors):
         self.scales_gradients = False
         self.is_strict = True  # then a sparse gradient may be a dense one, as nothing runs in eager
         self.applications: list[Any] = []  # of custom functions
+        self.inlined: set[str] = set()  # the names of those whose backward is recorded inline
         self.new_seed: Callable[[], Value] | None = None  # without it, the plan keeps a seed as its state
 
     @abstractmethod

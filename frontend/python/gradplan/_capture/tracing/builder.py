@@ -40,6 +40,17 @@ class TraceBuilder:
         self._outputs.append((self._names.claim(name), value))
         return len(self._paused) + len(self._outputs) - 1
 
+    def pause_at_outputs(self) -> int:
+        """Each output so far gets a pause. Gives the number of the last."""
+        on_device = self.markers.reads.on_device
+        for name, value in self._outputs:
+            self.recorder.graph.add("pause", {"name": name, "value": value}, [])
+            on_device.add(len(self._paused))
+            self._paused.append((name, value))
+        self._outputs.clear()
+        self.recorder.sources.pauses = len(self._paused)
+        return len(self._paused)
+
     def add_result(self, name: str, tensor: Tensor, is_loss: bool) -> int:
         return self.add_output(
             name, self.recorder.replication.reported(self.recorder.data_of(tensor), is_loss)
@@ -109,6 +120,7 @@ class TraceBuilder:
                     each.fresh,
                     increment,
                     each.is_refilled,
+                    each.is_versioned,
                 )
                 state[slot] = Supply.of(each)
         return Trace(
@@ -122,4 +134,5 @@ class TraceBuilder:
             replicas,
             recorder.scales_gradients,
             is_prefix,
+            frozenset(self.markers.reads.on_device),
         )

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -50,6 +50,7 @@ class Request:
     device: torch.device | None  # what every device means, or None if each means itself
     is_dry: bool = False  # Python gets run-time numbers, and no data
     is_saved: bool = False  # the plan will run with no Python
+    inlined: set[str] = field(default_factory=set)  # as Recording has it. A refusal may add to it
 
 
 def _tensor_at(position: int, bindings: Bindings) -> Tensor:
@@ -82,6 +83,7 @@ class Feed:
             _native.operators(), self._admit_unknown, request.replicas, request.names.modules
         )
         self.recorder.is_strict = request.device is not None
+        self.recorder.inlined = request.inlined
         if not request.is_saved:
             self.recorder.new_seed = self._new_seed
         self.values: dict[int, Any] = {}  # the stand-ins, by position

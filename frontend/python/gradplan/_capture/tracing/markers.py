@@ -57,8 +57,8 @@ class Markers:
         self._recorder.device = self._feed.use_device(device)
         return self._recorder.wrap(self._recorder.record_of(tensor))
 
-    def read(self, tensor: Tensor) -> None:
-        self._feed.entry.reading = self.reads.add(tensor)
+    def read(self, tensor: Tensor, stays_on_device: bool) -> None:
+        self._feed.entry.reading = self.reads.add(tensor, stays_on_device)
 
     def check(self, condition: Tensor, passes_if: bool, message: str, shown: Tensor | None) -> bool:
         recorder = self._recorder
@@ -128,7 +128,7 @@ class Markers:
         def backward(saved: Any, cotangents: Any) -> Any:
             return self._feed.call_back(Callback(key, (saved, cotangents), torch.is_grad_enabled()))
 
-        self._applications[key] = Application(self._recorder, name, args, backward)
+        self._applications[key] = Application(self._recorder, name, args, backward, calls_back=True)
 
     def end_function(self, key: Hashable, _: Any, outputs: Sequence[Any], *marks: Any) -> list[Any]:
         return self._applications.pop(key).attach(outputs, Marks(*marks))

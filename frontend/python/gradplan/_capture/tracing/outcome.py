@@ -1,22 +1,26 @@
 """What a call must do, after its plan has run, to leave its tensors as eager would have."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..base import internals
 from ..base.locations import refuse
 from ..graph.memory import Record
 from ..graph.own_state import OwnState
-from ..graph.sources import INPUT
+from ..graph.sources import INPUT, Bindings, Fetch
 from ..graph.trace import Trace
 from ..log.entries import Entry
 from ..recorder.gradients import nodes_from
 from ..recorder.tensors import Number, Outside
+from . import second_half
 from .builder import TraceBuilder
+from .second_half import Expected, SecondHalf
 from .tracer import Tracer
 
 
@@ -27,6 +31,14 @@ class Made(NamedTuple):
     output: int
     device: torch.device | None  # None for a Python number
     strides: tuple[int, ...] | None  # if it is a copy with these, as its views may need
+
+
+class Copy(NamedTuple):
+    """An outside tensor that the call fills from an output of the plan."""
+
+    position: int
+    output: int
+    is_versioned: bool
 
 
 class Alias(NamedTuple):
@@ -50,13 +62,18 @@ class Outcome:
     leaves: list[int] = field(default_factory=list)  # that require a gradient
     computed: list[int] = field(default_factory=list)  # that eager could still differentiate
     spent: set[int] = field(default_factory=set)  # those of them whose history a backward pass has freed
-    copies: list[tuple[int, int]] = field(default_factory=list)  # a written input, and its output
+    copies: list[Copy] = field(default_factory=list)
     rebound: list[tuple[int, int]] = field(default_factory=list)  # an outside tensor, and its new `.data`
     cleared: list[int] = field(default_factory=list)
     gradients: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and its `.grad`
     added: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and what its `.grad` gains
     skipped: dict[int, int] = field(default_factory=dict)  # an optimizer, and the output that says so
     own_state: list[OwnState] = field(default_factory=list)
+    parents: dict[int, list[int]] = field(default_factory=dict)  # of the computed, the nearest among them
+    second_half: SecondHalf | None = None
+
+
+Expect = Callable[[Outcome], Expected | None]
 
 
 class _Concluder:
@@ -79,7 +96,7 @@ class _Concluder:
             self._wanted.setdefault(position, (name, tensor))
         return position
 
-    def conclude(self, escaped: Sequence[int]) -> Trace:
+    def conclude(self, escaped: Sequence[int], expect: Expect) -> Trace:
         feed, outcome = self._feed, self.outcome
         self._recorder.gradients.finish_averaging()
         for position in sorted(escaped, key=lambda each: [*self._results, each].index(each)):
@@ -94,15 +111,28 @@ class _Concluder:
                 data = self._recorder.detach(outside.stand_in)
                 outcome.rebound.append((position, self._want(f"new.{outside.source.name}", data)))
         self._add_wanted()
-        for outside in self._recorder.outside.values():
-            self._add_write(outside)
         self._find_histories()
+        if (expected := expect(outcome)) is not None and second_half.can_add(self._builder, expected):
+            return self._conclude_halfway(expected)
+        for outside in self._recorder.outside.values():
+            self._add_write(outside, outside.source.role == INPUT)
         objects = feed.bindings.objects
         for optimizer, output in self._builder.finish_updates().items():
             outcome.skipped[objects.index(optimizer)] = output
         outcome.own_state = [
             x for each in self._builder.markers.steps.values() for x in each.own_state.values()
         ]
+        return self._builder.build()
+
+    def _conclude_halfway(self, expected: Expected) -> Trace:
+        """The run outlasts the call, so it gets copies of what this call writes or the next one fills."""
+        for outside in self._recorder.outside.values():
+            self._add_write(outside, is_copied=True)
+        written = {each.source.value for each in self._recorder.outside.values() if each.record.version}
+        for source in self._recorder.sources.by_value.values():
+            if source.value in written or source.traits is None:
+                source.fetch = partial(_copy_of, source.fetch)
+        self.outcome.second_half = second_half.add(self._builder, expected)
         return self._builder.build()
 
     def _add_gradient(self, position: int, tensor: Tensor, name: str) -> None:
@@ -187,15 +217,19 @@ class _Concluder:
         else:
             self._add_made(position)
 
-    def _add_write(self, outside: Outside) -> None:
+    def _add_write(self, outside: Outside, is_copied: bool) -> None:
         if not outside.record.version:
             return
         source, value = outside.source, outside.record.value
-        if source.role != INPUT:
+        is_trained = source.role not in ("buffer", INPUT) or outside.traits.requires_grad
+        source.is_versioned = is_trained or internals.version_of(outside.record.shadow) > 0
+        if not is_copied:
             source.final = value
         else:
             output = self._builder.add_output(f"new.{source.name}", value)
-            self.outcome.copies.append((self._feed.positions[id(outside.tensor)], output))
+            self.outcome.copies.append(
+                Copy(self._feed.positions[id(outside.tensor)], output, source.is_versioned)
+            )
 
     def _find_histories(self) -> None:
         recorder, outcome = self._recorder, self.outcome
@@ -219,6 +253,8 @@ class _Concluder:
                 outcome.computed.append(position)
                 if spent and not spent.isdisjoint(nodes_from([node])):
                     outcome.spent.add(position)
+        if len(outcome.computed) > 1:
+            outcome.parents = _parents_among({each: shadows[each] for each in outcome.computed})
         for outside in written:
             if spent.isdisjoint(nodes_from([outside.record.shadow.grad_fn])):
                 refuse(
@@ -228,9 +264,30 @@ class _Concluder:
                 )
 
 
+def _copy_of(fetch: Fetch, bindings: Bindings) -> Tensor:
+    return fetch(bindings).detach().clone()
+
+
+def _parents_among(shadows: Mapping[int, Tensor]) -> dict[int, list[int]]:
+    """Each comes after its own."""
+    positions = {(each.grad_fn, each.output_nr): position for position, each in shadows.items()}
+    nearest: dict[Any, frozenset[int]] = {None: frozenset()}
+    waiting: list[Any] = [node for node, _ in positions]
+    while waiting:
+        edges = waiting[-1].next_functions
+        if unknown := [each for each, _ in edges if each not in nearest]:
+            waiting += unknown
+            continue
+        found = ({positions[edge]} if edge in positions else nearest[edge[0]] for edge in edges)
+        nearest.setdefault(waiting.pop(), frozenset().union(*found))
+    order = {node: index for index, node in enumerate(nearest)}
+    edges = sorted(positions, key=lambda edge: order[edge[0]])
+    return {positions[node, number]: sorted(nearest[node]) for node, number in edges if nearest[node]}
+
+
 def conclude(
-    escaped: Sequence[int], results: Mapping[int, str], loss: int | None, tracer: Tracer
+    escaped: Sequence[int], results: Mapping[int, str], loss: int | None, expect: Expect, tracer: Tracer
 ) -> tuple[Trace, Outcome]:
     """`escaped` are the positions of the proxies that Python holds. `results` names those it returned."""
     concluder = _Concluder(tracer, results, loss)
-    return concluder.conclude(escaped), concluder.outcome
+    return concluder.conclude(escaped, expect), concluder.outcome

@@ -46,13 +46,14 @@ class Reading:
 
 
 def _value_read(pause: int, bindings: Bindings) -> Tensor:
-    return bindings.values_read[pause - 1]
+    return bindings.values_read[pause - 1].cpu()
 
 
 class Reads:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self.paused: dict[Value, int] = {}
+        self.on_device: set[int] = set()  # the outputs of pauses that need not come to the host
 
     def value_of(self, tensor: Tensor) -> Value:
         recorder = self._feed.recorder
@@ -61,7 +62,7 @@ class Reads:
             value = value.node.args["value"]
         return value
 
-    def add(self, tensor: Tensor) -> Reading:
+    def add(self, tensor: Tensor, stays_on_device: bool) -> Reading:
         recorder = self._feed.recorder
         record, value = recorder.record_of(tensor), self.value_of(tensor)
         history = None if record.shadow.grad_fn is None else record.shadow.grad_fn.name()
@@ -74,6 +75,8 @@ class Reads:
                 "a custom backward or a branch of torch.cond cannot read a tensor's data",
                 "Keep it a tensor, and choose with torch.where",
             )
+        if stays_on_device and tensor.is_cuda:
+            self.on_device.add(len(self.paused))
         recorder.sources.pauses = self.paused[value] = len(self.paused) + 1
         recorder.graph.add("pause", {"name": f"read.{len(self.paused)}", "value": value}, [])
         return Reading(len(self.paused), None, history, *place)
