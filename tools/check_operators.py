@@ -32,7 +32,10 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gradplan
 
-DTYPES = {name: getattr(torch, name) for name in ("float64", "float32", "int64", "int32", "uint8", "bool")}
+DTYPES = {
+    name: getattr(torch, name)
+    for name in ("float64", "float32", "int64", "int32", "uint8", "bool", "complex128")
+}
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 0.0, torch.bfloat16: 0.0}
 """As a fraction of a tensor's largest finite value, or of 1 if that is less."""
 
@@ -40,6 +43,10 @@ TABLE_START = "<!-- tools/check_operators.py writes the rest of this page. -->\n
 
 # The database seeds its random operators within the call, which a compiled step refuses.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)  # type: ignore[attr-defined]
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
 class Verdict(enum.IntEnum):
@@ -85,7 +92,7 @@ class Sample:
             pass
 
     def _go_deeper(self) -> bool:
-        cotangents = [torch.randn_like(each) for each in self.expected[-1] if each.is_floating_point()]
+        cotangents = [torch.randn_like(each) for each in self.expected[-1] if is_inexact(each.dtype)]
         if not any(self._varies) or not any(each.requires_grad for each in self.expected[-1]):
             return False
         self.order += 1
@@ -108,7 +115,7 @@ class Sample:
         orders = [[each for each in results if isinstance(each, Tensor)]]
         variables = [each for each in tensors if each.requires_grad]
         for _ in range(self.order):
-            pairs = [(each, next(remaining).clone()) for each in orders[-1] if each.is_floating_point()]
+            pairs = [(each, next(remaining).clone()) for each in orders[-1] if is_inexact(each.dtype)]
             outputs = [output for output, _ in pairs if output.requires_grad]
             cotangents = [cotangent.requires_grad_() for output, cotangent in pairs if output.requires_grad]
             found = torch.autograd.grad(outputs, variables, cotangents, create_graph=True, allow_unused=True)
@@ -130,6 +137,8 @@ class Sample:
 
 def mismatch(actual: Tensor, expected: Tensor, is_derivative: bool) -> str | None:
     """A derivative that eager finds infinite or NaN does not exist, so any will do."""
+    if expected.is_complex():
+        actual, expected = (torch.view_as_real(each.resolve_conj()) for each in (actual, expected))
     actual, expected = actual.flatten(), expected.detach().flatten()
     agrees = actual == expected
     if expected.is_floating_point() and expected.numel():
@@ -145,7 +154,7 @@ def mismatch(actual: Tensor, expected: Tensor, is_derivative: bool) -> str | Non
 def select_samples(entry: Any, dtype: torch.dtype, count: int, seed: int) -> list[Sample]:
     torch.manual_seed(seed)
     offered = list(
-        entry.sample_inputs("cpu", dtype, requires_grad=dtype.is_floating_point and entry.supports_autograd)
+        entry.sample_inputs("cpu", dtype, requires_grad=is_inexact(dtype) and entry.supports_autograd)
     )
     random.Random(f"{seed} {entry.full_name}").shuffle(offered)
     samples: list[Sample] = []

@@ -42,14 +42,16 @@ Value attention(const Call& call) {
 
 Lowering recurrent(ops::Cell cell) {
   return [cell](const Call& call) {
-    return ops::recurrent(call.generator(), call.tensor("input"), call.get<Values>("hx"),
+    const bool is_packed = call.has("batch_sizes");
+    return ops::recurrent(call.generator(), call.tensor(is_packed ? "data" : "input"), call.get<Values>("hx"),
                           call.get<Values>("params"),
                           {.cell = cell,
                            .layers = call.integer("num_layers"),
                            .has_biases = call.flag("has_biases"),
                            .bidirectional = call.flag("bidirectional"),
                            .batch_first = call.flag("batch_first"),
-                           .dropout = call.flag("train") ? call.real("dropout") : 0});
+                           .dropout = call.flag("train") ? call.real("dropout") : 0,
+                           .batch_sizes = is_packed ? call.tensor("batch_sizes") : Value()});
   };
 }
 
@@ -64,10 +66,10 @@ void add_products(OperatorTable& table) {
   table.add("conv_transpose1d conv_transpose2d.input conv_transpose3d.input",
             [](const Call& call) { return convolve(call, true, {.padding = call.ints("padding")}); });
   table.add("scaled_dot_product_attention", attention);
-  table.add("rnn_tanh.input", recurrent(ops::Cell::tanh));
-  table.add("rnn_relu.input", recurrent(ops::Cell::relu));
-  table.add("gru.input", recurrent(ops::Cell::gru));
-  table.add("lstm.input", recurrent(ops::Cell::lstm));
+  table.add("rnn_tanh.input rnn_tanh.data", recurrent(ops::Cell::tanh));
+  table.add("rnn_relu.input rnn_relu.data", recurrent(ops::Cell::relu));
+  table.add("gru.input gru.data", recurrent(ops::Cell::gru));
+  table.add("lstm.input lstm.data", recurrent(ops::Cell::lstm));
 }
 
 ops::PoolOptions pool_options(const Call& call) {

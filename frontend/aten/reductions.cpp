@@ -1,8 +1,9 @@
-// Reductions, running totals and products of matrices.
+// Reductions, running totals, and the products and factorizations of matrices.
 
 #include <limits>
 
 #include "frontend/aten/operators.h"
+#include "frontend/ops/factorizations.h"
 #include "frontend/ops/products.h"
 #include "frontend/ops/reductions.h"
 
@@ -109,10 +110,18 @@ void add_products(OperatorTable& table) {
   });
 }
 
+void add_factorizations(OperatorTable& table) {
+  table.bind("linalg_inv_ex", ops::inverse, "A");
+  table.bind("linalg_det", ops::determinant, "A");
+  table.bind("linalg_slogdet", ops::log_determinant, "A");
+  table.bind("linalg_cholesky_ex", ops::cholesky, "self", "upper");
+}
+
 }  // namespace
 
 void add_reductions(OperatorTable& table) {
   add_totals(table);
+  add_factorizations(table);
   table.taking_narrow(add_products);
 }
 

@@ -10,6 +10,7 @@ gradplan_library(gp_ops
   division.cpp
   domains.cpp
   elementwise.cpp
+  factorizations.cpp
   grid_sample.cpp
   indexing.cpp
   linear.cpp

@@ -14,6 +14,9 @@ struct RecurrentOptions {
   bool bidirectional = false;
   bool batch_first = false;
   double dropout = 0;  ///< Between the layers.
+  /// For packed sequences, how many of them reach each step. Then the input and the output have only their
+  /// rows.
+  Value batch_sizes;
 };
 
 /// `initial` is h, and for an LSTM also c, each with a row for every layer and direction. `weights` are in

@@ -84,7 +84,11 @@ class Executable:
             slot: _order_in_memory(supply.traits) for slot, supply in (trace.state | trace.inputs).items()
         }
         self.settings = {**settings, "replicas": trace.replicas.count}
-        layouts = {slot.name: order for slot in trace.state if (order := orders[slot])}
+        layouts = {
+            slot.name: (*order, len(order)) if slot.dtype.is_complex else order
+            for slot in trace.state
+            if (order := orders[slot])
+        }
         settings = self.settings | {"state_layouts": layouts} if layouts else self.settings
         self.plan = _cache.plan_for([slot.to_json() for slot in trace.state], [trace.entry(ENTRY)], settings)
 
@@ -180,7 +184,7 @@ class Executable:
     def usable_copy(self, tensor: Tensor, port: _Port) -> Tensor:
         """That of state keeps its address from call to call, so that a CUDA graph stays valid."""
         if port.place >= self.state_count:
-            return tensor.detach().resolve_neg().contiguous()
+            return tensor.detach().resolve_neg().resolve_conj().contiguous()
         if port.place not in self._copies:
             with torch.inference_mode(False):
                 new = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

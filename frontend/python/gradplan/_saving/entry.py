@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from .._capture.base import trees
 from .._capture.base.traits import Ghost, Traits, traits_of
-from .._capture.graph.nodes import DTYPE_NAMES
+from .._capture.graph.nodes import DTYPES
 from .._capture.graph.optimizer_state import unborn
 from .._capture.graph.sources import INPUT, Bindings, Source
 from .._capture.graph.trace import StateSlot, Trace
@@ -67,7 +67,7 @@ class _Concluder:
         recorder.gradients.finish_averaging()
         builder.kept += self._arguments()
         for tensor in self._stage.state:
-            if tensor.dtype in DTYPE_NAMES:
+            if tensor.dtype in DTYPES:
                 recorder.stand_in_for(tensor)
                 builder.kept.append(recorder.outside[id(tensor)].source)
         for index, (name, each) in enumerate(name_results(self._run.result, program.first_output)):

@@ -14,6 +14,7 @@ from .operators import Arguments
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+COMPLEX_DRAWS = ("rand", "rand_like", "randn", "randn_like")  # those that a plan has
 _OFFSET_STEP = 4  # a CUDA generator's offset is a multiple of this
 _CPU = torch.device("cpu")
 

@@ -13,7 +13,7 @@ NOT_LEAF = 1
 HAS_HOOKS = 2
 HAS_HOOKS_AFTER_ACCUMULATION = 4
 HAS_HOOKED_ACCUMULATOR = 8
-IS_NEGATED = 16
+IS_NEGATED = 16  # or conjugated, by a bit and not in memory
 OVERRIDES_FUNCTIONS = 32  # its class has a __torch_function__
 IS_LAZY = 64
 IS_NOT_DENSE = 128
@@ -77,11 +77,13 @@ def traits_of(tensor: Tensor) -> tuple[Any, ...]:
             oddities |= NOT_LEAF
     elif tensor.is_neg():
         oddities |= IS_NEGATED
+    if (dtype := tensor.dtype).is_complex and tensor.is_conj():
+        oddities |= IS_NEGATED
     if tensor._backward_hooks:
         oddities |= HAS_HOOKS
     if tensor._post_accumulate_grad_hooks:
         oddities |= HAS_HOOKS_AFTER_ACCUMULATION
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.device, requires_grad, oddities
+    return dtype, tensor.shape, tensor.stride(), tensor.device, requires_grad, oddities
 
 
 class TraitsGuard:

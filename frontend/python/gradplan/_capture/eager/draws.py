@@ -1,5 +1,6 @@
 """Eager draws that equal a plan's for the same seeds."""
 
+import math
 import threading
 from array import array
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ... import _cache
 from ..._native import Block, ReplicaGroup, Runner, RunnerCall
 from ..base.internals import Overload, ThreadMode, portable_kernels
-from ..base.seeds import RECURRENT, default_generator, random_family, seed_count
+from ..base.seeds import COMPLEX_DRAWS, RECURRENT, default_generator, random_family, seed_count
 from ..graph.nodes import DTYPE_NAMES
 
 Arguments = Mapping[str, Any]  # every argument of an operator, under its name in the schema
@@ -169,6 +170,12 @@ def _draw(family: str, arguments: Arguments, seed: int, run: Callable[[], Any]) 
     x: Any = arguments["self"].clone() if family == "rrelu_with_noise" else arguments.get("input")
     results = run()
     result = results[0] if isinstance(results, tuple) else results
+    if result.is_complex() and family in COMPLEX_DRAWS:
+        result = torch.view_as_real(result)
+        if node is not None and _is_plannable(result):
+            scale = math.sqrt(0.5) if family.startswith("randn") else 1
+            result.copy_(node.draw(seed, result.dtype, result.shape) * scale)
+        return results
     if node is None or not _is_plannable(result):
         return results
     if family == "native_dropout":

@@ -87,7 +87,8 @@ def compute(nodes: Iterable[Node], tensors: dict[Value, Tensor]) -> None:
     for node in nodes:
         results = _compute(node, map_items(Value, tensors.__getitem__, node.args))
         # Operators that only look at layouts were recorded without them.
-        tensors.update(zip(filter(None, node.out), [each.contiguous() for each in results], strict=False))
+        plain = [each.resolve_conj().resolve_neg().contiguous() for each in results]
+        tensors.update(zip(filter(None, node.out), plain, strict=False))
 
 
 def evaluate(value: Value, settings: Mapping[Value, float]) -> Tensor:

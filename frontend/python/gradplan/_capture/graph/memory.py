@@ -27,10 +27,17 @@ class OperatorName(str):
 class View:
     """How a tensor is taken from its parent: as a result of `node`, which had `parent` among its operands."""
 
-    is_fixed = True  # whether it lies in the same place in every call
-
     def __init__(self, node: Node, result: int, parent: Value) -> None:
         self._node, self._result, self._parent = node, result, parent
+
+    @property
+    def conjugates(self) -> bool:
+        return self._node.op == "aten._conj.default"
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether a place in memory, the same in every call, is all that there is to it."""
+        return not self.conjugates
 
     def take(self, graph: Graph, parent: Value) -> Value:
         node = self._node
@@ -81,6 +88,12 @@ class Record:
         while record.parent is not None:
             record = record.parent
         return record
+
+    @property
+    def is_conjugate(self) -> bool:
+        """Whether eager's tensor has the conjugate bit, or as an imaginary part of such, the negative one."""
+        flips = self.view is not None and self.view.conjugates
+        return self.parent is not None and flips != self.parent.is_conjugate
 
     def geometry(self) -> Tensor | None:
         """A shadow that lies in its root's as the tensor does, in every call."""

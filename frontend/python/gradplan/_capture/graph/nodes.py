@@ -25,6 +25,7 @@ DTYPE_NAMES = {
     torch.uint8: "u8",
     torch.bool: "bool",
 }
+DTYPES = dict.fromkeys((*DTYPE_NAMES, torch.complex64, torch.complex128))
 
 # What a value depends on: constants alone; also float arguments or hyperparameters; or tensors.
 CONSTANTS, SETTINGS, DATA = range(3)
@@ -37,9 +38,21 @@ def type_of(tensor: Tensor) -> Type:
     return tensor.dtype, tuple(tensor.shape)
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether it can have a gradient."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def declaration_of(dtype: torch.dtype, shape: Shape) -> dict[str, Any]:
+    """The type in a trace, where a complex number is a pair of real ones."""
+    if dtype.is_complex:
+        return {"dtype": DTYPE_NAMES[dtype.to_real()], "shape": [*shape, 2]}
+    return {"dtype": DTYPE_NAMES[dtype], "shape": list(shape)}
+
+
 def require_supported(dtype: torch.dtype, what: str) -> None:
-    if dtype not in DTYPE_NAMES:
-        names = ", ".join(str(each).removeprefix("torch.") for each in DTYPE_NAMES)
+    if dtype not in DTYPES:
+        names = ", ".join(str(each).removeprefix("torch.") for each in DTYPES)
         refuse("dtype", f"{what} has the dtype {dtype}, which is not supported", f"Use one of {names}")
 
 
@@ -111,7 +124,7 @@ def frozen(argument: Any) -> Hashable:
     if isinstance(argument, (list, tuple, dict)):
         items = argument.values() if isinstance(argument, dict) else argument
         return tuple([item if type(item) in _OWN_KEYS else frozen(item) for item in items])
-    if isinstance(argument, (float, bool)):
+    if isinstance(argument, (float, bool, complex)):
         return repr(argument)
     if isinstance(argument, Tensor):
         return (*type_of(argument), repr(argument.tolist()))
@@ -160,7 +173,7 @@ class Graph:
                 node.out.append(None)
                 continue
             require_supported(kind[0], f"the result of {name}")
-            flows = active and kind[0].is_floating_point
+            flows = active and is_inexact(kind[0])
             node.out.append(Value(*kind, serial, region, node, depends_on, flows))
         self._block.append(node)
         if region is not None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..base.locations import refuse
 from ..base.trees import items_of
-from .nodes import DTYPE_NAMES, Node, Value, refuse_escape_from_branch
+from .nodes import DTYPE_NAMES, Node, Value, declaration_of, refuse_escape_from_branch
+from .planes import split_into_planes
 
 Json = dict[str, Any]
 
@@ -88,7 +89,7 @@ class _Writer:
     def _define(self, value: Value) -> Json:
         self._numbers[value] = self._count
         self._count += 1
-        return {"v": self._count - 1, "dtype": DTYPE_NAMES[value.dtype], "shape": list(value.shape)}
+        return {"v": self._count - 1, **declaration_of(*value.type)}
 
     def _identities(self, values: Iterable[Value | None], location: list[int]) -> list[Json]:
         """The compiler merges equal values, such as a tensor and its clone, whose gradients still differ."""
@@ -146,6 +147,8 @@ class _Writer:
 
 def write_entry(nodes: list[Node], pruner: Pruner) -> Json:
     """`nodes` are what the pruner kept."""
+    if any(each.dtype.is_complex for each in pruner.live):
+        nodes = split_into_planes(nodes, pruner.differentiated)
     writer = _Writer(pruner.differentiated)
     written = writer.nodes(nodes)
     return {"files": list(writer.files), "nodes": written}

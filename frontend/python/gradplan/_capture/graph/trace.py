@@ -7,7 +7,7 @@ import torch
 
 from ..base.modes import Tf32
 from ..base.traits import Traits
-from .nodes import DTYPE_NAMES
+from .nodes import declaration_of
 from .sources import Fetch, Source
 
 
@@ -36,8 +36,7 @@ class StateSlot(Slot):
             "name": self.name,
             "role": self.role,
             "fresh": self.fresh,
-            "dtype": DTYPE_NAMES[self.dtype],
-            "shape": list(self.shape),
+            **declaration_of(self.dtype, self.shape),
         }
 
 

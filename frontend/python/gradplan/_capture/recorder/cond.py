@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.locations import refuse
-from ..graph.nodes import Region, Value
+from ..graph.nodes import Region, Value, is_inexact
 from .recording import Recording
 
 
@@ -22,8 +22,8 @@ def _shadow_of_result(like: Value, sources: list[Tensor]) -> Tensor:
     """As in eager, whatever either branch could have used gets a gradient, if only zeros."""
     shadow = torch.empty(like.shape, dtype=like.dtype, device="meta")
     for source in sources:
-        if source.requires_grad and shadow.is_floating_point():
-            shadow = shadow + source.sum().to(like.dtype)
+        if source.requires_grad and is_inexact(like.dtype):
+            shadow = shadow + source.sum().real.to(like.dtype)
     return shadow
 
 

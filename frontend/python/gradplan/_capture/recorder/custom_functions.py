@@ -18,7 +18,7 @@ from ..base import internals
 from ..base.functions import Marks
 from ..base.locations import describe_here, refuse
 from ..graph.memory import Record
-from ..graph.nodes import Region, Value
+from ..graph.nodes import Region, Value, is_inexact
 from .recording import Recording
 from .tensors import Number, Traced
 
@@ -74,7 +74,7 @@ class Application:
         """Gives the forward's outputs their gradient."""
         recorder, self._materializes = self._recorder, marks.materializes
         excluded = set(map(id, marks.non_differentiable))
-        floats = [i for i, each in enumerate(outputs) if _is_tensor(each) and each.is_floating_point()]
+        floats = [i for i, each in enumerate(outputs) if _is_tensor(each) and is_inexact(each.dtype)]
         self._slots = [i for i in floats if id(outputs[i]) not in excluded]
         self._outputs = outputs = list(outputs)
         self._saved = [None if each is None else self._snapshot(each) for each in marks.saved]

@@ -14,7 +14,7 @@ from ..base.operators import Arguments, Operator
 from ..base.trees import items_of, map_items
 from .custom_functions import Application
 from .failures import judge_by_eager
-from .formulas import FORMULAS
+from .formulas import FORMULAS, VALUES
 from .recording import Recording
 
 _LINEAR = (
@@ -45,10 +45,14 @@ def _under_native_autograd(recorder: Recording, enabled: bool = True) -> Iterato
 
 
 def decompose(
-    recorder: Recording, operator: Operator, arguments: Arguments, under_autocast: bool = False
+    recorder: Recording,
+    operator: Operator,
+    arguments: Arguments,
+    under_autocast: bool = False,
+    formula: Callable[..., Any] | None = None,
 ) -> Any:
-    exact = FORMULAS.get(operator.name) or internals.composite_kernel(operator.overload)
-    kernel = exact or internals.reference_kernel(operator.overload)
+    exact = formula or FORMULAS.get(operator.name) or internals.composite_kernel(operator.overload)
+    kernel = exact or VALUES.get(operator.name) or internals.reference_kernel(operator.overload)
     if kernel is None or recorder.decomposing.count(operator) > 2:
         _refuse_unknown(recorder, operator)
 

@@ -16,7 +16,7 @@ from .tensors import Number
 class _Rows(View):
     """One, or several that follow each other."""
 
-    is_fixed = False
+    is_fixed = conjugates = False
 
     def __init__(self, dim: int, index: Value) -> None:
         self._dim = dim

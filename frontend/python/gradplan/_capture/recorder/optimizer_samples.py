@@ -46,6 +46,7 @@ def _kind_of(recorder: Recording, parameter: Parameter, ignores_shapes: bool) ->
     any_shape_will_do = (
         ignores_shapes
         and tensors[0].numel() > 1
+        and not tensors[0].is_complex()  # its update has other shapes too
         and all(each.is_contiguous() for each in tensors)
         and all(each.shape in (shape, ()) for each in operands)
     )

@@ -13,8 +13,8 @@ from ..base.operators import Arguments, Operator, operator_for
 from ..base.seeds import seed_count
 from ..base.trees import items_of, map_items
 from ..graph.memory import Record, View
-from ..graph.nodes import Value, type_of
-from . import autocast, decomposing, special_operators, torch_functions
+from ..graph.nodes import Value, is_inexact, type_of
+from . import autocast, complex_operators, decomposing, special_operators, torch_functions
 from .failures import blame, judge_by_eager
 from .recording import Recording
 from .tensors import Number, Outside
@@ -74,6 +74,8 @@ class Recorder(Recording):
             return result
         if operator.results and not operator.returns_tensors:
             return special_operators.query(self, operator, arguments)
+        if complex_operators.involves_complex(operator, arguments):
+            return complex_operators.apply(self, operator, arguments, is_native)
         if is_native:
             return self.record(operator, arguments)
         return decomposing.decompose(self, operator, arguments, under_autocast)
@@ -139,7 +141,7 @@ class Recorder(Recording):
         tracked = any(each is not None and each.requires_grad for each in flat)
         if tracked and not self.is_strict and (arguments.get("sparse") or arguments.get("sparse_grad")):
             refuse("dtype", "this has a sparse gradient, which a plan cannot make", "Ask for a dense one")
-        has_floats = any(each is not None and each.is_floating_point() for each in flat)
+        has_floats = any(each is not None and is_inexact(each.dtype) for each in flat)
         memory = self.memory
         read = memory.read_tracked if tracked else memory.read_untracked if has_floats else memory.read
         values = {key: read(record) for key, (_, record, _) in operands.items()}

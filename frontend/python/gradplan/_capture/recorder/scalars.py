@@ -13,7 +13,7 @@ from torch import Tensor
 from ..base.locations import describe_here, refuse
 from ..base.operators import Arguments, Operator
 from ..base.trees import items_of, map_items
-from ..graph.nodes import CONSTANTS, Value
+from ..graph.nodes import CONSTANTS, Value, is_inexact
 from . import checks
 from .tensors import Number, Tensors
 
@@ -57,6 +57,10 @@ class Scalars:
             return checks.truth(self._recorder, value)  # under torch.func, `if` comes this way
         if value.depends_on == CONSTANTS:
             return self._recorder.assumptions.tensor(value, "this number").item()
+        if value.dtype.is_complex:
+            refuse(
+                "dtype", "this call makes a Python number of a complex tensor", "Compute with it as a tensor"
+            )
         count = len(self.pending)
         number = _FIRST_FLOAT + count * 2**-40 if value.dtype.is_floating_point else _FIRST_INT + count
         self.pending[number] = value, describe_here()
@@ -96,8 +100,11 @@ class Scalars:
         def as_tensor(number: Number) -> Tensor:
             dtype = torch.result_type(number.example, number.example)
             if tensors:
-                widest = max(tensors, key=lambda each: (each.is_floating_point(), each.itemsize))
-                dtype = torch.result_type(torch.empty(1, dtype=widest.dtype, device="meta"), number.example)
+                widest = max(
+                    tensors, key=lambda each: (is_inexact(each.dtype), each.dtype.to_real().itemsize)
+                )
+                like = torch.empty(1, dtype=widest.dtype.to_real(), device="meta")
+                dtype = torch.result_type(like, number.example)
             return self._recorder.new_tensor(self._recorder.graph.convert(number.value, dtype))
 
         def as_constant(number: Number) -> Any:

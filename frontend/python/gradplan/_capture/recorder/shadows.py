@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..base import internals
 from ..base.operators import Arguments, Operator, operator_for
+from ..base.seeds import RECURRENT
 from ..base.trees import items_of, map_items
 from ..graph.nodes import frozen
 
@@ -49,6 +50,13 @@ def _index_fill(arguments: Arguments) -> Tensor:
     return x + torch.as_tensor(arguments["value"], device="meta").to(x.dtype)
 
 
+def _packed_recurrence(arguments: Arguments) -> tuple[Tensor, ...]:
+    rows, states = arguments["data"], items_of(Tensor, arguments["hx"])
+    total = torch.stack([each.sum() for each in (rows, *states, *arguments["params"])]).sum().sin()
+    width = states[0].shape[-1] * (2 if arguments["bidirectional"] else 1)
+    return tuple(total.expand(shape).clone() for shape in [(len(rows), width), *(x.shape for x in states)])
+
+
 _SUBSTITUTES: dict[str, Callable[[Arguments], Any]] = {
     "aten.ctc_loss.IntList": _ctc_loss,
     "aten.ctc_loss.Tensor": _ctc_loss,
@@ -56,6 +64,8 @@ _SUBSTITUTES: dict[str, Callable[[Arguments], Any]] = {
     "aten.multilabel_margin_loss.default": _multilabel_margin_loss,
     "aten.fractional_max_pool3d.default": _fractional_max_pool3d,
     "aten.index_fill.int_Tensor": _index_fill,
+    "aten._conj.default": lambda arguments: internals.aten.alias(arguments["self"]),  # its record has the bit
+    **{f"aten.{name}.data": _packed_recurrence for name in RECURRENT},
 }
 
 

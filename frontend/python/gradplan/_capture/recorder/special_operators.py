@@ -10,13 +10,17 @@ from ..base.internals import aten
 from ..base.locations import refuse
 from ..base.operators import Arguments, Operator
 from ..base.trees import items_of, map_items
+from ..graph.bounds import bound_of
 from ..graph.nodes import DATA, Value, require_supported, type_of
-from . import checks
+from . import checks, decomposing, factorizations, strided
+from .formulas.counting import put_rows
 from .recording import Recording
 from .tensors import Number, StandIn
 
 Handler = Callable[[Recording, Operator, Arguments], Any]
 HANDLERS: dict[str, Handler] = {}
+
+_WINDOWS = ("bartlett", "blackman", "hamming", "hann", "kaiser")
 
 
 def _handles(names: str) -> Callable[[Handler], Handler]:
@@ -55,6 +59,15 @@ def _detach(recorder: Recording, operator: Operator, arguments: Arguments) -> An
     if recorder.native_autograd:  # which detaches what it saves, and attaches it again itself
         return recorder.wrap(recorder.record_of(arguments["self"]))
     return recorder.detach(arguments["self"])
+
+
+@_handles("resolve_conj resolve_neg")
+def _resolve(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    tensor = arguments["self"]
+    has_bit = recorder.record_of(tensor).is_conjugate and tensor.is_complex() == (
+        operator.family == "resolve_conj"
+    )
+    return recorder.call(aten.clone.default, tensor) if has_bit else tensor
 
 
 @_handles("_make_dual _fw_primal")
@@ -97,8 +110,10 @@ def _ignore(recorder: Recording, operator: Operator, arguments: Arguments) -> An
     return None
 
 
-@_handles("equal allclose nonzero unique_dim unique_consecutive _unique _unique2 bincount")
-@_handles("repeat_interleave.Tensor")
+@_handles("equal allclose nonzero unique_dim unique_consecutive _unique _unique2")
+@_handles("fft_fftfreq fft_rfftfreq kaiser_window.beta")
+@_handles("hamming_window.periodic_alpha hamming_window.periodic_alpha_beta")
+@_handles(" ".join(f"{name}_window {name}_window.periodic" for name in _WINDOWS))
 def _evaluate(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
     use = f"the {'shape' if operator.returns_tensors else 'result'} of {operator.family}"
     known = map_items(
@@ -106,6 +121,40 @@ def _evaluate(recorder: Recording, operator: Operator, arguments: Arguments) -> 
     )
     results = map_items(Tensor, lambda each: constant(recorder, each), operator.run_on("cpu", known))
     return tuple(results) if isinstance(results, list) else results
+
+
+@_handles("repeat_interleave.Tensor")
+def _repeat_interleave(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    return _evaluate(recorder, operator, arguments) if arguments["output_size"] is None else NotImplemented
+
+
+@_handles("bincount")
+def _bincount(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    """Its formula gives `minlength` bins. A step that cannot run in eager has to take that for a promise."""
+    numbers, length = recorder.data_of(arguments["self"]), arguments["minlength"]
+    is_enough = bound_of(numbers) <= length or (recorder.is_strict and length > 0)
+    if numbers.depends_on == DATA and is_enough:
+        return NotImplemented
+    if numbers.depends_on == DATA or arguments["weights"] is None:
+        return _evaluate(recorder, operator, arguments)
+    length = len(recorder.assumptions.tensor(numbers, "the shape of bincount").bincount(minlength=length))
+    return decomposing.decompose(recorder, operator, arguments | {"minlength": length})
+
+
+@_handles("as_strided")
+def _as_strided(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    return strided.view(recorder, *arguments.values())
+
+
+@_handles("linalg_inv_ex linalg_det linalg_slogdet linalg_cholesky_ex")
+def _factorize(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    return factorizations.record(recorder, operator, arguments)
+
+
+@_handles("linalg_solve_triangular")
+def _solve_triangular(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    factorizations.require_worth_inverting(recorder, operator, arguments)
+    return NotImplemented
 
 
 @_handles("masked_select")
@@ -167,6 +216,10 @@ def _index_put(recorder: Recording, operator: Operator, arguments: Arguments) ->
     dim, mask = given[0]
     trailing = tensor.dim() - dim - mask.dim()
     if len(given) > 1 or any(size != 1 for size in values.shape[: max(0, values.dim() - trailing)]):
+        is_rows = len(given) == 1 and values.dim() > trailing and values.shape[-trailing - 1] != 1
+        if is_rows and recorder.data_of(mask).depends_on == DATA:
+            with recorder.interception.resume():
+                return put_rows(tensor, dim, mask.bool(), values, arguments["accumulate"])
         return recorder.apply(operator, arguments | {"indices": _without_masks(recorder, indices)})
     with recorder.interception.resume():
         mask = mask.bool().reshape(*mask.shape, *[1] * trailing)

@@ -16,7 +16,7 @@ from ..base.operators import Arguments, Operator, operator_for
 from ..base.traits import Traits
 from ..graph.evaluating import Fingerprints
 from ..graph.memory import Memory, Record
-from ..graph.nodes import Graph, Value, type_of
+from ..graph.nodes import Graph, Value, is_inexact, type_of
 from ..graph.sources import Source, Sources
 from .assumptions import Assumptions
 
@@ -120,6 +120,8 @@ class Tensors(ABC):
         return self.wrap(self.memory.new(shadow, value))
 
     def new_number(self, value: Value) -> Number:
+        if value.dtype.is_complex:
+            refuse("dtype", "a plan cannot make a complex Python number", "Keep it a tensor")
         if value.dtype != torch.bool:
             value = self.graph.convert(value, torch.float64 if value.dtype.is_floating_point else torch.int64)
         if value.shape:
@@ -184,7 +186,7 @@ class Tensors(ABC):
             stride == 0 and size > 1 for size, stride in zip(target.shape, to.shadow.stride(), strict=True)
         ):
             raise RuntimeError("more than one element of the written-to tensor refers to a single location")
-        is_float = to.shadow.is_floating_point()
+        is_float = is_inexact(to.shadow.dtype)
         tracked = (
             is_float and torch.is_grad_enabled() and (to.shadow.requires_grad or new.shadow.requires_grad)
         )

@@ -1,4 +1,4 @@
-"""Operators that neither the compiler nor PyTorch's decompositions cover, with their exact derivatives."""
+"""The formulas that belong to no family."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.internals import aten
+from ...base.internals import aten
 
 
 def _convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -111,6 +111,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "aten.fill_diagonal_.default": _fill_diagonal,
     "aten.resize.default": _resize,
     "aten.resize_as.default": lambda tensor, template, **_: _resize(tensor, template.shape),
+    "aten.as_strided_copy.default": lambda tensor, *geometry: tensor.as_strided(*geometry).clone(),
     "aten.convolution_backward.default": _convolution_backward,
     "aten._thnn_fused_lstm_cell.default": _fused_lstm_cell,
     "aten._thnn_fused_gru_cell.default": _fused_gru_cell,

@@ -1,0 +1,114 @@
+"""Records inverses, determinants and Cholesky factors: the compiler's loop, and a derivative of products."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.functions import Marks
+from ..base.internals import aten
+from ..base.locations import refuse
+from ..base.operators import Arguments, Operator
+from ..base.trees import items_of
+from .custom_functions import Application
+from .formulas.precision import for_exact_products
+from .formulas.requiring import require
+from .recording import Recording
+
+_MOST_ROWS = 64
+_MOST_TRIANGULAR_ROWS = 128  # unless the right-hand sides are as many as a quarter of them
+
+Derivative = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes the matrices, the result and its cotangent."""
+
+
+def _refuse(operator: Operator, what: str) -> None:
+    refuse(
+        "operator",
+        f"the operator {operator.name} is not compiled for {what}",
+        "Use gradplan.jit, or name a PyTorch equivalent with replace={function: equivalent}",
+    )
+
+
+def _may_leave_to_pytorch(recorder: Recording) -> bool:
+    """A saved plan has no PyTorch, and no plan pauses within a region."""
+    return recorder.new_seed is not None and recorder.graph.region is None
+
+
+def require_worth_inverting(recorder: Recording, operator: Operator, arguments: Arguments) -> None:
+    """Of a triangular system, whose formula takes the inverse."""
+    matrix, sides = arguments["self"], arguments["B"]
+    rows = matrix.shape[-1] if matrix.dim() else 0
+    is_narrow = 4 * sides.numel() < matrix.numel()
+    if rows > _MOST_TRIANGULAR_ROWS and is_narrow and _may_leave_to_pytorch(recorder):
+        _refuse(operator, f"more than {_MOST_TRIANGULAR_ROWS} rows and few right-hand sides")
+
+
+def _by_inverse(_: Tensor, inverse: Tensor, cotangent: Tensor) -> Tensor:
+    transposed = for_exact_products(inverse).mT
+    return -(transposed @ for_exact_products(cotangent) @ transposed)
+
+
+def _by_log_determinant(matrices: Tensor, _: Tensor, cotangent: Tensor) -> Tensor:
+    gradient: Tensor = cotangent[..., None, None] * torch.linalg.inv_ex(matrices).inverse.mT
+    return gradient
+
+
+def _by_determinant(matrices: Tensor, determinant: Tensor, cotangent: Tensor) -> Tensor:
+    if matrices.shape[-1] == 1:
+        return cotangent[..., None, None]
+    inverse, info = torch.linalg.inv_ex(matrices)
+    if torch.is_grad_enabled():
+        require(~info.bool(), "the derivative of det with create_graph=True needs an invertible matrix")
+    slope = torch.where(info[..., None, None] == 0, inverse.mT, 0)
+    return (cotangent * determinant)[..., None, None] * slope
+
+
+def _by_lower_factor(_: Tensor, factor: Tensor, cotangent: Tensor) -> Tensor:
+    """The gradient is symmetric, as eager's is."""
+    factor = for_exact_products(factor)
+    lower = (factor.mT @ for_exact_products(cotangent)).tril()
+    middle = (lower + lower.tril(-1).mT) / 2
+    half = torch.linalg.solve_triangular(factor.mT, middle, upper=True)
+    gradient: Tensor = torch.linalg.solve_triangular(factor.mT, half.mT, upper=True)
+    return gradient
+
+
+def _by_upper_factor(matrices: Tensor, factor: Tensor, cotangent: Tensor) -> Tensor:
+    return _by_lower_factor(matrices, factor.mT, cotangent.mT)
+
+
+_DERIVATIVES: dict[str, tuple[int, Derivative]] = {  # each with the result that has it
+    "linalg_inv_ex": (0, _by_inverse),
+    "linalg_det": (0, _by_determinant),
+    "linalg_slogdet": (1, _by_log_determinant),
+    "linalg_cholesky_ex": (0, _by_lower_factor),
+}
+
+
+def record(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    matrices = arguments[operator.parameters[0].name]
+    if matrices.dtype not in (torch.float32, torch.float64) or matrices.dim() < 2 or not matrices.shape[-1]:
+        _refuse(operator, f"a {matrices.dtype} tensor of shape {tuple(matrices.shape)}")
+    if matrices.shape[-1] > _MOST_ROWS and _may_leave_to_pytorch(recorder):
+        _refuse(operator, f"more than {_MOST_ROWS} rows")
+    index, derivative = _DERIVATIVES[operator.family]
+    derivative = _by_upper_factor if arguments.get("upper") else derivative
+
+    def backward(saved: Sequence[Any], cotangents: Sequence[Any]) -> Tensor:
+        with recorder.suspended(), recorder.interception.resume():  # without autocast
+            return derivative(saved[0], saved[1], cotangents[0])
+
+    is_tracked = torch.is_grad_enabled() and recorder.record_of(matrices).shadow.requires_grad
+    application = Application(recorder, operator.name, [matrices], backward) if is_tracked else None
+    with torch.no_grad():
+        results = items_of(Tensor, recorder.record(operator, arguments))
+    if application is not None:
+        (results[index],) = application.attach(
+            [results[index]], Marks((matrices, results[index]), (), (), True)
+        )
+    if arguments.get("check_errors"):
+        name = f"linalg.{operator.family.removeprefix('linalg_')}"
+        recorder.call(aten._linalg_check_errors.default, results[1], name, is_matrix=matrices.dim() == 2)
+    return results[0] if len(results) == 1 else tuple(results)
