@@ -195,8 +195,10 @@ class CompileSteps(_Callback):
         self.steps: dict[str, Callable[..., Any]] = {}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        for name in _STEPS_OF[stage]:  # anew, so that the stage's first call is compiled
+            self.steps.pop(name, None)
         for name, owner, method in _batch_methods(trainer):
-            if name not in self.steps or name in _STEPS_OF[stage]:  # a stage's first call is compiled
+            if name not in self.steps:
                 self.steps[name] = jit(_run, **self._options)
                 self.steps[name].__qualname__ = name
             setattr(owner, method, _CompiledMethod(trainer, getattr(owner, method), self.steps[name]))
