@@ -3,9 +3,10 @@
 
     .venv/bin/python tools/check_operators.py 'nn.functional.*' --samples 20
     .venv/bin/python tools/check_operators.py --write docs/operators.md
+    .venv/bin/python tools/check_operators.py --jit
 
-An entry may be refused with a CaptureError. A wrong answer, a crash or any other error, such as an
-InternalError, gives status 1.
+An entry may be refused with a CaptureError, or under jit may pause or run in eager. A wrong answer, a crash
+or any other error, such as an InternalError, gives status 1.
 """
 
 import argparse
@@ -39,6 +40,9 @@ DTYPES = {
 TOLERANCE = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 0.0, torch.bfloat16: 0.0}
 """As a fraction of a tensor's largest finite value, or of 1 if that is less."""
 
+LIMIT = ": a compiled "
+"""Starts the message of a check that eager lacks, which refuses a sample when it runs."""
+
 TABLE_START = "<!-- tools/check_operators.py writes the rest of this page. -->\n"
 
 # The database seeds its random operators within the call, which a compiled step refuses.
@@ -53,9 +57,10 @@ class Verdict(enum.IntEnum):
     """From best to worst."""
 
     MATCHES = 0
-    REFUSED = 1
-    WRONG = 2
-    FAILED = 3
+    PAUSED = 1  # under jit
+    REFUSED = 2  # or under jit, run in eager
+    WRONG = 3
+    FAILED = 4
 
 
 @dataclass
@@ -170,7 +175,7 @@ def select_samples(entry: Any, dtype: torch.dtype, count: int, seed: int) -> lis
     return samples
 
 
-def judge(samples: Sequence[Sample]) -> Iterator[tuple[Verdict, str]]:
+def judge(samples: Sequence[Sample], uses_jit: bool) -> Iterator[tuple[Verdict, str]]:
     """One plan serves all the samples, unless something goes wrong."""
     inputs = [sample.inputs for sample in samples]
 
@@ -178,32 +183,38 @@ def judge(samples: Sequence[Sample]) -> Iterator[tuple[Verdict, str]]:
         return [sample(own) for sample, own in zip(samples, tensors, strict=True)]
 
     try:
-        results = gradplan.compile_function(run_all, (inputs,))(inputs)
+        step = gradplan.jit(run_all) if uses_jit else gradplan.compile_function(run_all, (inputs,))
+        results = step(inputs)
     except Exception as error:
         if len(samples) > 1:
             for sample in samples:
-                yield from judge([sample])
+                yield from judge([sample], uses_jit)
         else:
-            is_refusal = isinstance(error, gradplan.CaptureError)
+            is_limit = isinstance(error, gradplan.DataError) and LIMIT in str(error)
+            is_refusal = isinstance(error, gradplan.CaptureError) or is_limit
             yield Verdict.REFUSED if is_refusal else Verdict.FAILED, f"{type(error).__name__}: {error}"
         return
+    report = gradplan.explain(step)
+    verdict = Verdict.PAUSED if any(each.pauses for each in report.plans) else Verdict.MATCHES
+    outcome = (Verdict.REFUSED, report.eager_causes[0].why) if report.eager_calls else (verdict, "")
     for sample, actual in zip(samples, results, strict=True):
-        difference = sample.difference(actual)
-        yield Verdict.WRONG if difference else Verdict.MATCHES, difference or ""
+        yield (Verdict.WRONG, difference) if (difference := sample.difference(actual)) else outcome
 
 
-def check_entry(entry: Any, dtypes: Iterable[torch.dtype], count: int, seed: int) -> Outcome:
+def check_entry(
+    entry: Any, dtypes: Iterable[torch.dtype], count: int, seed: int, uses_jit: bool = False
+) -> Outcome:
     """Uses the first of `dtypes` that the entry takes. It has no verdicts if it takes none."""
     outcome = Outcome(entry.full_name)
     dtype = next((each for each in dtypes if each in entry.supported_dtypes("cpu")), None)
     with warnings.catch_warnings(action="ignore"):
         samples = select_samples(entry, dtype, count, seed) if dtype else []
-        for sample, (verdict, note) in zip(samples, judge(samples) if samples else (), strict=True):
+        for sample, (verdict, note) in zip(samples, judge(samples, uses_jit) if samples else (), strict=True):
             outcome.verdicts.append(verdict)
             if verdict is Verdict.MATCHES:
                 outcome.order = max(outcome.order, sample.order)
                 outcome.is_random |= sample.is_random
-            else:
+            elif note:
                 outcome.notes.append(f"{note}\n      {sample.description}")
     return outcome
 
@@ -277,7 +288,9 @@ def main() -> int:
     parser.add_argument("--samples", type=int, default=6, help="the most for each entry")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=DTYPES, help="by default, the first of these that an entry takes")
-    parser.add_argument("--write", type=Path, metavar="PAGE", help="replace the tables that end this page")
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--jit", action="store_true", help="run under gradplan.jit, not compile_function")
+    ways.add_argument("--write", type=Path, metavar="PAGE", help="replace the tables that end this page")
     arguments = parser.parse_args()
     entries = find_entries(arguments.patterns)
     if not entries:
@@ -291,7 +304,7 @@ def main() -> int:
         check_entry(find_entries(["neg"])[0], [torch.float64], 1, 0)  # loads what all the processes need
         gc.freeze()  # so that their collectors leave the shared pages alone
         for entry in entries:
-            outcome = check_apart(entry, dtypes, arguments.samples, arguments.seed)
+            outcome = check_apart(entry, dtypes, arguments.samples, arguments.seed, arguments.jit)
             if outcome.verdicts:
                 outcomes.append(outcome)
                 counts = Counter(each.name.lower() for each in sorted(outcome.verdicts))

@@ -187,7 +187,7 @@ def test_transforms_of_any_length(length, target):
 
 
 def stft_and_back(z, x):
-    window = torch.hann_window(8, dtype=x.dtype)
+    window = torch.hann_window(8, dtype=x.dtype) + x.detach().flatten()[:8] / 100
     spectrum = torch.stft(x.flatten(1), 8, 2, window=window, return_complex=True)
     return spectrum, torch.istft(spectrum * spectrum.abs(), 8, 2, window=window)
 
@@ -224,3 +224,11 @@ def test_tf32_does_not_reach_a_transform(simulator, request):
     torch.backends.cuda.matmul.allow_tf32 = True
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     assert_matches_eager(fft.rfft, [real(64, 64).float()], target="cuda", order=1, tolerance=1e-5)
+
+
+def test_istft_checks_that_its_windows_overlap():
+    step = gradplan.compile_function(
+        lambda z, window: torch.istft(z, 8, 8, window=window), (complex_(5, 3), real(8))
+    )
+    with pytest.raises(gradplan.DataError, match=r"test_complex.py.*leave a gap"):
+        step(complex_(5, 3), torch.hann_window(8, dtype=torch.float64))

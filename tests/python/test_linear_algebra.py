@@ -102,3 +102,32 @@ def test_a_singular_matrix_gives_no_wrong_slope():
     assert not by_logarithm.isfinite().any()
     with pytest.raises(gradplan.DataError, match="needs an invertible matrix"):
         gradplan.compile_function(lambda a: slopes(a, True), (a,))(a)
+
+
+def test_jit_lets_a_step_catch_a_failed_factorization():
+    def factor(a):
+        with torch.no_grad():
+            return linalg.cholesky(a)
+
+    def step(a):
+        for jitter in 0, 1, 10:
+            try:
+                with torch.no_grad():
+                    return factor(a + jitter * torch.eye(2))
+            except linalg.LinAlgError:
+                continue
+
+    a = torch.tensor([[1.0, 3], [3, 1]])
+    catching, plain = gradplan.jit(step), gradplan.jit(factor)
+    torch.testing.assert_close(catching(a), step(a))
+    torch.testing.assert_close(plain(definite(a)), factor(definite(a)))
+    assert not gradplan.explain(plain).plans[0].pauses
+
+
+@pytest.mark.parametrize(("rows", "pauses"), [(8, False), (200, True)])
+def test_jit_leaves_large_matrices_to_pytorch(rows, pauses):
+    a = definite(real(rows, rows))
+    step = gradplan.jit(lambda a: linalg.cholesky(a * 2))
+    torch.testing.assert_close(step(a), linalg.cholesky(a * 2))
+    assert bool(gradplan.explain(step).plans[0].pauses) == pauses
+    assert_matches_eager(linalg.cholesky, [a], order=1)

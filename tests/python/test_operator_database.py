@@ -16,15 +16,22 @@ LAYERS = """
 OTHERS = """
     addmm arange bfloat16 cdist diag_embed diagonal_scatter einsum index_fill kthvalue linspace masked_scatter
     nan_to_num polygamma.polygamma_n_2 repeat roll rot90 searchsorted slice_scatter split std_mean
+    index_reduce.amax linalg.det linalg.slogdet mode nanmedian special.log_ndtr triangular_solve
 """
+ON_COMPLEX = "addbmm index_put lerp log1p nn.functional.conv1d pow scatter_add sigmoid std tan zero_"
 
 
 @pytest.mark.parametrize("name", [f"nn.functional.{name}" for name in LAYERS.split()] + OTHERS.split())
-def test_entry_matches_eager(name):
+def test_entry_matches_eager(name, dtype=torch.float64):
     (entry,) = TOOL["find_entries"]([name])
-    outcome = TOOL["check_entry"](entry, [torch.float64], count=3, seed=0)
+    outcome = TOOL["check_entry"](entry, [dtype], count=3, seed=0)
     assert outcome.verdicts
     assert not outcome.notes
+
+
+@pytest.mark.parametrize("name", ON_COMPLEX.split())
+def test_entry_matches_eager_on_complex_tensors(name):
+    test_entry_matches_eager(name, torch.complex128)
 
 
 def test_the_comparison_notices_a_wrong_second_derivative():

@@ -11,8 +11,9 @@ from .._capture.base.internals import aten
 from .._capture.base.trees import RunTimeNumber
 from .._capture.log.entries import Marker, fill, parts_of
 from .._capture.log.proxies import Proxy
+from . import masked_copies
 from .call import Call
-from .handlers import handles
+from .handlers import handles, inside
 from .keys import Data
 from .matcher import InEager
 
@@ -95,6 +96,8 @@ def _get_item(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
             raise InEager
         with internals.no_operator_modes():
             return function(*args)
+    if isinstance(args[1], Tensor) and (selection := masked_copies.put_off(*args)) is not None:
+        return selection
     return call.emit(function, args, None, call.index_key, True)
 
 
@@ -109,4 +112,7 @@ def _ask_allocator(_: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
 
 @handles(Tensor.__setitem__)
 def _set_item(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if type(args[2]) is masked_copies.Selection:
+        with inside(call):
+            return masked_copies.assign(*args)
     return call.emit(function, args, None, call.index_key, True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._capture.base import internals, traits, trees
-from .._capture.graph.nodes import DTYPE_NAMES
+from .._capture.graph.nodes import DTYPES
 from .._capture.log.entries import fill, parts_of
 from .._capture.log.proxies import Proxy
 from .autograd import requires_grad
@@ -39,7 +39,7 @@ def _value_of(call: Call | None, tensor: Tensor) -> Tensor:
 def _fits_plans(tensor: Tensor) -> bool:
     if type(tensor) is Proxy:
         return True
-    return tensor.dtype in DTYPE_NAMES and traits.traits_of(tensor)[5] < traits.OVERRIDES_FUNCTIONS
+    return tensor.dtype in DTYPES and traits.traits_of(tensor)[5] < traits.OVERRIDES_FUNCTIONS
 
 
 class _Operand(NamedTuple):

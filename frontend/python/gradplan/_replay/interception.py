@@ -14,8 +14,10 @@ from .._capture.log.entries import parts_of
 from .._capture.log.proxies import Proxy
 from . import autograd as autograd
 from . import data as data
+from . import factorizing as factorizing
 from . import functions as functions
 from . import lacking
+from . import packing as packing
 from . import reading as reading
 from .call import Call, thread
 from .handlers import HANDLERS, inside, query

@@ -1,4 +1,4 @@
-"""Tells from a frame's bytecode whether the condition that it is testing only guards a `raise`."""
+"""Tells from a frame's bytecode whether a condition only guards a `raise`, or an error may be caught."""
 
 import dis
 import inspect
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
+
+from .locations import is_model_code
 
 NO_MESSAGE = "the data fails this check"
 _PACKAGE = str(Path(__file__).parents[2])
@@ -28,6 +30,29 @@ def asking_frame() -> FrameType | None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     return frame
+
+
+def is_within_try(frame: FrameType | None) -> bool:
+    """Whether it is, or a caller of it within the step. PyTorch's own code does not count."""
+    while frame is not None and not frame.f_code.co_filename.startswith(_PACKAGE):
+        if is_model_code(frame.f_code.co_filename) and _is_within_try(frame.f_code, frame.f_lasti):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@lru_cache(maxsize=256)
+def _is_within_try(code: CodeType, offset: int) -> bool:
+    """It follows an exception from handler to handler, through those of `with`."""
+    bytecode: Any = dis.Bytecode(code)
+    names = {each.offset: each.opname for each in bytecode}
+    for _ in bytecode.exception_entries:
+        offset = next(
+            (each.target for each in bytecode.exception_entries if each.start <= offset < each.end), -1
+        )
+        if names.get(offset) == "PUSH_EXC_INFO" and names[offset + 2] != "WITH_EXCEPT_START":
+            return True
+    return False
 
 
 def assertion_at(frame: FrameType) -> Assertion | None:

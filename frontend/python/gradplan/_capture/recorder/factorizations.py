@@ -32,8 +32,8 @@ def _refuse(operator: Operator, what: str) -> None:
 
 
 def _may_leave_to_pytorch(recorder: Recording) -> bool:
-    """A saved plan has no PyTorch, and no plan pauses within a region."""
-    return recorder.new_seed is not None and recorder.graph.region is None
+    """Only `jit` pauses for an operator, and not beneath torch.func or within a region."""
+    return not (recorder.is_strict or recorder.in_transform or recorder.graph.region)
 
 
 def require_worth_inverting(recorder: Recording, operator: Operator, arguments: Arguments) -> None:
@@ -60,7 +60,7 @@ def _by_determinant(matrices: Tensor, determinant: Tensor, cotangent: Tensor) ->
         return cotangent[..., None, None]
     inverse, info = torch.linalg.inv_ex(matrices)
     if torch.is_grad_enabled():
-        require(~info.bool(), "the derivative of det with create_graph=True needs an invertible matrix")
+        require(~info.bool(), "a compiled det with create_graph=True needs an invertible matrix")
     slope = torch.where(info[..., None, None] == 0, inverse.mT, 0)
     return (cotangent * determinant)[..., None, None] * slope
 
@@ -89,7 +89,7 @@ _DERIVATIVES: dict[str, tuple[int, Derivative]] = {  # each with the result that
 
 def record(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
     matrices = arguments[operator.parameters[0].name]
-    if matrices.dtype not in (torch.float32, torch.float64) or matrices.dim() < 2 or not matrices.shape[-1]:
+    if matrices.dtype not in (torch.float32, torch.float64) or matrices.dim() < 2:
         _refuse(operator, f"a {matrices.dtype} tensor of shape {tuple(matrices.shape)}")
     if matrices.shape[-1] > _MOST_ROWS and _may_leave_to_pytorch(recorder):
         _refuse(operator, f"more than {_MOST_ROWS} rows")
@@ -98,16 +98,21 @@ def record(recorder: Recording, operator: Operator, arguments: Arguments) -> Any
 
     def backward(saved: Sequence[Any], cotangents: Sequence[Any]) -> Tensor:
         with recorder.suspended(), recorder.interception.resume():  # without autocast
-            return derivative(saved[0], saved[1], cotangents[0])
+            return derivative(saved[0], saved[1], cotangents[index])
 
     is_tracked = torch.is_grad_enabled() and recorder.record_of(matrices).shadow.requires_grad
     application = Application(recorder, operator.name, [matrices], backward) if is_tracked else None
     with torch.no_grad():
         results = items_of(Tensor, recorder.record(operator, arguments))
+        if not matrices.shape[-1]:  # the determinant of nothing is 1, and nothing fails
+            first = int(operator.family in ("linalg_det", "linalg_slogdet"))
+            results = [
+                recorder.call(aten.full.default, each.shape, fill, dtype=each.dtype)
+                for each, fill in zip(results, (first, 0), strict=False)
+            ]
     if application is not None:
-        (results[index],) = application.attach(
-            [results[index]], Marks((matrices, results[index]), (), (), True)
-        )
+        marks = Marks((matrices, results[index]), (), (), True)
+        results[: index + 1] = application.attach(results[: index + 1], marks)
     if arguments.get("check_errors"):
         name = f"linalg.{operator.family.removeprefix('linalg_')}"
         recorder.call(aten._linalg_check_errors.default, results[1], name, is_matrix=matrices.dim() == 2)

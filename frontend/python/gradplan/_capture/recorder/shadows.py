@@ -64,6 +64,7 @@ _SUBSTITUTES: dict[str, Callable[[Arguments], Any]] = {
     "aten.multilabel_margin_loss.default": _multilabel_margin_loss,
     "aten.fractional_max_pool3d.default": _fractional_max_pool3d,
     "aten.index_fill.int_Tensor": _index_fill,
+    "aten.zero.default": lambda arguments: arguments["self"].clone().zero_(),
     "aten._conj.default": lambda arguments: internals.aten.alias(arguments["self"]),  # its record has the bit
     **{f"aten.{name}.data": _packed_recurrence for name in RECURRENT},
 }

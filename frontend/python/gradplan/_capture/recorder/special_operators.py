@@ -110,7 +110,7 @@ def _ignore(recorder: Recording, operator: Operator, arguments: Arguments) -> An
     return None
 
 
-@_handles("equal allclose nonzero unique_dim unique_consecutive _unique _unique2")
+@_handles("allclose nonzero unique_dim unique_consecutive _unique _unique2")
 @_handles("fft_fftfreq fft_rfftfreq kaiser_window.beta")
 @_handles("hamming_window.periodic_alpha hamming_window.periodic_alpha_beta")
 @_handles(" ".join(f"{name}_window {name}_window.periodic" for name in _WINDOWS))
@@ -121,6 +121,16 @@ def _evaluate(recorder: Recording, operator: Operator, arguments: Arguments) -> 
     )
     results = map_items(Tensor, lambda each: constant(recorder, each), operator.run_on("cpu", known))
     return tuple(results) if isinstance(results, list) else results
+
+
+@_handles("equal")
+def _equal(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    if not recorder.decomposing or recorder.decomposing[-1].family != "istft":
+        return _evaluate(recorder, operator, arguments)
+    # Its one question is whether to raise.
+    differs = recorder.call(aten.ne.Tensor, arguments["self"], arguments["other"])
+    checks.assert_true(recorder, recorder.data_of(differs), "the windows of istft leave a gap")
+    return False
 
 
 @_handles("repeat_interleave.Tensor")

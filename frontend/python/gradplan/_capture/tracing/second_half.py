@@ -32,7 +32,7 @@ class SecondHalf:
 
 
 def _cotangent(index: int, bindings: Bindings) -> Tensor:
-    return bindings.cotangents[index].resolve_neg().contiguous()
+    return bindings.cotangents[index].resolve_neg().resolve_conj().contiguous()
 
 
 def can_add(builder: TraceBuilder, expected: Expected) -> bool:

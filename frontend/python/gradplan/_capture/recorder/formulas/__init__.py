@@ -6,7 +6,16 @@ A formula is PyTorch code, which runs on stand-ins. It may decline with NotImple
 from collections.abc import Callable
 from typing import Any
 
-from . import assorted, complex_numbers, counting, fourier, grouped_products, linear_systems, quantization
+from . import (
+    assorted,
+    complex_numbers,
+    counting,
+    fourier,
+    grouped_products,
+    linear_systems,
+    quantization,
+    special_functions,
+)
 
 FORMULAS: dict[str, Callable[..., Any]] = {
     name: formula
@@ -22,5 +31,5 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     for name, formula in family.FORMULAS.items()
 }
 
-VALUES: dict[str, Callable[..., Any]] = linear_systems.VALUES
+VALUES: dict[str, Callable[..., Any]] = assorted.VALUES | linear_systems.VALUES | special_functions.VALUES
 """Formulas for values alone. The derivative is PyTorch's."""

@@ -1,6 +1,7 @@
 """The formulas that belong to no family."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,6 +56,48 @@ def _resize(tensor: Tensor, size: list[int], **_: Any) -> Tensor:
     if missing > 0:
         tensor = torch.cat([tensor.flatten(), tensor.new_zeros(missing)])
     return tensor.flatten()[: torch.Size(size).numel()].view(size)
+
+
+def _nanmedian_along(tensor: Tensor, dim: int, keepdim: bool) -> Any:
+    if not tensor.dim() or not tensor.numel():
+        return torch.median(tensor, dim, keepdim)
+    middle = ((~tensor.isnan()).sum(dim, keepdim=True) - 1).clamp(min=0) // 2  # NaN is sorted last
+    indices = tensor.argsort(dim=dim, stable=True).gather(dim, middle)
+    return tuple(each if keepdim else each.squeeze(dim) for each in (tensor.gather(dim, indices), indices))
+
+
+def _nanmedian(tensor: Tensor) -> Any:
+    return _nanmedian_along(tensor.flatten(), 0, False)[0] if tensor.numel() else NotImplemented
+
+
+def _mode(tensor: Tensor, dim: int, keepdim: bool) -> Any:
+    """The least of the most frequent values, at its last place."""
+    if not tensor.dim() or not tensor.numel():
+        return torch.median(tensor, dim, keepdim)
+    ordered, order = tensor.detach().movedim(dim, -1).sort(stable=True)
+    places = torch.arange(ordered.shape[-1])
+    run_starts = torch.where(ordered != ordered.roll(1, -1), places, 0).cummax(-1).values
+    indices = order.gather(-1, (places - run_starts).argmax(-1, keepdim=True)).movedim(-1, dim)
+    return tuple(each if keepdim else each.squeeze(dim) for each in (tensor.gather(dim, indices), indices))
+
+
+def _index_reduce(
+    tensor: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any
+) -> Any:
+    if not tensor.dim():
+        return _index_reduce(tensor[None], dim, index, source.reshape(1), reduce, **options).squeeze(0)
+    fits = source.dim() == tensor.dim() and index.dim() <= 1 and source.shape[dim] == index.numel()
+    if not fits or source.movedim(dim, 0).shape[1:] != tensor.movedim(dim, 0).shape[1:] or reduce == "sum":
+        return NotImplemented
+    index = index.long().view(-1, *[1] * (tensor.dim() - 1 - dim % tensor.dim())).expand(source.shape)
+    return tensor.scatter_reduce(dim, index, source, reduce, **options)
+
+
+def _max_pool_backward(spatial: int, cotangent: Tensor, x: Tensor, *options: Any) -> Tensor:
+    """torch.func's derivatives call it."""
+    indices = options[-1].flatten(-spatial)
+    zeros = cotangent.new_zeros(x.shape).flatten(-spatial)
+    return zeros.scatter_add(-1, indices, cotangent.flatten(-spatial)).view(x.shape)
 
 
 def _convolution_backward(cotangent: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Any:
@@ -112,7 +155,14 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "aten.resize.default": _resize,
     "aten.resize_as.default": lambda tensor, template, **_: _resize(tensor, template.shape),
     "aten.as_strided_copy.default": lambda tensor, *geometry: tensor.as_strided(*geometry).clone(),
+    "aten.nanmedian.dim": _nanmedian_along,
+    "aten.mode.default": _mode,
+    "aten.index_reduce.default": _index_reduce,
+    "aten.max_pool2d_with_indices_backward.default": partial(_max_pool_backward, 2),
+    "aten.max_pool3d_with_indices_backward.default": partial(_max_pool_backward, 3),
     "aten.convolution_backward.default": _convolution_backward,
     "aten._thnn_fused_lstm_cell.default": _fused_lstm_cell,
     "aten._thnn_fused_gru_cell.default": _fused_gru_cell,
 }
+
+VALUES: dict[str, Callable[..., Any]] = {"aten.nanmedian.default": _nanmedian}
