@@ -116,6 +116,7 @@ def test_jit_lets_a_step_catch_a_failed_factorization():
                     return factor(a + jitter * torch.eye(2))
             except linalg.LinAlgError:
                 continue
+        return None
 
     a = torch.tensor([[1.0, 3], [3, 1]])
     catching, plain = gradplan.jit(step), gradplan.jit(factor)

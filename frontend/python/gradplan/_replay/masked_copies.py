@@ -46,7 +46,8 @@ def _target_after(code: CodeType, offset: int) -> _Target | None:
     ):
         return None
     name = rest[0].argval[0] if isinstance(rest[0].argval, tuple) else rest[0].argval  # it may load two
-    depth, attributes = 0, []  # of the stack, above the selection
+    attributes: list[str] = []
+    depth = 0  # of the stack, above the selection
     for each in rest:
         if each.opname == "STORE_SUBSCR" and depth == 2:
             return _Target(name, tuple(attributes))

@@ -1,4 +1,4 @@
-"""Packing and padding sequences. Python reads the lengths, but only the shapes that they give select a plan."""
+"""Packing and padding sequences. The lengths are read, but only the shapes that they give select a plan."""
 
 from typing import Any
 
