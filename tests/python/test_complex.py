@@ -24,6 +24,7 @@ def writes(z, w, x):
     z[1:, ::2] = w[:2, :2] * 2j
     z.real.mul_(x.sin().detach())
     z.imag[0] = 3
+    w.real = 2 * w.imag
     z.conj()[2].add_(w[0])
     torch.view_as_real(z)[..., 0].sin_()
     torch.view_as_complex(x.view(3, 2, 2)).mul_(1 - 1j)

@@ -38,6 +38,10 @@ CASES = {
         linalg.solve_triangular(a[0], b.mT, upper=True, left=False, unitriangular=True),
     ),
     "gaussian": gaussian,
+    "transformed": lambda a, b: (
+        torch.vmap(torch.func.grad(lambda a, b: a.slogdet()[1] * linalg.solve(a, b).sum()))(heavy(a), b),
+        torch.vmap(torch.det)(a),
+    ),
 }
 
 
@@ -125,7 +129,7 @@ def test_jit_lets_a_step_catch_a_failed_factorization():
     assert not gradplan.explain(plain).plans[0].pauses
 
 
-@pytest.mark.parametrize(("rows", "pauses"), [(8, False), (200, True)])
+@pytest.mark.parametrize(("rows", "pauses"), [(8, False), (300, True)])
 def test_jit_leaves_large_matrices_to_pytorch(rows, pauses):
     a = definite(real(rows, rows))
     step = gradplan.jit(lambda a: linalg.cholesky(a * 2))

@@ -19,8 +19,15 @@ class _LikeTensor(type(Tensor)):  # type: ignore[misc]
         return hash(Tensor)
 
 
+def _part(name: str) -> Any:
+    """PyTorch's own setter is no torch function."""
+    get = getattr(Tensor, name).__get__
+    return property(get, lambda tensor, value: get(tensor).__setitem__(..., value))
+
+
 class Proxy(Tensor, metaclass=_LikeTensor):
     __torch_function__ = internals.NO_TORCH_FUNCTION
+    real, imag = _part("real"), _part("imag")
 
     on_stray_use: ClassVar[Callable[[Any, Any, Any], Any]]
     """Takes an operator that meets a proxy where no call of a step sees it, as on another thread."""

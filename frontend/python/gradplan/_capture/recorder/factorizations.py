@@ -16,7 +16,7 @@ from .formulas.precision import for_exact_products
 from .formulas.requiring import require
 from .recording import Recording
 
-_MOST_ROWS = 64
+_MOST_ROWS = {"cpu": 256, "cuda": 64}  # a GPU launches kernels for each
 _MOST_TRIANGULAR_ROWS = 128  # unless the right-hand sides are as many as a quarter of them
 
 Derivative = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -91,8 +91,8 @@ def record(recorder: Recording, operator: Operator, arguments: Arguments) -> Any
     matrices = arguments[operator.parameters[0].name]
     if matrices.dtype not in (torch.float32, torch.float64) or matrices.dim() < 2:
         _refuse(operator, f"a {matrices.dtype} tensor of shape {tuple(matrices.shape)}")
-    if matrices.shape[-1] > _MOST_ROWS and _may_leave_to_pytorch(recorder):
-        _refuse(operator, f"more than {_MOST_ROWS} rows")
+    if matrices.shape[-1] > (most := _MOST_ROWS[recorder.device.type]) and _may_leave_to_pytorch(recorder):
+        _refuse(operator, f"more than {most} rows")
     index, derivative = _DERIVATIVES[operator.family]
     derivative = _by_upper_factor if arguments.get("upper") else derivative
 
@@ -117,3 +117,16 @@ def record(recorder: Recording, operator: Operator, arguments: Arguments) -> Any
         name = f"linalg.{operator.family.removeprefix('linalg_')}"
         recorder.call(aten._linalg_check_errors.default, results[1], name, is_matrix=matrices.dim() == 2)
     return results[0] if len(results) == 1 else tuple(results)
+
+
+def record_without_factors(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    """Beneath torch.func these also give LU factors. The derivatives that take those are refused."""
+    if not recorder.in_transform:
+        return NotImplemented
+    public = getattr(aten, operator.family.removeprefix("_")).default
+    results = items_of(Tensor, recorder.call(public, **arguments))
+    shape, dtype = arguments["A"].shape, arguments["A"].dtype
+    factors = recorder.call(aten.full.default, shape, torch.nan, dtype=dtype)
+    pivots = recorder.call(aten.zeros.default, shape[:-1], dtype=torch.int32)
+    count = 2 if operator.family == "_linalg_slogdet" else 1
+    return *results[:count], factors, pivots, *results[count:]

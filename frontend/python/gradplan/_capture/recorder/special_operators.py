@@ -161,6 +161,11 @@ def _factorize(recorder: Recording, operator: Operator, arguments: Arguments) ->
     return factorizations.record(recorder, operator, arguments)
 
 
+@_handles("_linalg_det _linalg_slogdet _linalg_solve_ex")
+def _with_lu_factors(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    return factorizations.record_without_factors(recorder, operator, arguments)
+
+
 @_handles("linalg_solve_triangular")
 def _solve_triangular(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
     factorizations.require_worth_inverting(recorder, operator, arguments)
