@@ -29,7 +29,8 @@ _NAMES_BY_SIZE = {
         moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
         moe_shared_expert_intermediate_size shared_experts_intermediate_size kv_lora_rank q_lora_rank
         linear_key_head_dim linear_value_head_dim linear_head_dim hidden_size_per_layer_input global_head_dim
-        index_head_dim indexer_head_dim swa_head_dim mamba_d_head mamba_head_dim mamba_headdim""",
+        index_head_dim indexer_head_dim swa_head_dim mamba_d_head mamba_head_dim mamba_headdim
+        index_n_heads indexer_n_heads""",  # with fewer, an indexer's scores tie, and topk may take either
     8: """qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size chunk_size
         mamba_chunk_size mamba_dt_rank sliding_window attention_chunk_size window_size attention_window_size
         laurel_rank num_latents adapter_rank index_topk indexer_budget hc_lowrank""",
@@ -37,8 +38,8 @@ _NAMES_BY_SIZE = {
         moe_num_experts""",
     2: """num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads
         decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads num_key_value_heads
-        num_kv_heads linear_num_heads linear_num_key_heads linear_num_value_heads index_n_heads
-        indexer_n_heads num_self_attention_heads num_cross_attention_heads num_global_key_value_heads
+        num_kv_heads linear_num_heads linear_num_key_heads linear_num_value_heads
+        num_self_attention_heads num_cross_attention_heads num_global_key_value_heads
         num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts zero_expert_num
         indexer_compress_ratio conf_num_hidden_layers num_blocks""",
     1: """n_shared_experts n_group num_expert_group topk_group n_groups mamba_n_groups first_k_dense_replace
@@ -60,6 +61,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
     "blt": {"use_cache": False},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [3, 3, 2]}}},
+    "cpmant": {"init_std": 0.05},  # at its own 1.0, eager in float32 and in float64 part ways
     "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3}
     | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},

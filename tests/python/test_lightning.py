@@ -170,7 +170,7 @@ class Measured(Learner):
         self.scores = torchmetrics.MetricCollection(
             [
                 torchmetrics.F1Score("multiclass", num_classes=3),
-                torchmetrics.AUROC("multiclass", num_classes=3, validate_args=False),
+                torchmetrics.AUROC("multiclass", num_classes=3),
             ]
         )
 

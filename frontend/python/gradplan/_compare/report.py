@@ -1,7 +1,7 @@
 """How far two calls are apart, and whether rounding explains it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 _ROWS = 10
 _LAST_PLACES = 2  # that storing a value may cost
 _SHAKES = 4  # a difference may be so many times what shaking eager's weights has caused
+_NOISE_SHAKES = 100  # and so many, for a tensor that is mostly rounding error, as a gradient of zero is
 
 
 class Rounding(NamedTuple):
@@ -29,6 +30,7 @@ ROUNDING = {
 class Difference:
     largest: float  # of any element. It is infinite if shapes, types or NaNs differ
     allowed: float
+    scale: float = 0.0  # eager's largest value, or its largest change if it is written in place
     note: str = ""
 
     @property
@@ -39,7 +41,8 @@ class Difference:
         return self.largest / self.allowed if self.allowed else math.inf if self.largest else 0.0
 
     def allowing(self, shaken: float) -> "Difference":
-        return Difference(self.largest, max(self.allowed, _SHAKES * shaken), self.note)
+        factor = _NOISE_SHAKES if 0 < self.scale < _SHAKES * shaken else _SHAKES
+        return replace(self, allowed=max(self.allowed, factor * shaken))
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -68,7 +71,7 @@ def difference(
     got: Tensor | None, expected: Tensor | None, before: Tensor | None, rounding: Rounding
 ) -> Difference:
     if got is None or expected is None or (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        return Difference(math.inf, 0.0, f"{_describe(got)} compiled, but {_describe(expected)} in eager")
+        return Difference(math.inf, 0.0, note=f"{_describe(got)} compiled, but {_describe(expected)} in eager")
     if not (expected.is_floating_point() or expected.is_complex()):
         return Difference(distance(got, expected), 0.0)
     # An update is often far smaller than its weight, in which its error would hide.
@@ -76,7 +79,7 @@ def difference(
     if before is not None and before.shape == expected.shape:
         scale = min(size, _largest_finite(widened(expected) - widened(before)))
     allowed = rounding.tolerance * scale + _LAST_PLACES * torch.finfo(expected.dtype).eps * size
-    return Difference(distance(got, expected), allowed)
+    return Difference(distance(got, expected), allowed, scale)
 
 
 @dataclass(frozen=True)
