@@ -19,8 +19,7 @@ from .._capture.eager.draws import PlanDraws
 from .._errors import Error
 from .._explain import name_of, paths_of
 from .._replay.call import thread
-from .._replay.matcher import NEW_PATH
-from .._replay.paths import Paths
+from .._replay.paths import NEW_PATH, Paths
 from .outcome import Outcome, gradients, outcome_of, results_in
 from .report import ROUNDING, Comparison, Difference, Rounding, difference, distance, widened
 from .start import Start, host_copy

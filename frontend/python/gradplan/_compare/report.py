@@ -71,7 +71,9 @@ def difference(
     got: Tensor | None, expected: Tensor | None, before: Tensor | None, rounding: Rounding
 ) -> Difference:
     if got is None or expected is None or (got.shape, got.dtype) != (expected.shape, expected.dtype):
-        return Difference(math.inf, 0.0, note=f"{_describe(got)} compiled, but {_describe(expected)} in eager")
+        return Difference(
+            math.inf, 0.0, note=f"{_describe(got)} compiled, but {_describe(expected)} in eager"
+        )
     if not (expected.is_floating_point() or expected.is_complex()):
         return Difference(distance(got, expected), 0.0)
     # An update is often far smaller than its weight, in which its error would hide.

@@ -1,6 +1,6 @@
 """Finds outside tensors that share the memory of one that a path has written to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -54,9 +54,9 @@ class PendingWrites:
         self._extents: list[tuple[int, int, Tensor]] = []
 
     def covering(
-        self, tensor: Tensor, node: Node, tensors: Sequence[Any], own: Tensor | None
+        self, tensor: Tensor, node: Node, tensors: Sequence[Any], ignored: Collection[int]
     ) -> Tensor | None:
-        """A written tensor, other than `own`, that shares this one's memory."""
+        """A written tensor, whose id is not `ignored`, that shares this one's memory."""
         added_to = node.graded & ~node.told
         new = [tensors[each] for each in positions_in(node.written & ~self._written)]
         new += [tensors[each].grad for each in positions_in(added_to & ~self._added_to)]
@@ -68,5 +68,6 @@ class PendingWrites:
             return None
         last = first + _span(tensor)
         return next(
-            (x for start, end, x in self._extents if start < last and first < end and x is not own), None
+            (x for start, end, x in self._extents if start < last and first < end and id(x) not in ignored),
+            None,
         )

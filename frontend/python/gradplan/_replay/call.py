@@ -115,7 +115,11 @@ class Call(CatchingUp):
             self._is_syncing = False
 
     def land_writes(self, node: Node) -> None:
-        if self._is_syncing or node.function in _IMPLICIT_WRITERS:
+        if self._is_syncing:
+            return
+        for position in self.shared.in_roots(node.writes):
+            self.shared[position].is_torch_written = True
+        if node.function in _IMPLICIT_WRITERS:
             return
         try:
             for position in self.shared.in_roots(node.writes):
@@ -160,13 +164,16 @@ class Call(CatchingUp):
                 return evaluation(self.bound())  # type: ignore[no-any-return]
 
     def _require_apart(self, tensor: Tensor, own: Tensor | None) -> None:
-        if (written := self._pending.covering(tensor, self.node, self.tensors, own)) is not None:
+        ignored = {id(own)}
+        if self.shared.is_entangled and self.position_of(tensor) in self.shared:
+            ignored.update(id(self.tensors[each]) for each in self.shared.only_python_changes())
+        if (written := self._pending.covering(tensor, self.node, self.tensors, ignored)) is not None:
             self._leave_for_overlap(written, tensor)
 
     def require_no_overlap(self) -> None:
         node = self.node
         node.overlaps = node.overlaps or PathOverlaps(node)
-        if (found := node.overlaps.find(self.tensors)) is not None:
+        if (found := node.overlaps.find(self.shared.apart(self.tensors))) is not None:
             self._leave_for_overlap(*found)
 
     def _leave_for_overlap(self, written: Tensor, other: Tensor) -> NoReturn:

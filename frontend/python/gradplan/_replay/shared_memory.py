@@ -27,6 +27,11 @@ def _may_overlap(a: Tensor, b: Tensor) -> bool:
     return second.data_ptr() < first.data_ptr() + first.nbytes()
 
 
+def _covers(whole: Tensor, part: Tensor) -> bool:
+    offset = part.data_ptr() - whole.data_ptr()
+    return whole.is_contiguous() and part.is_contiguous() and 0 <= offset <= whole.nbytes - part.nbytes
+
+
 @dataclass(eq=False)
 class Shared:
     live: Tensor  # what Python can change
@@ -34,6 +39,7 @@ class Shared:
     first: Tensor | None  # for an outside tensor: as the log first had it
     root: int
     proxy: Tensor | None = None  # for one that the step has made
+    is_torch_written: bool = False  # since it was shared
 
 
 class SharedMemory(dict[int, Shared]):
@@ -72,6 +78,21 @@ class SharedMemory(dict[int, Shared]):
 
     def in_roots(self, roots: Iterable[int]) -> list[int]:
         return [position for position, each in self.items() if each.root in roots]
+
+    def only_python_changes(self) -> dict[int, Shared]:
+        """The outside ones whose memory is ahead of the log, and never behind it."""
+        return {at: each for at, each in self.items() if each.first is not None and not each.is_torch_written}
+
+    def apart(self, tensors: list[Any]) -> list[Any]:
+        """Has the copy of each that only repeats an earlier one, as `torch.from_numpy(x.numpy())` does."""
+        if not self.is_entangled:
+            return tensors
+        tensors, earlier = list(tensors), list[Tensor]()
+        for position, each in self.only_python_changes().items():
+            if not tensors[position].requires_grad and any(_covers(x, each.live) for x in earlier):
+                tensors[position] = each.first
+            earlier.append(each.live)
+        return tensors
 
     def put_back(self) -> list[tuple[Tensor, Tensor]]:
         """Before the log runs in eager. Gives what Python has changed since the log's last look."""
