@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import gradplan
-from gradplan._replay.matcher import NEW_PATH
+from gradplan._replay.paths import NEW_PATH
 
 STEPS = 8
 # Of the largest change that training makes to a weight.
