@@ -22,6 +22,7 @@ from torch.optim import SGD
 import gradplan
 import script_loops
 from following import assert_close
+from gradplan._execution import shards
 from ranks import IS_THOROUGH, GatherWithGradient, on_ranks
 
 STEPS = 4
@@ -504,6 +505,27 @@ def shard_while_the_first_rank_reads(rank):
 
     sharded = script(Jit(replicas=2, shard_optimizer=True), lambda model: model)
     assert_close(sharded, script(lambda step: step, DistributedDataParallel))
+
+
+def shard_complex_parameters(rank):
+    def script(wrap, wrapper):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 301, dtype=torch.complex128)
+        optimizer, forward = torch.optim.Adam(model.parameters()), wrapper(model)
+        step = wrap(
+            lambda x, label: update(optimizer, F.cross_entropy(forward(torch.fft.fft(x)).abs(), label))
+        )
+        for number in range(STEPS):
+            step(*batch(number))
+        shards.gather(shards.state_of(optimizer))
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    sharded = script(partial(gradplan.jit, replicas=2, shard_optimizer=True), lambda model: model)
+    assert_close(sharded, script(lambda step: step, DistributedDataParallel))
+
+
+def test_complex_parameters():
+    on_two_ranks(shard_complex_parameters)
 
 
 def test_sync_batch_norm_and_the_option_replicas():

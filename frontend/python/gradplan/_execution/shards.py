@@ -37,7 +37,8 @@ def part_of(tensor: Tensor, length: int, transport: Transport) -> Tensor:
     """This rank's part. A tensor that is still whole, as after `load_state_dict`, is first cut down to it."""
     if not is_sharded(tensor):
         with torch.inference_mode(False):
-            own = tensor.detach().reshape(-1)[transport.rank * length :][:length]
+            whole = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+            own = whole.reshape(-1)[transport.rank * length :][:length]
             part = torch.cat([own, own.new_zeros(length - len(own))])
         internals.release_memory(tensor, _REFUSAL)
         setattr(tensor, _ATTRIBUTE, _Shard(part, transport))
@@ -49,7 +50,8 @@ def gather(tensors: Iterable[Tensor]) -> None:
     """Makes them whole again. Every rank must call it."""
     for tensor in filter(is_sharded, tensors):
         part, transport = getattr(tensor, _ATTRIBUTE)
-        tensor.data = transport.all_gather(part).view(-1)[: tensor.numel()].view(tensor.shape)
+        whole = transport.all_gather(part).view(-1)[: tensor.nbytes // part.itemsize]
+        tensor.data = whole.view(tensor.dtype).view(tensor.shape)
         delattr(tensor, _ATTRIBUTE)
 
 

@@ -135,16 +135,16 @@ class _Splitter:
         elif family in _CONVERSIONS and node.value.dtype == torch.bool:
             real, imaginary = (self._plane(index, node.args["self"]) for index in (0, 1))
             self._add("aten.logical_or.default", {"self": real, "other": imaginary}, node.value)
-        elif (
-            node.operator
-            or family in ("constant", "view_scatter")
-            or (family in ("stop_gradient", "variable") and node.args["value"] in self._planes)
-        ):
+        elif node.operator or family in ("constant", "view_scatter") or self._keeps_planes(node):
+            assert not node.operator or family in PLANEWISE, node.op
             self._for_each_plane(node, family)
         else:
             args = map_items(Value, self._pairs, node.args)
             backward = node.backward and self._split_backward(node.backward)
             self._nodes.append(replace(node, args=args, backward=backward))
+
+    def _keeps_planes(self, node: Node) -> bool:
+        return node.op in ("stop_gradient", "variable") and node.args["value"] in self._planes
 
     def _split_cond(self, node: Node) -> None:
         args, branches = dict(node.args), []
