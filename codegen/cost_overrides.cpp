@@ -5,6 +5,7 @@
 namespace gradplan::codegen {
 
 void CostOverrides::apply(passes::TargetTraits& traits) {
+  apply("small_work", traits.small_work);
   apply("byte_time", traits.byte_time);
   apply("launch_time", traits.launch_time);
   apply("cache_bytes", traits.cache_bytes);

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "codegen/cuda/cubin.h"
 #include "codegen/generate_code.h"
 #include "codegen/plan_builder.h"
 #include "driver/budget_search.h"
@@ -24,6 +25,8 @@ std::optional<codegen::CodeCache> user_cache() {
   }
   return std::nullopt;
 }
+
+void prepare_to_save(plan::Plan& plan) { codegen::cuda::add_cubin(plan); }
 
 Compiler::Compiler(const CompileOptions& options, std::optional<codegen::CodeCache> cache)
     : target_(make_target(options)), settings_(target_->traits(), options), cache_(std::move(cache)) {}

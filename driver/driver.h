@@ -15,6 +15,9 @@ namespace gradplan::driver {
 /// The folder `kernels` of $GRADPLAN_CACHE_DIR, or else of the user's cache. None for a user with no home.
 std::optional<codegen::CodeCache> user_cache();
 
+/// Readies a plan to be shipped. A CUDA plan gets a cubin, if ptxas is at hand.
+void prepare_to_save(plan::Plan& plan);
+
 /// Takes a frontend's IR to a plan. Equal modules and options give equal plans. Throws UserError.
 class Compiler {
  public:

@@ -27,6 +27,7 @@ gradplan_library(gp_passes
   lower/defer_late.cpp
   lower/lower.cpp
   lower/mix_precision.cpp
+  lower/narrow_values.cpp
   lower/strided_convolution.cpp
   lower/thin_products.cpp
   memory/checkpoints.cpp
@@ -47,6 +48,7 @@ gradplan_library(gp_passes
   simplify/linear_rules.cpp
   simplify/prune_scans.cpp
   simplify/reassociate.cpp
+  simplify/retest_masks.cpp
   simplify/simplify.cpp
   winograd/correlation.cpp
   winograd/permission.cpp

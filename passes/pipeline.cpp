@@ -22,6 +22,7 @@
 #include "passes/replicas/replicate.h"
 #include "passes/replicas/shard_optimizer.h"
 #include "passes/simplify/reassociate.h"
+#include "passes/simplify/retest_masks.h"
 #include "passes/simplify/simplify.h"
 #include "passes/winograd/permission.h"
 #include "passes/winograd/winograd.h"
@@ -67,6 +68,10 @@ constexpr std::array kLowering{
     Pass{"lower", "Replace composites and strided input gradients with primitives", lower},
     // The bodies of related composites, such as softmax and cross entropy, have much in common.
     Pass{"resimplify", "Simplify again", for_any_target<simplify>},
+    Pass{"retest-masks", "Find a ReLU's mask from a norm's input, where that saves reading its result",
+         [](ir::Function& function, const Settings& settings) {
+           if (settings.traits.is_bound_by_memory) retest_masks(function);
+         }},
     // No simplification after this: it would merge recomputed values again, or merge away a guard.
     Pass{"recompute-checkpoints", "Compute a checkpoint's values again for their later uses",
          for_any_target<recompute_checkpoints>},
@@ -85,7 +90,8 @@ constexpr std::array kFusion{
          [](ir::Function& function, const Settings& settings) {
            split_reductions(function, settings.traits);
          }},
-    Pass{"fuse", "Choose the values to store, and fuse the rest into their users", for_any_target<fuse>},
+    Pass{"fuse", "Choose the values to store, and fuse the rest into their users",
+         [](ir::Function& function, const Settings& settings) { fuse(function, settings.traits); }},
     Pass{"defer-late", "Move the work on late inputs and state behind their pauses",
          for_any_target<defer_late>},
     Pass{"bucket", "Merge collectives, and start each as early as it can", bucket_collectives},

@@ -50,8 +50,11 @@ struct TargetTraits {
   bool has_attention_kernels = false;  ///< It computes attention without storing the scores.
   /// Its products read their operands with no packing, so the operands' own layouts decide their speed.
   bool reads_operands_unpacked = false;
-  bool has_concurrent_kernels = false;   ///< Independent kernels may run side by side.
-  bool reduces_in_two_launches = false;  ///< A launch costs so much that no reduction takes more.
+  bool is_bound_by_memory = false;  ///< In a map, a few more operations cost nothing beside one more load.
+  bool has_concurrent_kernels = false;  ///< Independent kernels may run side by side.
+  /// Any kernel's tiles can each take a part of a reduction, which a second launch finishes. So no pass
+  /// splits one.
+  bool reduces_in_two_launches = false;
 };
 
 }  // namespace gradplan::passes

@@ -265,8 +265,9 @@ struct Plan {
   std::vector<Kernel> kernels;
   std::vector<Entry> entries;
   std::vector<std::byte> constants;
-  std::vector<std::byte> code;  ///< CPU: position-independent machine code. CUDA: PTX text, with no NUL.
-  int64_t replicas = 1;         ///< How many processes run each variant that has a collective.
+  std::vector<std::byte> code;   ///< CPU: position-independent machine code. CUDA: PTX text, with no NUL.
+  int64_t replicas = 1;          ///< How many processes run each variant that has a collective.
+  std::vector<std::byte> cubin;  ///< CUDA: what ptxas made of `code` for `arch`, or nothing.
 
   bool operator==(const Plan&) const = default;
 };

@@ -150,8 +150,11 @@ std::vector<std::byte> Encoder::finish(const Plan& plan) {
   const auto state = encode(plan.state);
   const auto kernels = encode(plan.kernels);
   const auto entries = encode(plan.entries);
+  flatbuffers::Offset<flatbuffers::Vector<uint8_t>> cubin;
+  if (!plan.cubin.empty())
+    cubin = out_.CreateVector(reinterpret_cast<const uint8_t*>(plan.cubin.data()), plan.cubin.size());
   out_.Finish(fb::CreatePlan(out_, code(plan.target), arch, features, plan.max_threads, plan.arena_bytes,
-                             state, kernels, entries, plan.replicas));
+                             state, kernels, entries, plan.replicas, cubin));
   const auto bytes = std::as_bytes(std::span(out_.GetBufferPointer(), out_.GetSize()));
   return {bytes.begin(), bytes.end()};
 }
@@ -268,6 +271,8 @@ struct Decoder {
   static Entry decode(const fb::Entry* in) { return {decode(in->name()), decode(in->variants())}; }
 
   static Plan decode(const fb::Plan* in) {
+    std::span<const std::byte> cubin;
+    if (in->cubin() != nullptr) cubin = std::as_bytes(std::span(in->cubin()->data(), in->cubin()->size()));
     return {Target{in->target()},
             decode(in->arch()),
             decode(in->cpu_features()),
@@ -278,7 +283,8 @@ struct Decoder {
             decode(in->entries()),
             {},
             {},
-            in->replicas()};
+            in->replicas(),
+            {cubin.begin(), cubin.end()}};
   }
 };
 

@@ -295,6 +295,11 @@ void check_plan(const Plan& plan) {
   check_range("the arena's size", plan.arena_bytes, 0, kMaxBytes);
   user_check(plan.target == Target::cpu || std::ranges::find(plan.code, std::byte{0}) == plan.code.end(),
              "the PTX holds a NUL");
+  // The driver would take any other bytes for text, and look for their end.
+  constexpr std::string_view kElfMagic = "\177ELF";
+  const std::string_view cubin(reinterpret_cast<const char*>(plan.cubin.data()), plan.cubin.size());
+  user_check(cubin.empty() || (plan.target == Target::cuda && cubin.starts_with(kElfMagic)),
+             "the cubin is not machine code for a GPU");
 
   std::set<std::string_view> state_names;
   for (const StateSlot& state : plan.state) {

@@ -41,7 +41,7 @@ class VectorTeam : public Team {
 };
 
 void emit_scatter(TileContext& context, const Stage& stage, const ir::Ints& extents, int64_t width) {
-  const auto& [axes, destination, initial] = std::get<Scatter>(stage.kind);
+  const auto& [axes, destination, initial, run_length] = std::get<Scatter>(stage.kind);
   // The elements that share a destination and lie together in memory are updated together.
   const Store& store = stage.stores[0];
   const Index address = context.program.address(store.buffer, store.indices);

@@ -5,6 +5,7 @@ gradplan_library(gp_cuda
   bank_conflicts.cpp
   block_product.cpp
   block_stages.cpp
+  cubin.cpp
   emit.cpp
   emit_attention.cpp
   emit_points.cpp
@@ -17,6 +18,7 @@ gradplan_library(gp_cuda
   share_launches.cpp
   shared_tile.cpp
   small_loops.cpp
+  sort_scatters.cpp
   split_terms.cpp
   streams/assign.cpp
   streams/lifetime_slack.cpp

@@ -26,6 +26,7 @@ constexpr int64_t kMaxParts = 512;
 constexpr double kSharedBytesPerCycle = 128;
 // Parts take memory and lose the epilogue, so they must gain this much.
 constexpr double kSplitMargin = 1.1;
+constexpr double kUncachedPasses = 3;
 constexpr double kBarrierTime = 30;
 constexpr int64_t kSchedulers = 4;
 
@@ -225,8 +226,10 @@ class Chooser {
     const double ends =
         height * width * result_size / machine_.bytes_per_cycle + 2 * machine_.latency / resident;
     const double partial_bytes = real(blocks) * height * width * real(parts) * result_size;
+    // Parts that outgrow the cache go to memory and back.
+    const double passes = partial_bytes > machine_.traits.cache_bytes ? kUncachedPasses : 1;
     const double summing = machine_.launch_time + machine_.latency +
-                           partial_bytes / machine_.bytes_per_cycle / real(machine_.multiprocessors);
+                           passes * partial_bytes / machine_.bytes_per_cycle / real(machine_.multiprocessors);
     return waves * (real(ceil_div(steps, parts)) * step + ends) * (parts > 1 ? kSplitMargin : 1) +
            (parts > 1 ? summing : 0);
   }

@@ -4,6 +4,7 @@
 #include <llvm/IR/Module.h>
 
 #include "codegen/cuda/emitters.h"
+#include "codegen/kernel/identity.h"
 #include "codegen/kernel/scatter_sort.h"
 
 namespace gradplan::codegen::cuda {
@@ -29,13 +30,16 @@ void emit_stage(TileContext& context, const Block& block, const Stage& stage) {
     emit_attention(context, block, stage);
   } else if (stage.is<Contraction>()) {
     emit_product(context, block, stage);
+  } else if (stage.is<LoopNest>() || has_runs(stage)) {
+    for_each_edge(context, stage,
+                  [&](const ir::Ints& extents) { emit_points(context, block, stage, extents); });
   } else {
     for_each_edge(context, stage, [&](const ir::Ints& extents) {
       if (const std::optional<Stage> start = initial_stage(context.program, stage)) {
         emit_points(context, block, *start, extents_of_results(stage, extents));
         synchronize_block(context.builder);
       }
-      (stage.is<LoopNest>() ? emit_points : emit_scatter_or_sort)(context, block, stage, extents);
+      emit_scatter_or_sort(context, block, stage, extents);
     });
   }
 }
@@ -53,26 +57,61 @@ void emit_part(TileContext context, int64_t threads, Value* tile) {
       [&] { synchronize_block(builder); });
 }
 
-/// Finds the block's part by halving.
-void emit_parts(const TileContext& launch, std::span<const Kernel> parts, Value* tile) {
-  llvm::IRBuilderBase& builder = launch.builder;
-  if (parts.size() == 1) {
-    emit_part({.program = launch.program,
-               .kernel = parts[0],
-               .builder = builder,
-               .pointers = launch.pointers,
-               .narrows_indices = true},
-              launch.kernel.threads, tile);
+/// Finds by halving which of `items` has the i32 `tile`, and visits it with the tile's number within it.
+template <class Item>
+void emit_choice(llvm::IRBuilderBase& builder, std::span<const Item> items, Value* tile, const auto& tiles_of,
+                 const auto& visit) {
+  if (items.size() == 1) {
+    visit(items[0], tile);
     return;
   }
-  const std::span<const Kernel> first = parts.first(parts.size() / 2);
+  const std::span<const Item> first = items.first(items.size() / 2);
   int64_t tiles = 0;
-  for (const Kernel& part : first) tiles += part.tiles();
+  for (const Item& item : first) tiles += tiles_of(item);
   emit_if(
-      builder, is_below(builder, tile, tiles), [&] { emit_parts(launch, first, tile); },
+      builder, is_below(builder, tile, tiles), [&] { emit_choice(builder, first, tile, tiles_of, visit); },
       [&] {
-        emit_parts(launch, parts.subspan(first.size()), builder.CreateSub(tile, builder.getInt32(tiles)));
+        emit_choice(builder, items.subspan(first.size()), builder.CreateSub(tile, builder.getInt32(tiles)),
+                    tiles_of, visit);
       });
+}
+
+/// Parts that differ only in their buffers, as the updates of equal layers do. They share their code.
+using EqualParts = std::vector<const Kernel*>;
+
+void emit_equal_parts(const TileContext& launch, const EqualParts& parts, Value* tile) {
+  llvm::IRBuilderBase& builder = launch.builder;
+  const Kernel& model = *parts[0];
+  const std::vector<plan::Argument> own = arguments(launch.program, model);
+  std::vector<Variable> pointers;
+  pointers.reserve(own.size());
+  for (const plan::Argument& argument : own)
+    pointers.emplace_back(builder, launch.pointers.at(argument.buffer));
+  const Variable own_tile(builder, tile);
+  emit_choice(
+      builder, std::span(parts), tile, [](const Kernel* part) { return part->tiles(); },
+      [&](const Kernel* part, Value* within) {
+        own_tile.set(within);
+        for (size_t i = 0; const plan::Argument& argument : arguments(launch.program, *part))
+          pointers[i++].set(launch.pointers.at(argument.buffer));
+      });
+  TileContext context{
+      .program = launch.program, .kernel = model, .builder = builder, .narrows_indices = true};
+  for (size_t i = 0; i < own.size(); ++i) context.pointers[own[i].buffer] = pointers[i].get();
+  emit_part(std::move(context), launch.kernel.threads, own_tile.get());
+}
+
+void emit_parts(const TileContext& launch) {
+  std::vector<EqualParts> groups;
+  std::map<std::string, size_t> numbers;
+  for (const Kernel& part : launch.kernel.each_part()) {
+    const auto [known, is_new] = numbers.try_emplace(code_identity(launch.program, part), groups.size());
+    (is_new ? groups.emplace_back() : groups[known->second]).push_back(&part);
+  }
+  emit_choice<EqualParts>(
+      launch.builder, groups, block_number(launch.builder),
+      [](const EqualParts& parts) { return std::ssize(parts) * parts[0]->tiles(); },
+      [&](const EqualParts& parts, Value* tile) { emit_equal_parts(launch, parts, tile); });
 }
 
 /// Declares how the kernel uses each argument, and its size in bytes. Memory checkers can then tell the
@@ -112,7 +151,7 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
     }
     context.pointers.emplace(globals[i].buffer, function->getArg(i));
   }
-  emit_parts(context, kernel.each_part(), block_number(builder));
+  emit_parts(context);
   builder.CreateRetVoid();
   module.appendModuleInlineAsm(arguments_comment(program, kernel, name));
 }

@@ -1,10 +1,12 @@
 #include <llvm/IR/IRBuilder.h>
 
 #include <unordered_set>
+#include <utility>
 
 #include "codegen/cuda/emitters.h"
 #include "codegen/cuda/machine.h"
 #include "codegen/cuda/thread_map.h"
+#include "codegen/kernel/scatter_sort.h"
 #include "codegen/llvm/scalar_ops.h"
 
 namespace gradplan::codegen::cuda {
@@ -12,22 +14,37 @@ namespace {
 
 using llvm::Value;
 using Values = std::vector<Value*>;
+using KnownLoads = std::vector<std::pair<const Expr*, Value*>>;
 
 /// One thread's vector of points. Its arithmetic is scalar, as the hardware's is, and its accesses are wide
 /// where they are aligned.
 class VectorEmitter {
  public:
-  VectorEmitter(TileContext& context, const Stage& stage, Point point, const Vector& vector)
+  VectorEmitter(TileContext& context, const Stage& stage, Point point, const Vector& vector,
+                const KnownLoads& known)
       : context_(context), builder_(context.builder), stage_(stage), vector_(vector) {
     for (int64_t lane = 0; lane < vector.lanes; ++lane) {
       lanes_.emplace_back(context, stage, point);
+      for (const auto& [load, value] : known) lanes_.back().define(load, value);
       if (vector.lanes > 1) ++point[vector.axis].offset;
     }
   }
 
+  /// In each lane.
+  Values values(const Expr* root) {
+    if (vector_.lanes > 1) {
+      ExprList needed;
+      needed.add(root);
+      share_between_lanes(needed.exprs());
+    }
+    Values found;
+    for (PointEmitter& lane : lanes_) found.push_back(lane.value(root));
+    return found;
+  }
+
   /// Computes every store's value, then does the plain stores. Gives the terms of the reductions, in order.
   std::vector<Values> run() {
-    if (vector_.lanes > 1) share_between_lanes();
+    if (vector_.lanes > 1) share_between_lanes(stage_.exprs());
     std::vector<Values> values;
     for (const Store& each : stage_.stores) {
       Values& own = values.emplace_back();
@@ -59,9 +76,9 @@ class VectorEmitter {
   }
 
   /// Does once what is the same in every lane, and each load that can be wide.
-  void share_between_lanes() {
+  void share_between_lanes(const std::vector<const Expr*>& exprs) {
     std::unordered_set<const Expr*> varying;
-    for (const Expr* expr : stage_.exprs()) {
+    for (const Expr* expr : exprs) {
       bool varies = expr->kind == Expr::Kind::axis && expr->number == vector_.axis;
       for (const Expr* operand : expr->operands) varies |= varying.contains(operand);
       for (const Index& index : expr->indices) {
@@ -113,6 +130,7 @@ class PointsEmitter {
     for (const Store& store : stage.stores) {
       if (store.combine != nullptr) reductions_.push_back(&store);
     }
+    load_fixed(extents);
   }
 
   void emit() {
@@ -125,6 +143,8 @@ class PointsEmitter {
             store_results(own_results());
           },
           result_vector_.lanes);
+      if (!map_.reduces_vector)
+        for_each_of_tail(map_.parallel, thread_, block_.threads, [&](VectorEmitter one) { one.run(); });
       return;
     }
     // Every thread must reach the shuffles and barriers, so those with no result go round too.
@@ -146,6 +166,18 @@ class PointsEmitter {
   }
 
  private:
+  /// Loads what is the same in the whole tile, such as a learning rate, before the loops.
+  void load_fixed(const ir::Ints& extents) {
+    PointEmitter corner(context_, stage_, point_);
+    for (const Expr* load : stage_.closure().loads) {
+      bool is_fixed = load->guard() == nullptr && std::ranges::all_of(load->indices, &Index::is_affine) &&
+                      std::ranges::find(stage_.stores, load->number, &Store::buffer) == stage_.stores.end();
+      for (int64_t axis = 0; axis < std::ssize(extents); ++axis)
+        is_fixed = is_fixed && (extents[axis] == 1 || !depends_on_axis(load, axis));
+      if (is_fixed) fixed_.emplace_back(load, corner.value(load));
+    }
+  }
+
   Value* combine(size_t i, Value* x, Value* y) {
     return emit_combine(builder_, *reductions_[i]->combine, reductions_[i]->value->dtype, x, y);
   }
@@ -159,16 +191,49 @@ class PointsEmitter {
     }
   }
 
-  void add_terms(Value* member) {
-    const auto add = [&] {
-      const std::vector<Values> terms = VectorEmitter(context_, stage_, point_, map_.vector).run();
-      for (size_t i = 0; i < terms.size(); ++i) {
-        for (size_t lane = 0; lane < terms[i].size(); ++lane)
-          sums_[i][lane].set(combine(i, sums_[i][lane].get(), terms[i][lane]));
-      }
+  /// Visits this thread's share of the points of `loops` that no whole vector covers.
+  void for_each_of_tail(std::vector<Loop> loops, Value* first, int64_t step,
+                        const std::function<void(VectorEmitter)>& visit) {
+    if (map_.tail == 0) return;
+    const int64_t start = std::exchange(loops.back().extent, map_.tail) * map_.vector.lanes;
+    const Vector scalar;
+    share_out(builder_, loops, point_, first, step, [&] {
+      point_[map_.vector.axis].offset = start;
+      visit({context_, stage_, point_, scalar, fixed_});
+    });
+  }
+
+  void add(size_t i, const Values& terms) {
+    for (size_t lane = 0; lane < terms.size(); ++lane)
+      sums_[i][lane].set(combine(i, sums_[i][lane].get(), terms[lane]));
+  }
+
+  Value* run_length() {
+    return PointEmitter(context_, stage_, point_).value(stage_.as<Scatter>()->run_length);
+  }
+
+  void add_run(Value* member) {
+    const auto add_term = [&](Value* number) {
+      Point at = point_;
+      at[stage_.line()->term_axis] = {builder_.CreateZExt(number, builder_.getInt64Ty())};
+      add(0, VectorEmitter(context_, stage_, at, map_.vector, fixed_).values(reductions_[0]->value));
     };
-    share_out(builder_, map_.reduced, point_, member, map_.team, add,
-              map_.reduces_vector ? map_.vector.lanes : 1);
+    emit_loop(builder_, member, run_length(), map_.team, add_term, /*may_be_empty=*/true);
+  }
+
+  void add_terms(Value* member) {
+    if (has_runs(stage_)) {
+      add_run(member);
+      return;
+    }
+    const auto add_all = [&](VectorEmitter emitter) {
+      for (size_t i = 0; const Values& terms : emitter.run()) add(i++, terms);
+    };
+    share_out(
+        builder_, map_.reduced, point_, member, map_.team,
+        [&] { add_all({context_, stage_, point_, map_.vector, fixed_}); },
+        map_.reduces_vector ? map_.vector.lanes : 1);
+    if (map_.reduces_vector) for_each_of_tail(map_.reduced, member, map_.team, add_all);
   }
 
   /// For each reduction, this thread's share of each lane's result.
@@ -225,8 +290,27 @@ class PointsEmitter {
     for (size_t lane = 0; lane < sums.size(); ++lane) sums[lane] = totals[lane].get();
   }
 
+  void store_run(const Values& sums) {
+    const Store& store = *reductions_[0];
+    const Expr* initial = stage_.as<Scatter>()->initial;
+    Value* has_terms = builder_.CreateIsNotNull(run_length());
+    const bool is_in_place = initial == context_.program.load(store.buffer, store.indices);
+    emit_if(builder_, is_in_place ? has_terms : builder_.getTrue(), [&] {
+      VectorEmitter emitter(context_, stage_, point_, result_vector_, fixed_);
+      Values results = emitter.values(initial);
+      for (size_t lane = 0; lane < results.size(); ++lane)
+        results[lane] =
+            builder_.CreateSelect(has_terms, combine(0, results[lane], sums[lane]), results[lane]);
+      emitter.store(store, results);
+    });
+  }
+
   void store_results(const std::vector<Values>& results) {
-    VectorEmitter emitter(context_, stage_, point_, result_vector_);
+    if (has_runs(stage_)) {
+      store_run(results[0]);
+      return;
+    }
+    VectorEmitter emitter(context_, stage_, point_, result_vector_, fixed_);
     for (size_t i = 0; i < results.size(); ++i) emitter.store(*reductions_[i], results[i]);
   }
 
@@ -238,6 +322,7 @@ class PointsEmitter {
   Vector result_vector_;
   Point point_;
   Value* thread_;
+  KnownLoads fixed_;
   std::vector<const Store*> reductions_;
   std::vector<std::vector<Variable>> sums_;  ///< By reduction and lane.
 };

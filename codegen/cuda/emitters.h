@@ -5,7 +5,7 @@
 /// The code for each kind of stage. All the threads of the block run it.
 namespace gradplan::codegen::cuda {
 
-/// A map or a reduction.
+/// A map, a reduction, or a scatter with runs.
 void emit_points(TileContext& context, const Block& block, const Stage& stage, const ir::Ints& extents);
 
 /// A sort, or a scatter whose results have their initial values. Each result is only ever written by one

@@ -13,6 +13,9 @@ namespace {
 // only some GPUs have.
 constexpr double kPlainGain = 0.15;
 constexpr double kTensorGain = 1;
+// Less of that is left where both wait for memory, which has half the speed of the cache.
+constexpr double kUncachedTime = 2;
+constexpr double kLeastGainShare = 0.25;
 constexpr int64_t kMaxWorkspaceBytes = int64_t{32} << 20;
 constexpr int64_t kMinWorkspaceBytes = int64_t{1} << 20;
 // A result with fewer elements does not fill the GPU, so the library would cut its terms into parts.
@@ -59,11 +62,18 @@ std::optional<plan::Matrix> matrix(const Index& address, const Loop& batch, cons
 /// Whether the library gains more than it costs to launch an epilogue, and to pass it the result.
 bool is_worth_a_call(const Program& program, const Stage& stage, const Machine& machine) {
   const DType dtype = factor_of(stage, 0)->dtype;
-  const double gain =
-      static_cast<double>(stage.points()) /
-      machine.products_per_cycle(dtype, stage.as<Contraction>()->is_convolution) *
-      (machine.precision_of(dtype, stage.as<Contraction>()->is_convolution) == Precision::f32 ? kPlainGain
-                                                                                              : kTensorGain);
+  const bool is_convolution = stage.as<Contraction>()->is_convolution;
+  const double multiplying =
+      static_cast<double>(stage.points()) / machine.products_per_cycle(dtype, is_convolution);
+  const double most =
+      multiplying *
+      (machine.precision_of(dtype, is_convolution) == Precision::f32 ? kPlainGain : kTensorGain);
+  double loading = 0;
+  for (size_t i = 0; i < 2; ++i) {
+    const auto bytes = static_cast<double>(program.buffers[factor_of(stage, i)->number].bytes());
+    if (bytes > machine.traits.cache_bytes) loading += kUncachedTime * bytes / machine.bytes_per_cycle;
+  }
+  const double gain = std::clamp(multiplying + most - loading, kLeastGainShare * most, most);
   const double passing =
       2 * static_cast<double>(program.buffers[stage.stores[0].buffer].bytes()) / machine.bytes_per_cycle;
   return (gain - passing) / static_cast<double>(machine.multiprocessors) >= 2 * machine.launch_time;

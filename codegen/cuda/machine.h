@@ -35,9 +35,12 @@ inline constexpr passes::TargetTraits kTraits{.min_tiles = 256,
                                               .launch_time = 6e8,
                                               .cache_bytes = 16 << 20,
                                               .min_skipped_elements = 1 << 14,
+                                              // Every byte that is moved twice shows in a step's time.
+                                              .effort_without_budget = {.recompute_share = 0},
                                               .has_narrow_products = true,
                                               .has_attention_kernels = true,
                                               .reads_operands_unpacked = true,
+                                              .is_bound_by_memory = true,
                                               .has_concurrent_kernels = true,
                                               .reduces_in_two_launches = true};
 
@@ -52,6 +55,7 @@ struct Machine {
   double launch_time = 3500;
   double latency = 600;                       ///< Of global memory.
   double bytes_per_cycle = 24;                ///< Between one multiprocessor and L2, while all are busy.
+  int64_t min_sorted_terms = 4096;            ///< A scatter with lines this long sorts their terms first.
   std::optional<ProductShape> product_shape;  ///< If set, the only one to use.
   passes::TargetTraits traits = kTraits;
 

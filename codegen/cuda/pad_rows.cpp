@@ -19,12 +19,18 @@ int64_t alignment_for(int64_t length) {
                                      : 2 * kVectorBytes;
 }
 
-int64_t row_length(const Buffer& buffer) {
+/// The innermost axis that has several positions, or kNone.
+int64_t row_axis(const Buffer& buffer) {
   const ir::Ints layout = buffer.layout();
   for (const int64_t axis : std::views::reverse(layout)) {
-    if (buffer.type.shape[axis] > 1) return buffer.type.shape[axis];
+    if (buffer.type.shape[axis] > 1) return axis;
   }
-  return 1;
+  return kNone;
+}
+
+int64_t row_length(const Buffer& buffer) {
+  const int64_t axis = row_axis(buffer);
+  return axis != kNone ? buffer.type.shape[axis] : 1;
 }
 
 void pad(Buffer& buffer) {
@@ -49,7 +55,7 @@ bool has_digits(const Index& index) {
 void pad_rows(Program& program, const std::vector<Stage>& stages) {
   std::set<int64_t> odd_lengths;
   std::set<BufferId> odd_factors;
-  std::set<BufferId> reshaped;  // Only dense strides put the digits of their indices back together.
+  std::set<BufferId> reshaped;  // Across rows. Only dense strides put those indices back together.
   for (const Stage& stage : stages) {
     for (const Access& access : accesses(stage)) {
       const Buffer& buffer = program.buffers[access.buffer];
@@ -59,7 +65,7 @@ void pad_rows(Program& program, const std::vector<Stage>& stages) {
       if (is_odd && length >= kShortRowElements) odd_lengths.insert(length);
       // Single elements of f32 can still be copied in the background, but narrow floats cannot.
       if (is_odd && length > 2 && is_narrow(buffer.type.dtype)) odd_factors.insert(access.buffer);
-      if (std::ranges::any_of(*access.indices, has_digits)) reshaped.insert(access.buffer);
+      if (length > 1 && has_digits((*access.indices)[row_axis(buffer)])) reshaped.insert(access.buffer);
     }
   }
   for (BufferId id = 0; id < std::ssize(program.buffers); ++id) {

@@ -8,10 +8,12 @@
 #include "codegen/cuda/block_stages.h"
 #include "codegen/cuda/pad_rows.h"
 #include "codegen/cuda/small_loops.h"
+#include "codegen/cuda/sort_scatters.h"
 #include "codegen/cuda/thread_map.h"
 #include "codegen/cuda/transposes.h"
 #include "codegen/kernel/attention_stage.h"
 #include "codegen/kernel/form_kernels.h"
+#include "codegen/kernel/partial_results.h"
 #include "codegen/kernel/scatter_sort.h"
 #include "codegen/kernel/tiling.h"
 
@@ -21,11 +23,13 @@ namespace {
 constexpr int64_t kMaxThreads = 256;
 // A block that has the GPU to itself takes as many as still leaves each 128 registers.
 constexpr int64_t kMaxLoopThreads = 512;
+constexpr int64_t kLongRowThreads = 8 << 10;
 constexpr int64_t kPointsPerThread = 4;
 // Small blocks fill the GPU sooner, and large ones spread their fixed costs.
 constexpr int64_t kMinBlockPoints = 1 << 10;
 constexpr int64_t kMaxBlockPoints = 1 << 12;
 constexpr int64_t kBlocksPerMultiprocessor = 8;
+constexpr int64_t kPartialBlocks = 4;
 // Tiles are halved until there are this many, which may give twice as many. That still fits a grid.
 constexpr int64_t kMaxBlocks = int64_t{1} << 28;
 // Two blocks of this size fit on an A100's multiprocessor.
@@ -42,6 +46,14 @@ int64_t blocks_wanted(const Kernel& kernel, const Machine& machine) {
     const int64_t full = kMaxBlockPoints * (std::ranges::any_of(stage.axes, &Axis::reduced) ? 2 : 1);
     blocks = std::max({blocks, filling, stage.points() / full});
   }
+  // Each further block would add to the partial results.
+  for (const Stage& stage : kernel.stages) {
+    if (!stage.is_partial) continue;
+    const int64_t filling =
+        std::min(stage.points() / kMaxBlockPoints, machine.multiprocessors * kPartialBlocks);
+    blocks =
+        std::min(blocks, std::max({filling, stage.points() / machine.traits.max_serial_terms, int64_t{1}}));
+  }
   return std::min(blocks, kMaxBlocks);
 }
 
@@ -53,6 +65,10 @@ int64_t threads_wanted(const Kernel& kernel) {
   int64_t threads = kWarpThreads;
   for (const Stage& stage : kernel.stages) {
     const ir::Ints extents = step_extents(kernel, stage);
+    if (has_runs(stage)) {
+      threads = std::max(threads, element_count(extents_with_mean_run(stage, extents)));
+      continue;
+    }
     const int64_t points =
         element_count(stage.is<Scatter, Sort>() ? extents_of_results(stage, extents) : extents);
     threads = std::max(threads, points / kPointsPerThread);
@@ -61,7 +77,11 @@ int64_t threads_wanted(const Kernel& kernel) {
       threads = std::max(threads, lines * (takes_a_warp(stage) ? kWarpThreads : 1));
     }
   }
-  return std::min(power_of_two_for(threads), first.is<LoopMark>() ? kMaxLoopThreads : kMaxThreads);
+  // Fewer blocks at once keep their long rows in cache from one pass to the next.
+  const bool has_long_rows = kernel.stages.size() > 1 && threads >= kLongRowThreads &&
+                             std::ranges::none_of(kernel.stages, &Stage::is_partial);
+  return std::min(power_of_two_for(threads),
+                  first.is<LoopMark>() || has_long_rows ? kMaxLoopThreads : kMaxThreads);
 }
 
 void tile_as_block(Kernel& kernel) {
@@ -75,6 +95,7 @@ void tile_as_block(Kernel& kernel) {
 }  // namespace
 
 void schedule(Program& program, std::vector<Stage> stages, const Machine& machine) {
+  sort_scatters(program, stages, machine);
   choose_small_loops(stages, machine);
   pad_rows(program, stages);
   const LibraryCalls calls = prepare_block_stages(program, stages, machine);
@@ -86,8 +107,10 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
                [&](const Kernel& kernel) { return call_of(kernel) != calls.end(); });
   close_small_loops(program);
   std::vector<bool> is_private = find_private_buffers(program);
+  PartialRows partial_rows(program);
   for (Kernel& kernel : program.kernels) {
     if (!kernel.has_code()) continue;
+    partial_rows.read_by(kernel);
     if (const auto call = call_of(kernel); call != calls.end())
       std::tie(kernel.product, kernel.product_arguments) =
           std::tie(call->second.product, call->second.arguments);
@@ -98,6 +121,7 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
       keep_results_in_scratch(program, kernel);
       for (const Store& store : kernel.stages[0].stores) is_private[store.buffer] = false;
     }
+    partial_rows.written_by(kernel);
     kernel.threads = threads_wanted(kernel);
     const auto room = [&] {
       const int64_t used = scratch_layout(program, kernel).bytes + exchange_bytes(kernel, kernel.threads);

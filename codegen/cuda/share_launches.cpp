@@ -6,6 +6,8 @@
 #include <ranges>
 #include <span>
 
+#include "codegen/kernel/identity.h"
+
 namespace gradplan::codegen::cuda {
 namespace {
 
@@ -15,20 +17,25 @@ constexpr int64_t kSmallFlops = int64_t{1} << 28;
 constexpr size_t kMaxParts = 128;
 // A launch's parameters may take 4096 bytes.
 constexpr size_t kMaxArguments = 384;
+// The time that the driver takes over a kernel grows faster than its code.
+constexpr int64_t kMaxExprs = 1500;
 constexpr int64_t kMaxDistance = 32;
 constexpr int64_t kNegligibleBytes = 4 << 10;
 
 /// The kernels that start together.
 struct Launch {
   std::vector<Kernel> parts;
-  std::map<BufferId, bool> writes;  ///< Has every buffer that they touch.
-  std::vector<BufferId> factors;    ///< What the first part multiplies, if it starts with a product.
+  std::map<BufferId, bool> writes;       ///< Has every buffer that they touch.
+  std::vector<BufferId> factors;         ///< What the first part multiplies, if it starts with a product.
+  std::map<std::string, int64_t> exprs;  ///< How many each distinct part has, by its identity.
   bool is_fence = false;
   bool is_small = true;
   bool can_share = true;
   bool has_product = false;
   /// Only an update waits for one. It belongs on another stream, where it holds up nothing else.
   bool is_weight_gradient = false;
+  bool is_sorting =
+      false;  ///< One of a chain that needs only indices, and so should start as early as it can.
 
   bool clashes_with(const Launch& other) const {
     if (other.writes.size() < writes.size()) return other.clashes_with(*this);
@@ -36,6 +43,13 @@ struct Launch {
              const auto theirs = other.writes.find(own.first);
              return theirs != other.writes.end() && (own.second || theirs->second);
            });
+  }
+
+  int64_t exprs_with(const Launch& rider) const {
+    int64_t count = 0;
+    for (const auto& [identity, own] : exprs) count += own;
+    for (const auto& [identity, own] : rider.exprs) count += exprs.contains(identity) ? 0 : own;
+    return count;
   }
 
   /// A product's registers and shared memory would slow down a large kernel beside it. But products that
@@ -47,9 +61,44 @@ struct Launch {
                               parts[0].threads == rider.parts[0].threads;
     const bool suits = are_siblings || (is_small && rider.is_small) || (!has_product && !rider.has_product);
     return suits && parts.size() + rider.parts.size() <= kMaxParts &&
-           writes.size() + rider.writes.size() <= kMaxArguments;
+           writes.size() + rider.writes.size() <= kMaxArguments && exprs_with(rider) <= kMaxExprs;
   }
 };
+
+/// Moves the updates of single numbers that nothing waits for, such as counters and flags, to the next fence.
+/// Each follows the kernels that read its old value, and would keep them from moving down.
+void postpone_counters(Program& program) {
+  std::vector<Kernel> reversed;
+  std::vector<Kernel> postponed;
+  size_t fence = 0;
+  Launch later;
+  const auto flush = [&] {
+    reversed.insert(reversed.begin() + static_cast<int64_t>(fence), std::move_iterator(postponed.begin()),
+                    std::move_iterator(postponed.end()));
+    postponed.clear();
+  };
+  for (Kernel& kernel : std::views::reverse(program.kernels)) {
+    Launch own;
+    bool is_counter = kernel.has_code();
+    for (const plan::Argument& argument : arguments(program, kernel)) {
+      const Buffer& buffer = program.buffers[argument.buffer];
+      const bool writes = own.writes[argument.buffer] = argument.access != plan::Access::read;
+      is_counter &= buffer.type.elements() == 1 && (!writes || buffer.space == plan::Space::state);
+    }
+    if (is_counter && !own.clashes_with(later)) {
+      postponed.push_back(std::move(kernel));
+      continue;
+    }
+    for (const auto& [buffer, writes] : own.writes) later.writes[buffer] |= writes;
+    reversed.push_back(std::move(kernel));
+    if (reversed.back().has_code()) continue;
+    flush();
+    fence = reversed.size();
+    later = {};
+  }
+  flush();
+  program.kernels.assign(std::move_iterator(reversed.rbegin()), std::move_iterator(reversed.rend()));
+}
 
 class Sharer {
  public:
@@ -94,6 +143,7 @@ class Sharer {
     for (const Stage& stage : kernel.stages) {
       launch.can_share &= !stage.is<LoopMark>() && !stage.is<Attention>();
       launch.is_weight_gradient |= stage.is_weight_gradient;
+      launch.is_sorting |= stage.label == "sort_terms";
       launch.has_product |= stage.block_product() != nullptr;
       launch.is_small &= bytes <= kSmallBytes && flops(stage) <= kSmallFlops;
     }
@@ -104,6 +154,10 @@ class Sharer {
     launch.is_fence = !kernel.has_code();
     launch.can_share &=
         kernel.has_code() && !kernel.product && kernel.tiles() <= INT32_MAX / static_cast<int64_t>(kMaxParts);
+    if (launch.can_share) {
+      int64_t& exprs = launch.exprs[code_identity(program_, kernel)];
+      for (const Stage& stage : kernel.stages) exprs += std::ssize(stage.closure().exprs);
+    }
     launch.parts.push_back(std::move(kernel));
   }
 
@@ -129,6 +183,7 @@ class Sharer {
         row.push_back(to);
         continue;
       }
+      if (launches_[from].is_sorting) continue;
       if (joins_row()) return true;
       row.clear();
     }
@@ -164,6 +219,7 @@ class Sharer {
       lives_[buffer] = {std::min(lives_[buffer].low, to), std::max(lives_[buffer].high, to)};
       host.writes[buffer] |= is_written;
     }
+    host.exprs.merge(rider.exprs);
     host.has_product |= rider.has_product;
     host.is_small &= rider.is_small;
     std::ranges::move(rider.parts, std::back_inserter(host.parts));
@@ -193,6 +249,9 @@ class Sharer {
 
 }  // namespace
 
-void share_launches(Program& program, int64_t peak_share) { Sharer(program, peak_share).run(); }
+void share_launches(Program& program, int64_t peak_share) {
+  postpone_counters(program);
+  Sharer(program, peak_share).run();
+}
 
 }  // namespace gradplan::codegen::cuda

@@ -25,6 +25,7 @@ Machine machine_for(const CompileOptions& options) {
   overrides.apply("multiprocessors", machine.multiprocessors);
   overrides.apply("launch_cycles", machine.launch_time);
   overrides.apply("latency_cycles", machine.latency);
+  overrides.apply("min_sorted_terms", machine.min_sorted_terms);
   ProductShape shape{};
   overrides.apply("product_rows", shape[0]);
   overrides.apply("product_columns", shape[1]);

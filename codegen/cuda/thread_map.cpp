@@ -10,7 +10,11 @@
 namespace gradplan::codegen::cuda {
 namespace {
 
+// A thread takes 16 bytes of f32, or of narrow floats.
 constexpr int64_t kLanes = 4;
+constexpr int64_t kNarrowLanes = 8;
+// A row that does not end with a whole vector needs its code twice, which only a long one is worth.
+constexpr int64_t kMinRaggedExtent = 256;
 constexpr double kLargeShare = 1.0 / 6;
 // A vector that is taken lane by lane from scratch has four lanes in each bank.
 constexpr double kLargeScratchShare = 1.0 / 64;
@@ -45,23 +49,46 @@ std::vector<Loop> ordered_loops(Program& program, const Stage& stage, const ir::
   return loops;
 }
 
-Vector choose_vector(Program& program, const Kernel& kernel, const Stage& stage,
-                     const std::vector<Loop>& loops, const std::vector<Traffic>& traffic) {
-  if (loops.empty() || loops.back().extent % kLanes != 0) return {};
-  Vector vector{loops.back().axis, kLanes};
+std::optional<Vector> vector_of(Program& program, const Kernel& kernel, const Stage& stage,
+                                const std::vector<Loop>& loops, const std::vector<Traffic>& traffic,
+                                int64_t lanes) {
+  const Loop& inner = loops.back();
+  const bool may_have_tail = inner.extent >= kMinRaggedExtent && !has_runs(stage) &&
+                             (inner.reduced || std::ranges::none_of(stage.axes, &Axis::reduced));
+  if (inner.extent % lanes != 0 && !may_have_tail) return std::nullopt;
+  Vector vector{inner.axis, lanes};
   for (const Axis& axis : stage.axes) {
     const bool moves = axis.grid_axis != kNone && kernel.grid[axis.grid_axis].tiles() > 1;
     vector.units.push_back(moves ? kernel.grid[axis.grid_axis].step : 0);
   }
+  if (has_runs(stage)) vector.units[stage.line()->term_axis] = 1;
   for (const Loop& loop : loops)
-    vector.units[loop.axis] = std::gcd(vector.units[loop.axis], loop.axis == vector.axis ? kLanes : 1);
+    vector.units[loop.axis] = std::gcd(vector.units[loop.axis], loop.axis == vector.axis ? lanes : 1);
   // Lane by lane, a vector's accesses would be spread wider than a scalar's.
   const auto suits = [&](const Traffic& access) {
     return !access.is_large || !depends_on_axis(access.address, vector.axis) ||
            (access.load != nullptr ? vector.can_load(program, access.load)
                                    : vector.is_aligned(access.address));
   };
-  return std::ranges::all_of(traffic, suits) ? vector : Vector();
+  return std::ranges::all_of(traffic, suits) ? std::optional(vector) : std::nullopt;
+}
+
+/// A product's epilogue reads f32 from shared memory, where longer vectors would meet in the banks.
+int64_t most_lanes(const Kernel& kernel, const Stage& stage) {
+  const bool has_narrow = std::ranges::any_of(stage.closure().exprs, is_narrow, &Expr::dtype);
+  return has_narrow && kernel.stages[0].block_shape.empty() ? kNarrowLanes : kLanes;
+}
+
+Vector choose_vector(Program& program, const Kernel& kernel, const Stage& stage,
+                     const std::vector<Loop>& loops, const std::vector<Traffic>& traffic) {
+  if (loops.empty() ||
+      (has_runs(stage) && depends_on_axis(stage.as<Scatter>()->run_length, loops.back().axis)))
+    return {};
+  for (int64_t lanes = most_lanes(kernel, stage); lanes >= kLanes; lanes /= 2) {
+    if (std::optional<Vector> vector = vector_of(program, kernel, stage, loops, traffic, lanes))
+      return *vector;
+  }
+  return {};
 }
 
 void choose_team(ThreadMap& map, bool is_along_terms, int64_t threads) {
@@ -118,10 +145,19 @@ const Traffic& leading_access(const Stage& stage, const std::vector<Traffic>& tr
 ThreadMap map_threads(Program& program, const Kernel& kernel, const Stage& stage, const ir::Ints& extents,
                       int64_t threads) {
   const std::vector<Traffic> traffic = traffic_of(program, stage);
-  std::vector<Loop> loops = ordered_loops(program, stage, extents, leading_access(stage, traffic).address);
+  std::vector<Loop> loops =
+      has_runs(stage) ? ordered_loops(program, stage, extents_of_results(stage, extents), traffic[0].address)
+                      : ordered_loops(program, stage, extents, leading_access(stage, traffic).address);
   ThreadMap map{.vector = choose_vector(program, kernel, stage, loops, traffic)};
   const bool is_along_terms = !loops.empty() && loops.back().reduced;
-  if (!loops.empty()) loops.back().extent /= map.vector.lanes;
+  if (!loops.empty()) {
+    map.tail = loops.back().extent % map.vector.lanes;
+    loops.back().extent /= map.vector.lanes;
+  }
+  if (has_runs(stage)) {
+    const int64_t terms = stage.line()->term_axis;
+    loops.push_back({terms, extents_with_mean_run(stage, extents)[terms], true});
+  }
   for (const Loop& loop : loops) (loop.reduced ? map.reduced : map.parallel).push_back(loop);
   map.reduces_vector = is_along_terms;
   choose_team(map, is_along_terms, threads);
@@ -130,7 +166,7 @@ ThreadMap map_threads(Program& program, const Kernel& kernel, const Stage& stage
 
 bool takes_a_warp(const Stage& stage) {
   if (!stage.is<Scatter>()) return mostly_sifts(stage);
-  const auto& [line, destination, initial] = std::get<Scatter>(stage.kind);
+  const auto& [line, destination, initial, run_length] = std::get<Scatter>(stage.kind);
   int64_t row = 1;
   for (int64_t axis = 0; axis < std::ssize(stage.axes); ++axis) {
     if (axis != line.term_axis && axis != line.line_axis && !depends_on_axis(destination, axis))
@@ -143,9 +179,10 @@ bool takes_a_warp(const Stage& stage) {
 int64_t exchange_bytes(const Kernel& kernel, int64_t threads) {
   int64_t bytes = 0;
   for (const Stage& stage : kernel.stages) {
-    if (threads == kWarpThreads || stage.is<Scatter, Sort>() || !stage.block_shape.empty()) continue;
+    if (threads == kWarpThreads || (!stage.is<LoopNest>() && !has_runs(stage))) continue;
     for (const Store& store : stage.stores) {
-      if (store.combine != nullptr) bytes = std::max(bytes, threads * kLanes * byte_size(store.value->dtype));
+      if (store.combine != nullptr)
+        bytes = std::max(bytes, threads * most_lanes(kernel, stage) * byte_size(store.value->dtype));
     }
   }
   return bytes;

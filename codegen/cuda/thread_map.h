@@ -21,12 +21,13 @@ std::vector<Traffic> traffic_of(Program& program, const Stage& stage);
 /// is contiguous for the most bytes.
 const Traffic& leading_access(const Stage& stage, const std::vector<Traffic>& traffic);
 
-/// How the threads of a block divide the points of a map or a reduction. Each takes whole vectors.
+/// How the threads of a block divide the points of a map, a reduction or a scatter with runs.
 struct ThreadMap {
   /// From the outermost. The one along the vector's axis counts vectors.
   std::vector<Loop> parallel;
   std::vector<Loop> reduced;
   Vector vector;
+  int64_t tail = 0;  ///< The positions along its axis after the last whole vector. They are taken one by one.
   bool reduces_vector = false;  ///< The lanes are terms of one result, and not results of their own.
   int64_t team = 1;             ///< The threads that share each result's terms: a power of two.
   int64_t member_stride = 1;    ///< Between the numbers of a team's threads.

@@ -11,6 +11,7 @@ gradplan_library(gp_kernel
   merge_stages.cpp
   mix.cpp
   overwrite_operands.cpp
+  partial_results.cpp
   print.cpp
   reorder.cpp
   scatter_sort.cpp

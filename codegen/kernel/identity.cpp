@@ -92,8 +92,8 @@ class IdentityWriter {
   }
 
   void add(const Scatter& scatter) {
-    const auto& [line, destination, initial] = scatter;
-    add_all(line, destination, initial);
+    const auto& [line, destination, initial, run_length] = scatter;
+    add_all(line, destination, initial, run_length);
   }
 
   void add(const Sort& sort) {
@@ -131,7 +131,7 @@ class IdentityWriter {
 
   void add(const Stage& stage) {
     const auto& [label, origin, axes, stores, kind, block_shape, recomputed_flops, is_weight_gradient,
-                 is_glued, repeats, generations, known_closure] = stage;
+                 is_glued, is_partial, repeats, generations, known_closure] = stage;
     add_all(axes, stores, kind, block_shape);
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "codegen/kernel/attention_stage.h"
 #include "codegen/kernel/scatter_sort.h"
@@ -22,6 +23,7 @@ void for_each_operand(auto& stage, const auto& visit) {
   } else if (auto* scatter = stage.template as<Scatter>()) {
     visit(scatter->initial);
     visit(scatter->destination);
+    if (scatter->run_length != nullptr) visit(scatter->run_length);
   }
 }
 
@@ -149,6 +151,17 @@ Index Program::add_axis(Stage& stage, Axis axis) {
 Index Program::origin(const Kernel& kernel, int64_t grid_axis) {
   const GridAxis& axis = kernel.grid[grid_axis];
   return pool.origin(grid_axis, (axis.extent - 1) / axis.step * axis.step);
+}
+
+void split_axis(Program& program, Stage& stage, int64_t split, int64_t inner) {
+  const std::vector<Axis> old_axes = std::exchange(stage.axes, {});
+  Substitution substitution(program.pool);
+  for (int64_t i = 0; i < std::ssize(old_axes); ++i) {
+    const int64_t part = i == split ? inner : 1;
+    const Index outer = program.add_axis(stage, {old_axes[i].extent / part, old_axes[i].reduced});
+    substitution.axes.push_back(outer * part + program.add_axis(stage, {part, old_axes[i].reduced}));
+  }
+  stage.substitute(substitution);
 }
 
 std::vector<Access> accesses(const Stage& stage) {

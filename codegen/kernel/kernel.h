@@ -79,6 +79,7 @@ struct Stage {
   int64_t recomputed_flops = 0;     ///< The part of flops() that repeats earlier work.
   bool is_weight_gradient = false;  ///< Of a convolution. Only an update waits for it.
   bool is_glued = false;            ///< It must be in the kernel of the stage before it.
+  bool is_partial = false;          ///< Its reduced axes may follow the grid. See partial_results.h.
   int64_t repeats = 1;              ///< The trips of the loops around it within its kernel.
   /// For a buffer whose values overwrite each other: the ones that it touches, counting from 0. Else just 0.
   std::map<BufferId, Range> generations;
@@ -171,6 +172,9 @@ struct Program {
   /// Where the current step starts on a grid axis.
   Index origin(const Kernel& kernel, int64_t grid_axis);
 };
+
+/// Makes the axis `split` two, of which the second has the extent `inner`. Needs a stage with no grid.
+void split_axis(Program& program, Stage& stage, int64_t split, int64_t inner);
 
 struct Access {
   BufferId buffer;

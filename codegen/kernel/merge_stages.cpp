@@ -96,7 +96,9 @@ std::optional<Stage> on_axes_of(Program& program, const Stage& host, const Stage
 
   const bool both_reduce =
       std::ranges::any_of(host.axes, &Axis::reduced) && std::ranges::any_of(guest.axes, &Axis::reduced);
+  if (both_reduce && host.is_partial != guest.is_partial) return std::nullopt;
   Stage moved = guest;
+  moved.is_partial |= host.is_partial;
   moved.axes = host.axes;
   Substitution substitution(program.pool);
   for (size_t i = 0; i < guest.axes.size(); ++i) {
@@ -145,7 +147,7 @@ Kernel append_stage(const Kernel& kernel, const Stage& stage) {
   for (int64_t grid_axis = 0; grid_axis < std::ssize(keep); ++grid_axis) {
     for (int64_t i = 0; i < std::ssize(added.axes) && !keep[grid_axis]; ++i) {
       Axis& axis = added.axes[i];
-      keep[grid_axis] = !axis.reduced && axis.grid_axis == kNone &&
+      keep[grid_axis] = (!axis.reduced || added.is_partial) && axis.grid_axis == kNone &&
                         axis.extent == kernel.grid[grid_axis].extent && stays_in_tile(pairs, grid_axis, i);
       if (keep[grid_axis]) axis.grid_axis = grid_axis;
     }
@@ -163,7 +165,8 @@ std::optional<Kernel> share_loops(Program& program, const Kernel& kernel, const 
       std::vector<bool> keep;
       for (int64_t grid_axis = 0; grid_axis < std::ssize(kernel.grid); ++grid_axis) {
         const int64_t axis = both->axis_on(grid_axis);
-        keep.push_back(!both->axes[axis].reduced && stays_in_tile(pairs, grid_axis, axis));
+        keep.push_back((!both->axes[axis].reduced || both->is_partial) &&
+                       stays_in_tile(pairs, grid_axis, axis));
       }
       Kernel merged = kernel;
       merged.stages[host] = std::move(*both);

@@ -179,6 +179,10 @@ class KernelPrinter {
                          sort->is_descending ? "descending" : "ascending", value);
     }
     if (const auto* scatter = stage.as<Scatter>()) {
+      if (scatter->run_length != nullptr) {
+        return fmt::format("{}, then {} {} for each i{} < {}", spell(scatter->initial), store.combine->name,
+                           value, scatter->line.term_axis, spell(scatter->run_length));
+      }
       return fmt::format("{}, then {} {} for each i{} with {} == i{}", spell(scatter->initial),
                          store.combine != nullptr ? store.combine->name : "set", value,
                          scatter->line.term_axis, spell(scatter->destination), scatter->line.line_axis);

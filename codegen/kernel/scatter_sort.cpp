@@ -16,6 +16,15 @@ bool mostly_sifts(const Stage& sort) {
   return terms_of(sort) >= kTermsPerResult * results_of(sort);
 }
 
+bool has_runs(const Stage& stage) {
+  return stage.is<Scatter>() && stage.as<Scatter>()->run_length != nullptr;
+}
+
+ir::Ints extents_with_mean_run(const Stage& scatter, ir::Ints extents) {
+  extents[scatter.line()->term_axis] = ceil_div(terms_of(scatter), results_of(scatter));
+  return extents;
+}
+
 int64_t steps_per_line(const Stage& stage) {
   if (stage.is<Scatter>()) return terms_of(stage) + results_of(stage);
   return terms_of(stage) * static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(results_of(stage))));
@@ -23,7 +32,8 @@ int64_t steps_per_line(const Stage& stage) {
 
 int64_t line_granule(const Stage& scatter, const passes::TargetTraits& traits) {
   constexpr double kMaxParts = 256;
-  const auto& [line, destination, initial] = std::get<Scatter>(scatter.kind);
+  const auto& [line, destination, initial, run_length] = std::get<Scatter>(scatter.kind);
+  if (run_length != nullptr) return 1;
   double elements = static_cast<double>(steps_per_line(scatter)) / static_cast<double>(terms_of(scatter));
   for (int64_t axis = 0; axis < std::ssize(scatter.axes); ++axis) {
     if (axis == line.term_axis || axis == line.line_axis || depends_on_axis(destination, axis)) continue;

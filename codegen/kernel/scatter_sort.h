@@ -9,6 +9,11 @@ namespace gradplan::codegen {
 /// Whether a sort keeps so few of its terms that most of its time goes to passing over the others.
 bool mostly_sifts(const Stage& sort);
 
+/// Whether the stage is a scatter whose results each know their own terms.
+bool has_runs(const Stage& stage);
+/// `extents` with as many positions on the term axis as a result has terms on average.
+ir::Ints extents_with_mean_run(const Stage& scatter, ir::Ints extents);
+
 /// The steps that it takes for each line.
 int64_t steps_per_line(const Stage& stage);
 

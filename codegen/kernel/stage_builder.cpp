@@ -370,17 +370,6 @@ std::optional<std::pair<int64_t, int64_t>> find_split(Program& program, const St
   return std::nullopt;
 }
 
-void split_axis(Program& program, Stage& stage, int64_t split, int64_t inner) {
-  const std::vector<Axis> old_axes = std::exchange(stage.axes, {});
-  Substitution substitution(program.pool);
-  for (int64_t i = 0; i < std::ssize(old_axes); ++i) {
-    const int64_t part = i == split ? inner : 1;
-    const Index outer = program.add_axis(stage, {old_axes[i].extent / part, old_axes[i].reduced});
-    substitution.axes.push_back(outer * part + program.add_axis(stage, {part, old_axes[i].reduced}));
-  }
-  stage.substitute(substitution);
-}
-
 Stage build_scatter_or_sort(LoweringContext& context, const Op& op, BufferId target) {
   Program& program = context.program;
   const bool sorts = op.is(ir::kArgsort);

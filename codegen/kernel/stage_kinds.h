@@ -71,6 +71,9 @@ struct Scatter {
   LineAxes line;
   const Expr* destination = nullptr;  ///< An i64, which may be off the line.
   const Expr* initial = nullptr;
+  /// If set, an i32: each result has this many terms of its own, which the term axis counts. So no
+  /// destination needs a test.
+  const Expr* run_length = nullptr;
 };
 
 /// The results are the positions of the first terms in a stable sort. Both axes count as reduced.

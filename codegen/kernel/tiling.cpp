@@ -7,6 +7,7 @@
 #include <set>
 
 #include "codegen/kernel/loops.h"
+#include "codegen/kernel/partial_results.h"
 #include "codegen/kernel/scatter_sort.h"
 #include "ir/axes.h"
 
@@ -15,6 +16,10 @@ namespace {
 
 // Rows this long are a tile's worth each, aligned or not.
 constexpr int64_t kLongRow = 256;
+// With fewer terms for each partial result, those would be much of a kernel's traffic.
+constexpr int64_t kMinPartialTerms = 16;
+// A tile of partial results is this many granules wide before its terms are cut.
+constexpr int64_t kPartialGranules = 4;
 
 int64_t distance_along(const Index& address, int64_t axis) {
   return std::abs(stride_along(address, axis).value_or(1));
@@ -54,6 +59,21 @@ void for_each_passed_store(const Kernel& kernel,
   }
 }
 
+/// Whether tiles that are neighbours along the grid axis share results.
+bool parts_terms(const Kernel& kernel, int64_t grid_axis) {
+  return std::ranges::any_of(kernel.stages, [&](const Stage& stage) {
+    return stage.is_partial && stage.axes[stage.axis_on(grid_axis)].reduced;
+  });
+}
+
+void hold_enough_terms(const Kernel& kernel, const Stage& partial, ir::Ints& granules) {
+  for (int64_t i = std::ssize(granules) - 1; i >= 0; --i) {
+    if (!partial.axes[partial.axis_on(i)].reduced) continue;
+    granules[i] = std::min(granules[i] * ceil_div(kMinPartialTerms, terms_in_tile(partial, granules)),
+                           kernel.grid[i].extent);
+  }
+}
+
 }  // namespace
 
 std::optional<Digit> leading_digit(const Indices& indices, int64_t axis) {
@@ -68,9 +88,13 @@ std::optional<Digit> leading_digit(const Indices& indices, int64_t axis) {
 }
 
 Kernel kernel_of(Program& program, Stage stage) {
-  const Index address = program.address(stage.stores[0].buffer, stage.stores[0].indices);
+  Index address = program.address(stage.stores[0].buffer, stage.stores[0].indices);
+  for (const Expr* load : stage.closure().loads) {
+    if (stage.is_partial && points_moved(stage, program.address(load)) > points_moved(stage, address))
+      address = program.address(load);
+  }
   ir::Ints axes = ir::axis_range(0, std::ssize(stage.axes));
-  std::erase_if(axes, [&](int64_t axis) { return stage.axes[axis].reduced; });
+  std::erase_if(axes, [&](int64_t axis) { return stage.axes[axis].reduced && !stage.is_partial; });
   std::ranges::stable_sort(axes, std::greater<>(),
                            [&](int64_t axis) { return distance_along(address, axis); });
   Kernel kernel;
@@ -113,6 +137,9 @@ ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::Tar
       }
     }
   }
+  for (const Stage& stage : kernel.stages) {
+    if (stage.is_partial) hold_enough_terms(kernel, stage, granules);
+  }
   if (const Stage& first = kernel.stages[0]; first.is<Scatter>()) {
     if (const int64_t line = first.axes[first.line()->line_axis].grid_axis; line != kNone)
       granules[line] = std::max(granules[line], line_granule(first, traits));
@@ -142,13 +169,20 @@ void choose_tiles(Program& program, Kernel& kernel, int64_t tiles, const passes:
   const ir::Ints granules = tile_granules(program, kernel, traits);
   ir::Ints tile;
   for (const GridAxis& axis : kernel.grid) tile.push_back(axis.extent);
-  for (size_t i = 0; i < tile.size(); ++i) {
+  const auto cut = [&](int64_t i, int64_t least) {
     GridAxis& axis = kernel.grid[i];
-    while (tile[i] > granules[i] &&
+    while (tile[i] > least &&
            (kernel.tiles() < tiles || passed_bytes(program, kernel, tile) > traits.max_tile_bytes)) {
       axis.tile = axis.step = tile[i] = round_up(ceil_div(tile[i], 2), granules[i]);
     }
+  };
+  const ir::Ints axes = ir::axis_range(0, std::ssize(tile));
+  if (std::ranges::any_of(kernel.stages, &Stage::is_partial)) {
+    for (const int64_t i : axes) {
+      if (!parts_terms(kernel, i)) cut(i, granules[i] > 1 ? kPartialGranules * granules[i] : 1);
+    }
   }
+  for (const int64_t i : axes) cut(i, granules[i]);
 }
 
 std::vector<bool> find_private_buffers(const Program& program) {

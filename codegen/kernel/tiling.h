@@ -14,7 +14,8 @@ struct Digit {
 };
 std::optional<Digit> leading_digit(const Indices& indices, int64_t axis);
 
-/// A kernel of one stage, whose grid is all of its parallel axes, in the memory order of what it writes.
+/// A kernel of one stage, whose grid is all of its parallel axes, in the memory order of what it writes. A
+/// partial stage's has every axis.
 Kernel kernel_of(Program& program, Stage stage);
 
 /// The smallest tile worth having on each grid axis: whole vectors and cache lines where memory is contiguous
@@ -25,7 +26,7 @@ ir::Ints tile_granules(Program& program, const Kernel& kernel, const passes::Tar
 int64_t passed_bytes(const Program& program, const Kernel& kernel, const ir::Ints& tile);
 
 /// Cuts the grid from its outermost axis, until there are `tiles` tiles and each passes no more than the
-/// target's limit.
+/// target's limit. Axes whose cuts add rows of partial results wait for the others.
 void choose_tiles(Program& program, Kernel& kernel, int64_t tiles, const passes::TargetTraits& traits);
 
 /// The buffers that only one kernel touches, among those in the arena.

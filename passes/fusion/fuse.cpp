@@ -116,14 +116,14 @@ class Fuser {
 
 }  // namespace
 
-void fuse(Function& function) {
+void fuse(Function& function, const TargetTraits& traits) {
   for (const Op* op : all_ops(function.body)) {
     const bool lowered = (op->def->kind != OpKind::composite || op->is(kAttentionPart)) &&
                          (op->def->kind != OpKind::structure || is_loop(*op));
     user_check(lowered, op->location, "{}: run the differentiate, simplify and lower passes first",
                op->def->name);
   }
-  IdSet stored = choose_stored_values(function);
+  IdSet stored = choose_stored_values(function, traits);
   Rewriter rewriter(function);
   Fuser fuser(rewriter, function, std::move(stored));
   for (const auto& op : rewriter.old_body()) fuser.fuse(*op);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ir/ir.h"
+#include "passes/target_traits.h"
 
 namespace gradplan::passes {
 
@@ -8,6 +9,6 @@ namespace gradplan::passes {
 /// computes one stored value from other stored values; cheap ops are copied into every region that uses them.
 /// A contraction, or a reduction too long to write out, is the last op of its region. Each output, write,
 /// status and carried value has a value of its own, in row-major layout. Needs lowered IR.
-void fuse(ir::Function& function);
+void fuse(ir::Function& function, const TargetTraits& traits);
 
 }  // namespace gradplan::passes

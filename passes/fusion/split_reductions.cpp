@@ -16,7 +16,6 @@ using namespace ir;
 
 // With fewer terms than this for each partial result, the second reduction is as slow as the first.
 constexpr int64_t kMinPartTerms = 32;
-constexpr int64_t kMinLaunchedParts = 3;
 constexpr int64_t kMaxDivisorTries = 1000;
 
 int64_t innermost_axis(Value x) {
@@ -83,35 +82,6 @@ Value reduce_in_parts(const OpDef& def, Value x, Ints axes, const TargetTraits& 
   return reduce_in_parts(def, partial, {position_of(kept, outer)}, traits);
 }
 
-/// Keeps the outer reduced axes, and a part of the next, for a second reduction of them all.
-Value reduce_in_two(const OpDef& def, Value x, const Ints& axes, const TargetTraits& traits) {
-  int64_t parts = parts_wanted(x, axes, traits);
-  // The second launch would take longer than a few more tiles save.
-  if (parts < kMinLaunchedParts) return apply(def, {x}, {{"axes", axes}});
-  Ints outer;
-  Ints inner = axes;
-  for (const int64_t axis : layout_of(x)) {
-    if (parts == 1 || !contains(axes, axis)) continue;
-    if (x.shape()[axis] > 2 * parts || inner.size() == 1) {
-      x = cut_axis(def, x, axis, parts);
-      for (int64_t& other : outer) other += other > axis ? 1 : 0;
-      for (int64_t& other : inner) other += other >= axis ? 1 : 0;
-      parts = 1;
-    } else {
-      parts = ceil_div(parts, x.shape()[axis]);
-      std::erase(inner, axis);
-    }
-    outer.push_back(axis);
-  }
-  const Ints kept = other_axes(x.rank(), inner);
-  const Value partial = apply(def, {x}, {{"axes", inner}});
-  if (const int64_t innermost = innermost_axis(x); contains(kept, innermost))
-    partial->layout = layout_with_innermost(partial.rank(), position_of(kept, innermost));
-  for (int64_t& axis : outer) axis = position_of(kept, axis);
-  std::ranges::sort(outer);
-  return apply(def, {partial}, {{"axes", outer}});
-}
-
 }  // namespace
 
 void split_reductions(Function& function, const TargetTraits& traits) {
@@ -119,9 +89,8 @@ void split_reductions(Function& function, const TargetTraits& traits) {
     if (old.is(kArgsort)) return Values{sort_in_parallel(old, operands[0], traits)};
     if (old.is(kConcat)) return Values{concat_in_groups(old, operands)};
     if (!old.is(kReduceSum) && !old.is(kReduceMax) && !old.is(kReduceMin)) return std::nullopt;
-    const Ints& axes = old.attributes.ints("axes");
-    return Values{traits.reduces_in_two_launches ? reduce_in_two(*old.def, operands[0], axes, traits)
-                                                 : reduce_in_parts(*old.def, operands[0], axes, traits)};
+    if (traits.reduces_in_two_launches) return std::nullopt;
+    return Values{reduce_in_parts(*old.def, operands[0], old.attributes.ints("axes"), traits)};
   });
 }
 

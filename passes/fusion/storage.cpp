@@ -59,7 +59,11 @@ bool rounds_for_storage(const Op& op) {
   return source.is(kRead) || is_product(source) || (source.is(kAdd) && is_product(source.operands[0].op()));
 }
 
-bool is_widening(const Op& op) { return op.is(kConvert) && unwidened(op.result()) != op.result(); }
+bool is_widening(const Op& op) {
+  if (!op.is(kConvert)) return false;
+  return unwidened(op.result()) != op.result() ||
+         (op.operands[0].dtype() == DType::u8 && op.type().dtype == DType::i32);
+}
 
 /// The longest chains of unstored ops that end at a value.
 struct Depth {
@@ -93,8 +97,8 @@ struct ElementCost {
 
 class StorageChooser {
  public:
-  explicit StorageChooser(const Function& function)
-      : function_(function), uses_(function), depths_(function), last_visits_(function) {}
+  StorageChooser(const Function& function, const TargetTraits& traits)
+      : function_(function), traits_(traits), uses_(function), depths_(function), last_visits_(function) {}
 
   IdSet choose() && {
     const std::vector<Op*> ops = all_ops(function_.body);
@@ -175,8 +179,9 @@ class StorageChooser {
 
     const ElementCost cost = cost_of(value);
     if (cost.operations > (uses.repeated ? kMaxRepeatedOperations : kMaxOperations)) return true;
-    // A smaller type is not worth a buffer of its own just for its size.
-    const double size = static_cast<double>(std::max<int64_t>(byte_size(value.dtype()), 4));
+    // A type that nothing reads in bulk is not worth a buffer of its own just for its size.
+    const int64_t least = is_narrow(value.dtype()) && traits_.has_narrow_products ? 2 : 4;
+    const double size = static_cast<double>(std::max(byte_size(value.dtype()), least));
     // A sum that waits through a pause, as of the gradients of micro-batches, must not keep each term alive.
     if (op.is(kAdd) && uses.pauses_after < pauses_after_ && cost.bytes_read >= 2 * size) return true;
     const auto extra_uses = static_cast<double>(uses.groups.size()) - 1;
@@ -255,7 +260,7 @@ class StorageChooser {
     }
     const Op& op = value.op();
     if (op.def->kind == OpKind::reduction) times *= static_cast<double>(reduction_terms(op));
-    cost.operations += times * operations_of(op);
+    if (!is_widening(op) || !traits_.is_bound_by_memory) cost.operations += times * operations_of(op);
     for (const Value operand : op.operands) {
       if (op.def->kind == OpKind::elementwise) {
         add_cost(operand, times, elements, visit, cost);
@@ -266,6 +271,7 @@ class StorageChooser {
   }
 
   const Function& function_;
+  const TargetTraits& traits_;
   IdTable<Uses> uses_;
   IdTable<Depth> depths_;
   IdSet stored_;
@@ -278,7 +284,9 @@ class StorageChooser {
 
 }  // namespace
 
-IdSet choose_stored_values(const Function& function) { return StorageChooser(function).choose(); }
+IdSet choose_stored_values(const Function& function, const TargetTraits& traits) {
+  return StorageChooser(function, traits).choose();
+}
 
 bool is_view(const Op& op) {
   return op.is(kReshape) || op.is(kTranspose) || op.is(kSlice) || op.is(kBroadcast);

@@ -3,13 +3,14 @@
 #include <unordered_set>
 
 #include "ir/tables.h"
+#include "passes/target_traits.h"
 
 namespace gradplan::passes {
 
 using ValueSet = std::unordered_set<ir::Value, ir::Value::Hash>;
 
 /// The values that get memory. Every other one is computed again inside each of its users.
-ir::IdSet choose_stored_values(const ir::Function& function);
+ir::IdSet choose_stored_values(const ir::Function& function, const TargetTraits& traits);
 
 /// A movement whose elements lie in its operand with fixed steps, which a contraction can read in place.
 bool is_view(const ir::Op& op);

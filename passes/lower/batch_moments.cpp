@@ -2,10 +2,35 @@
 
 #include "ir/axes.h"
 #include "ir/moments.h"
+#include "passes/fusion/storage.h"
 
 namespace gradplan::passes {
 
 using namespace ir;
+
+namespace {
+
+/// Whether `x` has no more bits than bf16, or may be rounded to that.
+bool is_coarse(Value x, const Settings& settings) {
+  while (is_view(x.op())) x = x.op().operands[0];
+  if (x.is(kConvert)) return x.op().operands[0].dtype() == DType::bf16;
+  if (x.is(kAdd) && x.op().operands[1].is(kBroadcast)) x = x.op().operands[0];
+  return x.op().def->kind == OpKind::contraction && x.dtype() == DType::f32 &&
+         x.type().bytes() >= settings.traits.min_narrowed_bytes &&
+         settings.options.precision.of(!x.is(kDot)) == Precision::bf16;
+}
+
+}  // namespace
+
+// The difference of the two sums is off by about 2^-22 of the squared mean. Rounding the elements to bf16 has
+// already added 2^-20 of it to their variance.
+std::optional<Values> moments_in_one_pass(const Op& moments, const Settings& settings) {
+  const Value x = moments.operands[0];
+  const Ints& axes = moments.attributes.ints("axes");
+  if (axes.empty() || axes[0] != 0 || x.dtype() != DType::f32 || !is_coarse(x, settings)) return std::nullopt;
+  const Value average = mean(x, axes);
+  return Values{average, maximum(mean(x * x, axes) - average * average, 0.0)};
+}
 
 std::optional<Values> moments_in_more_parts(const Op& moments, const TargetTraits& traits) {
   const Value x = moments.operands[0];

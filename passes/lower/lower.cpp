@@ -23,6 +23,7 @@ void lower(Function& function, const Settings& settings) {
     if (traits.has_attention_kernels && fits_attention_kernels(op))
       return op.is(kAttentionPart) ? std::nullopt : std::optional(as_attention_parts(op));
     if (traits.reduces_in_two_launches && op.is(kMoments)) {
+      if (std::optional<Values> results = moments_in_one_pass(op, settings)) return results;
       if (std::optional<Values> results = moments_in_more_parts(op, traits)) return results;
     }
     if (std::optional<Values> bands = in_causal_bands(op, settings)) return bands;

@@ -10,7 +10,7 @@
 #include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
-#include "passes/fusion/storage.h"
+#include "passes/lower/narrow_values.h"
 
 namespace gradplan::passes {
 namespace {
@@ -27,6 +27,11 @@ bool rounds_through(const Op& op) {
 }
 
 Value viewed_by(Value x) { return rounds_through(x.op()) ? viewed_by(x.op().operands[0]) : x; }
+
+/// Such a result is worth its bits. A `dot`'s is known by being smaller than both operands.
+bool is_weight_gradient(const Op& product, int64_t smallest_factor) {
+  return product.is(kConvWeightGrad) || product.type().elements() < smallest_factor;
+}
 
 class Mixer {
  public:
@@ -48,6 +53,8 @@ class Mixer {
       if (is_product(*op)) choose_rounding(*op);
     }
     if (declared_.empty() && factor_types_.empty()) return;
+    if (!allowed_products_.empty())
+      rounded_results_.merge(choose_narrow_values(function_, allowed_products_, settings_.traits));
     Rewriter rewriter(function_);
     builder_ = &rewriter.builder();
     for (const auto& op : rewriter.old_body()) rewriter.rewrite(*op, rule_);
@@ -68,6 +75,8 @@ class Mixer {
     const std::optional<DType> declared = narrow_type_of(product.result());
     if (!is_allowed && !declared) return;
     const DType dtype = factor_types_[&product] = declared.value_or(DType::bf16);
+    const bool is_norm = product.is(kAttentionPart) && part_of(product) == AttentionPart::norm;
+    if (!declared && !is_norm) allowed_products_.insert(product.result());
     int64_t smallest = INT64_MAX;
     for (const Value factor : factors_of(product)) {
       factor_sources_[viewed_by(factor)] = dtype;
@@ -75,10 +84,10 @@ class Mixer {
     }
     // An f16 result that the program does not round, such as attention's unscaled scores, might overflow.
     if (!settings_.traits.has_narrow_products || dtype == DType::f16) return;
-    // A result that is smaller than both operands is a weight's gradient, which is worth its bits.
     const TensorType& type = product.type();
-    if (type.elements() < smallest || type.bytes() < settings_.traits.min_narrowed_bytes) return;
-    if (product.is(kAttentionPart) && part_of(product) == AttentionPart::norm) return;
+    if (is_norm || is_weight_gradient(product, smallest) ||
+        type.bytes() < settings_.traits.min_narrowed_bytes)
+      return;
     const std::vector<const Op*>& users = users_[product.result()];
     const bool has_bias = users.size() == 1 && users[0]->is(kAdd) && users[0]->operands[1].is(kBroadcast);
     if (has_bias && product.is(kDot)) factor_sources_[users[0]->operands[1].op().operands[0]] = dtype;
@@ -160,6 +169,7 @@ class Mixer {
   ValueMap<std::vector<const Op*>> users_;  ///< Of products.
   ValueMap<DType> declared_;
   ValueMap<DType> factor_sources_;
+  ValueSet allowed_products_;  ///< Those that the precision rounds, and not the program.
   ValueSet rounded_results_;
   std::unordered_map<const Op*, DType> factor_types_;
   // Of the new one.

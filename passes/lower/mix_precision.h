@@ -7,8 +7,8 @@ namespace gradplan::passes {
 
 /// Leaves bf16 and f16 as ways to store values, and does all arithmetic in f32. A narrow value is rounded
 /// where a `convert` makes or reads it, where a product reads it, and in slots, which keep their types. On a
-/// target with tensor cores, f32 products read bf16 copies too if the settings allow, and a large result of a
-/// bf16 product is stored as bf16.
+/// target with tensor cores, f32 products read bf16 copies too if the settings allow. Their large results are
+/// then stored as bf16, and so is all else that autocast would keep so.
 void mix_precision(ir::Function& function, const Settings& settings);
 
 /// Whether the op is a contraction or a part of attention.

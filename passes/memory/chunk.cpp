@@ -255,7 +255,7 @@ void chunk(Function& function, const Settings& settings) {
   for (int round = 0; round < kMaxRounds && settings.memory.chunk_overhead > 0; ++round) {
     stop_if_cancelled();
     defer_late(function);
-    const IdSet stored = choose_stored_values(function);
+    const IdSet stored = choose_stored_values(function, settings.traits);
     double peak = peak_of(function.body, stored);
     if (peak < static_cast<double>(settings.memory.min_bytes)) return;
     for (const auto& op : function.body) peak += op->is(kRead) ? bytes_of(op->result()) : 0;

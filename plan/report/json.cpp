@@ -66,6 +66,24 @@ Json exchanges_json(const Variant& variant) {
   return list;
 }
 
+Json launches_json(const Plan& plan, const Variant& variant) {
+  const std::vector<long double> runs = runs_of_launches(variant);
+  Json list = Json::array();
+  for (const Launch& launch : variant.launches) {
+    const auto* call = std::get_if<ProductCall>(&launch.action);
+    const std::optional<int64_t> kernel = kernel_of(launch);
+    list.push_back({{"name", name_of(plan, launch)},
+                    {"kind", call != nullptr ? "library"
+                             : kernel        ? "kernel"
+                                             : "collective"},
+                    {"tiles", kernel ? plan.kernels[*kernel].tiles : 0},
+                    {"runs", static_cast<double>(runs[list.size()])},
+                    {"flops", launch.flops},
+                    {"moved_bytes", moved_bytes(launch)}});
+  }
+  return list;
+}
+
 Json variant_json(const Plan& plan, const Variant& variant) {
   const StepTotals totals(plan, variant);
   Json sizes = Json::object();
@@ -92,6 +110,7 @@ Json variant_json(const Plan& plan, const Variant& variant) {
 Json entry_json(const Plan& plan, const Entry& entry) {
   Json result = variant_json(plan, entry.variants[0]);
   result["trains"] = trains(plan, entry);
+  result["launches"] = launches_json(plan, entry.variants[0]);
   result["buffers"] = Json::array();
   for (const Buffer& buffer : entry.variants[0].buffers) {
     if (buffer.space != Space::arena) continue;
@@ -123,6 +142,7 @@ std::string report_json(const Plan& plan) {
               {"arena_bytes", use.arena},
               {"workspace_bytes", use.workspaces},
               {"code_bytes", plan.code.size()},
+              {"cubin_bytes", plan.cubin.size()},
               {"hyperparameters", Json::object()},
               {"state", Json::array()}};
   for (const StateSlot& slot : plan.state) {

@@ -108,7 +108,7 @@ CUevent Device::create_event(CUevent_flags flags) {
   return event;
 }
 
-CUmodule Device::load_module(std::span<const std::byte> ptx) {
+CUmodule Device::compile_ptx(std::span<const std::byte> ptx) const {
   const std::string text(reinterpret_cast<const char*>(ptx.data()), ptx.size());
   std::array<char, 4096> log{};
   std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
@@ -120,6 +120,15 @@ CUmodule Device::load_module(std::span<const std::byte> ptx) {
              "the NVIDIA driver is too old for the plan's PTX; update it, or compile for a lower --arch");
   driver_.check(result,
                 log[0] == 0 ? "load the plan's PTX" : fmt::format("load the plan's PTX ({})", log.data()));
+  return module;
+}
+
+CUmodule Device::load_module(const plan::Plan& plan) {
+  CUmodule module = nullptr;
+  // A cubin suits one generation of GPUs, and no driver that is older than its ptxas.
+  if (plan.cubin.empty() ||
+      driver_.module_load(&module, plan.cubin.data(), 0, nullptr, nullptr) != CUDA_SUCCESS)
+    module = compile_ptx(plan.code);
   releases_.emplace_back([this, module] { driver_.module_unload(module); });
   return module;
 }
@@ -127,7 +136,7 @@ CUmodule Device::load_module(std::span<const std::byte> ptx) {
 std::vector<CUfunction> Device::load_kernels(const plan::Plan& plan) {
   std::vector<CUfunction> functions;
   if (plan.kernels.empty()) return functions;
-  CUmodule module = load_module(plan.code);
+  CUmodule module = load_module(plan);
   const int shared_limit = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   for (const plan::Kernel& kernel : plan.kernels) {
     CUfunction& function = functions.emplace_back();

@@ -66,7 +66,9 @@ class Device {
  private:
   int attribute(CUdevice_attribute which) const;
   std::string name() const;
-  CUmodule load_module(std::span<const std::byte> ptx);
+  /// From the plan's cubin if the driver takes it, and else from its PTX.
+  CUmodule load_module(const plan::Plan& plan);
+  CUmodule compile_ptx(std::span<const std::byte> ptx) const;
 
   Driver driver_;
   CUdevice device_ = 0;

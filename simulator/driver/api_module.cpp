@@ -36,6 +36,8 @@ class ErrorLog {
 };
 
 CUmodule load_module(Context& context, const char* text) {
+  // No machine code is simulated, so every cubin is for another GPU.
+  if (std::string_view(text).starts_with("\177ELF")) throw Refusal(CUDA_ERROR_NO_BINARY_FOR_GPU);
   const ptx::Module source = ptx::parse(text);
   const Settings& settings = context.settings;
   if (source.version > settings.max_ptx_version()) {

@@ -101,6 +101,7 @@ constexpr std::array kErrors{
     ERROR_TEXT(CUDA_ERROR_NO_DEVICE, "there is no CUDA device"),
     ERROR_TEXT(CUDA_ERROR_INVALID_DEVICE, "there is no such device"),
     ERROR_TEXT(CUDA_ERROR_INVALID_CONTEXT, "the context is invalid"),
+    ERROR_TEXT(CUDA_ERROR_NO_BINARY_FOR_GPU, "the machine code is for another GPU"),
     ERROR_TEXT(CUDA_ERROR_INVALID_PTX, "the PTX could not be compiled"),
     ERROR_TEXT(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "the PTX is newer than the driver"),
     ERROR_TEXT(CUDA_ERROR_INVALID_HANDLE, "a handle is invalid"),

@@ -6,8 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from benchmarks.cuda_plans import find_ptxas
 
 import gradplan
+from eager_reference import run_saved
 from programs import STAND_INS, gradplan_run
 
 pytestmark = pytest.mark.cuda
@@ -35,3 +37,21 @@ def test_pips_copy_is_found_behind_one_that_does_not_start(tmp_path, monkeypatch
     assert "cuBLASLt ran 1 of the 1 products" in done.stdout + done.stderr
     (event,) = json.loads((tmp_path / "trace").read_text())["traceEvents"]
     assert event["args"]["cublaslt"] is True
+
+
+def test_a_saved_plan_has_a_cubin_and_falls_back_on_its_ptx(tmp_path, monkeypatch):
+    x, path = torch.arange(8.0), tmp_path / "plan.gplan"
+    step = gradplan.compile_function(lambda x: x * x, x, target="cuda")
+    monkeypatch.setenv("GRADPLAN_PTXAS", "")
+    step.save(path)
+    assert b"\x7fELF" not in path.read_bytes()
+    monkeypatch.setenv("GRADPLAN_PTXAS", str(tmp_path / "absent"))
+    with pytest.raises(gradplan.Error, match="made no cubin for sm_80"):
+        step.save(path)
+    monkeypatch.setenv("GRADPLAN_PTXAS", find_ptxas())
+    step.save(path)
+    assert b"\x7fELF" in path.read_bytes()
+    (result,) = run_saved(
+        path, {"x": x}, tmp_path, simulate=True
+    ).values()  # the simulator refuses every cubin
+    assert torch.equal(result, x * x)

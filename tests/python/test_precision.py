@@ -152,3 +152,48 @@ def test_autocast_on_the_cpu(dtype, bound):
     net = Net(dtype)
     got = collect(net, gradplan.compile(net, batch())(*batch()))
     assert_matches(got, in_eager(Net(), batch()), bound)
+
+
+class Residual(nn.Module):
+    """Its activations are large enough to be stored as bf16, and its channels' means are far from zero."""
+
+    def __init__(self, activation):
+        super().__init__()
+        torch.manual_seed(0)
+
+        def layer(size):
+            return nn.Conv2d(16, 16, size, padding=size // 2), nn.BatchNorm2d(16)
+
+        self.stem = nn.Sequential(*layer(1), activation())
+        self.blocks = nn.ModuleList(nn.Sequential(*layer(3), activation(), *layer(1)) for _ in range(2))
+        self.activation, self.head = activation(), nn.Conv2d(16, 8, 1)
+        nn.init.constant_(self.stem[0].bias, 4.0)
+
+    def forward(self, image, target):
+        x = self.stem(image)
+        for block in self.blocks:
+            x = self.activation(x + block(x))
+        return F.mse_loss(self.head(F.max_pool2d(x, 3, 1, 1)).to(target.dtype), target)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.SiLU])
+def test_narrow_storage_loses_no_more_than_autocast(activation, tmp_path):
+    net = Residual(activation)
+    image = torch.randn(4, 16, 64, 64)
+    inputs = image, image[:, :8].tanh()
+    exact = in_eager(net, inputs)
+    step = gradplan.compile(net, inputs, target="cuda", precision="bf16")
+    ours = run_step(step, inputs, tmp_path, simulate=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = net(*inputs)
+    loss.backward()
+    theirs = collect(net, loss)
+
+    def error(got, suffix):
+        names = [name for name in exact if name.endswith(suffix)]
+        return sum((got[name] - exact[name]).norm() / exact[name].norm() for name in names) / len(names)
+
+    for suffix in ("weight", "running_var"):
+        assert error(ours, suffix) <= 1.25 * error(theirs, suffix)
+    assert image.nbytes not in [each["bytes"] for each in step.report["entries"]["train"]["buffers"]]

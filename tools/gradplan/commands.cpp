@@ -48,7 +48,9 @@ void compile(const Model& model, const std::string& plan_path, bool times_passes
   check_writable(plan_path);
   CompileMonitor monitor;
   const CompileMonitor::Attachment attachment(monitor);
-  plan::save(driver::Compiler(model.options, driver::user_cache()).compile(load(model)), plan_path);
+  plan::Plan plan = driver::Compiler(model.options, driver::user_cache()).compile(load(model));
+  driver::prepare_to_save(plan);
+  plan::save(plan, plan_path);
   if (times_passes) write_standard_output(monitor.timings());
 }
 
@@ -79,6 +81,12 @@ void inspect(const std::string& plan_path, bool as_json, const std::optional<std
   }
   if (as_json || !page_path)
     write_standard_output(as_json ? plan::report_json(plan) : plan::report_text(plan));
+}
+
+void print_ptx(const std::string& plan_path) {
+  const plan::Plan plan = plan::load(plan_path);
+  user_check(plan.target == plan::Target::cuda, "'{}' is a plan for the CPU, so it has no PTX", plan_path);
+  write_standard_output(std::string(reinterpret_cast<const char*>(plan.code.data()), plan.code.size()));
 }
 
 void verify(const std::string& plan_path) {

@@ -22,6 +22,7 @@ void compile(const Model& model, const std::string& plan_path, bool times_passes
 void dump(const Model& model, const std::string& after, const std::string& form);
 /// With a page to write, it prints only JSON, and only if asked.
 void inspect(const std::string& plan_path, bool as_json, const std::optional<std::string>& page_path);
+void print_ptx(const std::string& plan_path);
 void verify(const std::string& plan_path);
 void pack(const std::string& path, std::optional<int64_t> capacity);
 

@@ -141,7 +141,10 @@ int parse_and_run(int argc, char** argv) {
           "--html", [&](const std::string& path) { page_path = path; },
           "Write a page that draws the arena over time")
       ->type_name("FILE");
-  inspect.callback([&] { commands::inspect(plan_path, as_json, page_path); });
+  bool as_ptx = false;
+  inspect.add_flag("--ptx", as_ptx, "Print a CUDA plan's PTX")->excludes("--json", "--html");
+  inspect.callback(
+      [&] { as_ptx ? commands::print_ptx(plan_path) : commands::inspect(plan_path, as_json, page_path); });
 
   CLI::App& verify = *app.add_subcommand("verify", "Prove that a plan's launches use its memory soundly");
   verify.add_option("PLAN", plan_path, "A .gplan file")->required()->type_name("");

@@ -66,7 +66,7 @@ def plan_for(state: list[Any], entries: list[Any], settings: Settings) -> Plan:
     try:
         # Plans hold machine code, so nobody else may write here.
         _directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        plan.save(_directory() / name)
+        plan.save(_directory() / name, is_cached=True)
         _evict(_directory())
     except (Error, OSError, RuntimeError) as error:
         warn(f"gradplan cannot cache its plan (set GRADPLAN_CACHE_DIR): {error}")

@@ -54,7 +54,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "monitor_cancel": [c_void_p],
     "compile": [c_char_p, c_char_p, c_void_p, _OUT, POINTER(c_int64)],
     "plan_load": [c_char_p, _OUT],
-    "plan_save": [c_void_p, c_char_p, c_void_p, c_void_p],
+    "plan_save": [c_void_p, c_char_p, c_void_p, c_void_p, c_bool],
     "plan_report": [c_void_p],
     "communicator_create": [c_void_p, _OUT],
     "runner_create": [c_void_p, c_void_p, c_bool, c_int32, c_char_p, _OUT, POINTER(c_int64)],
@@ -223,7 +223,14 @@ class Plan(_Owner):
         _check(_library().gradplan_plan_load(_c_string(path), byref(handle)))
         return Plan(handle)
 
-    def save(self, path: StrPath, values: Sequence[int] = (), aliases: Sequence[Sequence[str]] = ()) -> None:
+    def save(
+        self,
+        path: StrPath,
+        values: Sequence[int] = (),
+        aliases: Sequence[Sequence[str]] = (),
+        *,
+        is_cached: bool = False,
+    ) -> None:
         """Writes atomically. `values` has the address of each state slot's row-major first value, or 0.
 
         `aliases` has each slot's other names.
@@ -231,7 +238,7 @@ class Plan(_Owner):
         table = (c_void_p * len(values))(*values) if values else None
         lines = [_c_string("\n".join(names)) for names in aliases]
         texts = (c_char_p * len(lines))(*lines) if lines else None
-        _check(_library().gradplan_plan_save(self._handle, _c_string(path), table, texts))
+        _check(_library().gradplan_plan_save(self._handle, _c_string(path), table, texts, is_cached))
 
     def report(self) -> dict[str, Any]:
         _check(_library().gradplan_plan_report(self._handle))

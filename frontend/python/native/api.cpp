@@ -142,7 +142,7 @@ Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan) {
 }
 
 Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values,
-                           const char* const* aliases) {
+                           const char* const* aliases, bool is_cached) {
   return guarded([&] {
     plan::Plan saved = *plan->plan;
     for (size_t slot = 0; values != nullptr && slot < saved.state.size(); ++slot) {
@@ -152,6 +152,7 @@ Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::
       std::istringstream lines(aliases[slot]);
       for (std::string name; std::getline(lines, name);) saved.state[slot].aliases.push_back(name);
     }
+    if (!is_cached) driver::prepare_to_save(saved);
     plan::save(saved, path);
   });
 }

@@ -63,8 +63,9 @@ Outcome gradplan_compile(const char* trace, const char* options, CompileMonitor*
 Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan);
 /// `values` is null, or has a pointer for each state slot: to its row-major first value, or null.
 /// `aliases` is null, or has a text for each state slot: its other names, one on each line.
+/// A plan that is only cached gets no cubin, since the driver caches what it compiles.
 Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values,
-                           const char* const* aliases);
+                           const char* const* aliases, bool is_cached);
 /// Gives the text of `gradplan inspect --json`.
 Outcome gradplan_plan_report(const SharedPlan* plan);
 void gradplan_plan_free(SharedPlan* plan);

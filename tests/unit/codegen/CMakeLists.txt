@@ -19,7 +19,7 @@ gradplan_unit_test(random_program_test
                    LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(schedule_test SOURCES schedule_test.cpp LIBRARIES gp_differential)
 if(CUDAToolkit_FOUND)
-  gradplan_unit_test(cuda_kernels_test SOURCES cuda_kernels_test.cpp cuda_large_test.cpp
+  gradplan_unit_test(cuda_kernels_test SOURCES cuda_kernels_test.cpp cuda_large_test.cpp cuda_traffic_test.cpp
                      LIBRARIES gp_differential gp_sample)
 endif()
 gradplan_unit_test(driver_test SOURCES code_cache_test.cpp options_test.cpp LIBRARIES gp_differential GTest::gmock)

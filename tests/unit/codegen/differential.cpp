@@ -154,7 +154,11 @@ std::string program_text(const std::function<void(ir::Module&, ir::Builder&)>& b
 }
 
 CompileOptions on_a_small_gpu(CompileOptions options) {
-  options.costs.insert({{"multiprocessors", 1}, {"launch_cycles", 0}, {"latency_cycles", 0}});
+  options.costs.insert({{"multiprocessors", 1},
+                        {"launch_cycles", 0},
+                        {"latency_cycles", 0},
+                        {"min_sorted_terms", 2},
+                        {"small_work", 16}});
   return options;
 }
 
