@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -22,7 +23,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradplan
-from benchmarks.examples import BUILD
+from benchmarks.examples import BUILD, output_of
 from benchmarks.workloads import NAMES, load
 
 ARCHS = ("sm_80", "sm_90", "sm_120")
@@ -62,8 +63,16 @@ def find_ptxas() -> str:
     return shutil.which("ptxas", path=found[1] if found else None) or sys.exit("this needs the CUDA toolkit")
 
 
-def spilling_kernels(ptx: Path, arch: str) -> list[str]:
-    command = [find_ptxas(), "--verbose", f"-arch={arch}", str(ptx), "-o", f"{ptx}.{arch}"]
+def write_ptx(plan: Path) -> Path:
+    ptx = plan.with_suffix(".ptx")
+    ptx.write_text(output_of(BUILD / "bin/gradplan", "inspect", "--ptx", plan))
+    return ptx
+
+
+def run_ptxas(ptx: Path, arch: str, cubin: Path, kernels: Sequence[str] = ()) -> list[str]:
+    """Assembles these kernels, or else all, and gives those that spill registers."""
+    command = [find_ptxas(), "--verbose", f"-arch={arch}", str(ptx), "-o", str(cubin)]
+    command += ["--entry", ",".join(kernels)] if kernels else []
     log = subprocess.run(command, check=True, stderr=subprocess.PIPE, text=True).stderr
     spills = re.findall(
         r"Function properties for (\w+)\s+\d+ bytes stack frame, (\d+) bytes spill stores", log
@@ -113,16 +122,13 @@ def check(name: str, precision: str, archs: list[str], folder: Path) -> list[str
     step = gradplan.compile(
         workload.module, workload.inputs, optimizer=optimizer, target="cuda", precision=precision
     )
-    plan, ptx = folder / "step.gplan", folder / "step.ptx"
+    plan = folder / "step.gplan"
     step.save(plan)
-    code = re.search(rb"\.version \d[^\0]*// gradplan\.arguments [ -~]*\n", plan.read_bytes())
-    assert code is not None
-    ptx.write_bytes(code[0])
+    ptx = write_ptx(plan)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         sampling = pool.submit(main_kernels, plan)
-        spilled = [
-            kernel for each in pool.map(lambda arch: spilling_kernels(ptx, arch), archs) for kernel in each
-        ]
+        by_arch = pool.map(lambda arch: run_ptxas(ptx, arch, folder / f"{arch}.cubin"), archs)
+        spilled = [kernel for each in by_arch for kernel in each]
     main, entry = sampling.result(), step.report["entries"]["train"]
     passes, update = eager_operators(name)
     print(

@@ -1,0 +1,1 @@
+"""Counts that stand in for a step's speed on a GPU."""
