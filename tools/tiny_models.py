@@ -77,6 +77,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "musicgen_decoder": {"num_codebooks": 1},
     "musicgen_melody_decoder": {"num_codebooks": 1},
+    "qwen4_moe_text": {"indexer_n_heads": 16},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 4},
     "xlstm": {"mode": "train", "chunk_size": 4, "use_cache": False},

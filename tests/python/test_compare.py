@@ -35,6 +35,12 @@ class Net(nn.Module):
         return F.cross_entropy(self.last(F.dropout(bend(self.norm(self.first(x))), 0.3)), labels)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    random.seed(0)
+    np.random.seed(0)
+
+
 def batch(rows=12):
     generator = torch.Generator().manual_seed(rows)
     return torch.randn(rows, 4, generator=generator), torch.randint(3, (rows,), generator=generator)
@@ -116,6 +122,19 @@ def test_a_small_error_does_not_hide_in_the_weights(optimizer, options):
     model = Net()
     step = gradplan.compile(model, batch(), optimizer=optimizer(model.parameters(), 1e-3), **options)
     assert not gradplan.compare(step, *batch()).ok
+
+
+def test_a_gradient_whose_sign_rounding_decides_is_no_error():
+    weight = nn.Parameter(torch.zeros(3))
+    optimizer = torch.optim.Adam([weight], eps=1e-12)
+
+    def step(x):
+        (weight * bend(x)).sum().backward()
+        optimizer.step()
+
+    step = gradplan.jit(step, replace={bend: lambda x: x.tanh() - 2e-7})
+    report = gradplan.compare(step, torch.tensor([1.0, -1.0, 1e-7]))
+    assert report.ok and report.differences["weight"].largest > 1e-3, report
 
 
 def test_a_modules_gradients_are_compared():

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,10 +23,8 @@ from .._replay.call import thread
 from .._replay.paths import NEW_PATH, Paths
 from .outcome import Outcome, gradients, outcome_of, results_in
 from .report import ROUNDING, Comparison, Difference, Rounding, difference, distance, widened
-from .start import Start, host_copy
+from .start import Start, host_copy, is_dense
 from .watching import Watch
-
-_SHAKEN_CALLS = 2
 
 
 @dataclass
@@ -57,6 +56,14 @@ def _cotangent(result: Tensor) -> Tensor:
     """Of about unit length, and the same in each call."""
     waves = torch.arange(result.numel(), dtype=torch.float64, device="cpu").square().cos()
     return (waves / math.sqrt(max(1, result.numel()))).view(result.shape).to(result)
+
+
+def _shift_gradients(share: float, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Adam moves a weight by its gradient's sign, which rounding decides where that is nearly zero."""
+    for group in optimizer.param_groups:
+        for gradient in (each.grad for each in group["params"] if each.grad is not None):
+            if is_dense(gradient) and gradient.numel():
+                gradient.data.add_(share * gradient.data.abs().max())
 
 
 class _Caller:
@@ -104,18 +111,19 @@ class _Caller:
         self.eager_causes = [f"{each.where}, because {each.why}" for each in causes]
         return ending
 
-    def shaken(self, eager: _Ending, rounding: Rounding, seed: int) -> dict[str, float]:
-        """How far eager's values move if its weights are off by a rounding error, as Adam's can by much."""
+    def shaken(self, eager: _Ending, rounding: Rounding, sign: int) -> dict[str, float]:
+        """How far eager's values move if its weights and gradients are off by a rounding error."""
         self._start.restore()
         floats = [each for each in self._start.tensors() if each.is_floating_point() and each.dim()]
-        generator, offsets = torch.Generator().manual_seed(seed), {}
+        generator, offsets = torch.Generator().manual_seed(sign), {}
         for tensor in [each for each in floats if each.requires_grad or type(each) is nn.Parameter] or floats:
             if 0 not in tensor.stride() and not tensor.is_inference():
                 before = host_copy(tensor)
                 noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
                 tensor.data.copy_(before * (1 - 2 * rounding.shake * noise))  # so it stays within its range
                 offsets[id(tensor)] = host_copy(tensor) - before
-        ending = self.in_eager(eager)
+        with register_optimizer_step_pre_hook(partial(_shift_gradients, sign * rounding.gradient_shift)):
+            ending = self.in_eager(eager)
         expected = eager.beside(ending)
         return {
             name: distance(widened(each.now) - offsets.get(each.source, 0), widened(expected[name].now))
@@ -183,10 +191,10 @@ def compare(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
         compiled = caller.compiled(eager)
         rounding = _rounding(watch.dtypes, paths, start)
         differences = _differences(compiled.beside(eager), eager.beside(compiled), rounding)
-        for seed in range(_SHAKEN_CALLS):
+        for sign in (1, -1):
             # Ranks must make the same calls.
             if paths.is_replicated or not all(each.ok for each in differences.values()):
-                for name, moved in caller.shaken(eager, rounding, seed).items():
+                for name, moved in caller.shaken(eager, rounding, sign).items():
                     if name in differences and math.isfinite(moved):
                         differences[name] = differences[name].allowing(moved)
     worst_first = sorted(differences.items(), key=lambda pair: -pair[1].excess())

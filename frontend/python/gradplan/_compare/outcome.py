@@ -44,6 +44,9 @@ def results_in(result: Any, name: str, depth: int = 0) -> Iterator[tuple[str, Te
 def _state(start: Start) -> list[tuple[str, Tensor]]:
     reachable = start.reach()
     named = {id(tensor): (name, tensor) for name, tensor in reachable.of_kind(Tensor)}
+    for prefix, module in reversed(reachable.of_kind(nn.Module)):  # a shorter way may lead through a list
+        for name, tensor in module.named_parameters(prefix, recurse=False):
+            named[id(tensor)] = name, tensor
     for prefix, optimizer in reachable.of_kind(Optimizer):
         for parameter, state in optimizer.state.items():
             for key, tensor in state.items() if isinstance(state, dict) and id(parameter) in named else ():

@@ -17,6 +17,11 @@ class Rounding(NamedTuple):
     tolerance: float  # of a tensor's largest value, or of its largest change if it is written in place
     shake: float  # a relative change that stands for this much rounding
 
+    @property
+    def gradient_shift(self) -> float:
+        """Of a gradient's largest value. Allowing for it adds nothing to that gradient's own tolerance."""
+        return self.tolerance / _SHAKES
+
 
 ROUNDING = {
     torch.float64: Rounding(1e-10, 1e-14),
@@ -30,7 +35,7 @@ ROUNDING = {
 class Difference:
     largest: float  # of any element. It is infinite if shapes, types or NaNs differ
     allowed: float
-    scale: float = 0.0  # eager's largest value, or its largest change if it is written in place
+    size: float = 0.0  # eager's largest value
     note: str = ""
 
     @property
@@ -41,7 +46,7 @@ class Difference:
         return self.largest / self.allowed if self.allowed else math.inf if self.largest else 0.0
 
     def allowing(self, shaken: float) -> "Difference":
-        factor = _NOISE_SHAKES if 0 < self.scale < _SHAKES * shaken else _SHAKES
+        factor = _NOISE_SHAKES if 0 < self.size < _SHAKES * shaken else _SHAKES
         return replace(self, allowed=max(self.allowed, factor * shaken))
 
 
@@ -81,7 +86,7 @@ def difference(
     if before is not None and before.shape == expected.shape:
         scale = min(size, _largest_finite(widened(expected) - widened(before)))
     allowed = rounding.tolerance * scale + _LAST_PLACES * torch.finfo(expected.dtype).eps * size
-    return Difference(distance(got, expected), allowed, scale)
+    return Difference(distance(got, expected), allowed, size)
 
 
 @dataclass(frozen=True)
