@@ -123,7 +123,7 @@ def _dropout(session: Session) -> Figures:
 
 
 def _jit_with_reads(session: Session) -> Figures:
-    """The step moves its batch, branches on the loss, and once uses an operator that plans lack."""
+    """The step moves its batch, branches on the loss, and once goes on in eager."""
 
     def make_step(module: nn.Module, wrap: Callable[[Any], Any]) -> Any:
         optimizer = torch.optim.Adam(module.parameters(), 1e-2, eps=1e-3)
@@ -132,7 +132,7 @@ def _jit_with_reads(session: Session) -> Figures:
             x, labels = x.to(session.device, non_blocking=True), labels.to(session.device)
             loss = module(x, labels)
             if is_odd:
-                loss = loss + torch.linalg.eigvalsh(x @ x.T).sum() * 0
+                loss = loss + x.clone().data_ptr() * 0
             optimizer.zero_grad()
             (loss if loss.item() > limit else 2 * loss).backward()
             optimizer.step()
@@ -148,8 +148,32 @@ def _jit_with_reads(session: Session) -> Figures:
         assert_close(step(*inputs, *case), eager(*inputs, *case))
         assert_close(module.state_dict(), twin.state_dict())
     report = gradplan.explain(step)
-    assert report.eager_calls == 2, f"only a new path and the operator should run in eager: {report}"
+    assert report.eager_calls == 2, f"only a new path and the address should run in eager: {report}"
     return {"plans": len(report.plans)}
+
+
+def _jit_module(session: Session) -> Figures:
+    """Two calls wait for one backward pass, and the second has an operator that PyTorch runs at a pause."""
+
+    def losses_of(module: nn.Module, lacking: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        optimizer, losses = torch.optim.SGD(module.parameters(), 0.1), []
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            loss = module(x, labels) + module(2 * x, labels) + lacking(next(module.parameters()))
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.detach())
+        return losses
+
+    def lacking(weight: Tensor) -> Tensor:
+        return torch.linalg.matrix_exp(weight.flatten()[:16].view(4, 4).tanh()).mean()
+
+    module, (x, labels) = classifier(session.device)
+    twin, jit = copy.deepcopy(module), gradplan.jit(target="cuda")
+    assert_close(losses_of(jit(module), compiled := jit(lacking)), losses_of(twin, lacking))
+    assert_close(module.state_dict(), twin.state_dict())
+    assert not gradplan.explain(module).eager_calls + gradplan.explain(compiled).eager_calls
+    return {}
 
 
 def _lightning(session: Session) -> Figures:
@@ -200,6 +224,7 @@ FEATURES: dict[str, Callable[[Session], Figures]] = {
     "wide_cat": _wide_cat,
     "dropout": _dropout,
     "jit_with_reads": _jit_with_reads,
+    "jit_module": _jit_module,
     "lightning": _lightning,
 }
 

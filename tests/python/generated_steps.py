@@ -1,5 +1,6 @@
 """Turns a seed into the source of a scenario: some state, a step, and several calls with changes between."""
 
+import ast
 import random
 import re
 import textwrap
@@ -21,7 +22,7 @@ from step_features import (
 from step_observations import UnfitScenario, observe_eager
 
 TEMPLATE = """\
-import collections, copy, io, random, types
+import collections, copy, ctypes, io, random, types
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
@@ -101,7 +102,7 @@ def fill(code, choices, chance, numbered):
 
 def write_source(features, dtype, chance):
     variants = [{"arguments": chance.choice(NUMBERS)}] if chance.random() < 0.4 else []
-    variants += [chance.choice(FEATURES[name]) for name in features]
+    variants += [chance.choice(FEATURES[name]) for name in features if name in FEATURES]
     variants.append({"forward": LINEAR})
     variants += [{"change": chance.choice(CHANGES)} for _ in range(chance.choice([0, 1, 1, 2]))]
     # With few names to choose from, the statements meet in the same tensors.
@@ -129,7 +130,26 @@ def write_source(features, dtype, chance):
     def lines(marker):
         return "".join(textwrap.indent(code, marker[1]) + "\n" for code in places[marker[2]])
 
-    return re.sub(r"^( +)@(\w+)\n", lines, TEMPLATE, flags=re.MULTILINE)
+    source = re.sub(r"^( +)@(\w+)\n", lines, TEMPLATE, flags=re.MULTILINE)
+    return with_forward_apart(source) if "only the forward pass" in features else source
+
+
+def with_forward_apart(source):
+    """It is wrapped in place of the step, as a module is. The two share their variables."""
+    start, end = source.index("        h = (layer(x)"), source.index("        loss = out['loss']")
+    forward, signature = source[start:end], "(x, other, index, scale, out)"
+    step = ast.parse(
+        textwrap.dedent(source[source.index("    def step(x") : source.index("    step, out, rows")])
+    )
+    names = {x.id for x in ast.walk(step) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+    shared = f"        nonlocal closed\n        global {', '.join(sorted(names - {'closed', 'out'}))}\n"
+    source = f"{source[:start]}        forward{signature}\n{source[end:]}".replace(
+        "        nonlocal closed\n", shared
+    )
+    source = source.replace(
+        "    def step(x", f"    @wrap\n    def forward{signature}:\n{shared}{forward}\n    def step(x"
+    )
+    return source.replace("step, out, rows = wrap(step), {}, 4", "out, rows = {}, 4")
 
 
 def generate(seed):
@@ -139,6 +159,7 @@ def generate(seed):
     while True:
         features = chance.choices(list(FEATURES), weights, k=chance.choice([2, 3, 3, 4, 4, 6]))
         features = [name for n, name in enumerate(features) if name in COMMON or name not in features[:n]]
+        features += ["only the forward pass"] * (chance.random() < 0.25)
         is_float32 = chance.random() < 0.2 and NEED_FLOAT64.isdisjoint(features)
         dtype, tolerance = ("float32", 1e-3) if is_float32 else ("float64", 1e-9)
         for _ in range(ATTEMPTS_WITH_THE_SAME_FEATURES):

@@ -40,6 +40,21 @@ class Square(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         {backward}
         return g * x * ctx.factor, None"""
+NATIVE = """\
+class Native(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y, state):
+        x = x.contiguous()
+        result = torch.empty_like(x)
+        ctypes.memmove(result.data_ptr(), x.data_ptr(), x.nbytes)
+        ctx.save_for_backward(x, y)
+        {effect}
+        return result @ y
+
+    @staticmethod
+    def backward(ctx, g):
+        x, y = ctx.saved_tensors
+        return g @ y.t(), x.t() @ g, None"""
 BY_HAND = """\
 class ByHand(torch.optim.Optimizer):
     @torch.no_grad()
@@ -404,12 +419,32 @@ FEATURES = {
         "log.append(torch.equal(torch.rand(4), torch.rand(4)))",
     ),
     "missing operators": [
-        {"forward": "h = h * torch.linalg.det($T).cos()"},
-        {"anywhere": "if $NOW:\n    out['det'] = torch.linalg.det($FULL)"},
+        *each("forward", "h = h @ torch.linalg.matrix_exp($T / 4)", "h = h + torch.linalg.svdvals(h)[0]"),
+        *each(
+            "anywhere",
+            "if $NOW:\n    out['power'] = torch.linalg.matrix_exp($FULL)",
+            "torch.linalg.svdvals($FULL, out=$W[1])",
+            "$W.copy_(torch.linalg.matrix_exp($FULL / 4).mul_(0.5))",
+            "if $NOW:\n    $W.apply_(abs)",
+        ),
+    ],
+    "shapes from data": [
+        *each(
+            "forward",
+            "h = h + h[h > 0.137].sum() / 8",
+            "h = h + $T[x[0] > 0.137].sum(0)",
+            "h = h + h[:, : (x[0] > 0.137).sum()].sum() / 8",
+            "h = h + 0\nchosen = x[0] > 0.137\nh[:, chosen] = h[:, chosen].sin()",
+        ),
+        *each("anywhere", "out['chosen'] = $T1[$T1 > 0.137]", "log.append((x > 0.137).nonzero())"),
+    ],
+    "extensions": [
+        {"setup": NATIVE.format(effect=effect), "forward": "h = Native.apply(h, $T, spare)"}
+        for effect in ("pass", "ctypes.memset(state.data_ptr(), 0, state.itemsize)", "state.mul_(0.5)")
     ],
 }
 
-RARE = {"missing operators", "views of one buffer", "reseeding", "checkpoints", "norms"}
+RARE = {"views of one buffer", "reseeding", "checkpoints", "norms"}
 COMMON = {"writes", "reads", "escapes", ".grad", ".data", "aliased arguments", "stock optimizers"}
 """These are drawn most often, and may be drawn twice."""
 

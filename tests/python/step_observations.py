@@ -97,10 +97,27 @@ def nudged(step):
     return call
 
 
+def refusing_unnoticed_writes(forward):
+    """Eager's backward pass would mix old and new values. docs/from-pytorch.md lists this difference."""
+
+    def unpack(pair):
+        if not torch.equal(*pair):
+            raise UnfitScenario
+        return pair[0]
+
+    def call(*arguments):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x.detach().clone()), unpack):
+            return forward(*arguments)
+
+    return call
+
+
 def observe_eager(source, tolerance):
     """A scenario is unfit if eager rejects it, or if it amplifies rounding to near the tolerance."""
     try:
         snapshots = observe(source, lambda step: step)
+        if "@wrap" in source:
+            observe(source, refusing_unnoticed_writes)
     except Exception as error:
         raise UnfitScenario from error
     if first_difference(observe(source, nudged), snapshots, tolerance / 30):

@@ -14,6 +14,9 @@ from torch.testing import assert_close
 
 import gradplan
 from against_eager import assert_as_in_eager, counts
+from simulated_gpu import simulator  # noqa: F401
+
+# ruff: noqa: F811 (fixtures are imported, and then named as parameters)
 
 whole = partial(gradplan.jit, memory_budget="1GiB")  # so nothing may run in eager
 CALLS = 3
@@ -355,3 +358,9 @@ def test_one_that_finds_a_tensor_by_itself_sees_it_up_to_date(library):
 
     step = assert_as_in_eager(script)
     assert "was not given" in gradplan.explain(step).eager_causes[0].why
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("middle", [torch.linalg.matrix_exp, SHAPES["mask"]])
+def test_a_plan_for_the_gpu_pauses_too(simulator, middle):
+    assert counts(assert_as_in_eager(training(middle, 2), whole(target="cuda"))) == (1, CALLS, 0)

@@ -263,3 +263,15 @@ def test_the_driver_gets_pytorchs_cache_before_each_graph_is_made(gpu, monkeypat
         step(torch.ones(80))
         counts.append(len(releases))
     assert counts[0] < counts[1] < counts[2] == counts[3]
+
+
+def test_a_module_gives_its_result_on_the_device_and_waits_for_the_backward_pass(gpu):
+    twin = Classifier().eval()
+    module = move_module(copy.deepcopy(twin), gpu.put)
+    module.training = True  # which its layers are not, so that only a backward pass is expected
+    jit(module)
+    for _ in range(STEPS):
+        x, label = batch()
+        loss = module(gpu.put(x), gpu.put(label))
+        assert loss.device == torch.device(DEVICE)
+        assert_close(gpu.get(loss), twin(x, label).detach())

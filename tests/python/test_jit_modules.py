@@ -20,6 +20,9 @@ import gradplan
 from against_eager import assert_as_in_eager, counts
 from gradplan._backend import compile_graph
 from gradplan._replay.pulling_back import CompiledPullBack
+from simulated_gpu import simulator  # noqa: F401
+
+# ruff: noqa: F811 (fixtures are imported, and then named as parameters)
 
 CALLS = 4
 BACKEND = partial(torch.compile, backend="gradplan")
@@ -114,6 +117,43 @@ def test_a_result_may_be_changed_in_place():
         return hidden.mul_(3).sum() + square.sum()
 
     assert_as_in_eager(loop(loss_of, lambda: Squared(*build())))
+
+
+def test_what_eager_would_not_save_may_change_before_the_backward_pass():
+    class Contrast(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x + self.queue).sin()
+
+    def build():
+        module = Contrast(nn.Linear(4, 4))
+        module.register_buffer("queue", torch.randn(6, 4))
+        return module
+
+    def loss_of(model, x):
+        y = model(x)
+        model.queue.copy_(y.detach())
+        x.zero_()
+        return y.sum() + torch.autograd.grad(y.sum(), model[0].bias, create_graph=True)[0].square().sum()
+
+    assert_as_in_eager(loop(loss_of, build))
+
+
+def test_a_pass_to_some_tensors_runs_no_hook_on_the_way_to_others():
+    def script(wrap):
+        first, second, seen = *torch.randn(2, 3).requires_grad_().unbind(), []
+
+        def function():
+            (scaled := 2 * second).register_hook(seen.append)
+            return (first * scaled).sum()
+
+        result = wrap(function)()
+        return (
+            torch.autograd.grad(result, first, retain_graph=True),
+            torch.autograd.grad(result, second),
+            seen,
+        )
+
+    assert_as_in_eager(script)
 
 
 def test_dropout_keeps_each_calls_own_mask():
@@ -332,3 +372,12 @@ def test_the_whole_step_is_compiled_once_its_paths_repeat():
     calls = [*range(1, 13), *[20] * 12]
     script = never_repeating(Sampler, lambda model, x, rows: model(x, rows).mean(), calls)
     assert gradplan.explain(assert_as_in_eager(script)).plans[-1].calls >= 5
+
+
+# On the simulated GPU
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("loss_of", [plain, with_penalty, partial(recurrent, 6)])
+def test_a_module_trains_on_the_gpu(simulator, loss_of):
+    assert_as_in_eager(loop(loss_of), gradplan.jit(target="cuda"))

@@ -64,7 +64,8 @@ def update(optimizer, loss):
 
 
 def unknown_operator(x):
-    return torch.linalg.eigvalsh(x.T @ x).sum() * 0 + x
+    """Not even a pause will serve it."""
+    return x.detach().clone().apply_(abs).sum() * 0 + x
 
 
 def mean_over_ranks(number):
@@ -266,6 +267,35 @@ def differentiate_outside(is_eager_on, rank):
     follow_eager(script, STEPS * (rank in is_eager_on))
 
 
+def pause_for_an_operator(ranks, rank):
+    def script(wrap):
+        model, optimizer = wrapped()
+
+        @wrap
+        def step(x, label):
+            logits = model(x)
+            spread = torch.linalg.svdvals(logits).sum() if rank in ranks else 0
+            update(optimizer, F.cross_entropy(logits, label) + spread)
+
+        for number in range(STEPS):
+            step(*batch(number))
+        return model.state_dict()
+
+    follow_eager(script)
+
+
+def wrap_a_compiled_module(rank):
+    def script(wrap):
+        model = DistributedDataParallel(wrap(Net(nn.BatchNorm1d)))
+        optimizer = SGD(model.parameters(), 0.1)
+        for number in range(STEPS):
+            x, label = batch(number)
+            update(optimizer, F.cross_entropy(model(x), label))
+        return model.state_dict()
+
+    follow_eager(script)
+
+
 def draw_alike(rank):
     """Scripts seed the ranks alike to make them take the same branches."""
     model, optimizer = wrapped()
@@ -293,6 +323,8 @@ def test_scripts_run_as_plans():
         flip_a_coin,
         use_the_model_inside_and_outside,
         partial(differentiate_outside, ()),
+        *(partial(pause_for_an_operator, ranks) for ranks in ((0, 1), (1,))),
+        wrap_a_compiled_module,
         draw_alike,
     )
 
@@ -673,7 +705,7 @@ def leave_a_layer_out_on_one_rank(rank):
 def differ_within_a_budget(rank):
     with pytest.raises(gradplan.CaptureError, match="rank 1 is about to run another plan than rank 0"):
         take_layers_in([(0, 1), (1, 0)], False, rank, memory_budget=BUDGET)
-    with pytest.raises(gradplan.Error, match=r"eigv.* not supported"):
+    with pytest.raises(gradplan.Error, match="look this far"):
         meet_an_unknown_operator_within_a_budget(rank)
 
 

@@ -2,11 +2,12 @@
 
 docs/architecture.md describes the mechanism. Each module may import only those below it:
 
-    pulling_back                                a later backward pass, as a step of its own
+    by_modules, pulling_back                    modules and later backward passes, as steps of their own
     running                                     one call from beginning to end
     interception, patches, watching             how we get to see what Python does
+    lacking, hosting                            what PyTorch runs at a pause
     autograd, functions, reading, data, ...     the calls that need more than an entry
-    call                                        pauses and the end of a call
+    call, resuming                              pauses, the end of a call, and its plan's second half
     catching_up, replicating, voting            eager, and the other ranks
     matcher, keys                               the entries
     paths, tree                                 what a step has learnt

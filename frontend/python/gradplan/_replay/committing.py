@@ -23,7 +23,7 @@ def history_sources(plan: PathPlan, bindings: Bindings, given: Bindings | None =
         return {}
     sources = {each: bindings.tensors[each] for each in plan.history.sources}
     with torch.enable_grad():
-        for position in plan.history.overwritten:
+        for position in (*plan.history.overwritten, *plan.outcome.unsaved & sources.keys()):
             sources[position] = sources[position].clone()
             if given is not None and given.tensors[position] is not bindings.tensors[position]:
                 sources[position].data.copy_(given.tensors[position])

@@ -3,9 +3,9 @@
 import dis
 import inspect
 from collections.abc import Iterator
-from functools import cache
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from functools import lru_cache
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 from .._capture.base.locations import is_model_code
 
@@ -39,21 +39,33 @@ def _named_in(function: FunctionType) -> Iterator[Any]:
         yield found
 
 
-def _calls_native_code(function: Any, depth: int) -> bool:
-    if isinstance(function, BuiltinFunctionType):
-        return is_extension(function)
+def _reached_from(function: Any, depth: int = 0) -> Iterator[Any]:
+    """It, and what the model's own code names on the way."""
+    yield function
     if not isinstance(function, FunctionType) or not isinstance(
         own := inspect.unwrap(function), FunctionType
     ):
-        return False
-    if not is_model_code(own.__code__.co_filename) or depth > _MOST_DEPTH:
-        return False
-    return "data_ptr" in own.__code__.co_names or any(
-        _calls_native_code(x, depth + 1) for x in _named_in(own)
-    )
+        return
+    if is_model_code(own.__code__.co_filename) and depth <= _MOST_DEPTH:
+        yield own.__code__
+        for each in _named_in(own):
+            yield from _reached_from(each, depth + 1)
 
 
-@cache
-def is_native_function(function: Any) -> bool:
-    """As far as its code shows. Others are found out when they run."""
-    return _calls_native_code(function.forward, 0) or _calls_native_code(function.backward, 0)
+def _is_native(found: Any) -> bool:
+    if isinstance(found, CodeType):
+        return "data_ptr" in found.co_names
+    return isinstance(found, BuiltinFunctionType) and is_extension(found)
+
+
+class Habits(NamedTuple):
+    calls_native_code: bool
+    communicates: bool
+
+
+@lru_cache(maxsize=1024)
+def habits_of(function: Any) -> Habits:
+    """Of an autograd Function, as far as its code shows."""
+    found = [*_reached_from(function.forward), *_reached_from(function.backward)]
+    modules = {each.__module__ or "" for each in found if isinstance(each, FunctionType)}
+    return Habits(any(map(_is_native, found)), any(each.startswith("torch.distributed") for each in modules))

@@ -16,9 +16,10 @@ from .._capture.log.entries import Marker
 from . import hosting
 from .autograd import requires_grad
 from .call import Call, thread
-from .extensions import is_native_function
+from .extensions import habits_of
 from .handlers import handles, inside
 from .matcher import InEager
+from .paths import Paths
 from .tree import Cause
 
 
@@ -56,6 +57,13 @@ class _noting_native_code:
             call.paths.native.add(self._function.__qualname__)
             for node in call.node.path():
                 node.detour = node.leaves = None
+
+
+def _runs_on_host(paths: Paths, function: Any) -> bool:
+    """A collective at a pause would take no part in the ranks' votes."""
+    if paths.is_strict or (habits := habits_of(function)).communicates:
+        return False
+    return habits.calls_native_code or function.__qualname__ in paths.native
 
 
 def _apply_on_host(call: Call, function: Any, args: tuple[Any, ...]) -> Any:
@@ -104,8 +112,8 @@ def apply(call: Call, function: Any, *args: Any, **kwargs: Any) -> Any:
         return internals.apply_natively(function, *args, **kwargs)
     if internals.is_reentrant_checkpoint(function):
         return _reentrant_checkpoint(call, *args)
-    args, paths = _positional(function, args, kwargs), call.paths
-    if not paths.is_strict and (function.__qualname__ in paths.native or is_native_function(function)):
+    args = _positional(function, args, kwargs)
+    if _runs_on_host(call.paths, function):
         return _apply_on_host(call, function, args)
     tensors, has_gradients, key = (
         _tensors_among(args),

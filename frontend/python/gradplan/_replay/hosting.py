@@ -167,6 +167,8 @@ def _is_hostable(function: Any, tensors: Sequence[Tensor], kwargs: dict[str, Any
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__") or any(map(kwargs.get, _SPARSE_OPTIONS)):
         return False
+    if "c10d" in (getattr(function, "__module__", None) or ""):  # it would take no part in the ranks' votes
+        return False
     if name.endswith(_PARTS_OF_SPARSE) and any(each.layout is not torch.strided for each in tensors):
         return False
     return all(map(_may_be_copied, tensors))
@@ -212,6 +214,7 @@ def run(
         is_lost = any(each.copy.shape != each.leaf.shape for each in operands)
         written = [] if is_lost else [each for each in operands if each.is_written]
         is_lost |= not all(_fits_plans(each.tensor) for each in written)
+        is_lost |= any(each.requires_grad and not _fits_plans(each) for each in made)
         is_lost |= not is_users and not _is_plain(result)
         # What a Function passes on unchanged is a tensor of its own to autograd.
         unshared = [each for each in made if not (is_users and each.requires_grad)]

@@ -78,7 +78,8 @@ class _Engine:
             except InEager:
                 pass
         run = partial(self._engine.run_backward, *args, accumulate_grad=accumulate_grad, **kwargs)
-        with chaining.capturing(args[4] if len(args) > 4 else kwargs.get("inputs", ())):
+        is_real = thread.call is None or thread.call.is_passive
+        with chaining.capturing((args[4] if len(args) > 4 else kwargs.get("inputs")) if is_real else ()):
             return thread.call.replicas.backward(args[0], run) if accumulate_grad and thread.call else run()
 
     @staticmethod

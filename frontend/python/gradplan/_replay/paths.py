@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -126,7 +127,9 @@ class Paths:
         streak, cause = self._streak, self._cause
         if cause is None or streak < self._patience or cause.reason in _NO_MODULES:
             return None
-        if self.is_replicated or not self.reaches_modules:
+        # The other ranks count on this one's votes, which only a call that sees its collectives can cast.
+        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if has_ranks or self.is_replicated or not self.reaches_modules:
             return None
         is_tried = (
             streak > self._patience + 1 and (streak // 2).bit_count() == 1

@@ -275,9 +275,31 @@ def saves_its_result(node: Any) -> bool:
     return hasattr(type(node), "_saved_result")
 
 
+@cache
+def _names_of_saved(kind: type) -> list[str]:
+    return [name.replace("_raw", "", 1) for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def storages_saved_by(node: Any) -> Iterator[int]:
+    """As `storage_id` tells them apart."""
+    for name in _names_of_saved(type(node)):
+        try:
+            saved = getattr(node, name, None)
+        except RuntimeError:  # it has been written to since
+            continue
+        yield from (storage_id(each) for each in _pytree.tree_leaves(saved) if isinstance(each, Tensor))
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
 def backward_needs(node: Any) -> bool:
-    """Whether the running backward pass goes on to this node, which is not a leaf's."""
-    return bool(_C._will_engine_execute_node(node))
+    """Whether the running backward pass goes on to this node."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # it is a leaf's, whose gradient the pass returns
+        return True
 
 
 # The pytree registry

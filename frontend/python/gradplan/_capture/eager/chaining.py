@@ -4,7 +4,7 @@ All results come from one node, whose backward pass serves them together. A grad
 see on its way, as with `grad(image, latents)` or a hook, needs the pass to stop there instead.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,26 +16,31 @@ from ..base import internals
 Stretch = Callable[[int, Mapping[int, Tensor], Tensor], Sequence[Tensor | None]]
 """Takes a result's position, its parents and its cotangent. Gives theirs, and keeps the sources'."""
 
-_captured: list[tuple[Any, int]] = []  # the edges whose gradients the running passes are to return
+_captured: list[Collection[tuple[Any, int]]] = []  # for each running pass that names its inputs, their edges
 
 
 @contextmanager
 def capturing(inputs: Sequence[Any]) -> Iterator[None]:
     """Around a backward pass to these tensors or edges."""
-    edges = [(x.grad_fn if isinstance(x, Tensor) else x.node, x.output_nr) for x in inputs]
-    edges = [each for each in edges if hasattr(each[0], "is_compiled")]
-    _captured.extend(edges)
+    if not inputs:
+        yield
+        return
+    _captured.append(edges := {(x.grad_fn if isinstance(x, Tensor) else x.node, x.output_nr) for x in inputs})
     try:
         yield
     finally:
-        for each in edges:
-            _captured.remove(each)
+        _captured.remove(edges)
+
+
+def is_selective() -> bool:
+    """Whether a running pass may need only some gradients."""
+    return bool(_captured)
 
 
 class CompiledResult(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: tuple[Stretch, int, list[int]], result: Tensor, *parents: Tensor) -> Any:
-        ctx.link, ctx.is_compiled, ctx.watched = link, True, (-1, False)
+        ctx.link, ctx.watched = link, (-1, False)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*parents)
         return result.detach()
@@ -59,7 +64,7 @@ def _has_watched_ancestor(node: Any) -> bool:
             current,
             (
                 is_hooked
-                or any(each in _captured for each in edges)
+                or any(each in captured for captured in _captured[:] for each in edges)
                 or any(_has_watched_ancestor(each) for each, _ in edges if hasattr(each, "watched"))
             ),
         )

@@ -4,10 +4,12 @@ Unless the plan has paused for that very pass, the part of the log that the resu
 is differentiated.
 """
 
+import copy
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -129,6 +131,7 @@ class Rerun:
 
     def __init__(self, history: History, bindings: Bindings, callbacks: Callbacks) -> None:
         self.history, self.callbacks, self.bindings = history, callbacks, Bindings()
+        self.wanted: Sequence[bool] | None = None  # for each source, unless the pass needs all gradients
         for name in ("numbers", "seeds", "objects"):
             setattr(self.bindings, name, getattr(bindings, name))
 
@@ -158,14 +161,15 @@ def pull_back(
             for each, cotangent in zip(history.results, cotangents, strict=True)
             if cotangent is not None and values[each].requires_grad
         ]
-        wanted = [each for each in sources if each.requires_grad]
+        flags = rerun.wanted or [each.requires_grad for each in sources]
+        wanted = list(compress(sources, flags))
         if not pairs or not wanted:
             return [None] * len(sources)
         outputs, weights = zip(*pairs, strict=True)
         grads = iter(
             torch.autograd.grad(outputs, wanted, weights, create_graph=create_graph, allow_unused=True)
         )
-    return [next(grads) if each.requires_grad else None for each in sources]
+    return [next(grads) if each else None for each in flags]
 
 
 class _WayBack:
@@ -204,7 +208,11 @@ class _WayBack:
         positions = self.rerun.history.sources
         totals: list[Tensor | None] = [None] * len(positions)
         if any(each is not None for each in cotangents):
-            totals = self._run(self.rerun, sources, cotangents)
+            rerun = copy.copy(self.rerun)
+            if chaining.is_selective():
+                edges = self.node().next_functions
+                rerun.wanted = [each is not None and internals.backward_needs(each) for each, _ in edges]
+            totals = self._run(rerun, sources, cotangents)
         for early in self._early.pop(internals.backward_pass_id(), ()):
             parts = zip(totals, map(early.get, positions), strict=True)
             totals = [b if a is None else a if b is None else a + b for a, b in parts]
@@ -214,7 +222,7 @@ class _WayBack:
 class CompiledStep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, way_back: _WayBack, results: list[Tensor], *sources: Tensor) -> Any:
-        ctx.way_back, ctx.is_compiled, way_back.node = way_back, True, weakref.ref(ctx)
+        ctx.way_back, way_back.node = way_back, weakref.ref(ctx)
         ctx.set_materialize_grads(False)
         if way_back.rerun.history.obstacle is None:
             ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in sources))

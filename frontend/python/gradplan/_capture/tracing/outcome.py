@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..base import internals
 from ..base.locations import refuse
@@ -22,6 +22,8 @@ from . import second_half
 from .builder import TraceBuilder
 from .second_half import Expected, SecondHalf
 from .tracer import Tracer
+
+_MOST_COPIED_BYTES = 4 << 20  # a later write to a larger tensor makes the backward pass raise
 
 
 class Made(NamedTuple):
@@ -70,6 +72,9 @@ class Outcome:
     skipped: dict[int, int] = field(default_factory=dict)  # an optimizer, and the output that says so
     own_state: list[OwnState] = field(default_factory=list)
     parents: dict[int, list[int]] = field(default_factory=dict)  # of the computed, the nearest among them
+    unsaved: set[int] = field(
+        default_factory=set
+    )  # outside tensors that eager lets change before their backward
     second_half: SecondHalf | None = None
 
 
@@ -125,10 +130,11 @@ class _Concluder:
         return self._builder.build()
 
     def _conclude_halfway(self, expected: Expected) -> Trace:
-        """The run outlasts the call, so it gets copies of what this call writes or the next one fills."""
+        """The run outlasts the call, so it gets copies of what may change meanwhile."""
         for outside in self._recorder.outside.values():
             self._add_write(outside, is_copied=True)
         written = {each.source.value for each in self._recorder.outside.values() if each.record.version}
+        written |= {self._feed.outside[x].source.value for x in self.outcome.unsaved & {*expected.sources}}
         for source in self._recorder.sources.by_value.values():
             if source.value in written or source.traits is None:
                 source.fetch = partial(_copy_of, source.fetch)
@@ -255,6 +261,8 @@ class _Concluder:
                     outcome.spent.add(position)
         if len(outcome.computed) > 1:
             outcome.parents = _parents_among({each: shadows[each] for each in outcome.computed})
+        if outcome.computed and not spent:
+            self._find_unsaved([nodes[each] for each in outcome.computed])
         for outside in written:
             if spent.isdisjoint(nodes_from([outside.record.shadow.grad_fn])):
                 refuse(
@@ -262,6 +270,21 @@ class _Concluder:
                     f"the step writes to '{outside.source.name}' what eager code could differentiate",
                     "Detach it, or write under torch.no_grad()",
                 )
+
+    def _find_unsaved(self, nodes: Sequence[Any]) -> None:
+        small = {
+            position: each.record
+            for position, each in self._feed.outside.items()
+            if not isinstance(each.tensor, nn.Parameter) and each.traits.span <= _MOST_COPIED_BYTES
+        }
+        saved = {
+            each for node in nodes_from(nodes if small else []) for each in internals.storages_saved_by(node)
+        }
+        self.outcome.unsaved = {
+            position
+            for position, record in small.items()
+            if not record.version and internals.storage_id(record.shadow) not in saved
+        }
 
 
 def _copy_of(fetch: Fetch, bindings: Bindings) -> Tensor:
