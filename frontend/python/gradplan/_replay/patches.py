@@ -79,7 +79,7 @@ class _Engine:
                 pass
         run = partial(self._engine.run_backward, *args, accumulate_grad=accumulate_grad, **kwargs)
         is_real = thread.call is None or thread.call.is_passive
-        with chaining.capturing((args[4] if len(args) > 4 else kwargs.get("inputs")) if is_real else ()):
+        with chaining.capturing((args[4] if len(args) > 4 else kwargs.get("inputs", ())) if is_real else ()):
             return thread.call.replicas.backward(args[0], run) if accumulate_grad and thread.call else run()
 
     @staticmethod

@@ -282,7 +282,8 @@ def _names_of_saved(kind: type) -> list[str]:
 
 def storages_saved_by(node: Any) -> Iterator[int]:
     """As `storage_id` tells them apart."""
-    for name in _names_of_saved(type(node)):
+    kind: Any = type(node)
+    for name in _names_of_saved(kind):
         try:
             saved = getattr(node, name, None)
         except RuntimeError:  # it has been written to since
