@@ -98,15 +98,19 @@ def nudged(step):
 
 
 def refusing_unnoticed_writes(forward):
-    """Eager's backward pass would mix old and new values. docs/from-pytorch.md lists this difference."""
+    """To a parameter or a saved tensor, before backward. docs/from-pytorch.md lists this difference."""
 
-    def unpack(pair):
-        if not torch.equal(*pair):
+    def pack(tensor):
+        layer = forward.__closure__[forward.__code__.co_freevars.index("layer")].cell_contents
+        return [(each.detach(), each.detach().clone()) for each in (tensor, *layer.parameters())]
+
+    def unpack(pairs):
+        if not all(torch.equal(*each) for each in pairs):
             raise UnfitScenario
-        return pair[0]
+        return pairs[0][0]
 
     def call(*arguments):
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x.detach().clone()), unpack):
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             return forward(*arguments)
 
     return call
