@@ -7,6 +7,7 @@ is 1 if any kernel spills registers or has a fault.
 
 import argparse
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -123,7 +125,8 @@ def check(name: str, precision: str, archs: list[str], folder: Path) -> list[str
         workload.module, workload.inputs, optimizer=optimizer, target="cuda", precision=precision
     )
     plan = folder / "step.gplan"
-    step.save(plan)
+    with mock.patch.dict(os.environ, GRADPLAN_PTXAS=""):  # it runs below, for each arch
+        step.save(plan)
     ptx = write_ptx(plan)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         sampling = pool.submit(main_kernels, plan)

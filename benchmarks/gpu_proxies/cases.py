@@ -61,6 +61,8 @@ CASES = {
     "efficientnet_b0": Case(
         partial(classifier, partial(models.efficientnet_b0, dropout=0.0, stochastic_depth_prob=0.0)), "bf16"
     ),
+    "mobilenet_v2": Case(partial(classifier, partial(models.mobilenet_v2, dropout=0.0)), "bf16"),
+    "vit_b_16": Case(partial(classifier, models.vit_b_16), "bf16"),
     "llama": Case(llama, "bf16"),
 }
 

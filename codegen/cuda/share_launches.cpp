@@ -34,8 +34,6 @@ struct Launch {
   bool has_product = false;
   /// Only an update waits for one. It belongs on another stream, where it holds up nothing else.
   bool is_weight_gradient = false;
-  bool is_sorting =
-      false;  ///< One of a chain that needs only indices, and so should start as early as it can.
 
   bool clashes_with(const Launch& other) const {
     if (other.writes.size() < writes.size()) return other.clashes_with(*this);
@@ -143,7 +141,6 @@ class Sharer {
     for (const Stage& stage : kernel.stages) {
       launch.can_share &= !stage.is<LoopMark>() && !stage.is<Attention>();
       launch.is_weight_gradient |= stage.is_weight_gradient;
-      launch.is_sorting |= stage.label == "sort_terms";
       launch.has_product |= stage.block_product() != nullptr;
       launch.is_small &= bytes <= kSmallBytes && flops(stage) <= kSmallFlops;
     }
@@ -183,7 +180,6 @@ class Sharer {
         row.push_back(to);
         continue;
       }
-      if (launches_[from].is_sorting) continue;
       if (joins_row()) return true;
       row.clear();
     }

@@ -44,11 +44,10 @@ class Sorter {
 
   void run() && {
     write_keys();
-    const int64_t bits = bits_of(results_);
-    for (int64_t shift = 0, passes = ceil_div(bits, kMaxDigitBits); passes > 0; --passes) {
-      const int64_t width = (bits - shift) / passes;
-      sort_by_digit(shift, int64_t{1} << width);
-      shift += width;
+    for (int64_t left = bits_of(results_), passes = ceil_div(left, kMaxDigitBits); passes > 0; --passes) {
+      const int64_t bits = left / passes;
+      sort_by_digit(bits);
+      left -= bits;
     }
     read_runs(find_runs());
     stages_.push_back(std::move(scatter_));
@@ -160,12 +159,12 @@ class Sorter {
   }
 
   /// A term goes behind those with a smaller digit, those of earlier chunks with its own, and those before it
-  /// in its chunk.
-  void sort_by_digit(int64_t shift, int64_t radix) {
+  /// in its chunk. Its key is rotated to bring the next digit down, so that the passes share their code.
+  void sort_by_digit(int64_t bits) {
+    const int64_t radix = int64_t{1} << bits;
     const int64_t chunks = terms_ / kChunkTerms;
     const auto digit_at = [&](const Index& line, const Index& term) {
-      return apply(ir::kAnd, apply(ir::kShiftRight, read(keys_, line, term), number(shift)),
-                   number(radix - 1));
+      return apply(ir::kAnd, read(keys_, line, term), number(radix - 1));
     };
 
     Draft counting = draft();
@@ -197,7 +196,8 @@ class Sorter {
       node = apply(ir::kShiftRight, node, number(bits_of(kBranches - 1)));
     }
     const Indices at{line, place_in(keys_, place)};
-    const Expr* key = read(keys_, line, term);
+    const Expr* key = apply(ir::kOr, apply(ir::kShiftRight, read(keys_, line, term), number(bits)),
+                            apply(ir::kShiftLeft, digit_at(line, term), number(bits_of(results_) - bits)));
     const Expr* source = order_ != kNone ? read(order_, line, term) : number(term);
     keys_ = add_table("keys", terms_);
     order_ = add_table("order", terms_);

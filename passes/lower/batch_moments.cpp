@@ -1,5 +1,7 @@
 #include "passes/lower/batch_moments.h"
 
+#include <algorithm>
+
 #include "ir/axes.h"
 #include "ir/moments.h"
 #include "passes/fusion/storage.h"
@@ -10,14 +12,21 @@ using namespace ir;
 
 namespace {
 
-/// Whether `x` has no more bits than bf16, or may be rounded to that.
-bool is_coarse(Value x, const Settings& settings) {
-  while (is_view(x.op())) x = x.op().operands[0];
-  if (x.is(kConvert)) return x.op().operands[0].dtype() == DType::bf16;
-  if (x.is(kAdd) && x.op().operands[1].is(kBroadcast)) x = x.op().operands[0];
-  return x.op().def->kind == OpKind::contraction && x.dtype() == DType::f32 &&
-         x.type().bytes() >= settings.traits.min_narrowed_bytes &&
-         settings.options.precision.of(!x.is(kDot)) == Precision::bf16;
+constexpr int kMaxSummedProducts = 4;
+
+/// Whether `x` is a product's large result, perhaps with a bias, that is stored as bf16.
+bool is_coarse_product(Value x, const Settings& settings, int depth = 0) {
+  if (x.type().bytes() < settings.traits.min_narrowed_bytes) return false;
+  while (is_view(x.op()) || x.is(kConvert) || (x.is(kAdd) && x.op().operands[1].is(kBroadcast)))
+    x = x.op().operands[0];
+  // A product of a concatenation has become such a sum.
+  if (x.is(kAdd) && depth < kMaxSummedProducts) {
+    return std::ranges::all_of(x.op().operands,
+                               [&](Value term) { return is_coarse_product(term, settings, depth + 1); });
+  }
+  if (x.op().def->kind != OpKind::contraction) return false;
+  return x.dtype() == DType::bf16 ||
+         (x.dtype() == DType::f32 && settings.options.precision.of(!x.is(kDot)) == Precision::bf16);
 }
 
 }  // namespace
@@ -27,7 +36,8 @@ bool is_coarse(Value x, const Settings& settings) {
 std::optional<Values> moments_in_one_pass(const Op& moments, const Settings& settings) {
   const Value x = moments.operands[0];
   const Ints& axes = moments.attributes.ints("axes");
-  if (axes.empty() || axes[0] != 0 || x.dtype() != DType::f32 || !is_coarse(x, settings)) return std::nullopt;
+  if (axes.empty() || axes[0] != 0 || x.dtype() != DType::f32 || !is_coarse_product(x, settings))
+    return std::nullopt;
   const Value average = mean(x, axes);
   return Values{average, maximum(mean(x * x, axes) - average * average, 0.0)};
 }

@@ -7,8 +7,8 @@
 
 namespace gradplan::passes {
 
-/// The results of a `moments` over a batch of bf16, from plain sums, which the kernel that makes the batch
-/// can take. Nothing for a finer type, in which they would cancel.
+/// The results of a `moments` over a batch that a bf16 product gave, from plain sums, which the kernel that
+/// makes the batch can take. Nothing for a finer type, in which they would cancel.
 std::optional<ir::Values> moments_in_one_pass(const ir::Op& moments, const Settings& settings);
 
 /// The results of a `moments` over a batch, from just enough parts to fill the target. Then one kernel reads

@@ -32,6 +32,12 @@ bool is_exact(const Op& op) {
          is_any(op, {&kNeg, &kAbs, &kSelect, &kMaximum, &kMinimum, &kReduceMax, &kReduceMin});
 }
 
+/// Any other reduction gives a statistic, such as a softmax's maximum.
+bool is_pooling(const Op& reduction) {
+  return is_any(reduction, {&kWindowSum, &kResample}) ||
+         (!reduction.operands.empty() && reduction.operands[0].is(kWindow));
+}
+
 bool has_root(Value x) {
   if (x.is(kRsqrt) || x.is(kSqrt)) return true;
   return (x.is(kMul) || x.is(kDiv)) && std::ranges::any_of(x.op().operands, [](Value operand) {
@@ -63,8 +69,8 @@ class Inference {
                  : Kind::wide;
     if (op.is(kBroadcast) && kinds_[op.operands[0]] == Kind::wide && op.attributes.ints("axes") == Ints{1})
       return has_root(op.operands[0]) ? Kind::deviations : Kind::channels;
-    const bool pools = is_any(op, {&kWindowSum, &kResample}) ||
-                       (op.is(kReduceSum) && reduction_terms(op) <= kMaxUnrolledTerms);
+    const bool pools = op.def->kind == OpKind::reduction && is_pooling(op);
+    if (op.def->kind == OpKind::reduction && !pools) return Kind::wide;
     const bool activates = is_any(op, {&kTanh, &kLogistic, &kErf, &kSin, &kCos});
     if (!is_exact(op) && !pools && !activates && !is_any(op, {&kAdd, &kSub, &kMul, &kDiv})) return Kind::wide;
     const Kind kind = of_operands(op);

@@ -18,4 +18,5 @@ def plan_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, and lets them share their plans."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADPLAN_CACHE_DIR", str(tmp_path_factory.mktemp("plans")))
+        patch.setenv("GRADPLAN_PTXAS", "")  # a cubin takes time, and the simulator has no use for it
         yield

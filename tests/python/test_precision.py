@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from benchmarks.workloads import load
+from benchmarks.workloads.common import without_kinks
 from torch import nn
 
 import gradplan
 from eager_reference import assert_matches, collect, in_eager, run_step
+from gradplan import _cache
 from simulated_gpu import simulator  # noqa: F401
 
 BOUNDS = {"tf32": 2**-8, "bf16": 2**-5}  # of a tensor's largest value, as docs/cuda-kernels.md states them
@@ -197,3 +199,34 @@ def test_narrow_storage_loses_no_more_than_autocast(activation, tmp_path):
     for suffix in ("weight", "running_var"):
         assert error(ours, suffix) <= 1.25 * error(theirs, suffix)
     assert image.nbytes not in [each["bytes"] for each in step.report["entries"]["train"]["buffers"]]
+
+
+# With these, tiny tensors are rounded, summed in parts and sorted as large ones are.
+AS_IF_LARGE = {"min_narrowed_bytes": 0, "small_work": 16, "min_sorted_terms": 2, "multiprocessors": 1}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["gpt", "resnet18", "unet_masked"])
+def test_workloads_lose_no_more_than_under_autocast(name, tmp_path, monkeypatch):
+    plan_for = _cache.plan_for
+    monkeypatch.setattr(
+        _cache,
+        "plan_for",
+        lambda state, entries, settings: plan_for(state, entries, {**settings, "costs": AS_IF_LARGE}),
+    )
+    workload = load(name, "tiny")
+    module, inputs = workload.module, workload.inputs
+    with without_kinks():
+        exact = in_eager(module, inputs)
+        step = gradplan.compile(module, inputs, target="cuda", precision="bf16")
+        ours = run_step(step, inputs, tmp_path, simulate=True)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = module(*inputs)
+        loss.backward()
+
+    def error(got):
+        return torch.cat(
+            [(got[key] - exact[key]).flatten() for key in exact if key.startswith("grad.")]
+        ).norm()
+
+    assert error(ours) <= error(collect(module, loss))
