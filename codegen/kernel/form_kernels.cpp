@@ -351,7 +351,9 @@ class KernelFormer {
         const bool is_given =
             ir::contains(kernel.stages[0].stores | std::views::transform(&Store::buffer), access.buffer) ||
             access.buffer == kernel.stages[1].stores[0].buffer;
-        return is_given || elements < results || results < traits_.small_work ||
+        // A sum has a kernel of its own to fall back on, so only a much smaller operand may be scattered.
+        const bool is_reused = elements < results / (stage.is_partial ? kMinRunElements : 1);
+        return is_given || is_reused || results < traits_.small_work ||
                contiguous_run(program_.address(access.buffer, *access.indices), extents) >= kMinRunElements;
       };
       if (stage.is_partial && terms_in_tile(stage, tile) < kMinTermsInBlock) return false;
