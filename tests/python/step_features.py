@@ -412,7 +412,7 @@ FEATURES = {
         "forward",
         "torch.manual_seed(index)\nnoise = torch.randn_like(h)\ntorch.manual_seed(index)\n"
         "h = h + (noise - torch.randn_like(h))",
-        "before = torch.get_rng_state()\nnoise = torch.rand_like(h)\ntorch.set_rng_state(before)\n"
+        "bits = torch.get_rng_state()\nnoise = torch.rand_like(h)\ntorch.set_rng_state(bits)\n"
         "h = h + (noise - torch.rand_like(h))",
         "source = torch.Generator().manual_seed(counts['calls'])\nnoise = torch.randn(4, generator=source)\n"
         "h = h + (noise - torch.randn(4, generator=source.manual_seed(counts['calls'])))",

@@ -156,6 +156,21 @@ def test_a_pass_to_some_tensors_runs_no_hook_on_the_way_to_others():
     assert_as_in_eager(script)
 
 
+def test_an_activation_that_retains_its_gradient_gets_it():
+    class Watched(nn.Sequential):
+        def forward(self, x):
+            self.features = self[0](x).tanh()
+            self.features.retain_grad()
+            return self[1](self.features)
+
+    def script(wrap):
+        model = wrap(Watched(nn.Linear(4, 4), nn.Linear(4, 2)))
+        model(torch.randn(3, 4)).square().sum().backward()
+        return model.features.grad, model[0].weight.grad
+
+    assert counts(assert_as_in_eager(script)) == (1, 1, 0)
+
+
 def test_dropout_keeps_each_calls_own_mask():
     weight = torch.ones(64, requires_grad=True)
     function = gradplan.jit(lambda: F.dropout(weight, 0.5))

@@ -91,6 +91,9 @@ def commit(
             values[alias.position] = _view(alias, values[alias.base], bindings.numbers)
     for position in escaped:
         values[position] = proxies.adopt(tensors[position], values[position])
+    for position in outcome.retained:
+        if values[position].grad_fn is not None:
+            values[position].retain_grad()
 
     for position, data in outcome.rebound:
         tensors[position].data = values[data].to(tensors[position].device)

@@ -45,6 +45,7 @@ class History:
 @dataclass(frozen=True)
 class _Effects:
     touches: frozenset[int]
+    writes: frozenset[int]
     changes: frozenset[int]
     made: frozenset[int]
 
@@ -53,6 +54,7 @@ class _Effects:
         entries = list(step.entries())
         return _Effects(
             frozenset().union(*(each.needs for each in entries)),
+            frozenset().union(*(each.writes for each in entries)),
             frozenset().union(*(each.changes for each in entries)),
             frozenset(each.first_made + i for each in entries for i in range(len(each.made))),
         )
@@ -77,9 +79,9 @@ def _trace_back(
         needed, written, taken = set(wanted), dict[int, Entry](), []
         fixed = (outside.keys() - overwritten) | set(leaves)
         for step, effects in reversed(steps):
-            writes = step.entry.writes & outside.keys()
+            writes = effects.writes & outside.keys()
             written |= dict.fromkeys(writes, step.entry)
-            flags = (effects.changes - step.entry.writes) & needed - set(leaves)
+            flags = (effects.changes - effects.writes) & needed - set(leaves)
             if flags or not needed.isdisjoint((effects.changes | effects.made) - fixed):
                 taken.append(step)
                 needed |= effects.touches

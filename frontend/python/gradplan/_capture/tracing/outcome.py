@@ -62,6 +62,7 @@ class Outcome:
     made: list[Made] = field(default_factory=list)
     aliases: list[Alias] = field(default_factory=list)
     leaves: list[int] = field(default_factory=list)  # that require a gradient
+    retained: list[int] = field(default_factory=list)  # that `retain_grad` was called on
     computed: list[int] = field(default_factory=list)  # that eager could still differentiate
     spent: set[int] = field(default_factory=set)  # those of them whose history a backward pass has freed
     copies: list[Copy] = field(default_factory=list)
@@ -245,6 +246,7 @@ class _Concluder:
             if type(tensor) is not Number and position in self._feed.values
         }
         outcome.leaves = [each for each, shadow in shadows.items() if shadow.requires_grad and shadow.is_leaf]
+        outcome.retained = [each for each, shadow in shadows.items() if shadow.retains_grad]
         nodes = {
             each.position: shadows[each.position].grad_fn for each in outcome.made if each.position in shadows
         }
