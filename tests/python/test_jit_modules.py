@@ -3,10 +3,13 @@
 import copy
 import gc
 import pickle
+import re
 import subprocess
 import sys
+import warnings
 import weakref
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -321,6 +324,40 @@ def test_the_backend_takes_changing_shapes():
 
     torch.compiler.reset()
     assert_as_in_eager(script, BACKEND)
+
+
+@pytest.mark.parametrize("inner", [lambda module: module, gradplan.jit], ids=["plain", "jit"])
+def test_the_backend_takes_a_whole_step_and_never_traces_gradplan(inner):
+    files = set()
+
+    def backend(graph, inputs):
+        files.update(
+            re.findall(r'File "(.*)"', "".join(node.stack_trace or "" for node in graph.graph.nodes))
+        )
+        return compile_graph(graph, inputs)
+
+    def script(wrap):
+        model = network()
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        if (compiled := wrap(step)) is not step:
+            inner(model)
+        for _ in range(CALLS):
+            compiled(torch.randn(6, 4))
+        return dict(model.state_dict())
+
+    torch.compiler.reset()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Dynamo does not know how to trace")
+        assert_as_in_eager(script, partial(torch.compile, backend=backend))
+    assert files
+    own = {Path(each).name for each in files if each.startswith(gradplan.__path__[0])}
+    assert own <= {"optimizers.py"}  # which only passes the call on
 
 
 def test_the_backend_is_found_with_no_import(monkeypatch):

@@ -48,6 +48,7 @@ _MODULE_CALLS = Patches()
 _MODULE_CALLS.function(*internals.MODULE_CALL, _call_module)
 
 
+@internals.hidden_from_dynamo
 def run(paths: Paths, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if thread.call is not None or thread.is_plain or (cause := paths.cause_to_use_modules()) is None:
         return running.run(paths, args, kwargs)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 _torch: Any = torch
 _C: Any = torch._C
 _Key = _C.DispatchKey
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 aten: Any = torch.ops.aten
 Overload = Any
@@ -457,6 +458,11 @@ BOOKKEEPING = (
     *(_torch.Tensor._backward_hooks.__get__, _torch.Tensor._post_accumulate_grad_hooks.__get__),
 )
 """They come to a mode, but compute nothing."""
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Within torch.compile, it would trace our own code. Unlike the public way, this imports nothing yet."""
+    return _torch._disable_dynamo(function)  # type: ignore[no-any-return]
 
 
 # Dispatch

@@ -46,6 +46,7 @@ class CompiledResult(torch.autograd.Function):
         return result.detach()
 
     @staticmethod
+    @internals.hidden_from_dynamo
     def backward(ctx: Any, cotangent: Tensor | None) -> Any:
         stretch, position, parents = ctx.link
         if cotangent is None or not _has_watched_ancestor(ctx):

@@ -231,6 +231,7 @@ class CompiledStep(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @internals.hidden_from_dynamo
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         return None, None, *ctx.way_back.whole(ctx.saved_tensors, cotangents)
 
