@@ -57,7 +57,7 @@ class Verdict(enum.IntEnum):
     """From best to worst."""
 
     MATCHES = 0
-    PAUSED = 1  # under jit
+    PAUSED = 1  # under jit. An operator that PyTorch runs on small arguments alone needs no pause
     REFUSED = 2  # or under jit, run in eager
     WRONG = 3
     FAILED = 4
@@ -142,6 +142,7 @@ class Sample:
 
 def mismatch(actual: Tensor, expected: Tensor, is_derivative: bool) -> str | None:
     """A derivative that eager finds infinite or NaN does not exist, so any will do."""
+    actual, expected = actual.to_dense(), expected.to_dense()
     if expected.is_complex():
         actual, expected = (torch.view_as_real(each.resolve_conj()) for each in (actual, expected))
     actual, expected = actual.flatten(), expected.detach().flatten()

@@ -364,3 +364,19 @@ def test_one_that_finds_a_tensor_by_itself_sees_it_up_to_date(library):
 @pytest.mark.parametrize("middle", [torch.linalg.matrix_exp, SHAPES["mask"]])
 def test_a_plan_for_the_gpu_pauses_too(simulator, middle):
     assert counts(assert_as_in_eager(training(middle, 2), whole(target="cuda"))) == (1, CALLS, 0)
+
+
+LACKED_ARGUMENTS = {
+    "product": lambda x, n: x.scatter_reduce(0, n, x.sin(), "prod"),
+    "integers": lambda x, n: x * (n @ n.T),
+    "frequencies": lambda x, n: F.embedding(n, x, scale_grad_by_freq=True),
+}
+
+
+@pytest.mark.parametrize("name", LACKED_ARGUMENTS)
+def test_an_argument_that_the_compiler_lacks_stops_no_step(name):
+    def script(wrap):
+        step = wrap(lambda x, n: torch.autograd.grad(LACKED_ARGUMENTS[name](x * 2, n).sin().sum(), x))
+        return [step(torch.randn(9, 9, requires_grad=True), torch.randint(9, (9, 9))) for _ in range(3)]
+
+    assert counts(assert_as_in_eager(script)) == (1, 3, 0)

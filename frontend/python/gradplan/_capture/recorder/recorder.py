@@ -14,7 +14,7 @@ from ..base.seeds import seed_count
 from ..base.trees import items_of, map_items
 from ..graph.memory import Record, View
 from ..graph.nodes import Value, is_inexact, type_of
-from . import autocast, complex_operators, decomposing, special_operators, torch_functions
+from . import autocast, complex_operators, decomposing, limits, special_operators, torch_functions
 from .failures import blame, judge_by_eager
 from .recording import Recording
 from .tensors import Number, Outside
@@ -77,6 +77,8 @@ class Recorder(Recording):
         if complex_operators.involves_complex(operator, arguments):
             return complex_operators.apply(self, operator, arguments, is_native)
         if is_native:
+            if not self.is_strict:
+                limits.require_within(operator, arguments)
             return self.record(operator, arguments)
         return decomposing.decompose(self, operator, arguments, under_autocast)
 
