@@ -7,7 +7,8 @@ docs/architecture.md describes the mechanism. Each module may import only those 
     interception, patches, watching             how we get to see what Python does
     lacking, hosting                            what PyTorch runs at a pause
     autograd, functions, reading, data, ...     the calls that need more than an entry
-    call, resuming                              pauses, the end of a call, and its plan's second half
+    call, resuming                              the end of a call, and its plan's second half
+    pausing                                     reads
     catching_up, replicating, voting            eager, and the other ranks
     matcher, keys                               the entries
     paths, tree                                 what a step has learnt

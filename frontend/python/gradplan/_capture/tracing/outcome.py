@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..base import internals
 from ..base.locations import refuse
@@ -20,10 +20,9 @@ from ..recorder.gradients import nodes_from
 from ..recorder.tensors import Number, Outside
 from . import second_half
 from .builder import TraceBuilder
+from .later_passes import parents_among, unsaved_among
 from .second_half import Expected, SecondHalf
 from .tracer import Tracer
-
-_MOST_COPIED_BYTES = 4 << 20  # a later write to a larger tensor makes the backward pass raise
 
 
 class Made(NamedTuple):
@@ -73,9 +72,7 @@ class Outcome:
     skipped: dict[int, int] = field(default_factory=dict)  # an optimizer, and the output that says so
     own_state: list[OwnState] = field(default_factory=list)
     parents: dict[int, list[int]] = field(default_factory=dict)  # of the computed, the nearest among them
-    unsaved: set[int] = field(
-        default_factory=set
-    )  # outside tensors that eager lets change before their backward
+    unsaved: set[int] = field(default_factory=set)  # outside tensors that may change before a later pass
     second_half: SecondHalf | None = None
 
 
@@ -262,9 +259,9 @@ class _Concluder:
                 if spent and not spent.isdisjoint(nodes_from([node])):
                     outcome.spent.add(position)
         if len(outcome.computed) > 1:
-            outcome.parents = _parents_among({each: shadows[each] for each in outcome.computed})
+            outcome.parents = parents_among({each: shadows[each] for each in outcome.computed})
         if outcome.computed and not spent:
-            self._find_unsaved([nodes[each] for each in outcome.computed])
+            outcome.unsaved = unsaved_among(self._feed.outside, [nodes[each] for each in outcome.computed])
         for outside in written:
             if spent.isdisjoint(nodes_from([outside.record.shadow.grad_fn])):
                 refuse(
@@ -273,41 +270,9 @@ class _Concluder:
                     "Detach it, or write under torch.no_grad()",
                 )
 
-    def _find_unsaved(self, nodes: Sequence[Any]) -> None:
-        small = {
-            position: each.record
-            for position, each in self._feed.outside.items()
-            if not isinstance(each.tensor, nn.Parameter) and each.traits.span <= _MOST_COPIED_BYTES
-        }
-        saved = {
-            each for node in nodes_from(nodes if small else []) for each in internals.storages_saved_by(node)
-        }
-        self.outcome.unsaved = {
-            position
-            for position, record in small.items()
-            if not record.version and internals.storage_id(record.shadow) not in saved
-        }
-
 
 def _copy_of(fetch: Fetch, bindings: Bindings) -> Tensor:
     return fetch(bindings).detach().clone()
-
-
-def _parents_among(shadows: Mapping[int, Tensor]) -> dict[int, list[int]]:
-    """Each comes after its own."""
-    positions = {(each.grad_fn, each.output_nr): position for position, each in shadows.items()}
-    nearest: dict[Any, frozenset[int]] = {None: frozenset()}
-    waiting: list[Any] = [node for node, _ in positions]
-    while waiting:
-        edges = waiting[-1].next_functions
-        if unknown := [each for each, _ in edges if each not in nearest]:
-            waiting += unknown
-            continue
-        found = ({positions[edge]} if edge in positions else nearest[edge[0]] for edge in edges)
-        nearest.setdefault(waiting.pop(), frozenset().union(*found))
-    order = {node: index for index, node in enumerate(nearest)}
-    edges = sorted(positions, key=lambda edge: order[edge[0]])
-    return {positions[node, number]: sorted(nearest[node]) for node, number in edges if nearest[node]}
 
 
 def conclude(
