@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torchvision import models
 
 import gradplan
-from benchmarks.workloads import Workload, load
+from benchmarks.workloads import load
+from benchmarks.workloads.common import Workload
 from benchmarks.workloads.untuned import Classifier
 
 ARCH = "sm_90"

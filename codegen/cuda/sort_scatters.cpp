@@ -183,14 +183,17 @@ class Sorter {
           test(ir::kAnd, test(ir::kLt, number(other), number(own)),
                test(ir::kEq, digit_at(ranking.line, first + other), digit_at(ranking.line, first + own))));
     });
-    const BufferId ranks = finish("ranks", std::move(ranking), first + own, rank);
+    // Relative to the term's own place, so that a launch that is sampled on zeros still writes each place
+    // once.
+    const BufferId ranks =
+        finish("ranks", std::move(ranking), first + own, apply(ir::kSub, rank, number(first + own)));
 
     const std::vector<BufferId> levels = sums_before(histogram);
     auto [moving, line] = draft();
     const Index term = program_.add_axis(moving, {terms_});
     const Expr* node = apply(ir::kAdd, apply(ir::kMul, digit_at(line, term), number(chunks)),
                              number(pool_.quotient(term, kChunkTerms)));
-    const Expr* place = read(ranks, line, term);
+    const Expr* place = apply(ir::kAdd, number(term), read(ranks, line, term));
     for (const BufferId level : levels) {
       place = apply(ir::kAdd, place, read(level, line, node));
       node = apply(ir::kShiftRight, node, number(bits_of(kBranches - 1)));
