@@ -177,6 +177,13 @@ def test_a_view_that_only_pytorch_can_take_goes_to_eager():
     assert counts(assert_as_in_eager(script)) == (0, 0, 1)
 
 
+def test_under_torch_func_it_goes_to_eager():
+    def script(wrap):
+        return wrap(torch.func.jacrev(lambda x: torch.linalg.qr(2 * x).Q.sum()))(torch.randn(3, 3))
+
+    assert counts(assert_as_in_eager(script)) == (0, 0, 1)
+
+
 def test_ahead_of_time_it_is_refused():
     with pytest.raises(gradplan.CaptureError, match="linalg_matrix_exp"):
         gradplan.compile_function(torch.linalg.matrix_exp, (torch.eye(3),))

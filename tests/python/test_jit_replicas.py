@@ -22,7 +22,6 @@ from torch.optim import SGD
 import gradplan
 import script_loops
 from following import assert_close
-from gradplan._execution import shards
 from ranks import IS_THOROUGH, GatherWithGradient, on_ranks
 
 STEPS = 4
@@ -549,7 +548,7 @@ def shard_complex_parameters(rank):
         )
         for number in range(STEPS):
             step(*batch(number))
-        shards.gather(shards.state_of(optimizer))
+        getattr(step, "gather_optimizer_state", lambda: None)()  # eager's is whole
         return model.state_dict(), optimizer.state_dict()["state"]
 
     sharded = script(partial(gradplan.jit, replicas=2, shard_optimizer=True), lambda model: model)

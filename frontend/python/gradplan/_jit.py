@@ -40,6 +40,10 @@ class Jitted:
             return self._frozen(args, kwargs)
         return by_modules.run(self._paths, args, kwargs)
 
+    def gather_optimizer_state(self) -> None:
+        """Makes sharded optimizer state whole until the next call. All ranks must call it."""
+        self._paths.gather_optimizer_state()
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 

@@ -91,9 +91,7 @@ class Step:
 
     def gather_optimizer_state(self) -> None:
         """Makes sharded optimizer state whole until the next call. All ranks must call it."""
-        with self._paths.arena:
-            for optimizer in self._paths.program.each_optimizer():
-                shards.gather(shards.state_of(optimizer))
+        self._paths.gather_optimizer_state()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .._caller import find_caller
 from .._capture.base import trees
@@ -135,6 +136,8 @@ class Call(Pausing):
         for index, output in plan.outcome.skipped.items() if self.born else ():
             if outputs[output].item():  # to ask waits for the device, so it asks only while state is new
                 self.unbear(each for each in self.born if each[0] is self.objects[index])
+        if plan.executable is not None and plan.executable.shard_lengths:
+            self.paths.sharded |= dict.fromkeys(x for x in self.objects if isinstance(x, Optimizer))
         plan.calls += 1
         for node in plan.pauses:
             node.plan = plan

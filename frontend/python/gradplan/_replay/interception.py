@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from .._capture.base import internals
 from .._capture.base.internals import aten, in_transform, operator_mode_count
-from .._capture.log.entries import parts_of
-from .._capture.log.proxies import Proxy
+from .._capture.log.entries import fill, parts_of
+from .._capture.log.proxies import Proxy, successor_of
 from . import autograd as autograd
 from . import data as data
 from . import factorizing as factorizing
@@ -157,6 +157,7 @@ def _pop_modes_until(is_kept: Any) -> list[Any]:
 
 def _on_stray_use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The proxy's call may be about to end. If it is waiting for this thread instead, it goes on in eager."""
+    args, kwargs = fill((args, kwargs), successor_of, Proxy)
     strays = parts_of((args, kwargs), Proxy)
     if (
         torch.is_grad_enabled()

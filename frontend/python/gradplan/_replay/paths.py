@@ -12,12 +12,14 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._capture.base.locations import Line
 from .._capture.base.modes import Modes, Tf32
 from .._capture.eager.history import PullBack
 from .._capture.graph.trace import Trace
+from .._execution import shards
 from .._execution.arena import Arena
 from .._execution.berths import Berths
 from .._execution.executable import Executable
@@ -79,6 +81,7 @@ class Paths:
         self.last_numbers: dict[Site, list[Any]] = {}
         self.inlined = {"OnHost"}  # the autograd Functions whose backward is no pure function
         self.native: set[str] = set()  # and those that have been seen to call native code
+        self.sharded: dict[Optimizer, None] = {}  # in the order of their first steps
         self.recordings = 0
         self.is_replicated = False
         self.reaches_modules = True
@@ -166,6 +169,11 @@ class Paths:
         self.plans = [each for each in self.plans if each not in stale]
         for each in node.parent.path():
             each.plan = None if each.plan in stale else each.plan
+
+    def gather_optimizer_state(self) -> None:
+        with self.arena:
+            for optimizer in (*self.program.each_optimizer(), *self.sharded):
+                shards.gather(shards.state_of(optimizer))
 
     def compile(self, trace: Trace) -> Executable:
         return Executable(trace, self.options.settings_for(trace))

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from ..base import internals
 from .entries import Layout
 
+_SUCCESSOR = "_gradplan_successor"
+
 
 class _LikeTensor(type(Tensor)):  # type: ignore[misc]
     """So that `type(x) == torch.Tensor` holds for a proxy, and tables by type find it."""
@@ -87,7 +89,14 @@ def adopt(proxy: Tensor, real: Tensor) -> Tensor:
     is_parameter = vars(proxy).pop("_is_param", False)  # as nn.Parameter marks a tensor of another class
     internals.swap_contents(proxy, real)
     proxy.__class__, real.__class__ = nn.Parameter if is_parameter else Tensor, Proxy
+    vars(real)[_SUCCESSOR] = proxy
     return proxy
+
+
+def successor_of(tensor: Tensor) -> Tensor:
+    """PyTorch's C++ may still hold what a proxy was, as the graphs of torch.func do. Gives what it is now."""
+    successor: Tensor = vars(tensor).get(_SUCCESSOR, tensor) if type(tensor) is Proxy else tensor
+    return successor
 
 
 def lose(proxy: Tensor, error: BaseException) -> None:
