@@ -77,7 +77,7 @@ Json launches_json(const Plan& plan, const Variant& variant) {
                              : kernel        ? "kernel"
                                              : "collective"},
                     {"tiles", kernel ? plan.kernels[*kernel].tiles : 0},
-                    {"runs", static_cast<double>(runs[list.size()])},
+                    {"runs", static_cast<int64_t>(std::min<long double>(runs[list.size()], INT64_MAX))},
                     {"flops", launch.flops},
                     {"moved_bytes", moved_bytes(launch)}});
   }

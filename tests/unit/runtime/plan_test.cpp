@@ -173,6 +173,10 @@ TEST(Report, JsonDescribesThePlan) {
   Json count = report["entries"]["count"];
   EXPECT_EQ(count["variants"].size(), 1);
   count.erase("variants");
+  EXPECT_EQ(count["launches"].size(), 4);
+  EXPECT_EQ(count["launches"][0], Json::parse(R"(
+    {"name": "check", "kind": "kernel", "tiles": 1, "runs": 1, "flops": 0, "moved_bytes": 48})"));
+  count.erase("launches");
   EXPECT_EQ(count, Json::parse(R"({
     "inputs": [{"name": "label", "dtype": "i32", "shape": [2, 3]}],
     "outputs": [{"name": "total", "dtype": "f32", "shape": []}],
