@@ -24,9 +24,8 @@ Backend make_backend(std::string_view arch) {
   static std::once_flag initialized;
   std::call_once(initialized, initialize);
   check_arch(arch);
-  return Backend({.triple = "nvptx64-nvidia-cuda",
-                  .arch = std::string(arch),
-                  .more_cleanup = ",infer-address-spaces,infer-alignment"});
+  return Backend(
+      {.triple = "nvptx64-nvidia-cuda", .arch = std::string(arch), .more_cleanup = ",infer-address-spaces"});
 }
 
 }  // namespace gradplan::codegen::cuda

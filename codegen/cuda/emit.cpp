@@ -4,7 +4,6 @@
 #include <llvm/IR/Module.h>
 
 #include "codegen/cuda/emitters.h"
-#include "codegen/cuda/machine.h"
 #include "codegen/kernel/identity.h"
 #include "codegen/kernel/scatter_sort.h"
 
@@ -149,12 +148,6 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
     if (globals[i].access == plan::Access::read) {
       function->addParamAttr(i, llvm::Attribute::NoAlias);
       function->addParamAttr(i, llvm::Attribute::ReadOnly);
-      // LLVM can then join the loads of a table's neighbouring entries. It may round three up to four, so
-      // every whole vector must be the buffer's own.
-      const Buffer& buffer = program.buffers[globals[i].buffer];
-      if (buffer.bytes() == buffer.type.bytes() && buffer.bytes() % kVectorBytes == 0)
-        function->addParamAttr(
-            i, llvm::Attribute::getWithAlignment(builder.getContext(), llvm::Align(kVectorBytes)));
     }
     context.pointers.emplace(globals[i].buffer, function->getArg(i));
   }

@@ -77,7 +77,6 @@ class VectorEmitter {
 
   /// Does once what is the same in every lane, and each load that can be wide.
   void share_between_lanes(const std::vector<const Expr*>& exprs) {
-    load_ahead_of_guards(exprs);
     std::unordered_set<const Expr*> varying;
     for (const Expr* expr : exprs) {
       bool varies = expr->kind == Expr::Kind::axis && expr->number == vector_.axis;
@@ -92,19 +91,6 @@ class VectorEmitter {
       } else if (expr->kind == Expr::Kind::load && vector_.can_load(context_.program, expr)) {
         load_wide(expr);
       }
-    }
-  }
-
-  /// A guard is a branch, across which LLVM would not join the loads of a table's neighbouring entries.
-  void load_ahead_of_guards(const std::vector<const Expr*>& exprs) {
-    const auto is_guarded = [](const Expr* expr) {
-      return expr->kind == Expr::Kind::load && expr->guard() != nullptr;
-    };
-    if (std::ranges::none_of(exprs, is_guarded)) return;
-    for (const Expr* expr : exprs) {
-      if (expr->kind == Expr::Kind::load && !is_guarded(expr) &&
-          std::ranges::all_of(expr->indices, &Index::is_affine) && !depends_on_axis(expr, vector_.axis))
-        lanes_[0].value(expr);
     }
   }
 
