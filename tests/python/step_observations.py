@@ -102,7 +102,10 @@ def refusing_unnoticed_writes(forward):
 
     def pack(tensor):
         layer = forward.__closure__[forward.__code__.co_freevars.index("layer")].cell_contents
-        return [(each.detach(), each.detach().clone()) for each in (tensor, *layer.parameters())]
+        return [
+            (each if each.is_leaf else each.detach(), each.detach().clone())
+            for each in (tensor, *layer.parameters())
+        ]
 
     def unpack(pairs):
         if not all(torch.equal(*each) for each in pairs):

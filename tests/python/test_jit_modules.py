@@ -174,6 +174,22 @@ def test_an_activation_that_retains_its_gradient_gets_it():
     assert counts(assert_as_in_eager(script)) == (1, 1, 0)
 
 
+def test_parameters_may_move_before_the_backward_pass():
+    def loss_of(model, x):
+        loss = plain(model, x)
+        for parameter in model.parameters():
+            old, parameter.data = parameter.data, parameter.data.clone()
+            old.fill_(torch.nan)
+        return loss
+
+    def build():
+        return nn.Sequential(
+            nn.Conv1d(6, 6, 1), nn.Tanh(), nn.Conv1d(6, 6, 1)
+        )  # they save no view of a weight
+
+    assert_as_in_eager(loop(loss_of, build))
+
+
 def test_dropout_keeps_each_calls_own_mask():
     weight = torch.ones(64, requires_grad=True)
     function = gradplan.jit(lambda: F.dropout(weight, 0.5))

@@ -217,6 +217,11 @@ class Run:
         """Whether no other plan has used the arena since its last pause."""
         return self._turn == self._arena.turn()
 
+    def has_lost_tensors(self) -> bool:
+        """Whether any that it has been given has other memory now, as after `.data = ...`."""
+        pairs = zip(self._tensors, self.executable.addresses, strict=False)
+        return any(each is not None and each.data_ptr() != address for each, address in pairs)
+
     def _resumes_at(self, pause: int) -> int:
         """From the top, too, if the state is about to change."""
         return self._pause if self.is_intact and (pause or not self._unstarted) else 0

@@ -73,9 +73,15 @@ class Resumption:
         return plan.pull_back(rerun, sources, cotangents)
 
     def _resume(self, cotangents: list[Tensor]) -> list[Tensor] | None:
-        if self._run is None or not self._run.is_intact or self._versions != self._versions_now():
+        run = self._run
+        if (
+            run is None
+            or not run.is_intact
+            or run.has_lost_tensors()
+            or self._versions != self._versions_now()
+        ):
             return None
-        run, self._run, bindings = self._run, None, Bindings()
+        self._run, bindings = None, Bindings()
         bindings.cotangents = cotangents
         run.advance(bindings)
         return run.outputs
