@@ -366,16 +366,8 @@ class WarmsUp(Learner):
         self.log("validation", self.net(*batch) * (1 if batch_idx < 2 else 0))
 
 
-class WarmsUpByTensor(Learner):
-    def training_step(self, batch, batch_idx):
-        return self.net(*batch) * (batch_idx / 2).clamp(max=1)
-
-    def validation_step(self, batch, batch_idx):
-        self.log("validation", torch.where(batch_idx < 2, self.net(*batch), 0))
-
-
-def test_a_step_may_use_its_index_as_a_tensor():
-    trainer = fit(WarmsUpByTensor, {})
+def test_a_step_may_branch_on_its_index():
+    trainer = fit(WarmsUp, {})
     assert_close(results_of(trainer), results_of(fit(WarmsUp, None)))
     assert explain(trainer).compiled_calls >= 7
 

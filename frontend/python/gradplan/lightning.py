@@ -8,14 +8,12 @@ accumulation and strategy within it are Lightning's, and nothing here repeats th
 
 import importlib
 import importlib.util
-import re
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
-import torch
 from torch import nn
 
 from ._capture.base.internals import needs_own_reducer
@@ -121,56 +119,17 @@ def _run(module: nn.Module, function: Callable[..., Any], *batch: Any) -> Any:
     return function(*batch)
 
 
-def _with_tensor_index(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A training loop takes the step's arguments as a last dict, and a strategy by position."""
-    if len(args) > 1 and type(args[1]) is int and type(args[-1]) is not OrderedDict:
-        return args[0], torch.tensor(args[1]), *args[2:]
-    if type(named := args[-1]) is OrderedDict and "batch_idx" in named:
-        return *args[:-1], named | {"batch_idx": torch.tensor(named["batch_idx"])}
-    return args
-
-
-class _CompiledMethod:
+def _run_batch(trainer: Any, method: Callable[..., Any], step: Callable[..., Any], *args: Any) -> Any:
     """Stands for the method of a loop or a strategy that runs one batch."""
-
-    def __init__(self, trainer: Any, method: Callable[..., Any], step: Callable[..., Any]) -> None:
-        self._trainer, self._method, self._step = trainer, method, step
-        self._has_tensor_index: bool | None = None
-
-    def __call__(self, *args: Any) -> Any:
-        if self._has_tensor_index is None:
-            return self._call_first(args)
-        return self._call(_with_tensor_index(args) if self._has_tensor_index else args)
-
-    def _call(self, args: tuple[Any, ...]) -> Any:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        with ExitStack() as stack:
-            if trainer._results is not None:
-                stack.enter_context(_logs_put_off(trainer._results))
-            is_wrapped = isinstance(trainer.model, nn.parallel.DistributedDataParallel)
-            is_manual = trainer.training and not module.automatic_optimization
-            if is_wrapped and is_manual and needs_own_reducer(trainer.model) is None:
-                stack.enter_context(_without_reducer(trainer.strategy))
-            return self._step(module, self._method, *args)
-
-    def _call_first(self, args: tuple[Any, ...]) -> Any:
-        """A step may use `batch_idx` as eager's int or as a tensor. Only its failure tells which."""
-        self._has_tensor_index = False
-        buffers = self._trainer.lightning_module.buffers()
-        before = [(each, each.clone()) for each in buffers if not nn.parameter.is_lazy(each)]
-        try:
-            return self._call(args)
-        except (TypeError, AttributeError) as error:
-            if not re.search(r"\b(int|float|bool)\b", str(error)):
-                raise
-            for buffer, value in before:
-                buffer.data.copy_(value)
-            try:
-                result = self._call(_with_tensor_index(args))
-            except (TypeError, AttributeError):
-                raise error from None
-        self._has_tensor_index = True
-        return result
+    module = trainer.lightning_module
+    with ExitStack() as stack:
+        if trainer._results is not None:
+            stack.enter_context(_logs_put_off(trainer._results))
+        is_wrapped = isinstance(trainer.model, nn.parallel.DistributedDataParallel)
+        is_manual = trainer.training and not module.automatic_optimization
+        if is_wrapped and is_manual and needs_own_reducer(trainer.model) is None:
+            stack.enter_context(_without_reducer(trainer.strategy))
+        return step(module, method, *args)
 
 
 def _batch_methods(trainer: Any) -> list[tuple[str, Any, str]]:
@@ -201,7 +160,7 @@ class CompileSteps(_Callback):
             if name not in self.steps:
                 self.steps[name] = jit(_run, **self._options)
                 self.steps[name].__qualname__ = name
-            setattr(owner, method, _CompiledMethod(trainer, getattr(owner, method), self.steps[name]))
+            setattr(owner, method, partial(_run_batch, trainer, getattr(owner, method), self.steps[name]))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         for _, owner, method in _batch_methods(trainer):
