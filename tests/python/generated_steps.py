@@ -137,12 +137,12 @@ def write_source(features, dtype, chance):
 def with_forward_apart(source):
     """It is wrapped in place of the step, as a module is. The two share their variables."""
     start, end = source.index("        h = (layer(x)"), source.index("        loss = out['loss']")
-    forward, signature = source[start:end], "(x, other, index, scale, out)"
+    forward, signature = source[start:end] + "        return out\n", "(x, other, index, scale)"
     step = ast.parse(
         textwrap.dedent(source[source.index("    def step(x") : source.index("    step, out, rows")])
     )
     names = {x.id for x in ast.walk(step) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
-    shared = f"        nonlocal closed\n        global {', '.join(sorted(names - {'closed', 'out'}))}\n"
+    shared = f"        nonlocal closed\n        global {', '.join(sorted(names - {'closed'}))}\n"
     source = f"{source[:start]}        forward{signature}\n{source[end:]}".replace(
         "        nonlocal closed\n", shared
     )
