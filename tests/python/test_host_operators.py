@@ -338,6 +338,26 @@ def test_an_extension_behind_a_function_runs_at_a_pause(library, order):
     assert counts(assert_as_in_eager(script, whole)) == (1, CALLS, 0)
 
 
+@pytest.mark.parametrize("is_native", [False, True])
+@pytest.mark.parametrize("rebinds", [False, True])
+def test_a_backward_sees_the_data_that_a_saved_tensor_has_by_then(library, is_native, rebinds):
+    def script(wrap):
+        calls, state = torch.zeros(1).double(), torch.ones(4, 4).double()
+        product, sine = product_from(library, address), function_with(torch.mul)
+
+        def middle(x):
+            y = product(x, state, calls) if is_native else sine(x, state)
+            if rebinds:
+                state.data = state * 0.5
+            else:
+                state.data.mul_(0.5)
+            return y
+
+        return training(middle)(wrap)
+
+    assert_as_in_eager(script)
+
+
 def test_one_that_its_code_hides_is_found_when_it_runs(library):
     def script(wrap):
         calls, product = torch.zeros(1).double(), product_from(library, partial(address))

@@ -58,6 +58,12 @@ class _Operand(NamedTuple):
             copy = torch.empty_like(layout, device=tensor.device).copy_(leaf)
         return _Operand(tensor, leaf, copy, copy.grad_fn)
 
+    def updated(self, value: Tensor) -> "_Operand":
+        if value.shape != self.copy.shape:  # its `.data` has been replaced, as when it is freed
+            return self._replace(leaf=self.copy.detach())
+        self.copy.data.copy_(value.detach())
+        return self._replace(leaf=value.detach().to(self.copy))
+
     @property
     def is_written(self) -> bool:
         """Native code may write with no word to autograd."""
@@ -97,7 +103,7 @@ class _Graph(NamedTuple):
     leaves: list[Tensor]
     results: list[Tensor]
     values: list[Tensor]  # the results, detached
-    state: list[_Operand]  # the operands from outside the step, which a backward may write to as well
+    outside: list[_Operand]  # its backward sees them as they are by then, and may write to them
 
 
 class OnHost(torch.autograd.Function):
@@ -120,14 +126,16 @@ class OnHost(torch.autograd.Function):
         flags = [create_graph and each.requires_grad for each in given]
         with internals.function_modes_aside():
             values = [_value_of(call, each) for each in given]
+            latest = [_value_of(call, each.tensor) for each in graph.outside]
         with _in_pytorch(call):
+            outside = list(map(_Operand.updated, graph.outside, latest))
             weights = list(map(_Operand.of, given, values, flags))
             copies = [each.copy for each in weights]
             with _guarded(call):
                 gradients = torch.autograd.grad(
                     results, graph.leaves, copies, True, create_graph, allow_unused=True
                 )
-            written = [each for each in graph.state if each.is_written]
+            written = [each for each in outside if not each.history and each.is_written]
             weights = [each for each in weights if each.leaf.requires_grad]
         for each in written:
             each.tensor.data.copy_(each.copy)
@@ -141,14 +149,14 @@ def _attach(
     operands: Sequence[Tensor],
     leaves: list[Tensor],
     results: Sequence[Tensor | None],
-    state: list[_Operand],
+    outside: list[_Operand],
 ) -> list[Tensor | None]:
     """Gives the results as the step's tensors. `leaves` stand for the `operands` in their graph."""
     with _in_pytorch(call):
         values = [None if each is None else each.detach() for each in results]
         places = [i for i, each in enumerate(results) if each is not None and each.requires_grad]
     if places:
-        graph = _Graph(leaves, [results[i] for i in places], [values[i] for i in places], state)  # type: ignore[misc]
+        graph = _Graph(leaves, [results[i] for i in places], [values[i] for i in places], outside)  # type: ignore[misc]
         # Saving the operands themselves would forbid writes that eager allows.
         attached = OnHost.apply(graph, *[each.clone() for each in operands])  # type: ignore[no-untyped-call]
         for place, each in zip(places, attached, strict=True):
@@ -222,13 +230,12 @@ def run(
         changed = [each for each in written if each.copy.grad_fn is not each.history]  # for autograd too
         overwritten = [(x.tensor, x.copy.detach()) for x in written if x.copy.grad_fn is x.history]
         tracked = [each for each in operands if each.leaf.requires_grad]
-        state = [each for each in operands if is_users and type(each.tensor) is not Proxy]
-        state = [x._replace(leaf=x.copy.clone()) for x in state if not x.leaf.requires_grad]
+        outside = [x for x in operands if type(x.tensor) is not Proxy and _fits_plans(x.tensor)]
     if is_lost:
         call.leave(cause)
     with inside(call):
         results = [*made, *(each.copy for each in changed)]
-        new = _attach(call, [x.tensor for x in tracked], [x.leaf for x in tracked], results, state)
+        new = _attach(call, [x.tensor for x in tracked], [x.leaf for x in tracked], results, outside)
         for operand, value in zip(changed, new[len(made) :], strict=True):
             operand.tensor.copy_(value)  # type: ignore[arg-type]
         with torch.no_grad():

@@ -19,6 +19,7 @@ from ..base.functions import Marks
 from ..base.locations import describe_here, refuse
 from ..graph.memory import Record
 from ..graph.nodes import Region, Value, is_inexact
+from .gradients import refuse_changed_since_forward
 from .recording import Recording
 from .tensors import Number, Traced
 
@@ -59,7 +60,7 @@ class Application:
         self._recorder, self._name, self._args, self._backward = recorder, name, args, backward
         self._calls_back, self._is_inline = calls_back, calls_back and name in recorder.inlined
         self._region: Region | None = None
-        self._originals: dict[Record, tuple[Record, int]] = {}  # of the snapshots, each with its version
+        self._originals: dict[Record, tuple[Tensor, Record, int]] = {}  # of the snapshots, with versions
         recorder.applications.append(self)
         self._where, self._start = describe_here(), recorder.graph.next_serial()
         self.positions = [position for position, each in enumerate(args) if _requires_grad(recorder, each)]
@@ -113,7 +114,7 @@ class Application:
         snapshot.identity = record.identity if record.shadow.requires_grad else None
         # A write to a saved tensor must not be lost, unless nobody could see it.
         if self._calls_back and (not record.root.serial or not self._recorder.is_strict):
-            self._originals[snapshot] = record, record.root.version
+            self._originals[snapshot] = tensor, record, record.root.version
         return snapshot
 
     def _restore(self, saved: Record | None) -> Tensor | None:
@@ -122,8 +123,10 @@ class Application:
         shadow = saved.shadow if saved.identity else saved.shadow.detach()
         graph = self._recorder.graph
         record = Record(shadow, saved.value, saved.identity, graph.region, graph.next_serial())
-        if (original := self._originals.get(saved)) is not None and original[0].root.version == original[1]:
-            record.parent, record.version = original
+        if saved in self._originals:
+            tensor, record.parent, record.version = self._originals[saved]
+            if record.root.version != record.version or self._recorder.record_of(tensor) is not record.parent:
+                refuse_changed_since_forward()
         return self._recorder.wrap(record)
 
     def _cotangents(self, shadows: Sequence[Tensor | None], values: Sequence[Value]) -> list[Tensor | None]:

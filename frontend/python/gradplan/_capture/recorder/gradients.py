@@ -269,11 +269,7 @@ class Gradients:
         except RuntimeError as error:
             refuse_if_data_was_needed(error)
             if self.has_met_data and "modified by an inplace operation" in str(error):
-                refuse(
-                    "autograd",
-                    "this backward pass needs a tensor that has been changed since the forward pass used it",
-                    "Change it, or its .data, after the backward pass",
-                )
+                refuse_changed_since_forward()
             raise
 
     def _require_no_eager_history(self, ends: Sequence[Record], inputs: Sequence[Record]) -> None:
@@ -356,6 +352,14 @@ class Gradients:
         target.awaits_average = averages
         if target.is_shown:
             self._average(target)
+
+
+def refuse_changed_since_forward() -> None:
+    refuse(
+        "autograd",
+        "this backward pass needs a tensor that has been changed since the forward pass used it",
+        "Change it, or its .data, after the backward pass",
+    )
 
 
 def _refuse_eager_history(name: str) -> None:
