@@ -358,6 +358,15 @@ def test_a_backward_sees_the_data_that_a_saved_tensor_has_by_then(library, is_na
     assert_as_in_eager(script)
 
 
+def test_state_that_an_extension_and_a_backward_both_write_gets_each_write_once(library):
+    def script(wrap):
+        calls, product = torch.zeros(1).double(), product_from(library, address)
+        sine = function_with(lambda grad, state: grad + 0 * state.data.add_(0.25))
+        return training(lambda x: sine(product(x, x, calls), calls))(wrap), calls
+
+    assert counts(assert_as_in_eager(script, whole)) == (1, CALLS, 0)
+
+
 def test_one_that_its_code_hides_is_found_when_it_runs(library):
     def script(wrap):
         calls, product = torch.zeros(1).double(), product_from(library, partial(address))

@@ -135,13 +135,13 @@ class OnHost(torch.autograd.Function):
                 gradients = torch.autograd.grad(
                     results, graph.leaves, copies, True, create_graph, allow_unused=True
                 )
-            written = [each for each in outside if not each.history and each.is_written]
+            written = [(x.tensor, x.copy.clone()) for x in outside if not x.history and x.is_written]
             weights = [each for each in weights if each.leaf.requires_grad]
-        for each in written:
-            each.tensor.data.copy_(each.copy)
+        for tensor, value in written:
+            tensor.data.copy_(value)
         operands = [*ctx.saved_tensors, *(each.tensor for each in weights)]
         leaves = [*graph.leaves, *(each.leaf for each in weights)]
-        return None, *_attach(call, operands, leaves, gradients, [])
+        return None, *_attach(call, operands, leaves, gradients, graph.outside)
 
 
 def _attach(
@@ -153,8 +153,10 @@ def _attach(
 ) -> list[Tensor | None]:
     """Gives the results as the step's tensors. `leaves` stand for the `operands` in their graph."""
     with _in_pytorch(call):
-        values = [None if each is None else each.detach() for each in results]
         places = [i for i, each in enumerate(results) if each is not None and each.requires_grad]
+        values = [None if each is None else each.detach() for each in results]
+        if places:  # a backward may change what it has saved, and the plan may read its inputs after that
+            values = [None if each is None else each.clone() for each in values]
     if places:
         graph = _Graph(leaves, [results[i] for i in places], [values[i] for i in places], outside)  # type: ignore[misc]
         # Saving the operands themselves would forbid writes that eager allows.
@@ -228,7 +230,7 @@ def run(
         unshared = [each for each in made if not (is_users and each.requires_grad)]
         is_lost |= any(_shares_memory(each, operand) for each in unshared for operand in operands)
         changed = [each for each in written if each.copy.grad_fn is not each.history]  # for autograd too
-        overwritten = [(x.tensor, x.copy.detach()) for x in written if x.copy.grad_fn is x.history]
+        overwritten = [(x.tensor, x.copy.detach().clone()) for x in written if x.copy.grad_fn is x.history]
         tracked = [each for each in operands if each.leaf.requires_grad]
         outside = [x for x in operands if type(x.tensor) is not Proxy and _fits_plans(x.tensor)]
     if is_lost:
