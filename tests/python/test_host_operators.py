@@ -99,6 +99,14 @@ def test_hooks_on_either_side_see_and_change_the_gradient():
     assert_close(seen[CALLS:], seen[:CALLS])
 
 
+def test_a_hook_changes_the_gradient_of_an_operand_once():
+    def middle(x):
+        (y := x.sin()).register_hook(lambda grad: 3 * grad)
+        return torch.linalg.matrix_exp(y)
+
+    assert_as_in_eager(training(middle), whole)
+
+
 def test_an_operator_writes_to_state_and_in_place():
     def script(wrap):
         total, rows = torch.zeros(3), torch.rand(3, 3)

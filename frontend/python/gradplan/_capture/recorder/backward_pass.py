@@ -24,13 +24,16 @@ class BackwardPass:
         self._replaced: dict[Value, Value] = {}  # the gradients that hooks have given to activations
 
     def gradients_of(self, values: Sequence[Value]) -> dict[Value, Value]:
-        replaced = self._replaced
+        replaced, graph = self._replaced, self._recorder.graph
         wanted = [each for each in dict.fromkeys(values) if each not in replaced]
-        pairs = [*(pair for pair in self.starts if pair[0] not in replaced), *replaced.items()]
+        starts = [pair for pair in self.starts if pair[0] not in replaced]
+        if replaced:  # the compiler would merge a clone with its source, and so start beyond that one's cut
+            starts = [(graph.add("variable", {"value": a}, [a.type]).value, b) for a, b in starts]
+        pairs = [*starts, *replaced.items()]
         args = {"outputs": [a for a, _ in pairs], "cotangents": [b for _, b in pairs], "inputs": wanted}
         if replaced:
             args["cuts"] = list(replaced)
-        results = self._recorder.graph.add("grad", args, [each.type for each in wanted]).out if wanted else []
+        results = graph.add("grad", args, [each.type for each in wanted]).out if wanted else []
         return replaced | dict(zip(wanted, filter(None, results), strict=True))
 
     def tensor_for(self, value: Value, shadow: Tensor, like: Tensor) -> Tensor:
