@@ -4,8 +4,8 @@ The operands are read, PyTorch works on copies of them, and its results are inpu
 PyTorch's own graph from those copies to the results gives the derivatives, each of which is hosted in turn.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -87,10 +87,8 @@ class _Guard(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@contextmanager
-def _in_pytorch(call: Call | None) -> Iterator[None]:
-    with nullcontext() if call is None else call.mode.suspended():
-        yield
+def _in_pytorch(call: Call | None) -> AbstractContextManager[None]:
+    return nullcontext() if call is None else call.mode.suspended()
 
 
 def _guarded(call: Call | None) -> Any:
