@@ -45,6 +45,16 @@ def _view(alias: Alias, base: Tensor, numbers: Sequence[Any]) -> Tensor:
     return view if alias.has_gradient else view.detach()
 
 
+def _add_gradient(owner: Tensor, grad: Tensor) -> None:
+    grad = grad if grad.device == owner.device else grad.to(owner.device)
+    if (found := owner.grad) is None:
+        owner.grad = grad
+    elif found.is_sparse:
+        owner.grad = grad + found
+    else:
+        found.detach().add_(grad)
+
+
 class _Values(dict[int, Any]):
     def __init__(self, outside: Sequence[Any]) -> None:
         self._outside = outside
@@ -103,10 +113,12 @@ def commit(
         owner, grad = values[position], values[source]
         owner.grad = grad if grad.device == owner.device else grad.to(owner.device)
     for position, source in outcome.added:
-        owner, grad = values[position], values[source]
-        grad = grad if grad.device == owner.device else grad.to(owner.device)
-        if (found := owner.grad) is None:
-            owner.grad = grad
-        else:
-            found.detach().add_(grad)
+        _add_gradient(values[position], values[source])
+    for sparse in outcome.sparse:
+        owner, rows, terms = values[sparse.position], values[sparse.rows], values[sparse.values]
+        if sparse.has_padding:
+            rows, terms = rows[rows >= 0], terms[rows >= 0]
+        if not sparse.is_added:
+            owner.grad = None
+        _add_gradient(owner, torch.sparse_coo_tensor(rows[None], terms, owner.shape, check_invariants=False))
     return values

@@ -122,7 +122,7 @@ def _are_tensors(entries: Mapping[str, Any]) -> bool:
     return all(isinstance(each, Tensor) for each in entries.values())
 
 
-def _log_step(call: Call, kind: type[Optimizer], optimizer: Optimizer) -> bool:
+def _log_step(call: Call, kind: type[Optimizer], optimizer: Optimizer, born: list[Tensor]) -> bool:
     """Gives False, and logs nothing of the update, if the state is not as PyTorch makes it."""
     refs, groups = call.refs, []
     candidates = [
@@ -148,6 +148,7 @@ def _log_step(call: Call, kind: type[Optimizer], optimizer: Optimizer) -> bool:
                 switches = switches or _switches(options)
                 if made := first_state(kind, options, switches, parameter):
                     entries = _bear(call, optimizer, parameter, made)
+                    born.append(parameter)
             layouts.append(_layout(tuple(entries)))
             state += entries.values()
         groups.append((tuple(options), tuple(options.values()), parameters, layouts, state, started))
@@ -169,10 +170,10 @@ def step(original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[
         return original(optimizer, closure)
     with torch.enable_grad():
         loss = closure() if closure else None
-    count = len(call.born)
+    count, born = len(call.born), list[Tensor]()  # a call that goes on in eager forgets its own list
     try:
         with internals.function_modes_aside():
-            if _log_step(call, kind, optimizer):
+            if _log_step(call, kind, optimizer, born):
                 if call.rehearsal is None:
                     count_step(optimizer)
                 return loss
@@ -180,7 +181,7 @@ def step(original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[
         pass
     finally:
         if call.node.function is not Marker.STEP:
-            call.unbear(call.born[count:])
+            call.unbear((optimizer, each) for each in born)
             del call.born[count:]
     if call.skips is None or not call.skips.item():
         original(optimizer, None)

@@ -21,7 +21,7 @@ from .._capture.base.patching import Patches
 from .._capture.base.stock_optimizers import STOCK
 from .._capture.eager import chaining
 from .._capture.log.proxies import Proxy
-from . import autograd, distributed, functions, optimizers
+from . import autograd, distributed, functions, optimizers, sparse_adam
 from .call import Call, thread
 from .matcher import InEager
 from .tree import Cause
@@ -232,6 +232,8 @@ def install() -> None:
     for cell in {id(cell): cell for cell in map(internals.step_cell, STOCK)}.values():
         own = cell.cell_contents
         cell.cell_contents = partial(optimizers.step, own)
+    cell = internals.step_cell(torch.optim.SparseAdam)
+    cell.cell_contents = partial(sparse_adam.step, cell.cell_contents)
     patches.__enter__()
 
 

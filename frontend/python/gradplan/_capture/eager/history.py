@@ -24,7 +24,14 @@ from .interpreter import Callbacks, Interpreter
 from .steps import Step, nest
 
 _UNREPEATABLE = frozenset(
-    (Marker.BACKWARD, Marker.GET_GRADIENT, Marker.STEP, Marker.OWN_STEP, Marker.AVERAGE)
+    (
+        Marker.BACKWARD,
+        Marker.GET_GRADIENT,
+        Marker.SPARSE_GRADIENTS,
+        Marker.STEP,
+        Marker.OWN_STEP,
+        Marker.AVERAGE,
+    )
 )
 
 

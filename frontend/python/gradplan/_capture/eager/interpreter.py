@@ -208,6 +208,15 @@ class Interpreter:
     def _get_gradient(self, _: Entry, tensor: Tensor, __: Any) -> Tensor | None:
         return tensor.grad
 
+    def _sparse_gradients(self, _: Entry, tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+        def mask(grad: Tensor) -> Tensor:
+            none = torch.zeros(len(grad), 1, dtype=torch.bool, device=grad.device)
+            return none.index_fill(0, grad.coalesce().indices()[0], True)
+
+        grads = [each.grad for each in tensors]
+        dense = [None if each is None else each.to_dense() for each in grads]
+        return dense, [None if each is None else mask(each) for each in grads]
+
     def _set_gradients(self, _: Entry, tensors: Sequence[Tensor], grad: Tensor | None) -> None:
         for tensor in tensors:
             tensor.grad = grad

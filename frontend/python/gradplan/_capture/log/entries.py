@@ -77,6 +77,7 @@ class Marker(enum.Enum):
     NODE_NAME = enum.auto()  # tensor: the class of its grad_fn
     FIND_GRADIENTS = enum.auto()  # tensors, what each has in `.grad` or ... if that has been told
     GET_GRADIENT = enum.auto()  # tensor, what it has in `.grad` or ...
+    SPARSE_GRADIENTS = enum.auto()  # tensors: each one's as a dense tensor, and a mask of its rows
     SET_GRADIENTS = enum.auto()  # tensors, gradient
     BACKWARD = enum.auto()  # outputs, cotangents, inputs, retain_graph, create_graph
     HOOK = enum.auto()  # tensor, key

@@ -5,6 +5,7 @@ to find out which gradients are None and which hooks fire.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from .backward_pass import BackwardPass, Hook
 from .failures import refuse_if_data_was_needed
 from .replication import Replication
 from .shadows import Shadows
+from .sparse_rows import Lookup, Lookups, refuse_sparse, sparse_leaves
 from .tensors import Outside, StandIn, Tensors
 
 
@@ -36,6 +38,7 @@ class Accumulator:
     found: Tensor | None = None  # what it found there, once that is known
     awaits_average: bool = False  # over the replicas, which is put off so that several passes share one
     is_shown: bool = False  # the code may hold `grad`
+    lookups: Lookups | None = None  # if eager's `grad` would be sparse
     hooks: list[Hook] = field(default_factory=list)
     hooks_after: list[Callable[[], object]] = field(default_factory=list)
 
@@ -49,6 +52,7 @@ class Gradients:
         self.running: list[BackwardPass] = []  # a custom backward or a hook may start another
         self.changed: list[Outside] = []  # whose `.grad` a pass has added to, for the caller to take
         self.spent: list[Any] = []  # the shadows' nodes from which a pass has started that frees the graph
+        self.lookups: dict[Any, Lookup] = {}  # with sparse gradients, by their shadows' nodes
         self.has_met_data = self._has_created_graph = False
 
     def close(self) -> None:
@@ -102,7 +106,7 @@ class Gradients:
         if accumulator.is_on_top:
             accumulator.is_on_top, accumulator.found = False, found
             if found is not None:
-                added, accumulator.grad = accumulator.grad, found
+                added, accumulator.grad, accumulator.lookups = accumulator.grad, found, None
                 if added is not None:
                     self._accumulate(accumulator, added)
 
@@ -115,6 +119,8 @@ class Gradients:
                 f"the optimizer reads the gradient of '{name}', which is not its own",
                 "Use gradplan.jit",
             )
+        if accumulator.lookups is not None:
+            refuse_sparse("show")
         self._average(accumulator)
         accumulator.is_shown = accumulator.grad is not None
         return accumulator.grad
@@ -123,8 +129,24 @@ class Gradients:
         if grad is not None and type_of(grad) != type_of(tensor):
             raise RuntimeError("a gradient must have the shape and dtype of its tensor")
         accumulator = self.accumulator(tensor)
-        accumulator.grad, accumulator.is_on_top = grad, False
+        accumulator.grad, accumulator.is_on_top, accumulator.lookups = grad, False, None
         accumulator.awaits_average, accumulator.is_shown = False, grad is not None
+
+    @contextmanager
+    def as_dense(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """For an update that does with a dense gradient just what it would with a sparse one."""
+        lookups = {each: each.lookups for each in map(self.accumulator, tensors)}
+        for accumulator in lookups:
+            accumulator.lookups = None
+        try:
+            yield
+        finally:
+            for accumulator, own in lookups.items():
+                accumulator.lookups = own
+
+    def _sparse_leaves(self, ends: Sequence[Record]) -> dict[int, Lookups]:
+        nodes = nodes_from([each.shadow.grad_fn for each in ends])
+        return sparse_leaves(nodes, self.lookups) if self.lookups else {}
 
     def _accumulate(self, accumulator: Accumulator, grad: Tensor) -> None:
         if accumulator.grad is None:
@@ -193,6 +215,7 @@ class Gradients:
         create_graph: bool,
         allow_unused: bool,
         is_partial: bool = False,
+        takes_sparse: bool = False,
     ) -> list[Tensor | None]:
         """Also adds to the `.grad` of the tensors on its way that retain theirs.
 
@@ -204,6 +227,8 @@ class Gradients:
             refuse("autograd", "a branch of torch.cond cannot take gradients", "Take them outside torch.cond")
         ends = [recorder.record_of(each) for each in outputs]
         weights = [None if each is None else recorder.record_of(each) for each in cotangents]
+        if not takes_sparse and self._sparse_leaves(ends).keys() & {id(each.shadow) for each in inputs}:
+            refuse_sparse("return")
         if not is_partial:
             self._require_no_eager_history(ends, inputs)
 
@@ -314,10 +339,22 @@ class Gradients:
         if not targets:
             raise RuntimeError("backward() was called on a tensor that does not require grad")
         self.spend(outputs)
-        grads = self.grad(outputs, cotangents, [each.record for each in targets], create_graph, True)
+        sparse = self._sparse_leaves([self._recorder.record_of(each) for each in outputs])
+        for target in targets:
+            is_hooked = target.hooks or target.hooks_after
+            is_plain = target.outside is not None and not (
+                is_hooked or create_graph or self._replication.count > 1
+            )
+            if id(target.record.shadow) in sparse and not is_plain:
+                refuse_sparse("give this tensor")
+        records = [each.record for each in targets]
+        grads = self.grad(outputs, cotangents, records, create_graph, True, takes_sparse=True)
         reached = [(target, grad) for target, grad in zip(targets, grads, strict=True) if grad is not None]
         for target, grad in reached:
             self._require_plain(target)
+            earlier = () if target.grad is None else target.lookups
+            added = sparse.get(id(target.record.shadow))
+            target.lookups = None if earlier is None or added is None else earlier + added
             if target not in self._retained:
                 self._accumulate_on_replicas(target, grad)
         for target, _ in reached:

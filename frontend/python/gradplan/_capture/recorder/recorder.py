@@ -17,6 +17,7 @@ from ..graph.nodes import Value, is_inexact, type_of
 from . import autocast, complex_operators, decomposing, limits, special_operators, torch_functions
 from .failures import blame, judge_by_eager
 from .recording import Recording
+from .sparse_rows import refuse_sparse
 from .tensors import Number, Outside
 
 
@@ -141,8 +142,8 @@ class Recorder(Recording):
             return self._pack(operator, [unchanged[id(each)] for each in flat])
 
         tracked = any(each is not None and each.requires_grad for each in flat)
-        if tracked and not self.is_strict and (arguments.get("sparse") or arguments.get("sparse_grad")):
-            refuse("dtype", "this has a sparse gradient, which a plan cannot make", "Ask for a dense one")
+        if tracked and not self.is_strict and arguments.get("sparse_grad"):
+            refuse_sparse("give this")
         has_floats = any(each is not None and is_inexact(each.dtype) for each in flat)
         memory = self.memory
         read = memory.read_tracked if tracked else memory.read_untracked if has_floats else memory.read

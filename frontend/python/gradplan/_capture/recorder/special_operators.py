@@ -15,11 +15,13 @@ from ..graph.nodes import DATA, Value, require_supported, type_of
 from . import checks, decomposing, factorizations, strided
 from .formulas.counting import put_rows
 from .recording import Recording
+from .sparse_rows import Lookup, refuse_sparse
 from .tensors import Number, StandIn
 
 Handler = Callable[[Recording, Operator, Arguments], Any]
 HANDLERS: dict[str, Handler] = {}
 
+_LARGEST = 2  # a mode of embedding_bag
 _WINDOWS = ("bartlett", "blackman", "hamming", "hann", "kaiser")
 
 
@@ -248,6 +250,25 @@ def _normalize(recorder: Recording, operator: Operator, arguments: Arguments) ->
     updates = arguments["training" if operator.family == "batch_norm" else "use_input_stats"]
     running = (arguments["running_mean"], arguments["running_var"]) if updates else (None, None)
     return recorder.record(operator, arguments, running)
+
+
+@_handles("embedding embedding_bag embedding_bag.padding_idx")
+def _look_up(recorder: Recording, operator: Operator, arguments: Arguments) -> Any:
+    if not arguments["sparse"]:
+        return NotImplemented
+    results = recorder.apply(operator, arguments | {"sparse": False})
+    table = recorder.record_of(arguments["weight"]).shadow
+    if recorder.is_strict or not table.requires_grad or not torch.is_grad_enabled():
+        return results
+    node: Any = recorder.record_of(items_of(Tensor, results)[0]).shadow.grad_fn
+    is_direct = node is not None and getattr(node.next_functions[0][0], "variable", None) is table
+    if not is_direct or arguments.get("mode") == _LARGEST or recorder.in_transform or recorder.graph.region:
+        refuse_sparse("give this")
+    padding = arguments.get("padding_idx")
+    if padding is not None and padding < 0:
+        padding = None if operator.family == "embedding" else padding + len(table)
+    recorder.gradients.lookups[node] = Lookup(recorder.data_of(arguments["indices"]), padding)
+    return results
 
 
 @_handles("dropout")

@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..base.functions import Marks
+from ..base.locations import refuse
 from ..graph.nodes import CONSTANTS, DATA
 from ..log.entries import Callback, Entry, Marker, NumberRef, fill
 from ..recorder import branches, checks
 from ..recorder.cond import Cond
 from ..recorder.custom_functions import Application
+from ..recorder.sparse_rows import touched_rows
 from ..recorder.special_operators import only_element
 from .feed import Feed
 from .optimizers import Steps
@@ -106,6 +108,18 @@ class Markers:
     def get_gradient(self, tensor: Tensor, found: Any) -> Tensor | None:
         self._tell(tensor, found)
         return self._recorder.gradients.get(tensor)
+
+    def sparse_gradients(self, tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+        recorder = self._recorder
+        found = [recorder.gradients.accumulator(each) for each in tensors]
+        if any(each.grad is not None and each.lookups is None for each in found):
+            refuse("optimizer", "SparseAdam has a dense gradient", "Use Adam")
+        grads = [None if each.grad is None else recorder.detach(each.grad) for each in found]
+        masks = [
+            None if each.grad is None else touched_rows(recorder, each.grad, each.lookups or ())
+            for each in found
+        ]
+        return grads, masks
 
     def set_gradients(self, tensors: Sequence[Tensor], grad: Tensor | None) -> None:
         for tensor in tensors:

@@ -16,6 +16,7 @@ from ..graph.own_state import OwnState
 from ..graph.sources import Fetch, NumberCell, Source
 from ..log.entries import NumberRef, fill
 from ..recorder.optimizer_parameters import Parameter, entry_for
+from ..recorder.sparse_rows import refuse_sparse
 from ..recorder.tensors import Number
 from ..recorder.updates import Update, layout_of
 from .feed import Feed, number_at
@@ -100,19 +101,30 @@ class Steps:
                 parameter.entries = dict(entries)
                 parameters.append(parameter)
                 tensors.append(entries)
+        sparse = [each for each in parameters if recorder.gradients.accumulator(each.tensor).lookups]
+        for number in {each.group for each in sparse}:
+            names, values = groups[number][:2]
+            self._require_sparse_update(kind, options[number], dict(zip(names, values, strict=True)))
         if scale is not None:
             with recorder.interception.resume(), torch.no_grad():
                 for parameter in parameters:
                     parameter.tensor.grad.div_(scale)  # type: ignore[union-attr]
         optimizer = stock_optimizers.build(kind, options, {})
-        self._update(
-            optimizer, torch.no_grad()(partial(stock_optimizers.step, optimizer)), options, parameters, skips
-        )
+        step = torch.no_grad()(partial(stock_optimizers.step, optimizer))
+        with recorder.gradients.as_dense([each.tensor for each in sparse]):
+            self._update(optimizer, step, options, parameters, skips)
         for parameter, entries in zip(parameters, tensors, strict=True):
             for name, tensor in entries.items():
                 if parameter.entries[name] is not tensor:
                     value = recorder.data_of(parameter.entries[name])
                     recorder.memory.write(recorder.record_of(tensor), value, tracked=False)
+
+    def _require_sparse_update(self, kind: type, options: dict[str, Any], given: dict[str, Any]) -> None:
+        """Eager refuses any other, or keeps a sparse momentum."""
+        with self._recorder.interception.resume():
+            moves_every_row = any(options.get(key, 0) != 0 for key in ("momentum", "weight_decay"))
+        if kind not in (torch.optim.SGD, torch.optim.Adagrad) or moves_every_row or given.get("fused"):
+            refuse_sparse("give this optimizer")
 
     def step_own(self, groups: Sequence[Any], skips: Tensor | None, closure_results: list[Any]) -> None:
         """Runs any optimizer's own code, for a plan that will have no Python to do so."""

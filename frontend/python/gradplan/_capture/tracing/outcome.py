@@ -17,6 +17,7 @@ from ..graph.sources import INPUT, Bindings, Fetch
 from ..graph.trace import Trace
 from ..log.entries import Entry
 from ..recorder.gradients import nodes_from
+from ..recorder.sparse_rows import refuse_sparse, sparse_parts
 from ..recorder.tensors import Number, Outside
 from . import second_half
 from .builder import TraceBuilder
@@ -54,6 +55,16 @@ class Alias(NamedTuple):
     views: Sequence[Entry] = ()  # if its place changes from call to call: the calls that lead to it
 
 
+class SparseGradient(NamedTuple):
+    """A `.grad` that is put together from two tensors."""
+
+    position: int
+    rows: int
+    values: int
+    has_padding: bool  # whose rows are -1
+    is_added: bool
+
+
 @dataclass(eq=False)
 class Outcome:
     """Positions past the path's own are those of tensors that Python has not met, such as gradients."""
@@ -69,6 +80,7 @@ class Outcome:
     cleared: list[int] = field(default_factory=list)
     gradients: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and its `.grad`
     added: list[tuple[int, int]] = field(default_factory=list)  # a tensor, and what its `.grad` gains
+    sparse: list[SparseGradient] = field(default_factory=list)
     skipped: dict[int, int] = field(default_factory=dict)  # an optimizer, and the output that says so
     own_state: list[OwnState] = field(default_factory=list)
     parents: dict[int, list[int]] = field(default_factory=dict)  # of the computed, the nearest among them
@@ -141,7 +153,12 @@ class _Concluder:
 
     def _add_gradient(self, position: int, tensor: Tensor, name: str) -> None:
         accumulator, outcome = self._recorder.gradients.accumulator(tensor), self.outcome
-        if accumulator.grad is not None and accumulator.grad is not accumulator.found:
+        if accumulator.grad is not None and (lookups := accumulator.lookups):
+            rows, values = sparse_parts(self._recorder, accumulator.grad, lookups)
+            parts = self._want(f"grad.{name}.rows", rows), self._want(f"grad.{name}", values)
+            has_padding = any(each.padding is not None for each in lookups)
+            outcome.sparse.append(SparseGradient(position, *parts, has_padding, accumulator.is_on_top))
+        elif accumulator.grad is not None and accumulator.grad is not accumulator.found:
             effects = outcome.added if accumulator.is_on_top else outcome.gradients
             effects.append((position, self._want(f"grad.{name}", accumulator.grad)))
         elif accumulator.grad is None and accumulator.outside is not None and not accumulator.is_on_top:
@@ -258,6 +275,11 @@ class _Concluder:
                 outcome.computed.append(position)
                 if spent and not spent.isdisjoint(nodes_from([node])):
                     outcome.spent.add(position)
+        if (lookups := recorder.gradients.lookups) and any(
+            each in lookups
+            for each in nodes_from([nodes[each] for each in {*outcome.computed} - outcome.spent])
+        ):
+            refuse_sparse("leave to a later backward pass")
         if len(outcome.computed) > 1:
             outcome.parents = parents_among({each: shadows[each] for each in outcome.computed})
         if outcome.computed and not spent:
