@@ -20,7 +20,7 @@ BATCH = 64
 SIDE = 1024
 WARM_UP_STEPS = 10
 SECONDS = 2.0
-ARCHS = {"x86-64-v3": "AVX2", "x86-64-v4": "AVX-512"}
+ARCHS = {"x86-64-v3": "AVX2", "x86-64-v4": "AVX-512", "x86-64-v4-bf16": "AVX-512"}
 # Each of PyTorch's three back ends has a switch of its own.
 ONLY_AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 

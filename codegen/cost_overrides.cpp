@@ -13,6 +13,8 @@ void CostOverrides::apply(passes::TargetTraits& traits) {
   apply("min_winograd_channels", traits.min_winograd_channels);
   apply("min_band_rows", traits.min_band_rows);
   apply("min_narrowed_bytes", traits.min_narrowed_bytes);
+  apply("min_table_rows", traits.min_table_rows);
+  apply("min_placed_parts", traits.min_placed_parts);
   apply("chunk_overhead", traits.effort_without_budget.chunk_overhead);
   apply("recompute_price", traits.effort_without_budget.recompute_price);
   apply("recompute_share", traits.effort_without_budget.recompute_share);

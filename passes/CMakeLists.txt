@@ -15,6 +15,7 @@ gradplan_library(gp_passes
   fusion/split_sorts.cpp
   fusion/storage.cpp
   layout/choose_layouts.cpp
+  loops/forward_writes.cpp
   loops/nest_scans.cpp
   loops/repeats.cpp
   loops/roll_loops.cpp
@@ -50,6 +51,7 @@ gradplan_library(gp_passes
   simplify/reassociate.cpp
   simplify/retest_masks.cpp
   simplify/simplify.cpp
+  simplify/touched_rows.cpp
   winograd/correlation.cpp
   winograd/permission.cpp
   winograd/transforms.cpp

@@ -9,6 +9,7 @@
 #include "passes/fusion/fuse.h"
 #include "passes/fusion/split_reductions.h"
 #include "passes/layout/choose_layouts.h"
+#include "passes/loops/forward_writes.h"
 #include "passes/loops/nest_scans.h"
 #include "passes/loops/roll_loops.h"
 #include "passes/lower/commit.h"
@@ -24,6 +25,7 @@
 #include "passes/simplify/reassociate.h"
 #include "passes/simplify/retest_masks.h"
 #include "passes/simplify/simplify.h"
+#include "passes/simplify/touched_rows.h"
 #include "passes/winograd/permission.h"
 #include "passes/winograd/winograd.h"
 #include "support/compile_monitor.h"
@@ -44,6 +46,8 @@ constexpr std::array kLowering{
     Pass{"permit-winograd",
          "Mark the convolutions where nothing can tell Winograd's method from a direct sum", nullptr,
          [](ir::Module& module, const Settings& /*settings*/) { permit_winograd(module); }},
+    Pass{"forward-writes", "Read what was written into a slice from where it came",
+         for_any_target<forward_writes>},
     Pass{"roll-loops", "Turn long runs of repeated ops into scans", for_any_target<roll_loops>},
     Pass{"nest-scans", "Make a long scan two short ones, if memory is tight",
          [](ir::Function& function, const Settings& settings) {
@@ -76,6 +80,10 @@ constexpr std::array kLowering{
     Pass{"recompute-checkpoints", "Compute a checkpoint's values again for their later uses",
          for_any_target<recompute_checkpoints>},
     Pass{"commit", "Make every update depend on every check", for_any_target<commit>},
+    Pass{"touch-rows", "Update only those rows of a large table that its gradient reaches",
+         [](ir::Function& function, const Settings& settings) {
+           compute_touched_rows(function, settings.traits);
+         }},
 };
 
 constexpr std::array kFusion{

@@ -43,10 +43,15 @@ struct TargetTraits {
   int64_t min_narrowed_bytes = int64_t{1} << 20;
   /// From this size on, a tensor's guarded load is cheaper to skip than to do and discard.
   int64_t min_skipped_elements = INT64_MAX;
+  int64_t min_table_rows = 4096;  ///< A shorter table is updated whole sooner than its rows are picked out.
+  /// Each element of a fused concatenation tests every part. With this many, each part is stored in its
+  /// place.
+  int64_t min_placed_parts = INT64_MAX;
   MemoryEffort effort_without_budget;
 
   // Abilities.
-  bool has_narrow_products = false;    ///< Its products read 16-bit operands where they lie.
+  bool has_narrow_products = false;    ///< Its products take 16-bit operands from memory.
+  bool keeps_f32_products = false;     ///< Whatever the precision allows.
   bool has_attention_kernels = false;  ///< It computes attention without storing the scores.
   /// Its products read their operands with no packing, so the operands' own layouts decide their speed.
   bool reads_operands_unpacked = false;

@@ -11,6 +11,8 @@ gradplan_library(gp_cpu
   loops.cpp
   opaque_masks.cpp
   operand_packing.cpp
+  paired_terms.cpp
+  radix_sort.cpp
   register_tile.cpp
   schedule.cpp
   skew_planes.cpp

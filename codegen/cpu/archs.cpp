@@ -18,8 +18,9 @@ namespace gradplan::codegen::cpu {
 namespace {
 
 const std::vector<Arch> kArchs{
-    {"x86-64-v3", 32, 16, {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}},
-    {"x86-64-v4", 64, 32, {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}},
+    {"x86-64-v3", "x86-64-v3", 32, 16, {"avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"}},
+    {"x86-64-v4", "x86-64-v4", 64, 32, {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}},
+    {"x86-64-v4-bf16", "x86-64-v4", 64, 32, {"avx512bf16"}, true},
 };
 
 // Each kernel pays for every pass, if only to set it up.
@@ -106,6 +107,11 @@ void prepare_function(llvm::Function& function) {
   function.addFnAttr("tune-cpu", "generic");
 }
 
+void prepare_with_bf16(llvm::Function& function) {
+  prepare_function(function);
+  function.addFnAttr("target-features", "+avx512bf16");
+}
+
 void join_and_hide_masks(llvm::Module& module) {
   join_functions(module);
   make_masks_opaque(module);
@@ -134,6 +140,8 @@ std::string host_arch() {
           *missing, arch.name);
       break;
     }
+    // Intel's cores with matrix tiles spend their silicon on those, and split the dot instruction into steps.
+    if (arch.has_bf16_dot && host.lookup("amx-bf16")) break;
     best = arch.name;
   }
   return best;
@@ -151,9 +159,9 @@ Backend make_backend(std::string_view arch) {
   std::call_once(initialized, initialize);
   const Arch& found = find_arch(arch);
   return Backend({.triple = "x86_64-unknown-linux-gnu",
-                  .arch = found.name,
+                  .arch = found.level,
                   .skipped_passes = kSkippedPasses,
-                  .prepare_function = prepare_function,
+                  .prepare_function = found.has_bf16_dot ? prepare_with_bf16 : prepare_function,
                   .after_cleanup = &found == kArchs.data() ? join_and_hide_masks : join_functions});
 }
 

@@ -45,7 +45,8 @@ class Blocker {
     const std::vector<const Expr*>& operands = stage_.stores[0].value->operands;
     addresses_ = {program.address(operands[0]), program.address(operands[1])};
     const bool packs = std::ranges::any_of(operands, [&](const Expr* load) {
-      return load->guard() != nullptr || pitch_bytes(program, stage_, load) > kMaxPitchBytes;
+      return load->guard() != nullptr || is_narrow(load->dtype) ||
+             pitch_bytes(program, stage_, load) > kMaxPitchBytes;
     });
     for (int64_t axis = 0; !packs && axis < std::ssize(stage_.axes); ++axis) {
       if (!stage_.axes[axis].reduced && depends_on_axis(operands[0], axis) &&

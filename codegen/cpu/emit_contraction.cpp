@@ -1,5 +1,6 @@
 #include <llvm/IR/IRBuilder.h>
 #include <llvm/IR/InlineAsm.h>
+#include <llvm/IR/IntrinsicsX86.h>
 
 #include <algorithm>
 #include <array>
@@ -161,12 +162,15 @@ class ContractionStage {
     std::vector<Variable> sums;
     for (int64_t row = 0; row < rows.count(); ++row) {
       for (const int64_t count : lanes)
-        sums.emplace_back(builder_, emit_constant(builder_.getContext(), dtype_, {}, count));
+        sums.emplace_back(builder_,
+                          emit_constant(builder_.getContext(), dtype_, {}, is_paired() ? width_ : count));
     }
 
     for_points(context_, std::span(reduced_).first(reduced_.size() - (reduced_.empty() ? 0 : 1)), point_,
                [&] { emit_innermost_loop(rows, lanes, sums); });
 
+    for (size_t i = 0; i < sums.size() && is_paired(); ++i)
+      sums[i] = Variable(builder_, resized(builder_, sums[i].get(), lanes[i % lanes.size()]));
     const View result = view(store_.buffer, store_.indices);
     const auto for_sums = [&](const std::function<void(const Variable&, Value*, int64_t)>& visit) {
       for (int64_t i = 0; i < std::ssize(sums); ++i) {
@@ -250,11 +254,22 @@ class ContractionStage {
         for (size_t i = 0; i < lanes.size(); ++i) {
           const Variable& sum = sums[row * lanes.size() + i];
           Value* factor = varies ? load(element(broadcast, rows, row, i * width_, term), lanes[i]) : scalar;
-          if (lanes_of(factor) != lanes[i]) factor = builder_.CreateVectorSplat(lanes[i], factor);
-          sum.set(builder_.CreateFMA(factor, vectors[i], sum.get()));
+          sum.set(multiply_add(factor, vectors[i], sum.get()));
         }
       }
     }
+  }
+
+  /// Such sums always fill a register.
+  bool is_paired() const { return tile_.terms == 2; }
+
+  Value* multiply_add(Value* factor, Value* vector, Value* sum) {
+    factor = resized(builder_, factor, lanes_of(sum));
+    if (!is_paired()) return builder_.CreateFMA(factor, vector, sum);
+    llvm::Type* pairs = llvm::FixedVectorType::get(builder_.getBFloatTy(), 2 * width_);
+    Value* first = builder_.CreateBitCast(resized(builder_, vector, width_), pairs);
+    return builder_.CreateIntrinsic(llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512,
+                                    {sum, first, builder_.CreateBitCast(factor, pairs)});
   }
 
   TileContext& context_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/cpu/radix_sort.h"
 #include "codegen/cpu/stage_emitters.h"
 #include "codegen/kernel/scatter_sort.h"
 #include "codegen/llvm/scatter_sort_emitter.h"
@@ -87,8 +88,9 @@ void emit_scatter_or_sort(TileContext& context, const Stage& stage, const ir::In
   }
   Point point(stage.axes.size());
   VectorTeam team(context, stage, mostly_sifts(stage) ? width : 1);
-  for_points(context, stage_loops(context.program, stage, extents_across_lines(stage, extents)), point,
-             [&] { emit_sort(context, stage, team, point); });
+  for_points(context, stage_loops(context.program, stage, extents_across_lines(stage, extents)), point, [&] {
+    is_radix_sort(stage) ? emit_radix_sort(context, stage, point) : emit_sort(context, stage, team, point);
+  });
 }
 
 }  // namespace gradplan::codegen::cpu

@@ -6,6 +6,7 @@
 
 #include "codegen/cpu/stage_emitters.h"
 #include "codegen/llvm/scalar_ops.h"
+#include "ir/conditions.h"
 
 namespace gradplan::codegen::cpu {
 namespace {
@@ -15,17 +16,6 @@ using llvm::Value;
 // The body is emitted once for each row of a block.
 constexpr int64_t kMaxOperations = 4;
 constexpr int64_t kMinExtent = 4;
-
-/// The first `lanes` lanes of a vector or scalar, with poison for those that it lacks.
-Value* resized(llvm::IRBuilderBase& builder, Value* value, int64_t lanes) {
-  const int64_t own = lanes_of(value);
-  if (own == lanes) return value;
-  if (own == 1) return builder.CreateVectorSplat(lanes, value);
-  if (lanes == 1) return builder.CreateExtractElement(value, uint64_t{0});
-  std::vector<int> mask(lanes, llvm::PoisonMaskElem);
-  std::iota(mask.begin(), mask.begin() + std::min(own, lanes), 0);
-  return builder.CreateShuffleVector(value, mask);
-}
 
 /// The first or the second half of two vectors' units of `unit` elements, taken in turn, within each group of
 /// `group` elements. On groups of 16 bytes that is one `unpck`.
@@ -77,12 +67,25 @@ void transpose(llvm::IRBuilderBase& builder, std::vector<Value*>& rows) {
 
 }  // namespace
 
+Value* resized(llvm::IRBuilderBase& builder, Value* value, int64_t lanes) {
+  const int64_t own = lanes_of(value);
+  if (own == lanes) return value;
+  if (own == 1) return builder.CreateVectorSplat(lanes, value);
+  if (lanes == 1) return builder.CreateExtractElement(value, uint64_t{0});
+  std::vector<int> mask(lanes, llvm::PoisonMaskElem);
+  std::iota(mask.begin(), mask.begin() + std::min(own, lanes), 0);
+  return builder.CreateShuffleVector(value, mask);
+}
+
 bool emit_transposing(TileContext& context, const Stage& stage, std::vector<Loop> loops,
                       const Machine& machine) {
   const Store& store = stage.stores[0];
   const DType dtype = store.value->dtype;
+  const auto computes = [](const Expr* expr) {
+    return expr->kind == Expr::Kind::apply && expr->op != &ir::kBits;
+  };
   if (stage.stores.size() > 1 || store.combine != nullptr || byte_size(dtype) < 4 ||
-      std::ranges::count(stage.exprs(), Expr::Kind::apply, &Expr::kind) > kMaxOperations) {
+      std::ranges::count_if(stage.exprs(), computes) > kMaxOperations) {
     return false;
   }
   const int64_t width = machine.vector_bytes / byte_size(dtype);

@@ -18,7 +18,9 @@ inline constexpr passes::TargetTraits kTraits{.min_tiles = 16,
                                               .byte_time = 10,
                                               .launch_time = 3e5,
                                               .cache_bytes = 8 << 20,
-                                              .min_winograd_gain = 1.15};
+                                              .min_winograd_gain = 1.15,
+                                              .min_placed_parts = 6,
+                                              .keeps_f32_products = true};
 
 /// What schedules need to know of a CPU arch. Cache sizes are the smallest among the CPUs that run it.
 struct Machine {

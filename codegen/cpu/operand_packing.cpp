@@ -13,6 +13,11 @@ namespace {
 // A copy pays for itself only if the tile reads it more often than this.
 constexpr int64_t kMinReuse = 2;
 
+/// Whether two axes move along one dimension, so that a dense copy would repeat elements.
+bool has_windows(const Expr* load) {
+  return std::ranges::any_of(load->indices, [](const Index& index) { return index.terms.size() > 1; });
+}
+
 class Packer {
  public:
   Packer(Program& program, Kernel& kernel)
@@ -24,9 +29,11 @@ class Packer {
         width_(stage_.register_tile()->panel()),
         reduction_(reduction_order(program, stage_)) {}
 
-  const Expr* broadcast_operand(const Expr* load) {
+  const Expr* broadcast_operand(const Expr* load, const Expr* second) {
+    second_ = second;
     const bool guarded = load->guard() != nullptr;
-    if (guarded && has_compact_box(load, extents_)) return pack_box(load, kNone);
+    if (wants_box(load)) return pack_box(load, kNone);
+    if (is_narrow(load->dtype)) return pack_dense(load, in_memory_order(load), true);
     const bool reused = extents_[vector_axis_] > width_ && !depends_on_axis(load, vector_axis_);
     if (!guarded && (pitch_bytes(program_, stage_, load) <= kMaxPitchBytes || !reused)) return load;
     ir::Ints axes = reduction_;
@@ -35,11 +42,11 @@ class Packer {
     return pack_dense(load, axes, true);
   }
 
-  const Expr* vector_operand(const Expr* load) {
+  const Expr* vector_operand(const Expr* load, const Expr* second) {
+    second_ = second;
     const auto steps_by_one = [&](const Index& index) { return stride_along(index, vector_axis_) == 1; };
     const int64_t dimension = std::ranges::find_if(load->indices, steps_by_one) - load->indices.begin();
-    if (load->guard() != nullptr && dimension < std::ssize(load->indices) && has_compact_box(load, extents_))
-      return pack_box(load, dimension);
+    if (dimension < std::ssize(load->indices) && wants_box(load)) return pack_box(load, dimension);
 
     int64_t sharing_tiles = 1;
     int64_t rows = 1;
@@ -52,7 +59,9 @@ class Packer {
     const bool contiguous =
         load->guard() == nullptr && stride_along(program_.address(load), vector_axis_) == 1;
     const bool reused = rows > kMinReuse * registers.inner.count * registers.outer.count;
-    if (contiguous && (pitch_bytes(program_, stage_, load) <= kMaxPitchBytes || !reused)) return load;
+    if (contiguous && !is_narrow(load->dtype) &&
+        (pitch_bytes(program_, stage_, load) <= kMaxPitchBytes || !reused))
+      return load;
 
     ir::Ints axes = parallel_axes_of(load);
     std::erase(axes, vector_axis_);
@@ -66,11 +75,22 @@ class Packer {
   std::optional<Stage> shared_copy;
 
  private:
+  bool wants_box(const Expr* load) const {
+    return (load->guard() != nullptr || (is_narrow(load->dtype) && has_windows(load))) &&
+           has_compact_box(load, extents_);
+  }
+
   ir::Ints parallel_axes_of(const Expr* load) const {
+    ir::Ints axes = in_memory_order(load);
+    std::erase_if(axes, [&](int64_t axis) { return stage_.axes[axis].reduced; });
+    return axes;
+  }
+
+  /// The axes along which the load moves, from the largest stride.
+  ir::Ints in_memory_order(const Expr* load) const {
     const Index address = program_.address(load);
     ir::Ints axes = ir::axis_range(0, std::ssize(stage_.axes));
-    std::erase_if(axes,
-                  [&](int64_t axis) { return stage_.axes[axis].reduced || !depends_on_axis(load, axis); });
+    std::erase_if(axes, [&](int64_t axis) { return !depends_on_axis(load, axis); });
     std::ranges::stable_sort(axes, std::greater<>(),
                              [&](int64_t axis) { return std::abs(stride_along(address, axis).value_or(0)); });
     return axes;
@@ -81,9 +101,11 @@ class Packer {
     return grid_axis == kNone ? Index() : program_.origin(kernel_, grid_axis);
   }
 
+  DType packed_type(const Expr* load) const { return packed_element(program_.pool, load, second_)->dtype; }
+
   BufferId add_copy(const Expr* load, const Shape& shape, const ir::Ints& layout, bool is_scratch) {
     const BufferId copy = program_.add_temporary(program_.buffers[load->number].name + ".packed",
-                                                 {load->dtype, shape}, stage_.origin, layout);
+                                                 {packed_type(load), shape}, stage_.origin, layout);
     program_.buffers[copy].is_scratch = is_scratch;
     return copy;
   }
@@ -101,7 +123,6 @@ class Packer {
     Indices to;
     Indices from;
     Indices relative;
-    const Expr* inside = program_.pool.truth(true);
     for (size_t dimension = 0; dimension < box.size(); ++dimension) {
       const Index& index = load->indices[dimension];
       Index corner = index.constant;
@@ -112,11 +133,21 @@ class Packer {
       to.push_back(program_.add_axis(stage, {box[dimension]}));
       from.push_back(corner + to.back());
       relative.push_back(index - corner);
-      inside =
-          program_.pool.apply(ir::kAnd, DType::boolean,
-                              {inside, program_.pool.in_range(from.back(), source.type.shape[dimension])});
     }
-    stage.stores.push_back({copy, to, program_.load(load->number, from, inside)});
+    const auto fetch = [&](const Expr* factor) -> const Expr* {
+      if (factor == nullptr) return nullptr;
+      Indices at = from;
+      const Expr* inside = program_.pool.truth(true);
+      for (size_t dimension = 0; dimension < box.size(); ++dimension) {
+        at[dimension] = at[dimension] + (factor->indices[dimension] - load->indices[dimension]);
+        inside = program_.pool.apply(
+            ir::kAnd, DType::boolean,
+            {inside, program_.pool.in_range(at[dimension], source.type.shape[dimension])});
+      }
+      return program_.load(load->number, at, inside);
+    };
+    const Expr* first = fetch(load);
+    stage.stores.push_back({copy, to, packed_element(program_.pool, first, fetch(second_))});
     own_copies.push_back(std::move(stage));
     return program_.load(copy, relative);
   }
@@ -147,11 +178,11 @@ class Packer {
       at.push_back(*lane);
     } else {
       // An odd number of cache lines spreads the rows over every cache set.
-      const int64_t line = kCacheLineBytes / byte_size(load->dtype);
+      const int64_t line = kCacheLineBytes / byte_size(packed_type(load));
       if (shape.back() > line) shape.back() = (ceil_div(shape.back(), line) | 1) * line;
     }
     const BufferId copy = add_copy(load, shape, {}, per_tile);
-    stage.stores.push_back({copy, onto_copy(at), onto_copy(load)});
+    stage.stores.push_back({copy, onto_copy(at), onto_copy(packed_element(program_.pool, load, second_))});
     if (per_tile) {
       own_copies.push_back(std::move(stage));
     } else {
@@ -167,15 +198,16 @@ class Packer {
   int64_t vector_axis_;
   int64_t width_;
   ir::Ints reduction_;
+  const Expr* second_ = nullptr;  ///< The second factor of the operand at hand, if the terms are paired.
 };
 
 }  // namespace
 
-std::optional<Stage> pack_operands(Program& program, Kernel& kernel) {
+std::optional<Stage> pack_operands(Program& program, Kernel& kernel, const SecondFactors& seconds) {
   Packer packer(program, kernel);
   const Expr*& product = kernel.stages[0].stores[0].value;
-  const Expr* broadcast = packer.broadcast_operand(product->operands[0]);
-  const Expr* vector = packer.vector_operand(product->operands[1]);
+  const Expr* broadcast = packer.broadcast_operand(product->operands[0], seconds[0]);
+  const Expr* vector = packer.vector_operand(product->operands[1], seconds[1]);
   product = program.pool.apply(ir::kMul, product->dtype, {broadcast, vector});
   kernel.stages.insert(kernel.stages.begin(), packer.own_copies.begin(), packer.own_copies.end());
   if (kernel.looped_stages > 0) kernel.looped_stages += std::ssize(packer.own_copies);

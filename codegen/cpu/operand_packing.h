@@ -1,13 +1,13 @@
 #pragma once
 
-#include "codegen/kernel/kernel.h"
+#include "codegen/cpu/paired_terms.h"
 
 namespace gradplan::codegen::cpu {
 
 /// Copies the operands of the kernel's first stage, a blocked contraction, wherever it could not read them
-/// fast in place. Afterwards neither has a guard, and the vector operand is contiguous within each panel.
-/// Copies that each tile makes for itself become stages ahead of the contraction. A copy that many tiles
-/// share is returned as a stage, to run before the kernel.
-std::optional<Stage> pack_operands(Program& program, Kernel& kernel);
+/// fast in place. Afterwards neither has a guard or 16-bit elements, and the vector operand is contiguous
+/// within each panel. Copies that each tile makes for itself become stages ahead of the contraction. A copy
+/// that many tiles share is returned as a stage, to run before the kernel.
+std::optional<Stage> pack_operands(Program& program, Kernel& kernel, const SecondFactors& seconds);
 
 }  // namespace gradplan::codegen::cpu

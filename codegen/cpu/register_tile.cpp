@@ -153,9 +153,11 @@ class Chooser {
 void choose_register_tile(Program& program, Stage& stage, const Machine& machine) {
   Chooser chooser(program, stage, machine);
   const Expr*& product = stage.stores[0].value;
+  std::vector<const Expr*> loads = product->operands;
+  for (const Expr*& load : loads) load = load->op == &ir::kConvert ? load->operands[0] : load;
   for (int64_t axis = std::ssize(stage.axes) - 1; axis >= 0; --axis) {
-    chooser.consider(axis, product->operands[0], product->operands[1]);
-    chooser.consider(axis, product->operands[1], product->operands[0]);
+    chooser.consider(axis, loads[0], loads[1]);
+    chooser.consider(axis, loads[1], loads[0]);
   }
   if (!chooser.best) {
     stage.kind = LoopNest{};

@@ -5,6 +5,7 @@
 
 #include "codegen/cpu/blocking.h"
 #include "codegen/cpu/operand_packing.h"
+#include "codegen/cpu/radix_sort.h"
 #include "codegen/cpu/register_tile.h"
 #include "codegen/cpu/skew_planes.h"
 #include "codegen/kernel/form_kernels.h"
@@ -42,6 +43,7 @@ class Scheduler {
     const int64_t tiles = std::clamp<int64_t>(work(kernel) / machine_.traits.small_work, 1, kMaxLightTiles);
     choose_tiles(program_, kernel, tiles, machine_.traits);
     move_to_scratch(program_, kernel, is_private_, machine_.l2_bytes);
+    add_room_for_radix_sorts(program_, kernel);
     program_.kernels.push_back(std::move(kernel));
   }
 
@@ -101,6 +103,7 @@ class Scheduler {
       Stage transposing = redirect(kernel.stages[0], 1, 0, ".transposed");
       kernel.stages.insert(kernel.stages.begin() + 1, std::move(transposing));
     }
+    const SecondFactors seconds = pair_terms(program_, kernel.stages[0]);
     const Blocking blocking = choose_blocking(program_, kernel, machine_);
     Kernel finish = kernel;
     apply(blocking, kernel);
@@ -119,7 +122,8 @@ class Scheduler {
       kernel.stages.resize(1);
     }
     move_to_scratch(program_, kernel, is_private_, 2 * machine_.l2_bytes);
-    if (std::optional<Stage> shared = pack_operands(program_, kernel))
+    add_room_for_radix_sorts(program_, kernel);
+    if (std::optional<Stage> shared = pack_operands(program_, kernel, seconds))
       schedule(kernel_of(program_, std::move(*shared)));
     program_.kernels.push_back(std::move(kernel));
     if (is_split) schedule(std::move(finish));

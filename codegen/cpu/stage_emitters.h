@@ -6,6 +6,9 @@
 /// The CPU's code for each kind of stage.
 namespace gradplan::codegen::cpu {
 
+/// The first `lanes` lanes of a vector or scalar, with poison for those that it lacks.
+llvm::Value* resized(llvm::IRBuilderBase& builder, llvm::Value* value, int64_t lanes);
+
 /// A contraction with a register tile and packed operands.
 void emit_contraction(TileContext& context, const Stage& stage, const Machine& machine);
 

@@ -17,6 +17,7 @@ class CpuTarget final : public Target {
       : arch_(find_arch(options.arch.empty() ? host_arch() : options.arch)),
         machine_{.vector_bytes = arch_.vector_bytes, .vector_registers = arch_.vector_registers},
         max_threads_(options.max_threads) {
+    machine_.traits.has_narrow_products = arch_.has_bf16_dot;
     CostOverrides overrides(options.costs);
     overrides.apply(machine_.traits);
     overrides.check_all_applied();

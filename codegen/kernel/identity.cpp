@@ -75,8 +75,8 @@ class IdentityWriter {
   static void add(const plan::Collective& /*collective*/) { internal_error("a collective has no code"); }
 
   void add(const RegisterTile& tile) {
-    const auto& [vector_axis, vectors, lanes, inner, outer] = tile;
-    add_all(vector_axis, vectors, lanes);
+    const auto& [vector_axis, vectors, lanes, inner, outer, terms] = tile;
+    add_all(vector_axis, vectors, lanes, terms);
     for (const auto& [axis, count] : {inner, outer}) add_all(axis, count);
   }
 

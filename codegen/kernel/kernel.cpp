@@ -219,7 +219,8 @@ int64_t flops(const Stage& stage) {
                                 ? 2 * products_per_pair(stage)
                                 : std::ranges::count_if(stage.closure().exprs, is_arithmetic) +
                                       std::ranges::count_if(stage.stores, is_float_reduction);
-  return saturating_product(saturating_product(stage.points(), per_point), stage.repeats);
+  const int64_t terms = stage.register_tile() != nullptr ? stage.register_tile()->terms : 1;
+  return saturating_product(saturating_product(stage.points(), per_point * terms), stage.repeats);
 }
 
 int64_t work(const Stage& stage) {

@@ -175,6 +175,7 @@ class KernelPrinter {
   std::string stored(const Store& store, const Stage& stage) {
     const std::string value = spell(store.value);
     if (const auto* sort = stage.as<Sort>()) {
+      if (&store != stage.stores.data()) return "room to sort in";
       return fmt::format("i{} ranked i{} by {} {}", sort->line.term_axis, sort->line.line_axis,
                          sort->is_descending ? "descending" : "ascending", value);
     }

@@ -9,7 +9,7 @@
 #include "codegen/kernel/mix.h"
 #include "ir/axes.h"
 #include "ir/indexing.h"
-#include "passes/fusion/storage.h"
+#include "passes/fusion/bound_operands.h"
 
 namespace gradplan::codegen {
 namespace {
@@ -434,6 +434,29 @@ Stage build_mix(LoweringContext& context, const Op& op, BufferId target) {
   return stage;
 }
 
+/// Each point stores an element of every block of `length` along the axis.
+Stage build_concat(LoweringContext& context, const Op& op, int64_t length, BufferId target) {
+  Program& program = context.program;
+  const int64_t axis = op.attributes.integer("axis");
+  Stage stage{.label = "concat", .origin = program.buffers[target].origin};
+  Indices to;
+  for (int64_t i = 0; i < op.type().rank(); ++i)
+    to.push_back(program.add_axis(stage, {i == axis ? length : op.type().shape[i]}));
+  const Indices first = to;
+  ElementBuilder builder(context);
+  for (const Value part : op.operands) {
+    Indices from = first;
+    for (int64_t done = 0; done < part.shape()[axis]; done += length) {
+      stage.stores.push_back({target, to, builder.element(part, from, program.pool.truth(true))});
+      from[axis] = from[axis] + length;
+      to[axis] = to[axis] + length;
+    }
+  }
+  while (const auto split = find_split(program, stage))
+    split_axis(program, stage, split->first, split->second);
+  return stage;
+}
+
 }  // namespace
 
 BufferId add_tensor(LoweringContext& context, const Op& tensor) {
@@ -458,6 +481,10 @@ Stage build_stage(LoweringContext& context, Value value, BufferId target) {
   const Op& op = value.op();
   const bool is_copy = context.buffers.contains(value);
   if (!is_copy && op.is(ir::kMix)) return build_mix(context, op, target);
+  if (!is_copy && op.is(ir::kConcat)) {
+    if (const auto length = passes::placed_block_length(op, context.traits))
+      return build_concat(context, op, *length, target);
+  }
   if (!is_copy && passes::is_walk(op)) return build_scatter_or_sort(context, op, target);
   if (!is_copy && op.is(ir::kAttentionPart)) {
     ElementBuilder builder(context);

@@ -25,7 +25,8 @@ struct RegisterTile {
     int64_t count = 1;
   };
   Rows inner;
-  Rows outer;  ///< Used when the inner axis is too short to fill the registers.
+  Rows outer;         ///< Used when the inner axis is too short to fill the registers.
+  int64_t terms = 1;  ///< In each element of a packed operand, and so at each of the stage's points.
 
   /// The positions along the vector axis.
   int64_t panel() const { return vectors * lanes; }
@@ -76,7 +77,8 @@ struct Scatter {
   const Expr* run_length = nullptr;
 };
 
-/// The results are the positions of the first terms in a stable sort. Both axes count as reduced.
+/// The results are the positions of the first terms in a stable sort. Both axes count as reduced. A
+/// target may add a second store, as room to work in.
 struct Sort {
   LineAxes line;
   bool is_descending = false;

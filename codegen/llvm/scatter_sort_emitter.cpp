@@ -19,19 +19,6 @@ Value* in_lanes_of(llvm::IRBuilderBase& builder, Value* like, Value* value) {
   return lanes_of(like) > 1 ? builder.CreateVectorSplat(lanes_of(like), value) : value;
 }
 
-/// A signed integer that is ordered as `x` is in an ascending sort.
-Value* sort_key(llvm::IRBuilderBase& builder, Value* x, DType dtype) {
-  if (!is_float(dtype)) return emit_convert(builder, x, dtype, dtype == DType::i64 ? dtype : DType::i32);
-  const unsigned bits = x->getType()->getScalarSizeInBits();
-  Value* largest = llvm::ConstantInt::get(x->getType()->getWithNewType(builder.getIntNTy(bits)),
-                                          llvm::APInt::getSignedMaxValue(bits));
-  Value* signed_bits = builder.CreateBitCast(x, largest->getType());
-  Value* magnitude = builder.CreateAnd(signed_bits, largest);
-  Value* key =
-      builder.CreateSelect(builder.CreateIsNeg(signed_bits), builder.CreateNeg(magnitude), magnitude);
-  return builder.CreateSelect(builder.CreateFCmpUNO(x, x), largest, key);
-}
-
 /// The line of results is the heap, and its root is the last of the terms kept so far. A term is one integer,
 /// its key above its position, so terms never tie. If that fits in a result, the heap holds whole terms and
 /// no key is looked up again.
@@ -172,6 +159,18 @@ class HeapSort {
 };
 
 }  // namespace
+
+Value* sort_key(llvm::IRBuilderBase& builder, Value* x, DType dtype) {
+  if (!is_float(dtype)) return emit_convert(builder, x, dtype, dtype == DType::i64 ? dtype : DType::i32);
+  const unsigned bits = x->getType()->getScalarSizeInBits();
+  Value* largest = llvm::ConstantInt::get(x->getType()->getWithNewType(builder.getIntNTy(bits)),
+                                          llvm::APInt::getSignedMaxValue(bits));
+  Value* signed_bits = builder.CreateBitCast(x, largest->getType());
+  Value* magnitude = builder.CreateAnd(signed_bits, largest);
+  Value* key =
+      builder.CreateSelect(builder.CreateIsNeg(signed_bits), builder.CreateNeg(magnitude), magnitude);
+  return builder.CreateSelect(builder.CreateFCmpUNO(x, x), largest, key);
+}
 
 void for_each_bit(llvm::IRBuilderBase& builder, Value* bits, Value* first, const Team::Visit& visit) {
   emit_if(builder, builder.CreateIsNotNull(bits), [&] {

@@ -27,6 +27,9 @@ class Team {
   virtual llvm::Value* agree(llvm::Value* value) { return value; }
 };
 
+/// A signed integer that is ordered as `x` is in an ascending sort.
+llvm::Value* sort_key(llvm::IRBuilderBase& builder, llvm::Value* x, DType dtype);
+
 /// Visits `first` plus the place of each bit that is set in the integer `bits`, from the lowest.
 void for_each_bit(llvm::IRBuilderBase& builder, llvm::Value* bits, llvm::Value* first,
                   const Team::Visit& visit);

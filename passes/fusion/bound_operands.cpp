@@ -1,6 +1,7 @@
 #include "passes/fusion/bound_operands.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ir/ops.h"
 #include "ir/regions.h"
@@ -11,6 +12,16 @@ namespace {
 using namespace ir;
 
 constexpr int64_t kMaxConcatParts = 64;
+
+std::optional<int64_t> block_length(std::span<const Value> parts, int64_t axis) {
+  int64_t length = 0;
+  int64_t total = 0;
+  for (const Value part : parts) {
+    length = std::gcd(length, part.shape()[axis]);
+    total += part.shape()[axis];
+  }
+  return total / kMaxConcatParts <= length ? std::optional(length) : std::nullopt;
+}
 
 class OperandBounder {
  public:
@@ -59,18 +70,28 @@ class OperandBounder {
 
 }  // namespace
 
-Value concat_in_groups(const Op& old, Values parts) {
+Value concat_in_groups(const Op& old, Values parts, const TargetTraits& traits) {
   const int64_t axis = old.attributes.integer("axis");
-  while (std::ssize(parts) > kMaxConcatParts) {
+  while (true) {
+    const bool are_alike =
+        block_length(std::span(parts).first(std::min<size_t>(parts.size(), kMaxConcatParts)), axis)
+            .has_value();
+    const int64_t most =
+        are_alike ? kMaxConcatParts : std::clamp<int64_t>(traits.min_placed_parts, 2, kMaxConcatParts);
+    if (std::ssize(parts) <= most) return concat(parts, axis);
     Values groups;
-    for (int64_t first = 0; first < std::ssize(parts); first += kMaxConcatParts) {
-      const int64_t end = std::min(first + kMaxConcatParts, std::ssize(parts));
+    for (int64_t first = 0; first < std::ssize(parts); first += most) {
+      const int64_t end = std::min(first + most, std::ssize(parts));
       groups.push_back(concat({parts.begin() + first, parts.begin() + end}, axis));
       if (end - first > 1) groups.back()->layout = old.result()->layout;
     }
     parts = std::move(groups);
   }
-  return concat(parts, axis);
+}
+
+std::optional<int64_t> placed_block_length(const Op& concat, const TargetTraits& traits) {
+  if (std::ssize(concat.operands) < traits.min_placed_parts) return std::nullopt;
+  return block_length(concat.operands, concat.attributes.integer("axis"));
 }
 
 void bound_stored_operands(const Function& function, IdSet& stored) {

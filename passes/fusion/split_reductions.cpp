@@ -87,7 +87,7 @@ Value reduce_in_parts(const OpDef& def, Value x, Ints axes, const TargetTraits& 
 void split_reductions(Function& function, const TargetTraits& traits) {
   rewrite_in_place(function, [&](Rewriter&, const Op& old, const Values& operands) -> std::optional<Values> {
     if (old.is(kArgsort)) return Values{sort_in_parallel(old, operands[0], traits)};
-    if (old.is(kConcat)) return Values{concat_in_groups(old, operands)};
+    if (old.is(kConcat)) return Values{concat_in_groups(old, operands, traits)};
     if (!old.is(kReduceSum) && !old.is(kReduceMax) && !old.is(kReduceMin)) return std::nullopt;
     if (traits.reduces_in_two_launches) return std::nullopt;
     return Values{reduce_in_parts(*old.def, operands[0], old.attributes.ints("axes"), traits)};

@@ -173,6 +173,7 @@ class StorageChooser {
     if (op.is(kInput) || op.is(kRead) || uses.needs_memory || is_product(op)) return true;
     if (rounds_for_storage(op) && !uses.is_copied) return true;
     if (op.is(kTensor) || op.is(kMix) || is_walk(op)) return true;
+    if (op.is(kConcat) && std::ssize(op.operands) >= traits_.min_placed_parts) return true;
     if (uses.feeds_contraction) return !is_view(op);
     if (op.def->kind == OpKind::reduction && reduction_terms(op) > kMaxUnrolledTerms) return true;
     if (op.def->kind == OpKind::source || operations_of(op) == 0 || is_widening(op)) return false;

@@ -70,7 +70,7 @@ class Mixer {
 
   void choose_rounding(const Op& product) {
     const bool is_convolution = !product.is(kDot) && !product.is(kAttentionPart);
-    const bool is_allowed = settings_.traits.has_narrow_products && product.type().dtype == DType::f32 &&
+    const bool is_allowed = !settings_.traits.keeps_f32_products && product.type().dtype == DType::f32 &&
                             settings_.options.precision.of(is_convolution) == Precision::bf16;
     const std::optional<DType> declared = narrow_type_of(product.result());
     if (!is_allowed && !declared) return;

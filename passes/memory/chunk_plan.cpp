@@ -172,6 +172,9 @@ class ChunkPlanner::Attempt {
   void find_results() {
     std::vector<Positions> results(phases_.size());
     const auto hand_on = [&](int32_t source) {
+      // A broadcast also stays outside the loop, where it takes no memory and a scatter can see its rows.
+      while (source >= 0 && nodes_[source].op->is(kBroadcast) && !nodes_[source].is_stored)
+        source = nodes_[source].uses[0].source;
       if (source >= 0 && states_[source].is_in_loop) results[states_[source].first_phase].push_back(source);
     };
     for (size_t position = 0; position < nodes_.size(); ++position) {

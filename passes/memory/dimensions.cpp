@@ -2,14 +2,15 @@
 
 #include <numeric>
 
-#include "ir/ops.h"
+#include "ir/indexing.h"
 
 namespace gradplan::passes {
 
 using namespace ir;
 
 std::vector<Dimension> dimensions_of(const Op& op) {
-  if (!op.def->axes) return {};
+  // A scatter into state works in place, where its chunks would be copies.
+  if (!op.def->axes || (is_scatter(op) && op.operands[0].is(kRead))) return {};
   std::vector<Dimension> found;
   for (AxisLink& link : op.def->axes(op)) {
     if (link.kind == AxisLink::Kind::innermost) continue;

@@ -77,7 +77,7 @@ std::string profile_text(const plan::Plan& plan, std::string_view trace_json, in
   if (launches.empty()) return "no kernel has run\n";
   std::string text;
   if (plan.target == plan::Target::cpu) {
-    const double flop_rate = measure_flop_rate(plan.arch == "x86-64-v4", threads);
+    const double flop_rate = measure_flop_rate(plan.arch.starts_with("x86-64-v4"), threads);
     const double byte_rate = measure_byte_rate(threads);
     text = fmt::format("limits: {:.0f} GFLOP/s in f32, and {:.1f} GB/s to and from memory\n", flop_rate / 1e9,
                        byte_rate / 1e9);

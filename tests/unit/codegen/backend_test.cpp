@@ -66,7 +66,10 @@ TEST_F(BackendTest, DescribesEachCpuArch) {
   EXPECT_THAT(features_of(v3), testing::AllOf(Contains("avx2"), Contains("fma"), Not(Contains("avx512f"))));
   EXPECT_THAT(features_of(v4), testing::IsSupersetOf(features_of(v3)));
   EXPECT_THAT(features_of(v4), Contains("avx512f"));
-  EXPECT_EQ(cpu::host_arch(), __builtin_cpu_supports("avx512vl") ? "x86-64-v4" : "x86-64-v3");
+  EXPECT_THAT(features_of(v4), Not(Contains("avx512bf16")));
+  EXPECT_THAT(features_of(cpu::find_arch("x86-64-v4-bf16")), Contains("avx512bf16"));
+  EXPECT_EQ(cpu::find_arch(cpu::host_arch()).level,
+            __builtin_cpu_supports("avx512vl") ? "x86-64-v4" : "x86-64-v3");
 }
 
 TEST_F(BackendTest, UsesTheWidestRegistersAndWholeUnalignedLoads) {

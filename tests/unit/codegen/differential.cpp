@@ -135,7 +135,9 @@ std::vector<CompileOptions> find_targets() {
   std::vector<CompileOptions> targets{{.target = "cpu", .arch = "x86-64-v3", .max_threads = kMaxThreads}};
   if (std::ranges::all_of(std::array{"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
                           cpu_supports))
-    targets.push_back({.target = "cpu", .arch = "x86-64-v4", .max_threads = kMaxThreads});
+    targets.push_back({.target = "cpu",
+                       .arch = cpu_supports("avx512bf16") ? "x86-64-v4-bf16" : "x86-64-v4",
+                       .max_threads = kMaxThreads});
 #ifdef SIMULATED_DRIVER
   setenv("GRADPLAN_CUDA_DRIVER", SIMULATED_DRIVER, 1);
   setenv("GRADPLAN_CUBLASLT", SIMULATED_CUBLASLT, 1);
@@ -167,6 +169,8 @@ CompileOptions with_every_rewrite(CompileOptions options) {
                         {"min_winograd_channels", 1},
                         {"min_band_rows", 1},
                         {"min_narrowed_bytes", 0},
+                        {"min_table_rows", 1},
+                        {"min_placed_parts", 2},
                         {"chunk_overhead", 1e9},
                         {"recompute_price", 256},
                         {"recompute_share", 3},
@@ -239,7 +243,7 @@ void expect_matches(const std::string& text, const Reference& reference, const C
 Attempts try_every_target(const std::string& text) {
   Attempts attempts;
   for (const CompileOptions& target :
-       {CompileOptions{.arch = "x86-64-v3"}, CompileOptions{.arch = "x86-64-v4"},
+       {CompileOptions{.arch = "x86-64-v3"}, CompileOptions{.arch = "x86-64-v4-bf16"},
         CompileOptions{.target = "cuda"}}) {
     try {
       driver::Compiler(target).generate(fused_module(text, target));

@@ -18,7 +18,7 @@
 namespace gradplan::codegen {
 
 inline std::vector<std::string> runnable_archs() {
-  if (cpu::host_arch() == "x86-64-v4") return {"x86-64-v3", "x86-64-v4"};
+  if (cpu::host_arch().starts_with("x86-64-v4")) return {"x86-64-v3", "x86-64-v4"};
   return {"x86-64-v3"};
 }
 

@@ -178,6 +178,28 @@ const std::vector<Case> kCases{
        p.out({normalize(conv(inputs[0], inputs[1], {{1, 1}, {1, 1}, {0, 0}}, {2, 16, 50, 48}), {0, 2, 3}, 1e-5),
               moments(p.in({6000, 12}), {0}).variance});
      }},
+    {"SortsByDigits", [](Program& p) {
+       p.out({argsort(p.in({2, 17001}), 1, 17001, false), argsort(p.in({4100, 3}, DType::i64), 0, 900, true),
+              argsort(p.in({5, 77}, DType::f64), 1, 77, true), argsort(p.in({300}, DType::boolean), 0, 300, false)});
+     }},
+    {"ConcatsOfManyParts", [](Program& p) {
+       const Value x = p.in({37, 200});
+       Values equal;
+       Values unequal;
+       for (int64_t i = 0; i < 70; ++i) {
+         equal.push_back(slice_axis(x, 1, i, i + (i % 9 == 0 ? 4 : 2)) * static_cast<double>(i));
+         if (i < 20) unequal.push_back(slice_axis(x, 0, i, i + 1 + i % 13) + static_cast<double>(i));
+       }
+       const Value stack = concat({equal.begin() + 1, equal.begin() + 9}, 0);
+       p.out({concat(equal, 1), softmax(concat(unequal, 0), 1), stack * stack, reduce_sum(stack, {0})});
+     }},
+    {"FewRowsOfATable", [](Program& p) {
+       const auto rows = [&](int64_t count) { return broadcast(p.in({count}, DType::i64), {count, 9}, {0}); };
+       const Value zeros = full_like(p.in({5000, 9}), 0);
+       const Value first = scatter(kScatterAdd, zeros, rows(40), p.in({40, 9}), 0);
+       const Value sum = first - scatter(kScatterMax, zeros, rows(7), p.in({7, 9}), 0) * 3.0;
+       p.out({reduce_sum(sum * sum, {0, 1}), reduce_sum(abs(first), {0}), gather(sum, rows(30), 0)});
+     }},
     {"SliceOfSliceWithOneElement", [](Program& p) {
        p.out({slice_axis(slice_axis(p.in({9}), 0, 1, 9, 2), 0, 1, 3, 2)});
      }},
@@ -222,6 +244,9 @@ TEST(ScheduleCases, ReachEverySchedule) {
                                     {"write", ".packed"},
                                     {"scratch", ".packed", "strides"},
                                     {"scratch reduce_"},
+                                    {"scratch", ".room"},
+                                    {"update", ".room"},
+                                    {"row_owners"},
                                     {"kernel pack"}});
   }
   expect_reached(
