@@ -7,12 +7,13 @@ from itertools import product
 
 import torch
 
+from benchmarks import scaling
 from benchmarks.peers import Case
 from benchmarks.workloads import NAMES
 
 from . import accuracy, fashion_mnist, features, promises, races, saved_plans, two_gpus
 from .results import Results
-from .session import Session, each
+from .session import Figures, Session, each
 
 _LAST_WORDS_SECONDS = 3  # before the part is stopped, its checks say that they have not ended
 
@@ -56,6 +57,10 @@ def _kernels(session: Session, cases: list[Case]) -> None:
             session.run(each("kernels", saved_plans.time_kernels, [case]))
 
 
+def _on_more_cores(session: Session, name: str) -> Figures:
+    return dict(scaling.race(name, session.size("bench")))
+
+
 def _open_session(results: Results, args: argparse.Namespace, deadline: float) -> Session:
     if args.rehearse:
         name, memory = "the simulator", 2**36
@@ -90,5 +95,8 @@ def run(part: str, results: Results, args: argparse.Namespace, deadline: float) 
             races.run(session, cases(*races.PRECISIONS), rivals, 3)
         case "peers":
             races.run(session, cases(*races.PRECISIONS), ["inductor", "jax"], 3.5)
+        case "scaling":
+            for name in names:  # one at a time, to have the cores alone
+                session.run(each("scaling", _on_more_cores, [(name,)]))
         case _:
             {"full": _full, "sanitize": _sanitize, "kernels": _kernels}[part](session, cases("default"))
