@@ -20,6 +20,7 @@ gradplan_library(gp_passes
   loops/repeats.cpp
   loops/roll_loops.cpp
   loops/slices.cpp
+  loops/stack_products.cpp
   lower/attention_parts.cpp
   lower/batch_moments.cpp
   lower/causal_bands.cpp
@@ -27,6 +28,7 @@ gradplan_library(gp_passes
   lower/control_flow.cpp
   lower/defer_late.cpp
   lower/lower.cpp
+  lower/mask_bands.cpp
   lower/mix_precision.cpp
   lower/narrow_values.cpp
   lower/strided_convolution.cpp
@@ -54,6 +56,7 @@ gradplan_library(gp_passes
   simplify/touched_rows.cpp
   winograd/correlation.cpp
   winograd/permission.cpp
+  winograd/planes.cpp
   winograd/transforms.cpp
   winograd/winograd.cpp)
 target_link_libraries(gp_passes PUBLIC gp_ir)

@@ -12,6 +12,7 @@
 #include "passes/loops/forward_writes.h"
 #include "passes/loops/nest_scans.h"
 #include "passes/loops/roll_loops.h"
+#include "passes/loops/stack_products.h"
 #include "passes/lower/commit.h"
 #include "passes/lower/defer_late.h"
 #include "passes/lower/lower.h"
@@ -63,6 +64,10 @@ constexpr std::array kLowering{
          }},
     Pass{"replicate", "Average the parameters' gradients over the replicas", nullptr, replicate},
     Pass{"simplify", "Fold constants, merge equal ops and apply algebraic rules", for_any_target<simplify>},
+    Pass{"stack-products", "Do a loop's sum of small products as one product after it",
+         [](ir::Function& function, const Settings& settings) {
+           if (!settings.memory.nests_scans) stack_products(function);
+         }},
     Pass{"shard-optimizer", "Give each replica a part of the optimizer's state, if asked to", nullptr,
          shard_optimizer},
     Pass{"trace-nan", "Check each op for the first NaN, if that is asked for",

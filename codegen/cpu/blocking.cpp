@@ -24,6 +24,7 @@ constexpr double kMovesPerPartial = 4;
 // A kernel gets this many tiles at any cost. Each further doubling may slow it by this factor.
 constexpr int64_t kEssentialTiles = 4;
 constexpr double kMaxSlowdown = 1.04;
+constexpr double kMinBusyShare = 0.85;
 
 /// The step, at most `limit`, that covers `extent` most evenly. Long steps keep rows on cache lines.
 int64_t even_step(int64_t extent, int64_t limit) {
@@ -76,7 +77,7 @@ class Blocker {
     }
     while (true) {
       const bool too_large = footprint(blocking) > machine_.l2_bytes;
-      if (!too_large && tiles(blocking) >= wanted_tiles_) return blocking;
+      if (!too_large && keeps_cores_busy(blocking)) return blocking;
       std::optional<Blocking> best;
       for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
         std::optional<Blocking> cut =
@@ -96,6 +97,12 @@ class Blocker {
   }
 
  private:
+  /// With a core for each wanted tile. A few tiles more would leave most of them idle in a second turn.
+  bool keeps_cores_busy(const Blocking& blocking) const {
+    const int64_t count = tiles(blocking);
+    return static_cast<double>(count) >= kMinBusyShare * static_cast<double>(round_up(count, wanted_tiles_));
+  }
+
   /// Whether the axis is short, and slides along a dimension of an operand together with a parallel axis.
   bool is_tap(int64_t axis) const {
     if (stage_.axes[axis].extent > kMaxTaps) return false;

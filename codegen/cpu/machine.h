@@ -8,7 +8,7 @@ namespace gradplan::codegen::cpu {
 
 constexpr int64_t kCacheLineBytes = 64;
 
-inline constexpr passes::TargetTraits kTraits{.min_tiles = 16,
+inline constexpr passes::TargetTraits kTraits{.min_tiles = 32,
                                               .small_work = 1 << 15,
                                               .max_serial_terms = 1 << 14,
                                               .max_serial_sort = INT64_MAX,

@@ -42,7 +42,7 @@ class Packer {
     return pack_dense(load, axes, true);
   }
 
-  const Expr* vector_operand(const Expr* load, const Expr* second) {
+  const Expr* vector_operand(const Expr* load, const Expr* second, bool shares_copy) {
     second_ = second;
     const auto steps_by_one = [&](const Index& index) { return stride_along(index, vector_axis_) == 1; };
     const int64_t dimension = std::ranges::find_if(load->indices, steps_by_one) - load->indices.begin();
@@ -68,7 +68,8 @@ class Packer {
     axes.push_back(vector_axis_);
     axes.insert(axes.end(), reduction_.begin(), reduction_.end());
     // A plain copy is cheap enough to repeat, and then takes no room in the arena.
-    return pack_dense(load, axes, contiguous || load->guard() != nullptr || sharing_tiles == 1);
+    return pack_dense(load, axes,
+                      !shares_copy && (contiguous || load->guard() != nullptr || sharing_tiles == 1));
   }
 
   std::vector<Stage> own_copies;
@@ -203,11 +204,12 @@ class Packer {
 
 }  // namespace
 
-std::optional<Stage> pack_operands(Program& program, Kernel& kernel, const SecondFactors& seconds) {
+std::optional<Stage> pack_operands(Program& program, Kernel& kernel, const SecondFactors& seconds,
+                                   bool shares_copy) {
   Packer packer(program, kernel);
   const Expr*& product = kernel.stages[0].stores[0].value;
   const Expr* broadcast = packer.broadcast_operand(product->operands[0], seconds[0]);
-  const Expr* vector = packer.vector_operand(product->operands[1], seconds[1]);
+  const Expr* vector = packer.vector_operand(product->operands[1], seconds[1], shares_copy);
   product = program.pool.apply(ir::kMul, product->dtype, {broadcast, vector});
   kernel.stages.insert(kernel.stages.begin(), packer.own_copies.begin(), packer.own_copies.end());
   if (kernel.looped_stages > 0) kernel.looped_stages += std::ssize(packer.own_copies);

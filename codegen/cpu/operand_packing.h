@@ -8,6 +8,8 @@ namespace gradplan::codegen::cpu {
 /// fast in place. Afterwards neither has a guard or 16-bit elements, and the vector operand is contiguous
 /// within each panel. Copies that each tile makes for itself become stages ahead of the contraction. A copy
 /// that many tiles share is returned as a stage, to run before the kernel.
-std::optional<Stage> pack_operands(Program& program, Kernel& kernel, const SecondFactors& seconds);
+/// With `shares_copy`, so is any dense copy of the vector operand.
+std::optional<Stage> pack_operands(Program& program, Kernel& kernel, const SecondFactors& seconds,
+                                   bool shares_copy);
 
 }  // namespace gradplan::codegen::cpu

@@ -1,6 +1,7 @@
 #include "codegen/cpu/schedule.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "codegen/cpu/blocking.h"
@@ -18,7 +19,12 @@ namespace gradplan::codegen::cpu {
 namespace {
 
 // Light kernels are cut finer than contractions, since that costs them nothing.
-constexpr int64_t kMaxLightTiles = 64;
+constexpr int64_t kLightTiles = 64;
+// With this many of `small_work`, still more tiles even out the cores' shares.
+constexpr int64_t kHeavyWork = 1024;
+constexpr int64_t kHeavyTiles = 128;
+// Packed operands may add one part in this many to the memory that a loop works on.
+constexpr int64_t kHoistedShare = 8;
 
 /// The parallel axes of a contraction, with its vector axis last.
 ir::Ints result_axes(const Stage& stage) {
@@ -35,19 +41,71 @@ class Scheduler {
   Scheduler(Program& program, const Machine& machine)
       : program_(program), machine_(machine), is_private_(find_private_buffers(program)) {}
 
+  void schedule_all() {
+    std::vector<Kernel> kernels = std::exchange(program_.kernels, {});
+    for (size_t i = 0; i < kernels.size(); ++i) {
+      const std::optional<LoopMark> mark = kernels[i].mark();
+      if (mark && mark->opens) loops_.push_back(open_loop(std::span(kernels).subspan(i)));
+      if (mark && !mark->opens) loops_.pop_back();
+      schedule(std::move(kernels[i]));
+    }
+  }
+
+ private:
+  struct OpenLoop {
+    int64_t mark = 0;  ///< Its place among the scheduled kernels.
+    std::set<BufferId> written;
+    int64_t room = 0;  ///< The bytes left for packed operands that last through the loop.
+  };
+
+  /// `kernels` start with its mark.
+  OpenLoop open_loop(std::span<const Kernel> kernels) const {
+    OpenLoop loop{.mark = std::ssize(program_.kernels)};
+    std::set<BufferId> touched;
+    int64_t depth = 0;
+    for (const Kernel& kernel : kernels) {
+      if (kernel.mark()) depth += kernel.mark()->opens ? 1 : -1;
+      if (depth == 0) break;
+      for (const plan::Argument& argument : arguments(program_, kernel)) {
+        const BufferId id = argument.buffer;
+        if (argument.access != plan::Access::read) loop.written.insert(id);
+        const Buffer& buffer = program_.buffers[id];
+        if (buffer.space == plan::Space::arena && touched.insert(id).second)
+          loop.room += buffer.bytes() / kHoistedShare;
+      }
+    }
+    loop.room = std::min(loop.room, static_cast<int64_t>(machine_.traits.cache_bytes));
+    return loop;
+  }
+
+  /// Packs the contraction's operands, and a vector operand that no trip changes before the loop.
+  void pack(Kernel& kernel, const SecondFactors& seconds) {
+    const BufferId source = kernel.stages[0].stores[0].value->operands[1]->number;
+    const bool hoists = !loops_.empty() && !loops_.back().written.contains(source) &&
+                        program_.buffers[source].bytes() <= loops_.back().room;
+    std::optional<Stage> shared = pack_operands(program_, kernel, seconds, hoists);
+    if (!shared) return;
+    const int64_t bytes = program_.buffers[shared->stores[0].buffer].bytes();
+    schedule(kernel_of(program_, std::move(*shared)));
+    if (!hoists) return;
+    loops_.back().room -= bytes;
+    std::rotate(program_.kernels.begin() + loops_.back().mark++, program_.kernels.end() - 1,
+                program_.kernels.end());
+  }
+
   void schedule(Kernel kernel) {
     if (kernel.stages[0].is<Contraction>()) {
       schedule_contraction(std::move(kernel));
       return;
     }
-    const int64_t tiles = std::clamp<int64_t>(work(kernel) / machine_.traits.small_work, 1, kMaxLightTiles);
+    const int64_t most = work(kernel) / machine_.traits.small_work;
+    const int64_t tiles = std::clamp<int64_t>(most, 1, most < kHeavyWork ? kLightTiles : kHeavyTiles);
     choose_tiles(program_, kernel, tiles, machine_.traits);
     move_to_scratch(program_, kernel, is_private_, machine_.l2_bytes);
     add_room_for_radix_sorts(program_, kernel);
     program_.kernels.push_back(std::move(kernel));
   }
 
- private:
   /// Sends the contraction's results to a new buffer, with `parts` of them for each point and the vector axis
   /// innermost. Returns the stage that adds those up into the old one.
   Stage redirect(Stage& contraction, int64_t parts, const Index& part, const char* suffix) {
@@ -123,8 +181,7 @@ class Scheduler {
     }
     move_to_scratch(program_, kernel, is_private_, 2 * machine_.l2_bytes);
     add_room_for_radix_sorts(program_, kernel);
-    if (std::optional<Stage> shared = pack_operands(program_, kernel, seconds))
-      schedule(kernel_of(program_, std::move(*shared)));
+    pack(kernel, seconds);
     program_.kernels.push_back(std::move(kernel));
     if (is_split) schedule(std::move(finish));
   }
@@ -132,6 +189,7 @@ class Scheduler {
   Program& program_;
   const Machine& machine_;
   std::vector<bool> is_private_;
+  std::vector<OpenLoop> loops_;
 };
 
 }  // namespace
@@ -141,8 +199,7 @@ void schedule(Program& program, std::vector<Stage> stages, const Machine& machin
     if (stage.is<Contraction>()) choose_register_tile(program, stage, machine);
   }
   form_kernels(program, std::move(stages), machine.traits);
-  Scheduler scheduler(program, machine);
-  for (Kernel& kernel : std::exchange(program.kernels, {})) scheduler.schedule(std::move(kernel));
+  Scheduler(program, machine).schedule_all();
   skew_planes(program);
 }
 

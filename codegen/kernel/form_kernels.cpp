@@ -28,6 +28,8 @@ constexpr int64_t kMinLargeBytes = 256 << 10;
 // memory.
 constexpr int64_t kMaxEpiloguePoints = 4;
 constexpr int64_t kMinRunElements = 8;
+// A tile must have room for this many register tiles of rows, to share each element that it streams.
+constexpr int64_t kMinStreamedReuse = 4;
 // A reduction is worth a second launch if that gives it this many times the tiles, each with enough terms.
 constexpr int64_t kMinParts = 3;
 constexpr int64_t kMinPartTerms = 32;
@@ -368,8 +370,20 @@ class KernelFormer {
     const auto keeps_parallel = [&](const Kernel& part, int64_t part_work) {
       return tiles >= std::min({traits_.min_tiles, part_work / traits_.small_work, possible_tiles(part)});
     };
+    const int64_t room = traits_.max_tile_bytes / (streams_an_operand(merged) ? kMinStreamedReuse : 1);
     return keeps_parallel(first, work(first)) && keeps_parallel(second, work(second)) &&
-           passed_bytes(program_, merged, tile_granules(program_, merged, traits_)) <= traits_.max_tile_bytes;
+           passed_bytes(program_, merged, tile_granules(program_, merged, traits_)) <= room;
+  }
+
+  /// Whether each tile of a contraction reads the whole of an operand that is too large for its cache.
+  bool streams_an_operand(const Kernel& kernel) const {
+    const Stage& first = kernel.stages[0];
+    return first.is<Contraction>() && std::ranges::any_of(first.closure().loads, [&](const Expr* load) {
+             for (int64_t axis = 0; axis < std::ssize(kernel.grid); ++axis) {
+               if (depends_on_axis(load, first.axis_on(axis))) return false;
+             }
+             return program_.buffers[load->number].bytes() > 2 * traits_.max_tile_bytes;
+           });
   }
 
   Program& program_;

@@ -18,10 +18,36 @@ using namespace ir;
 void append(Values& list, std::span<const Value> more) { list.insert(list.end(), more.begin(), more.end()); }
 Value or_zeros(Value gradient, Value like) { return gradient ? gradient : full_like(like, 0); }
 
-/// Builds a region's forward values again. Only a custom backward keeps its checks: the others have run.
-Values recompute(Builder& builder, const Block& region, const Values& arguments) {
+// A scan keeps its products for the backward pass if together they are at most this many times the size of
+// what it carries, as a recurrent layer's gates are. One with fewer terms is soon done again.
+constexpr int64_t kMaxKeptShare = 4;
+constexpr int64_t kMinKeptTerms = 128;
+
+Values products_to_keep(const Block& body, std::span<const Value> carried) {
+  int64_t room = 0;
+  for (const Value value : carried) room += kMaxKeptShare * value.type().bytes();
+  Values products;
+  for (const auto& op : body) {
+    if (!op->is(kDot) ||
+        op->def->cost(*op).multiply_adds < kMinKeptTerms * static_cast<double>(op->type().elements()))
+      continue;
+    products.push_back(op->result());
+    room -= op->type().bytes();
+    if (room < 0) return {};
+  }
+  return products;
+}
+
+/// Builds a region's forward values again, but takes those that were `kept` as they are. Only a custom
+/// backward keeps its checks: the others have run.
+Values recompute(Builder& builder, const Block& region, const Values& arguments,
+                 const ValueMap<Value>& kept = {}) {
   return Rewriter(builder).rewrite_region(
-      region, arguments, [](Rewriter& rewriter, const Op& old, const Values& operands) {
+      region, arguments, [&](Rewriter& rewriter, const Op& old, const Values& operands) {
+        if (old.is(kDot) && kept.contains(old.result())) {
+          const Value again = rewriter.copy(old, operands)[0];
+          return std::optional(Values{with_gradient_of(stop_gradient(kept.at(old.result())), again)});
+        }
         if (old.is(kCustomVjp)) return std::optional(rewriter.copy(old, operands));
         return is_data_check(old) ? std::optional(Values()) : std::nullopt;
       });
@@ -115,6 +141,11 @@ class ScanPullBack {
       rows.push_back(op_.result(count_ + position_of(stacked, body_[i]->result())));
     append(rows, std::span(op_.operands).subspan(count_));
     append(rows, pick(cotangents_, stacks_));
+    for (const auto& inner : body_) {
+      if (!inner->is(kDot) || !contains(stacked, inner->result())) continue;
+      kept_.push_back(inner->result());
+      rows.push_back(op_.result(count_ + position_of(stacked, inner->result())));
+    }
 
     const Values found =
         scan_with_history(builder_, op_, carried, rows, op_.attributes.integer("reverse") == 0,
@@ -158,8 +189,10 @@ class ScanPullBack {
     const Values sums = take(captured_.size());
     const Values forward = take(op_.operands.size());
     append(cotangents, take(stacks_.size()));
+    ValueMap<Value> kept;
+    for (const Value product : kept_) kept[product] = take(1)[0];
 
-    const Values yielded = recompute(builder_, body_, forward);
+    const Values yielded = recompute(builder_, body_, forward, kept);
     Values outputs = pick(yielded, carried_);
     append(outputs, pick(yielded, stacks_));
     Values inputs = pick(forward, carried_);
@@ -187,6 +220,7 @@ class ScanPullBack {
   Ints stacks_;
   Ints rows_;
   Ints captured_;
+  Values kept_;  ///< The body's products that the scan has stacked.
 };
 
 }  // namespace
@@ -215,10 +249,16 @@ Values pull_back_regions(Builder& builder, const Op& op, const Values& cotangent
 
 Values copy_scan_with_history(Rewriter& rewriter, const Op& old, const Values& operands) {
   const auto rows = operands.begin() + old.attributes.integer("carried");
-  return scan_with_history(rewriter.builder(), old, {operands.begin(), rows}, {rows, operands.end()},
-                           old.attributes.integer("reverse") != 0, [&](const Values& arguments) {
-                             return rewriter.rewrite_region(old.regions[0], arguments, expand);
-                           });
+  return scan_with_history(
+      rewriter.builder(), old, {operands.begin(), rows}, {rows, operands.end()},
+      old.attributes.integer("reverse") != 0, [&](const Values& arguments) {
+        Values yielded = rewriter.rewrite_region(old.regions[0], arguments, expand);
+        const auto carried = std::span(arguments).first(rows - operands.begin());
+        for (const Value product : products_to_keep(rewriter.builder().block(), carried)) {
+          if (!contains(std::span(yielded).subspan(carried.size()), product)) yielded.push_back(product);
+        }
+        return yielded;
+      });
 }
 
 }  // namespace gradplan::passes

@@ -100,7 +100,7 @@ class Analysis {
   }
 
   bool permits(const Op& op) const {
-    return is_convolution(op) && op.type().rank() == 4 && origins_.at(op.operands[0]) == Origin::learned &&
+    return is_convolution(op) && op.type().rank() >= 4 && origins_.at(op.operands[0]) == Origin::learned &&
            origins_.at(op.operands[1]) == Origin::learned && !exposed_.contains(op.result()) &&
            has_enough_terms(op);
   }

@@ -10,8 +10,10 @@
 #include "ir/rewriter.h"
 #include "ir/tables.h"
 #include "passes/cost.h"
+#include "passes/lower/mix_precision.h"
 #include "passes/memory/dimensions.h"
 #include "passes/winograd/correlation.h"
+#include "passes/winograd/planes.h"
 
 namespace gradplan::passes {
 namespace {
@@ -23,6 +25,8 @@ constexpr int64_t kMaxTrips = 256;
 // read.
 constexpr double kTransformTime = 24;
 constexpr double kPasses = 3;
+// Of an image, with the usual tiles of 4 by 4.
+constexpr double kTransformedSize = 2.25;
 
 bool is_eligible(const Op& op) {
   if (op.def->kind != OpKind::contraction || op.is(kDot) || op.type().rank() != 4) return false;
@@ -39,15 +43,21 @@ bool is_eligible(const Op& op) {
              [&](int64_t padding) { return padding >= 0 && padding < c.weight_shape[2]; });
 }
 
+/// A direct convolution in bf16 may do two products at a time. Transformed operands have no narrow type.
+double direct_speed_of(const Op& op, const Settings& settings) {
+  return settings.traits.has_narrow_products && unwidened(op.operands[1]).dtype() == DType::bf16 ? 2 : 1;
+}
+
 /// The side of a tile of results, or 0 if the direct convolution is as fast. `sharing` convolutions use the
 /// same filters.
-int64_t choose_side(const Op& op, double sharing, const Settings& settings) {
+int64_t choose_side(const Op& op, double sharing, double direct_speed, const Settings& settings) {
   const Correlation c(op);
   const auto moved = [&](double elements) {
     return move_time(elements * static_cast<double>(byte_size(op.type().dtype)), settings.traits);
   };
   const auto filters = static_cast<double>(element_count(c.weight_shape));
-  double best = (arithmetic_time(op) + kPasses * moved(filters)) / settings.traits.min_winograd_gain;
+  double best =
+      (arithmetic_time(op) / direct_speed + kPasses * moved(filters)) / settings.traits.min_winograd_gain;
   int64_t best_side = 0;
   if (std::min(c.inputs, c.outputs) < settings.traits.min_winograd_channels) return 0;
   for (int64_t side = 2; side + c.taps - 1 <= kMaxWinogradPoints; ++side) {
@@ -66,18 +76,25 @@ int64_t choose_side(const Op& op, double sharing, const Settings& settings) {
   return best_side;
 }
 
+/// The fewest equal parts of a batch that bring `bytes` into cache, or else the most that there can be.
+int64_t trips_to_fit(double bytes, int64_t batch, const Settings& settings) {
+  int64_t trips = 1;
+  for (int64_t count = 2; count <= std::min(batch, kMaxTrips) &&
+                          bytes > settings.traits.cache_bytes * static_cast<double>(trips);
+       ++count) {
+    if (batch % count == 0) trips = count;
+  }
+  return trips;
+}
+
 /// Puts a convolution in a loop over its batch if its transformed images would be large.
 std::optional<Values> in_chunks(const Op& op, const Values& operands, const Settings& settings) {
-  if (!is_eligible(op) || choose_side(op, 1, settings) == 0) return std::nullopt;
+  if (!is_eligible(op) || choose_side(op, 1, direct_speed_of(op, settings), settings) == 0)
+    return std::nullopt;
   const Correlation c(op);
   const bool sums = op.is(kConvWeightGrad);
   const double bytes = std::max(bytes_of(operands[0]), bytes_of(sums ? operands[1] : op.result()));
-  int64_t trips = 1;
-  for (int64_t count = 2; count <= std::min(c.batch, kMaxTrips) &&
-                          bytes > settings.traits.cache_bytes * static_cast<double>(trips);
-       ++count) {
-    if (c.batch % count == 0) trips = count;
-  }
+  const int64_t trips = trips_to_fit(bytes, c.batch, settings);
   if (trips == 1) return std::nullopt;
   Builder& builder = operands[0].builder();
   const Dimension batch = sums ? Dimension{kWhole, {0, 0}} : Dimension{0, {0, kWhole}};
@@ -91,6 +108,21 @@ std::optional<Values> in_chunks(const Op& op, const Values& operands, const Sett
               : chunked(builder, trips, {}, {operands[0]}, {0, 0}, body);
 }
 
+bool is_volume(const Op& op) { return ByPlanes::takes(op) && op.attributes.integer("winograd") != 0; }
+
+/// Makes a 3-D convolution 2-D ones, on so few planes at a time that their transforms stay in cache.
+std::optional<Values> by_planes(const Op& op, const Values& operands, const Settings& settings) {
+  if (!is_volume(op) || op.operands[0].type().elements() >= kMaxElements / 1024 / 1024) return std::nullopt;
+  const ByPlanes planes(op, operands);
+  const double bytes = kTransformedSize * bytes_of(planes.sample(1).operands[0]);
+  const int64_t trips = trips_to_fit(bytes, planes.planes(), settings);
+  const Op& sample = planes.sample(trips);
+  const double sharing = op.is(kConvWeightGrad) ? 1 : static_cast<double>(trips);
+  if (!is_eligible(sample) || choose_side(sample, sharing, direct_speed_of(op, settings), settings) == 0)
+    return std::nullopt;
+  return Values{planes.build(trips)};
+}
+
 class Rewrite {
  public:
   Rewrite(const Function& function, const Settings& settings) : settings_(settings) {
@@ -100,7 +132,8 @@ class Rewrite {
     for (const auto& [op, runs] : found) sharing[{op->def, &op->operands[1].op()}] += runs;
     for (const auto& [op, runs] : found) {
       const int64_t side =
-          choose_side(*op, op->is(kConvWeightGrad) ? 1 : sharing[{op->def, &op->operands[1].op()}], settings);
+          choose_side(*op, op->is(kConvWeightGrad) ? 1 : sharing[{op->def, &op->operands[1].op()}],
+                      direct_speed_of(*op, settings), settings);
       if (side > 0) sides_[op] = side;
     }
   }
@@ -180,6 +213,11 @@ class Rewrite {
 
 void use_winograd(Function& function, const Settings& settings) {
   if (!settings.memory.allows_winograd) return;
+  if (std::ranges::any_of(all_ops(function.body), [](const Op* op) { return is_volume(*op); })) {
+    rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) {
+      return by_planes(old, operands, settings);
+    });
+  }
   if (!Rewrite(function, settings).is_needed()) return;
   rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) {
     return in_chunks(old, operands, settings);

@@ -143,6 +143,18 @@ def test_it_serves_learned_weights_between_normalizations(name):
     assert_matches(collect(module, step(x)), expected)
 
 
+def test_it_serves_a_large_volume_some_planes_at_a_time():
+    layer = nn.Conv3d(CHANNELS, CHANNELS, 3, padding=1, bias=False)
+    module = Sandwich(nn.InstanceNorm3d(CHANNELS, affine=True), layer, nn.BatchNorm3d(CHANNELS))
+    x = torch.randn(2, CHANNELS, 12, *SHAPE[2:])
+    module.weights = torch.randn(x.shape)
+    expected = in_eager(module, [x])
+    step = gradplan.compile(module, (x,))
+    launches = step.report["entries"]["train"]["launches"]
+    assert any(each["name"].startswith("mix") and each["runs"] > 1 for each in launches)
+    assert_matches(collect(module, step(x)), expected)
+
+
 @pytest.mark.parametrize("name", FORBIDDEN)
 def test_it_serves_nothing_else(name):
     assert not uses_winograd(gradplan.compile(FORBIDDEN[name](), (torch.randn(SHAPE),)))

@@ -9,6 +9,7 @@
 #include "driver/driver.h"
 #include "driver/identity.h"
 #include "driver/options.h"
+#include "driver/release_memory.h"
 #include "driver/targets.h"
 #include "frontend/aten/trace.h"
 #include "plan/plan_file.h"
@@ -130,6 +131,7 @@ Outcome gradplan_compile(const char* trace, const char* options, CompileMonitor*
     try {
       *out_plan = share(
           driver::Compiler(driver::parse_options(options), driver::user_cache()).compile(read_trace(trace)));
+      driver::release_compiler_memory();
     } catch (const BudgetError& error) {
       *out_minimum_bytes = error.minimum_bytes();
       throw;

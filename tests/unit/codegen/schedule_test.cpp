@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <sstream>
 
@@ -58,6 +59,24 @@ const std::vector<Case> kCases{
          const Values qkv{p.in({2, queries, 8}), p.in({2, keys, 8}), p.in({2, keys, 5})};
          p.with_gradients(attention(qkv[0], qkv[1], qkv[2], {.causal = true, .scale = 0.3}), qkv);
        }
+     }},
+    {"BandedMasks", [](Program& p) {
+       for (const auto& [queries, keys, causal] : {std::tuple(260, 260, false), {290, 131, true}, {129, 300, false}}) {
+         const Values qkv{p.in({2, queries, 8}), p.in({2, keys, 8}), p.in({2, keys, 5})};
+         const auto position = [&](int64_t axis) { return iota(qkv[0].builder(), {DType::i64, {queries, keys}}, axis); };
+         const Value is_near = lt(position(1), position(0) + 3.0) & ~le(position(1) - position(0), -41.0);
+         const Value mask = broadcast(select(is_near, p.in({queries, keys}), -HUGE_VAL), {2, queries, keys}, {1, 2});
+         p.with_gradients(attention(qkv[0], qkv[1], qkv[2], {.mask = mask, .causal = causal, .scale = 0.3}), qkv);
+       }
+     }},
+    {"RecurrentLayer", [](Program& p) {
+       const Values given{p.in({3, 128}), p.in({256, 128}) * 0.05, p.in({9, 3, 256})};
+       const auto step = [&](const Values& in) {
+         const Value gates = tanh(dot(in[0], given[1], "bi,oi->bo") + in[1]);
+         const Value next = slice_axis(gates, 1, 0, 128) * slice_axis(gates, 1, 128, 256) + in[0];
+         return Values{next, next};
+       };
+       p.with_gradients(scan(given[0].builder(), 9, {given[0]}, {given[2]}, step)[1], given);
      }},
     {"Transposes", [](Program& p) {
        p.out({transpose(p.in({301, 259}), {1, 0}), transpose(p.in({7, 35, 67}, DType::f64) * 2.0, {0, 2, 1}),
