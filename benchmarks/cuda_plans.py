@@ -10,8 +10,10 @@ import json
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +27,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradplan
-from benchmarks.examples import BUILD, output_of
+from benchmarks.examples import BUILD
 from benchmarks.workloads import NAMES, load
 
 ARCHS = ("sm_80", "sm_90", "sm_120")
@@ -60,14 +62,27 @@ def eager_operators(name: str) -> tuple[int, int]:
     return passes.count, update.count
 
 
+def cuda_tool(name: str) -> str | None:
+    """From the build's toolkit, or any other. A small toolkit lacks some that PyTorch's Triton has."""
+    cache = BUILD / "CMakeCache.txt"
+    settings = cache.read_text() if cache.exists() else ""
+    folders = re.findall(r"^CUDAToolkit_BIN_DIR:\w+=(.*)$", settings, re.MULTILINE)
+    folders += [os.environ["PATH"], "/usr/local/cuda/bin"]
+    folders.append(f"{sysconfig.get_path('purelib')}/triton/backends/nvidia/bin")
+    return shutil.which(name, path=":".join(folders))
+
+
 def find_ptxas() -> str:
-    found = re.search(r"^CUDAToolkit_BIN_DIR:\w+=(.*)$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)
-    return shutil.which("ptxas", path=found[1] if found else None) or sys.exit("this needs the CUDA toolkit")
+    return cuda_tool("ptxas") or sys.exit("this needs the CUDA toolkit")
 
 
 def write_ptx(plan: Path) -> Path:
-    ptx = plan.with_suffix(".ptx")
-    ptx.write_text(output_of(BUILD / "bin/gradplan", "inspect", "--ptx", plan))
+    """As docs/plan-format.md places it. A machine with a GPU may lack the program `gradplan`."""
+    with plan.open("rb") as file:
+        tables, constants, code, _ = struct.unpack("<24x4Q", file.read(56))
+        file.seek(tables + constants, os.SEEK_CUR)
+        ptx = plan.with_suffix(".ptx")
+        ptx.write_bytes(file.read(code))
     return ptx
 
 

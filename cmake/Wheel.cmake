@@ -17,6 +17,12 @@ set_target_properties(gradplan_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 install(TARGETS gradplan_python RUNTIME_DEPENDENCY_SET for_package DESTINATION gradplan)
 install(RUNTIME_DEPENDENCY_SET for_package PRE_EXCLUDE_REGEXES ${system_libraries} DESTINATION gradplan/lib)
 
+if(GRADPLAN_HAS_CUDNN)
+  add_dependencies(gradplan_python gradplan_cudnn)
+  install(TARGETS gradplan_cudnn DESTINATION gradplan/lib)
+  install(TARGETS gradplan_cudnn DESTINATION ${SKBUILD_DATA_DIR}/lib/gradplan)
+endif()
+
 # The programs cannot know the way from bin/ to site-packages/, so they get libraries of their own.
 set_target_properties(${programs} PROPERTIES INSTALL_RPATH $ORIGIN/../lib/gradplan)
 install(TARGETS ${programs} RUNTIME_DEPENDENCY_SET for_programs DESTINATION ${SKBUILD_SCRIPTS_DIR})

@@ -71,12 +71,12 @@ int64_t meant_version(const Kernel& kernel, BufferId buffer, Writes& writes) {
 std::vector<plan::Argument> declare_arguments(const Program& program, const Kernel& kernel,
                                               std::span<Writes> writes) {
   const std::map<BufferId, Reach> reached = reaches(program, kernel);
-  std::vector<plan::Argument> declared = arguments(program, kernel);
+  std::vector<plan::Argument> declared = launch_arguments(program, kernel);
   for (plan::Argument& argument : declared) {
     const Buffer& buffer = program.buffers[argument.buffer];
-    // No stage touches a library's workspace.
-    const auto [stored, loaded] = reached.contains(argument.buffer) ? reached.at(argument.buffer)
-                                                                    : Reach{{0, buffer.type.elements() - 1}};
+    // No stage touches what only a library needs.
+    const Reach whole{{0, buffer.bytes() / byte_size(buffer.type.dtype) - 1}};
+    const auto [stored, loaded] = reached.contains(argument.buffer) ? reached.at(argument.buffer) : whole;
     if (loaded.low > loaded.high) argument.access = plan::Access::write;
     argument.begin = hull(stored, loaded).low * byte_size(buffer.type.dtype);
     argument.end = (hull(stored, loaded).high + 1) * byte_size(buffer.type.dtype);

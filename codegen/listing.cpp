@@ -25,15 +25,15 @@ std::string kernels_text(const PlanBuilder::Unit& unit, const plan::Plan& plan) 
   std::string text = fmt::format("// entry {}\n", ir::quote(unit.entry));
   const auto entry = std::ranges::find(plan.entries, unit.entry, &plan::Entry::name);
   int64_t launch = 0;
-  for (size_t i = 0; i < unit.program.kernels.size(); ++i) {
-    const Kernel& kernel = unit.program.kernels[i];
+  for (const Kernel& kernel : unit.program.kernels) {
     if (const std::optional<LoopMark> mark = kernel.mark()) {
       text += mark->opens ? fmt::format("repeat {} times\n", mark->trips) : "end repeat\n";
     } else if (kernel.is_pause()) {
       text += fmt::format("pause {}\n", ir::quote(kernel.stages[0].label));
     } else {
       text += stream_comment(entry->variants[unit.variant], launch++);
-      text += print(unit.program, kernel, kernel.has_code() ? plan.kernels[unit.kernel_numbers[i]].name : "");
+      text += print(unit.program, kernel,
+                    kernel.has_code() ? plan.kernels[unit.kernel_numbers.at(&kernel)].name : "");
     }
   }
   return text;

@@ -25,10 +25,40 @@ plan::Buffer describe(const Buffer& buffer, int64_t first_launch) {
           .after = buffer.after};
 }
 
-plan::Launch::Action action_of(const Kernel& kernel, int64_t number) {
+plan::TunedCall tuned_call(const Program& program, const Kernel& kernel, const KernelNumber& number_of) {
+  const std::vector<plan::Argument> all = launch_arguments(program, kernel);
+  const auto place_of = [&](BufferId buffer) -> int64_t {
+    return std::ranges::find(all, buffer, &plan::Argument::buffer) - all.begin();
+  };
+  const auto places_of = [&](const std::vector<plan::Argument>& some) {
+    ir::Ints places;
+    for (const plan::Argument& argument : some) places.push_back(place_of(argument.buffer));
+    return places;
+  };
+  const auto step_of = [&](const Kernel& own) {
+    return plan::KernelStep{number_of(own), places_of(arguments(program, own))};
+  };
+  const Stage& contraction = kernel.stages[0];
+  plan::TunedCall call{.kernels = {step_of(kernel)}, .parts = contraction.as<Contraction>()->parts};
+  for (const Kernel& tiling : kernel.tilings) call.kernels.push_back(step_of(tiling));
+  if (kernel.library) {
+    call.library = {kernel.library->operation, places_of(kernel.library->arguments),
+                    kernel.finish.empty() ? std::nullopt : std::optional(step_of(kernel.finish[0])),
+                    kernel.library->is_preferred};
+  }
+  for (size_t i = 0; i < 2; ++i) {
+    const Expr* factor = contraction.stores[0].value->operands[i];
+    call.factors.at(i) = place_of((factor->kind == Expr::Kind::load ? factor : factor->operands[0])->number);
+  }
+  call.terms = call.parts;
+  for (const Axis& axis : contraction.axes) call.terms *= axis.reduced ? axis.extent : 1;
+  return call;
+}
+
+plan::Launch::Action action_of(const Program& program, const Kernel& kernel, const KernelNumber& number_of) {
   if (kernel.collective()) return *kernel.collective();
-  if (kernel.product) return plan::ProductCall{*kernel.product, {number}};
-  return plan::KernelCall{number};
+  if (kernel.library || !kernel.tilings.empty()) return tuned_call(program, kernel, number_of);
+  return plan::KernelCall{number_of(kernel)};
 }
 
 /// Calls `visit` with the buffer of each argument of each launch in the loop.
@@ -56,15 +86,14 @@ void start_results_with_their_loops(plan::Variant& variant) {
   }
 }
 
-void add_launches(Program& program, const ir::Ints& kernel_numbers) {
+void add_launches(Program& program, const KernelNumber& number_of) {
   plan::Variant& variant = program.variant;
   std::map<BufferId, int64_t> numbers;
   std::vector<size_t> open_loops;
   auto pause = variant.pauses.begin();
   std::vector<Writes> writes(program.buffers.size());
-  for (size_t i = 0; i < program.kernels.size(); ++i) {
+  for (const Kernel& kernel : program.kernels) {
     stop_if_cancelled();
-    const Kernel& kernel = program.kernels[i];
     const int64_t time = std::ssize(variant.launches);
     if (kernel.is_pause()) {
       pause++->launch = variant.commit_point = time;
@@ -80,7 +109,7 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
       open_loops.pop_back();
       continue;
     }
-    plan::Launch launch{.action = action_of(kernel, kernel_numbers[i]),
+    plan::Launch launch{.action = action_of(program, kernel, number_of),
                         .arguments = declare_arguments(program, kernel, writes),
                         .origin = main_stage(kernel).origin};
     for (const Stage& stage : kernel.stages) {
@@ -105,8 +134,8 @@ void add_launches(Program& program, const ir::Ints& kernel_numbers) {
 
 }  // namespace
 
-int64_t plan_memory(Program& program, const ir::Ints& kernel_numbers, int64_t alignment) {
-  add_launches(program, kernel_numbers);
+int64_t plan_memory(Program& program, const KernelNumber& number_of, int64_t alignment) {
+  add_launches(program, number_of);
   start_results_with_their_loops(program.variant);
   complete_collectives(program.variant, alignment);
   std::vector<plan::Buffer>& buffers = program.variant.buffers;

@@ -40,11 +40,18 @@ void PlanBuilder::add_variant(const ir::Function& function) {
   activity.emplace("tiles");
   target_.schedule(program, std::move(stages));
   activity.emplace("sharing");
-  for (const Kernel& kernel : program.kernels)
-    unit.kernel_numbers.push_back(kernel.has_code() ? number_of(program, kernel) : kNone);
+  for (const Kernel& kernel : program.kernels) {
+    if (kernel.has_code()) unit.kernel_numbers[&kernel] = number_of(program, kernel);
+  }
+  for (const Kernel& kernel : program.kernels) {
+    for (const std::vector<Kernel>* others : {&kernel.finish, &kernel.tilings}) {
+      for (const Kernel& other : *others) unit.kernel_numbers[&other] = number_of(program, other);
+    }
+  }
   activity.emplace("arena");
+  const auto known_number = [&](const Kernel& kernel) { return unit.kernel_numbers.at(&kernel); };
   plan_.arena_bytes =
-      std::max(plan_.arena_bytes, plan_memory(program, unit.kernel_numbers, plan::alignment(plan_.target)));
+      std::max(plan_.arena_bytes, plan_memory(program, known_number, plan::alignment(plan_.target)));
   user_check(plan_.arena_bytes <= plan::kMaxBytes,
              "the entry {} is too large: it needs {} bytes, and a plan can address {}",
              ir::quote(function.name), plan_.arena_bytes, plan::kMaxBytes);

@@ -25,7 +25,7 @@ class PlanBuilder {
   struct Unit {
     std::string entry;
     Program program;
-    ir::Ints kernel_numbers;  ///< For each of the program's kernels, its place in the plan, or kNone.
+    std::unordered_map<const Kernel*, int64_t> kernel_numbers;  ///< Their places in the plan.
     size_t variant = 0;
   };
 

@@ -1,7 +1,5 @@
 #include "driver/driver.h"
 
-#include <cstdlib>
-
 #include "codegen/cuda/cubin.h"
 #include "codegen/generate_code.h"
 #include "codegen/plan_builder.h"
@@ -11,19 +9,14 @@
 #include "passes/pipeline.h"
 #include "plan/memory_use.h"
 #include "plan/validate.h"
+#include "support/cache_folder.h"
 #include "support/compile_monitor.h"
 
 namespace gradplan::driver {
 
 std::optional<codegen::CodeCache> user_cache() {
-  for (const auto& [variable, folder] : {std::pair("GRADPLAN_CACHE_DIR", "kernels"),
-                                         {"XDG_CACHE_HOME", "gradplan/kernels"},
-                                         {"HOME", ".cache/gradplan/kernels"}}) {
-    const char* root = std::getenv(variable);
-    if (root != nullptr && *root != '\0')
-      return codegen::CodeCache(std::filesystem::path(root) / folder, compiler_identity());
-  }
-  return std::nullopt;
+  const std::optional<std::filesystem::path> folder = cache_folder();
+  return folder ? std::optional(codegen::CodeCache(*folder / "kernels", compiler_identity())) : std::nullopt;
 }
 
 void prepare_to_save(plan::Plan& plan) { codegen::cuda::add_cubin(plan); }

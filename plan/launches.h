@@ -19,6 +19,18 @@ std::string_view name_of(const Plan& plan, const Launch& launch);
 /// cache.
 int64_t moved_bytes(const Launch& launch);
 
+/// What a launch moves besides, if its library runs it and hands the result to a kernel.
+int64_t passed_bytes(const Launch& launch);
+
+/// "cublaslt" or "cudnn".
+const char* library_name(const LibraryRoute& route);
+
+/// The launch's argument that is the library's workspace, if it has one.
+std::optional<int64_t> workspace_of(const LibraryRoute& route);
+
+/// Whether the launch's argument only serves the library, and holds no operand or result.
+bool is_scratch(const TunedCall& call, int64_t argument);
+
 /// How often each launch runs in a step. Nested loops can exceed any integer.
 std::vector<long double> runs_of_launches(const Variant& variant);
 

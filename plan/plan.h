@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -105,7 +106,7 @@ struct Matrix {
   bool operator==(const Matrix&) const = default;
 };
 
-/// c[batch,m,n] = a[batch,m,k] x b[batch,k,n] + bias[n] + addend[batch,m,n], summed in f32. The launch's
+/// c[batch,m,n] = a[batch,m,k] x b[batch,k,n] + bias[n] + addend[batch,m,n], summed in f32. The call's
 /// arguments 0, 1 and 2 are a, b and c. a and b are both f32, bf16 or f16, and c is f32 or of their type. c's
 /// column_stride is 1.
 struct LibraryProduct {
@@ -124,6 +125,43 @@ struct LibraryProduct {
 
   bool operator==(const LibraryProduct&) const = default;
 };
+
+/// A tensor within a buffer. The offset and the strides count elements.
+struct View {
+  int64_t offset = 0;
+  Shape shape;
+  std::vector<int64_t> strides;
+
+  bool operator==(const View&) const = default;
+};
+
+/// output[n,k,...] = the correlation of image[n,c,...] with weight[k,c/groups,...], or one of its gradients,
+/// summed in f32. It has two or three spatial axes. The call's arguments 0 and 1 are the two tensors that it
+/// reads, in the order of their fields, 2 is the one that it writes, and 3 is its workspace. All three
+/// tensors have one type: f32, bf16 or f16.
+struct LibraryConvolution {
+  enum class Result : uint8_t { image, weight, output };
+
+  Result result = Result::output;
+  View image;
+  View weight;
+  View output;
+  std::vector<int64_t> stride;
+  std::vector<int64_t> dilation;
+  std::vector<int64_t> padding_before;
+  std::vector<int64_t> padding_after;
+  bool allows_tf32 = false;
+
+  /// In the order of the call's arguments.
+  std::array<const View*, 3> views() const {
+    if (result == Result::image) return {&weight, &output, &image};
+    if (result == Result::weight) return {&image, &output, &weight};
+    return {&image, &weight, &output};
+  }
+  bool operator==(const LibraryConvolution&) const = default;
+};
+
+using LibraryOperation = std::variant<LibraryProduct, LibraryConvolution>;
 
 /// An exchange among all the replicas. Each gets the same bits from an `all_reduce`.
 struct Collective {
@@ -150,17 +188,40 @@ struct KernelCall {
   bool operator==(const KernelCall&) const = default;
 };
 
-/// Runs a product in cuBLASLt, or a kernel if the library is absent or has no algorithm for it.
-struct ProductCall {
-  LibraryProduct product;
-  KernelCall fallback;
+/// A kernel that takes some of its launch's arguments.
+struct KernelStep {
+  int64_t kernel = 0;
+  std::vector<int64_t> arguments;  ///< For each parameter, its place among the launch's.
 
-  bool operator==(const ProductCall&) const = default;
+  bool operator==(const KernelStep&) const = default;
+};
+
+/// A call of cuBLASLt or cuDNN, and then perhaps a kernel that does what the library cannot.
+struct LibraryRoute {
+  LibraryOperation operation;
+  std::vector<int64_t> arguments;  ///< For each of the call's, its place among the launch's.
+  std::optional<KernelStep> finish;
+  bool is_preferred = true;  ///< The compiler expects it to beat the kernels.
+
+  bool operator==(const LibraryRoute&) const = default;
+};
+
+/// A heavy product or convolution, which can be done in several ways. The runtime chooses one on the GPU.
+struct TunedCall {
+  /// Each does all of it. The first is the fallback, against which every other way is checked.
+  std::vector<KernelStep> kernels;
+  std::optional<LibraryRoute> library;
+  std::array<int64_t, 2> factors{0, 1};  ///< The arguments that are multiplied.
+  int64_t terms = 1;                     ///< In each sum.
+  /// What it writes is this many equal slices, of which the ways agree only on the sum.
+  int64_t parts = 1;
+
+  bool operator==(const TunedCall&) const = default;
 };
 
 struct Launch {
   /// Code that must handle every kind visits this with no catch-all, so that a new kind is not forgotten.
-  using Action = std::variant<KernelCall, ProductCall, Collective>;
+  using Action = std::variant<KernelCall, TunedCall, Collective>;
 
   Action action;
   std::vector<Argument> arguments;
@@ -254,6 +315,14 @@ struct Entry {
   bool operator==(const Entry&) const = default;
 };
 
+/// Which way of a TunedCall to take.
+struct Pin {
+  uint64_t key = 0;  ///< Stands for the call's code, a kind of GPU, and the version of its library.
+  std::string way;
+
+  bool operator==(const Pin&) const = default;
+};
+
 struct Plan {
   Target target = Target::cpu;
   std::string arch;  ///< "x86-64-v3", "x86-64-v4", "sm_80"...
@@ -268,6 +337,7 @@ struct Plan {
   std::vector<std::byte> code;   ///< CPU: position-independent machine code. CUDA: PTX text, with no NUL.
   int64_t replicas = 1;          ///< How many processes run each variant that has a collective.
   std::vector<std::byte> cubin;  ///< CUDA: what ptxas made of `code` for `arch`, or nothing.
+  std::vector<Pin> pins;
 
   bool operator==(const Plan&) const = default;
 };

@@ -1,6 +1,7 @@
 #include "plan/tables.h"
 
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 
 #include "plan_generated.h"
@@ -11,7 +12,7 @@ namespace {
 
 using flatbuffers::Offset;
 
-/// What the file holds as the kernel of a collective.
+/// What the file holds as the kernel of a collective or a tuned call.
 constexpr int64_t kNoKernel = -1;
 
 /// No call writes more than one child in its arguments, whose order of evaluation C++ leaves open.
@@ -80,6 +81,47 @@ class Encoder {
                                     product.allows_tf32, product.bias, product.addend, product.workspace);
   }
 
+  Offset<fb::View> encode(const View& view) {
+    const auto shape = out_.CreateVector(view.shape);
+    return fb::CreateView(out_, view.offset, shape, out_.CreateVector(view.strides));
+  }
+
+  Offset<fb::LibraryConvolution> encode(const LibraryConvolution& convolution) {
+    const auto image = encode(convolution.image);
+    const auto weight = encode(convolution.weight);
+    const auto output = encode(convolution.output);
+    const auto stride = out_.CreateVector(convolution.stride);
+    const auto dilation = out_.CreateVector(convolution.dilation);
+    const auto before = out_.CreateVector(convolution.padding_before);
+    const auto after = out_.CreateVector(convolution.padding_after);
+    return fb::CreateLibraryConvolution(out_, code(convolution.result), image, weight, output, stride,
+                                        dilation, before, after, convolution.allows_tf32);
+  }
+
+  Offset<fb::KernelStep> encode(const KernelStep& step) {
+    return fb::CreateKernelStep(out_, step.kernel, out_.CreateVector(step.arguments));
+  }
+
+  Offset<fb::LibraryRoute> encode(const LibraryRoute& route) {
+    Offset<fb::LibraryProduct> product;
+    Offset<fb::LibraryConvolution> convolution;
+    std::visit(Overloaded{[&](const LibraryProduct& own) { product = encode(own); },
+                          [&](const LibraryConvolution& own) { convolution = encode(own); }},
+               route.operation);
+    const auto arguments = out_.CreateVector(route.arguments);
+    const auto finish = route.finish ? encode(*route.finish) : Offset<fb::KernelStep>();
+    return fb::CreateLibraryRoute(out_, product, convolution, arguments, finish, route.is_preferred);
+  }
+
+  Offset<fb::TunedCall> encode(const TunedCall& call) {
+    const auto kernels = encode(call.kernels);
+    const auto library = call.library ? encode(*call.library) : Offset<fb::LibraryRoute>();
+    return fb::CreateTunedCall(out_, kernels, library, call.factors[0], call.factors[1], call.terms,
+                               call.parts);
+  }
+
+  Offset<fb::Pin> encode(const Pin& pin) { return fb::CreatePin(out_, pin.key, encode(pin.way)); }
+
   Offset<fb::Launch> encode(const Launch& launch) {
     std::vector<fb::Argument> list;
     list.reserve(launch.arguments.size());
@@ -88,22 +130,18 @@ class Encoder {
                         argument.version);
     const auto arguments = out_.CreateVectorOfStructs(list);
     int64_t kernel = kNoKernel;
-    Offset<fb::LibraryProduct> product;
+    Offset<fb::TunedCall> tuned;
     std::optional<fb::Collective> collective;
     std::visit(Overloaded{[&](const KernelCall& call) { kernel = call.kernel; },
-                          [&](const ProductCall& call) {
-                            kernel = call.fallback.kernel;
-                            product = encode(call.product);
-                          },
+                          [&](const TunedCall& call) { tuned = encode(call); },
                           [&](const Collective& own) {
                             collective.emplace(code(own.kind), code(own.combiner), code(own.dtype), own.count,
                                                own.root);
                           }},
                launch.action);
     const auto waits = out_.CreateVector(launch.waits);
-    return fb::CreateLaunch(out_, kernel, arguments, product, launch.stream, launch.flops,
-                            encode(launch.origin), launch.recomputed_flops, waits,
-                            collective ? &*collective : nullptr);
+    return fb::CreateLaunch(out_, kernel, arguments, {}, launch.stream, launch.flops, encode(launch.origin),
+                            launch.recomputed_flops, waits, collective ? &*collective : nullptr, tuned);
   }
 
   Offset<fb::Check> encode(const Check& check) {
@@ -153,8 +191,9 @@ std::vector<std::byte> Encoder::finish(const Plan& plan) {
   flatbuffers::Offset<flatbuffers::Vector<uint8_t>> cubin;
   if (!plan.cubin.empty())
     cubin = out_.CreateVector(reinterpret_cast<const uint8_t*>(plan.cubin.data()), plan.cubin.size());
+  const auto pins = encode(plan.pins);
   out_.Finish(fb::CreatePlan(out_, code(plan.target), arch, features, plan.max_threads, plan.arena_bytes,
-                             state, kernels, entries, plan.replicas, cubin));
+                             state, kernels, entries, plan.replicas, cubin, pins));
   const auto bytes = std::as_bytes(std::span(out_.GetBufferPointer(), out_.GetSize()));
   return {bytes.begin(), bytes.end()};
 }
@@ -230,6 +269,50 @@ struct Decoder {
             decode(in->c()), in->allows_tf32(), in->bias(), in->addend(), in->workspace()};
   }
 
+  static View decode(const fb::View* in) {
+    return {in->offset(), decode(in->shape()), decode(in->strides())};
+  }
+
+  static LibraryConvolution decode(const fb::LibraryConvolution* in) {
+    return {LibraryConvolution::Result{in->result()},
+            decode(in->image()),
+            decode(in->weight()),
+            decode(in->output()),
+            decode(in->stride()),
+            decode(in->dilation()),
+            decode(in->padding_before()),
+            decode(in->padding_after()),
+            in->allows_tf32()};
+  }
+
+  static KernelStep decode(const fb::KernelStep* in) { return {in->kernel(), decode(in->arguments())}; }
+
+  /// One with no operation gets an empty product, which the verifier refuses.
+  static LibraryRoute decode(const fb::LibraryRoute* in) {
+    LibraryRoute route{.arguments = decode(in->arguments()), .is_preferred = in->is_preferred()};
+    if (in->product() != nullptr) route.operation = decode(in->product());
+    if (in->convolution() != nullptr) route.operation = decode(in->convolution());
+    if (in->finish() != nullptr) route.finish = decode(in->finish());
+    return route;
+  }
+
+  static TunedCall decode(const fb::TunedCall* in) {
+    return {decode(in->kernels()),
+            in->library() != nullptr ? std::optional(decode(in->library())) : std::nullopt,
+            {in->first_factor(), in->second_factor()},
+            in->terms(),
+            in->parts()};
+  }
+
+  /// In version 1, a product and its kernel both take all of the launch's arguments.
+  static TunedCall with_product(const fb::Launch* in) {
+    std::vector<int64_t> all(in->arguments()->size());
+    std::iota(all.begin(), all.end(), 0);
+    return {{{in->kernel(), all}}, LibraryRoute{decode(in->product()), all}, {0, 1}, in->product()->k()};
+  }
+
+  static Pin decode(const fb::Pin* in) { return {in->key(), decode(in->way())}; }
+
   static Collective decode(const fb::Collective* in) {
     return {Collective::Kind{in->kind()}, Collective::Combiner{in->combiner()}, DType{in->dtype()},
             in->count(), in->root()};
@@ -237,7 +320,8 @@ struct Decoder {
 
   static Launch::Action action_of(const fb::Launch* in) {
     if (in->collective() != nullptr) return decode(in->collective());
-    if (in->product() != nullptr) return ProductCall{decode(in->product()), {in->kernel()}};
+    if (in->tuned() != nullptr) return decode(in->tuned());
+    if (in->product() != nullptr) return with_product(in);
     return KernelCall{in->kernel()};
   }
 
@@ -284,7 +368,8 @@ struct Decoder {
             {},
             {},
             in->replicas(),
-            {cubin.begin(), cubin.end()}};
+            {cubin.begin(), cubin.end()},
+            in->pins() != nullptr ? decode(in->pins()) : std::vector<Pin>()};
   }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <set>
+#include <span>
 #include <string_view>
 
 #include "plan/collectives.h"
@@ -152,14 +153,18 @@ void check_buffer(const Plan& plan, const Variant& variant, const Buffer& buffer
   check_range("the last launch", buffer.last, buffer.first, std::ssize(variant.launches) - 1);
 }
 
-void check_product(const Variant& variant, const Launch& launch, const LibraryProduct& product) {
-  const auto buffer_of = [&](int64_t argument, bool is_written) -> const Buffer& {
-    const Argument& declared = checked_item("the product's argument", launch.arguments, argument);
-    user_check(declared.access != (is_written ? Access::read : Access::write),
-               "the product {} argument {}, against its declared access", is_written ? "writes" : "reads",
-               argument);
-    return variant.buffers[declared.buffer];
-  };
+/// The buffer of one of a library call's arguments.
+const Buffer& library_buffer(const Variant& variant, const Launch& launch, const LibraryRoute& route,
+                             int64_t argument, bool is_written) {
+  const Argument& declared = checked_item("the library's argument", launch.arguments,
+                                          checked_item("the library's argument", route.arguments, argument));
+  user_check(declared.access != (is_written ? Access::read : Access::write),
+             "the library {} argument {}, against its declared access", is_written ? "writes" : "reads",
+             argument);
+  return variant.buffers[declared.buffer];
+}
+
+void check_operation(const auto& buffer_of, const LibraryProduct& product) {
   const DType factors = buffer_of(0, false).type.dtype;
   const DType result = buffer_of(2, true).type.dtype;
   user_check((factors == DType::f32 || is_narrow(factors)) && (result == DType::f32 || result == factors),
@@ -185,6 +190,66 @@ void check_product(const Variant& variant, const Launch& launch, const LibraryPr
   if (product.workspace != -1)
     user_check(buffer_of(product.workspace, true).space == Space::arena, "the workspace is not in the arena");
   user_check(product.c.column_stride == 1, "the product's result is not row-major");
+}
+
+void check_operation(const auto& buffer_of, const LibraryConvolution& convolution) {
+  constexpr int64_t kMaxSize = std::numeric_limits<int32_t>::max();
+  check_enumerator("the convolution's result", convolution.result, LibraryConvolution::Result::output);
+  const auto spatial = std::ssize(convolution.stride);
+  check_range("the number of spatial axes", spatial, 2, 3);
+  const DType dtype = buffer_of(0, false).type.dtype;
+  user_check(dtype == DType::f32 || is_narrow(dtype), "no library convolves {}", to_string(dtype));
+  for (int64_t argument = 0; argument < 3; ++argument) {
+    within("convolution operand", argument, [&] {
+      const View& view = *convolution.views().at(argument);
+      const Buffer& buffer = buffer_of(argument, argument == 2);
+      user_check(buffer.type.dtype == dtype, "it is not {}", to_string(dtype));
+      check_range("the rank", std::ssize(view.shape), spatial + 2, spatial + 2);
+      check_view(view.shape, view.strides, view.offset, buffer.bytes / byte_size(dtype));
+      check_range("the number of elements", element_count(view.shape), 1, kMaxSize);
+    });
+  }
+  user_check(buffer_of(3, true).space == Space::arena, "the workspace is not in the arena");
+  const Shape& image = convolution.image.shape;
+  const Shape& weight = convolution.weight.shape;
+  const Shape& output = convolution.output.shape;
+  user_check(image[0] == output[0] && weight[0] == output[1] && image[1] % weight[1] == 0 &&
+                 weight[0] % (image[1] / weight[1]) == 0,
+             "the convolution's batches or channels do not agree");
+  for (int64_t axis = 0; axis < spatial; ++axis) {
+    const auto number = [&](const char* what, const std::vector<int64_t>& numbers, int64_t least) {
+      check_range("the number of spatial axes", std::ssize(numbers), spatial, spatial);
+      check_range(what, numbers[axis], least, kMaxSize);
+      return numbers[axis];
+    };
+    const int64_t room = image[2 + axis] + number("a padding", convolution.padding_before, 0) +
+                         number("a padding", convolution.padding_after, 0) -
+                         number("a dilation", convolution.dilation, 1) * (weight[2 + axis] - 1) - 1;
+    user_check(room >= 0 && room / number("a stride", convolution.stride, 1) + 1 == output[2 + axis],
+               "the convolution's output has the wrong size");
+  }
+}
+
+void check_tuned_call(const Plan& plan, const Variant& variant, const Launch& launch, const TunedCall& call) {
+  const auto check_arguments = [&](std::span<const int64_t> arguments) {
+    for (const int64_t argument : arguments) checked_item("an argument", launch.arguments, argument);
+  };
+  const auto check_step = [&](const KernelStep& step) {
+    checked_item("the kernel", plan.kernels, step.kernel);
+    check_arguments(step.arguments);
+  };
+  user_check(!call.kernels.empty(), "it has no kernel to fall back on");
+  std::ranges::for_each(call.kernels, check_step);
+  check_arguments(call.factors);
+  check_range("the number of terms", call.terms, 1, kMaxNumber);
+  check_range("the number of parts", call.parts, 1, kMaxElements);
+  if (!call.library) return;
+  check_arguments(call.library->arguments);
+  if (call.library->finish) check_step(*call.library->finish);
+  const auto buffer_of = [&](int64_t argument, bool is_written) -> const Buffer& {
+    return library_buffer(variant, launch, *call.library, argument, is_written);
+  };
+  std::visit([&](const auto& operation) { check_operation(buffer_of, operation); }, call.library->operation);
 }
 
 void check_collective(const Plan& plan, const Collective& collective) {
@@ -220,13 +285,10 @@ void check_launch(const Plan& plan, const Variant& variant, int64_t index) {
   const auto check_call = [&](const KernelCall& call) {
     checked_item("the kernel", plan.kernels, call.kernel);
   };
-  std::visit(Overloaded{check_call,
-                        [&](const ProductCall& call) {
-                          check_call(call.fallback);
-                          check_product(variant, launch, call.product);
-                        },
-                        [&](const Collective& collective) { check_collective(plan, collective); }},
-             launch.action);
+  std::visit(
+      Overloaded{check_call, [&](const TunedCall& call) { check_tuned_call(plan, variant, launch, call); },
+                 [&](const Collective& collective) { check_collective(plan, collective); }},
+      launch.action);
 }
 
 void check_loops(const Variant& variant) {

@@ -27,6 +27,7 @@ if(CUDAToolkit_FOUND)
   target_sources(gp_runtime PRIVATE
     cuda/blas.cpp
     cuda/device.cpp
+    cuda/dnn.cpp
     cuda/driver.cpp
     cuda/embedded_runner.cpp
     cuda/executor.cpp
@@ -36,9 +37,18 @@ if(CUDAToolkit_FOUND)
     cuda/replay.cpp
     cuda/shared_library.cpp
     cuda/streams.cpp
-    cuda/timer.cpp)
+    cuda/timer.cpp
+    cuda/tuning/pins.cpp
+    cuda/tuning/samples.cpp
+    cuda/tuning/trial.cpp
+    cuda/tuning/tuner.cpp
+    cuda/tuning/verdicts.cpp
+    cuda/tuning/ways.cpp)
   target_include_directories(gp_runtime SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(gp_runtime PRIVATE ${CMAKE_DL_LIBS})
+  if(GRADPLAN_HAS_CUDNN)
+    add_subdirectory(cuda/cudnn)
+  endif()
   # Nothing links this, but it keeps a build without the toolkit compiling and linted.
   add_library(gp_without_cuda OBJECT cuda/absent.cpp)
   target_link_libraries(gp_without_cuda PRIVATE gp_runtime)

@@ -42,6 +42,9 @@ class EmbeddedRunner {
   /// checks before it. The run is then stopped there all the same, and can go on to fail with the other
   /// replicas.
   virtual void run(const Call& call) = 0;
+
+  /// A JSON list of the ways that its tuned launches take.
+  virtual std::string tuning() const { return "[]"; }
 };
 
 /// The plan must outlive its runner. Both throw UserError if this machine cannot run the plan.

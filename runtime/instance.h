@@ -50,7 +50,8 @@ struct Options {
   /// For an embedded runner: its host makes sure that the replicas' calls exchange the same things, so their
   /// plans may differ.
   bool allows_other_plans = false;
-  int device = 0;  ///< CUDA: which GPU.
+  int device = 0;                 ///< CUDA: which GPU.
+  bool is_deterministic = false;  ///< CUDA: no choice of a kernel or an algorithm may depend on timing.
 };
 
 /// A plan that is ready to run: its code, state, arena and constants, on its target. One thread at a time may

@@ -11,8 +11,8 @@ std::string Trace::to_json(const plan::Plan& plan) const {
   using Json = nlohmann::json;
   using Microseconds = std::chrono::duration<double, std::micro>;
   const size_t dropped = recorded_ - std::min(recorded_, events_.size());
-  std::string text =
-      fmt::format(R"({{"otherData":{{"format":1,"dropped_launches":{}}},"traceEvents":[)", dropped);
+  std::string text = fmt::format(R"({{"otherData":{{"format":1,"dropped_launches":{}{}}},"traceEvents":[)",
+                                 dropped, tuning_.empty() ? "" : ",\"tuning\":" + tuning_);
   for (size_t i = dropped; i < recorded_; ++i) {
     const Event& event = events_[i % events_.size()];
     const std::optional<int64_t> kernel = plan::kernel_of(*event.launch);
@@ -28,8 +28,11 @@ std::string Trace::to_json(const plan::Plan& plan) const {
                  {"flops", event.launch->flops},
                  {"bytes", plan::moved_bytes(*event.launch)},
                  {"source", to_string(event.launch->origin)}}}};
-    if (std::holds_alternative<plan::ProductCall>(event.launch->action))
-      entry["args"]["cublaslt"] = event.uses_library;
+    if (const auto* call = std::get_if<plan::TunedCall>(&event.launch->action)) {
+      entry["args"]["way"] = event.way;
+      if (const char* library = call->library ? plan::library_name(*call->library) : nullptr)
+        entry["args"][library] = event.way.starts_with(library);
+    }
     text += (i == dropped ? "\n" : ",\n") + entry.dump(-1, ' ', false, Json::error_handler_t::replace);
   }
   return text + "\n]}\n";

@@ -26,9 +26,12 @@ class Trace {
   }
 
   void add(const plan::Variant& variant, size_t launch, Clock::time_point start, Clock::time_point end,
-           bool uses_library = false) {
-    events_[recorded_++ % events_.size()] = {&variant.launches[launch], launch, start, end, uses_library};
+           std::string_view way = {}) {
+    events_[recorded_++ % events_.size()] = {&variant.launches[launch], launch, start, end, way};
   }
+
+  /// What the tuner has chosen, as JSON.
+  void set_tuning(std::string json) { tuning_ = std::move(json); }
 
   /// Chrome's trace event format, which Perfetto opens. `plan` is the one whose launches were timed.
   std::string to_json(const plan::Plan& plan) const;
@@ -39,10 +42,11 @@ class Trace {
     size_t index = 0;
     Clock::time_point start;
     Clock::time_point end;
-    bool uses_library = false;  ///< cuBLASLt ran it, in the place of its kernel.
+    std::string_view way;  ///< Of a tuned launch. The executor owns the text.
   };
 
   std::vector<Event> events_;
+  std::string tuning_;
   size_t recorded_ = 0;
   Clock::time_point origin_ = Clock::now();
 };

@@ -64,6 +64,7 @@ gradplan_stand_in(simulated_cuda
   driver/api_symbols.cpp
   driver/context.cpp
   driver/driver.cpp
+  driver/flaws.cpp
   driver/graph.cpp
   driver/pinned_memory.cpp
   driver/races.cpp
@@ -82,6 +83,20 @@ set_source_files_properties(cublaslt/product.cpp PROPERTIES COMPILE_OPTIONS "-O3
 
 # Everything that tools/simulate needs.
 add_custom_target(simulator DEPENDS simulated_cuda simulated_cublaslt)
+
+if(GRADPLAN_HAS_CUDNN)
+  gradplan_stand_in(simulated_cudnn cudnn/api.cpp cudnn/convolution.cpp cudnn/descriptor.cpp cudnn/engines.cpp)
+  target_include_directories(simulated_cudnn SYSTEM PUBLIC ${GRADPLAN_CUDNN_INCLUDE_DIR})
+  target_link_libraries(simulated_cudnn PUBLIC simulated_cuda)
+  set_source_files_properties(cudnn/convolution.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=x86-64-v3")
+
+  add_executable(gradplan-check-cudnn cudnn/check_descriptors.cpp)
+  target_include_directories(gradplan-check-cudnn SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(gradplan-check-cudnn PRIVATE GRADPLAN_CUDNN_MODULE="$<TARGET_FILE:gradplan_cudnn>")
+  target_link_libraries(gradplan-check-cudnn PRIVATE gp_plan ${CMAKE_DL_LIBS})
+  set_target_properties(gradplan-check-cudnn PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  add_dependencies(simulator simulated_cudnn gradplan_cudnn gradplan-check-cudnn)
+endif()
 
 # The runtime declares NCCL's interface itself. The stand-in is built against the real header, which checks that.
 find_path(GRADPLAN_NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})

@@ -1,4 +1,5 @@
 gradplan_library(gp_support
+  cache_folder.cpp
   compile_monitor.cpp
   error.cpp
   failed_condition.cpp

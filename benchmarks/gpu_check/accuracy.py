@@ -57,6 +57,17 @@ def _worst_error(got: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[f
     return max(errors)
 
 
+def _ways_taken(step: gradplan.Step) -> Figures:
+    choices = [each for plan in gradplan.explain(step).plans for each in plan.choices]
+    rejections = [f"{way} at {x.where}: {why}" for x in choices for way, why in x.rejected.items()]
+    figures: Figures = {"rejected": len(rejections), "rejections": rejections}
+    for kind in ("tiling", "cublaslt", "cudnn"):
+        figures[f"by_{kind}"] = sum(each.launches for each in choices if each.way.startswith(kind))
+    for library in ("cublaslt", "cudnn"):
+        figures[f"for_{library}"] = sum(each.launches for each in choices if each.library == library)
+    return figures
+
+
 def compare(
     module: nn.Module, inputs: Sequence[Tensor], precision: str, bound: float | None = None
 ) -> Figures:
@@ -70,7 +81,7 @@ def compare(
     error, worst = _worst_error(_collect(module, step(*inputs)), expected)
     bound = bound or max(_BOUNDS[precision], _TIMES_EAGERS * eagers_error)
     failed = None if error <= bound < math.inf else f"{worst} is off by more than {bound:.2g}"
-    return {"error": error, "eagers_error": eagers_error, "failed": failed}
+    return {"error": error, "eagers_error": eagers_error, "failed": failed} | _ways_taken(step)
 
 
 def against_eager(session: Session, name: str, size: str, precision: str) -> Figures:

@@ -11,7 +11,7 @@ from benchmarks import scaling
 from benchmarks.peers import Case
 from benchmarks.workloads import NAMES
 
-from . import accuracy, fashion_mnist, features, promises, races, saved_plans, two_gpus
+from . import accuracy, fashion_mnist, features, promises, races, saved_plans, two_gpus, ways
 from .results import Results
 from .session import Figures, Session, each
 
@@ -22,7 +22,9 @@ def _first(session: Session, names: list[str]) -> None:
     kept = promises.PROMISES | ({} if session.is_rehearsal else promises.PROMISES_ABOUT_PYTORCHS_STREAMS)
     on_tensor_cores = [name for name in ("resnet18", "gpt") if name in names]
     session.run(
-        each("cublaslt", saved_plans.library_runs, product(["default", "tf32", "f16", "bf16"]))
+        each("cublaslt", saved_plans.cublaslt_runs, product(["default", "tf32", "f16", "bf16"]))
+        + each("cudnn", saved_plans.cudnn_runs, product(["default", "f32", "f16", "bf16"]))
+        + each("cubin", saved_plans.cubin_loads, [()])
         + each("feature", features.works, product(features.FEATURES))
         + each("autocast", features.autocast_types, product(["f16", "bf16"]))
         + each(
@@ -50,9 +52,15 @@ def _sanitize(session: Session, cases: list[Case]) -> None:
     session.run(each("sanitizer", saved_plans.sanitize, with_tools))
 
 
+def _ways(session: Session, cases: list[Case]) -> None:
+    first, *others = ways.SITUATIONS | (ways.SIMULATED_SITUATIONS if session.is_rehearsal else {})
+    for situations in ([first], others):  # the first compiles for all
+        session.run(each("ways", ways.is_right, [(*case, one) for case in cases for one in situations]))
+
+
 def _kernels(session: Session, cases: list[Case]) -> None:
     for wave in session.waves(cases, 1, 1):
-        session.run(each("compile", saved_plans.save, [(*case, session.size("full")) for case in wave]))
+        session.run(each("compile", saved_plans.save_for_timing, [(*x, session.size("full")) for x in wave]))
         for case in wave:  # one at a time, to have the GPU alone
             session.run(each("kernels", saved_plans.time_kernels, [case]))
 
@@ -98,5 +106,7 @@ def run(part: str, results: Results, args: argparse.Namespace, deadline: float) 
         case "scaling":
             for name in names:  # one at a time, to have the cores alone
                 session.run(each("scaling", _on_more_cores, [(name,)]))
+        case "ways":
+            _ways(session, cases("f32", "bf16"))
         case _:
             {"full": _full, "sanitize": _sanitize, "kernels": _kernels}[part](session, cases("default"))

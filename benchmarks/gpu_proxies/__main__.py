@@ -8,18 +8,15 @@ import argparse
 import json
 import sys
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 from benchmarks.cuda_plans import write_ptx
 from benchmarks.examples import BUILD, output_of
 
 from .cases import ARCH, CASES, Case, compile_case
-from .model import Launch
+from .model import Launch, main_kernels
 from .sass import assemble
 
-# The main kernels are the slowest ones, down to this share of the first one's time.
-MAIN_KERNELS, MAIN_SHARE = 40, 1 / 200
 # A map is narrow if its accesses have fewer bytes than this on average.
 WIDE_BYTES = 12
 COLUMNS = (
@@ -30,17 +27,11 @@ COLUMNS = (
     "L2 bytes for each",
     "Bytes in narrow maps, %",
     "Kernels that spill",
+    "More GB after libraries",
+    "More launches",
+    "Flops in libraries, %",
 )
-SHARED_LIMITS = (5, 48, 10, 0)
-
-
-def main_kernels(launches: list[Launch]) -> list[str]:
-    seconds: Counter[str] = Counter()
-    for launch in launches:
-        if not launch.is_library:
-            seconds[launch.name] += launch.runs * max(launch.unit_seconds())  # type: ignore[assignment]
-    slowest = seconds.most_common(MAIN_KERNELS)
-    return [name for name, time in slowest if time > MAIN_SHARE * slowest[0][1]]
+SHARED_LIMITS = (5, 48, 10, 0, None, None, None)
 
 
 def read_launches(plan: Path, precision: str) -> tuple[list[Launch], list[str]]:
@@ -68,13 +59,18 @@ def proxies(launches: list[Launch], spilling: list[str]) -> list[float]:
             if sum(loops.access_bytes) < WIDE_BYTES * len(loops.access_bytes):
                 narrow += launch.runs * launch.moved_bytes
     return [
-        1e3 * sum(each.seconds() for each in launches),
+        1e3 * sum(each.runs * each.seconds() for each in launches),
         sum(each.runs * each.moved_bytes for each in launches) / 1e9,
         sum(each.runs for each in launches),
         instructions / max(mmas, 1),
         copied / max(mmas, 1),
         100 * narrow / max(mapped, 1),
         len(spilling),
+        sum(x.runs * x.passed_bytes for x in launches if x.is_finished) / 1e9,
+        sum(x.runs for x in launches if x.is_finished),
+        100
+        * sum(x.runs * x.flops for x in launches if x.is_library)
+        / sum(x.runs * x.flops for x in launches),
     ]
 
 

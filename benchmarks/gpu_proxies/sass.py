@@ -1,14 +1,12 @@
 """Counts in the machine code that ptxas makes of a plan's kernels."""
 
 import re
-import shutil
 import sys
-import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.cuda_plans import find_ptxas, run_ptxas
+from benchmarks.cuda_plans import cuda_tool, run_ptxas
 from benchmarks.examples import output_of
 
 WARP_THREADS = 32
@@ -61,16 +59,10 @@ def hot_loops(sass: str) -> HotLoops:
     )
 
 
-def _find_cuobjdump() -> str:
-    """A small toolkit lacks it, but PyTorch's Triton has one."""
-    folders = Path(find_ptxas()).parent, Path(sysconfig.get_path("purelib"), "triton/backends/nvidia/bin")
-    found = shutil.which("cuobjdump", path=":".join(map(str, folders)))
-    return found or sys.exit("this needs cuobjdump, from the CUDA toolkit or from Triton")
-
-
 def assemble(ptx: Path, arch: str, kernels: list[str]) -> tuple[dict[str, HotLoops], list[str]]:
     """Gives the kernels' loops, and those kernels that spill registers."""
     cubin = ptx.with_suffix(".cubin")
     spilling = run_ptxas(ptx, arch, cubin, kernels)
-    _, *parts = re.split(r"Function : (\w+)", output_of(_find_cuobjdump(), "-sass", cubin))
+    program = cuda_tool("cuobjdump") or sys.exit("this needs cuobjdump, from the CUDA toolkit or from Triton")
+    _, *parts = re.split(r"Function : (\w+)", output_of(program, "-sass", cubin))
     return dict(zip(parts[::2], map(hot_loops, parts[1::2]), strict=True)), spilling

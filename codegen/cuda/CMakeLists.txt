@@ -11,6 +11,8 @@ gradplan_library(gp_cuda
   emit_points.cpp
   emit_product.cpp
   emit_scatter_sort.cpp
+  library_call.cpp
+  library_convolution.cpp
   library_product.cpp
   link_ptx.cpp
   pad_rows.cpp

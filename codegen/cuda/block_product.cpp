@@ -114,7 +114,7 @@ class Cutter {
 
 class Chooser {
  public:
-  Chooser(Program& program, Stage& stage, const Machine& machine)
+  Chooser(Program& program, const Stage& stage, const Machine& machine)
       : program_(program),
         stage_(stage),
         machine_(machine),
@@ -122,7 +122,7 @@ class Chooser {
         dtype_(factor_of(stage, 0)->dtype),
         result_(program.address(stage.stores[0].buffer, stage.stores[0].indices)) {}
 
-  int64_t choose(bool may_split) {
+  std::vector<Tiling> rank(bool may_split) {
     // The columns are contiguous in the result.
     const size_t row_factor = least_step(roles_.own[0]) < least_step(roles_.own[1]) ? 1 : 0;
     BlockProduct product{
@@ -132,9 +132,7 @@ class Chooser {
         .row_factor = row_factor,
         .precision = machine_.precision_of(dtype_, stage_.as<Contraction>()->is_convolution)};
     std::array cutters{cutter_of(product.rows), cutter_of(product.columns), cutter_of(product.terms)};
-    double least = INFINITY;
-    int64_t chosen_parts = 1;
-    std::optional<BlockProduct> best;
+    std::vector<Tiling> tilings;
     for (const auto& [height, width, depth] :
          machine_.product_shape ? std::vector{*machine_.product_shape} : product_shapes(dtype_)) {
       product.rows.size = height;
@@ -144,19 +142,18 @@ class Chooser {
       const int64_t blocks =
           positions_in(stage_, roles_.batch) * cutters[0].cut(height).pieces * cutters[1].cut(width).pieces;
       arrange(product, steps);
+      Tiling& tiling = tilings.emplace_back(Tiling{product, Ints(stage_.axes.size(), 1), 1, INFINITY});
       for (int64_t parts = 1; parts <= (may_split ? std::min(steps, kMaxParts) : 1); parts *= 2) {
         const double estimate = time(product, blocks, steps, parts);
-        if (estimate >= least) continue;
-        std::tie(least, chosen_parts, best) = std::tuple(estimate, parts, product);
+        if (estimate < tiling.time) std::tie(tiling.time, tiling.parts) = std::pair(estimate, parts);
+      }
+      for (size_t i = 0; const BlockProduct::Side* side : {&product.rows, &product.columns, &product.terms}) {
+        auto axis = side->axes.rbegin();
+        for (const int64_t size : cutters.at(i++).cut(side->size).shape) tiling.block_shape[*axis++] = size;
       }
     }
-    stage_.as<Contraction>()->tile = product = best.value_or(product);
-    stage_.block_shape.assign(stage_.axes.size(), 1);
-    for (size_t i = 0; const BlockProduct::Side* side : {&product.rows, &product.columns, &product.terms}) {
-      auto axis = side->axes.rbegin();
-      for (const int64_t size : cutters.at(i++).cut(side->size).shape) stage_.block_shape[*axis++] = size;
-    }
-    return chosen_parts;
+    std::ranges::stable_sort(tilings, {}, &Tiling::time);
+    return tilings;
   }
 
  private:
@@ -235,7 +232,7 @@ class Chooser {
   }
 
   Program& program_;
-  Stage& stage_;
+  const Stage& stage_;
   const Machine& machine_;
   Roles roles_;
   DType dtype_;
@@ -273,8 +270,14 @@ bool is_worth_tiles(Program& program, const Stage& contraction, const Machine& m
           (most >= kMinReuse && contraction.points() >= kMinThinPoints * machine.multiprocessors));
 }
 
-int64_t choose_block_product(Program& program, Stage& contraction, const Machine& machine, bool may_split) {
-  return Chooser(program, contraction, machine).choose(may_split);
+void Tiling::apply_to(Stage& contraction) const {
+  contraction.as<Contraction>()->tile = product;
+  contraction.block_shape = block_shape;
+}
+
+std::vector<Tiling> rank_tilings(Program& program, const Stage& contraction, const Machine& machine,
+                                 bool may_split) {
+  return Chooser(program, contraction, machine).rank(may_split);
 }
 
 Vector copied_vector(Program& program, const Stage& stage, const Ints& shape, const Expr* load,

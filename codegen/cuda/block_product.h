@@ -18,9 +18,19 @@ bool is_worth_tiles(Program& program, const Stage& contraction, const Machine& m
 /// The shapes that a product of such operands may have.
 std::vector<ProductShape> product_shapes(DType operands);
 
-/// Gives the contraction its block shape and its block product. If `may_split`, the fastest way may be to cut
-/// its terms into parts: then it gives their number, and else 1.
-int64_t choose_block_product(Program& program, Stage& contraction, const Machine& machine, bool may_split);
+/// One way for a block to do a contraction.
+struct Tiling {
+  BlockProduct product;
+  ir::Ints block_shape;
+  int64_t parts = 1;  ///< The terms are best cut into this many.
+  double time = 0;    ///< An estimate.
+
+  void apply_to(Stage& contraction) const;
+};
+
+/// One for each shape, the fastest first.
+std::vector<Tiling> rank_tilings(Program& program, const Stage& contraction, const Machine& machine,
+                                 bool may_split);
 
 /// The widest vector along `axis` with which a tile of `load` can be copied, when tiles cover `block shape`.
 Vector copied_vector(Program& program, const Stage& stage, const ir::Ints& shape, const Expr* load,

@@ -1,11 +1,14 @@
 #include "codegen/cuda/block_stages.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 #include <utility>
 
 #include "codegen/cuda/attention.h"
 #include "codegen/cuda/block_product.h"
+#include "codegen/cuda/library_convolution.h"
+#include "codegen/cuda/library_product.h"
 #include "codegen/cuda/split_terms.h"
 #include "codegen/kernel/attention_stage.h"
 #include "codegen/kernel/reorder.h"
@@ -20,6 +23,8 @@ constexpr int64_t kMinPartTerms = 64;
 constexpr int64_t kMinBlockPoints = 1 << 14;
 constexpr int64_t kBlocksPerMultiprocessor = 4;
 constexpr size_t kMaxEpilogueDistance = 16;
+// A tiling is worth trying on the GPU if its estimate is within this factor of the best.
+constexpr double kDoubt = 1.5;
 
 /// Norms go straight to global memory, from one lane of each row.
 bool is_through_scratch(const Stage& stage, const Store& store) {
@@ -46,7 +51,7 @@ class Preparer {
     }
   }
 
-  LibraryCalls run() {
+  WaysByResult run() {
     for (size_t i = 0; i < pending_.size(); ++i) {
       if (pending_[i].is<Attention>()) {
         choose_attention_shape(pending_[i], machine_);
@@ -58,28 +63,44 @@ class Preparer {
       }
     }
     pending_ = std::move(done_);
-    return std::move(calls_);
+    return std::move(ways_);
   }
 
  private:
   void add_contraction(size_t index) {
     Stage stage = std::move(pending_[index]);
-    const bool is_tiled = is_worth_tiles(program_, stage, machine_);
-    if (std::optional<LibraryCall> call =
-            is_tiled ? match_library_product(program_, stage, machine_) : std::nullopt) {
-      const std::optional<Store> epilogue = take_epilogue(index, stage, *call);
-      add_workspace(program_, stage.origin, *call);
-      choose_block_product(program_, stage, machine_, false);
-      add_with_copies(std::move(stage), epilogue);
-      calls_[done_[done_.size() - 2].stores[0].buffer] = std::move(*call);
+    if (!is_worth_tiles(program_, stage, machine_)) {
+      const int64_t parts = plain_parts(stage);
+      std::optional<Stage> sum =
+          parts > 1 ? std::optional(split_terms(program_, stage, parts)) : std::nullopt;
+      stage.kind = LoopNest{};
+      done_.push_back(std::move(stage));
+      if (sum) done_.push_back(std::move(*sum));
       return;
     }
-    const int64_t parts =
-        is_tiled ? choose_block_product(program_, stage, machine_, true) : plain_parts(stage);
-    std::optional<Stage> sum = parts > 1 ? std::optional(split_terms(program_, stage, parts)) : std::nullopt;
-    if (!is_tiled) stage.kind = LoopNest{};
-    is_tiled ? add_with_copies(std::move(stage)) : done_.push_back(std::move(stage));
+    OtherWays ways{offer_product(program_, stage, machine_)};
+    const bool is_whole = ways.library && ways.library->call.is_whole;
+    const std::optional<Store> epilogue =
+        is_whole ? take_epilogue(index, stage, ways.library->call) : std::nullopt;
+    const Tiling best = rank_tilings(program_, stage, machine_, !is_whole).front();
+    const bool is_tuned = !is_whole && best.time >= machine_.min_tuned_time;
+    if (is_tuned && !ways.library) ways.library = offer_convolution(program_, stage, machine_);
+    best.apply_to(stage);
+    std::optional<Stage> sum =
+        best.parts > 1 ? std::optional(split_terms(program_, stage, best.parts)) : std::nullopt;
+    if (is_tuned) ways.tilings = other_tilings(stage);
+    add_with_copies(std::move(stage), epilogue);
+    if (is_whole || is_tuned) ways_[done_[done_.size() - 2].stores[0].buffer] = std::move(ways);
     if (sum) done_.push_back(std::move(*sum));
+  }
+
+  std::vector<Tiling> other_tilings(const Stage& stage) {
+    std::vector<Tiling> tilings = rank_tilings(program_, stage, machine_, false);
+    const double limit = machine_.tries_every_way ? INFINITY : kDoubt * tilings.front().time;
+    std::erase_if(tilings, [&](const Tiling& each) {
+      return each.time > limit || each.block_shape == stage.block_shape;
+    });
+    return tilings;
   }
 
   int64_t plain_parts(const Stage& stage) const {
@@ -143,7 +164,7 @@ class Preparer {
   const Machine& machine_;
   ir::Ints readers_;
   std::vector<Stage> done_;
-  LibraryCalls calls_;
+  WaysByResult ways_;
 };
 
 /// For each of the stage's axes, its step in the tile of `store`.
@@ -167,7 +188,7 @@ ir::Ints tile_strides(const Stage& stage, const Store& store) {
 
 }  // namespace
 
-LibraryCalls prepare_block_stages(Program& program, std::vector<Stage>& stages, const Machine& machine) {
+WaysByResult prepare_block_stages(Program& program, std::vector<Stage>& stages, const Machine& machine) {
   pair_attention(stages);
   return Preparer(program, stages, machine).run();
 }

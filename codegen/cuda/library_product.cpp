@@ -9,19 +9,6 @@
 namespace gradplan::codegen::cuda {
 namespace {
 
-// What the library is taken to gain over our own kernel, as a share of the time. It can use instructions that
-// only some GPUs have.
-constexpr double kPlainGain = 0.15;
-constexpr double kTensorGain = 1;
-// Less of that is left where both wait for memory, which has half the speed of the cache.
-constexpr double kUncachedTime = 2;
-constexpr double kLeastGainShare = 0.25;
-constexpr int64_t kMaxWorkspaceBytes = int64_t{32} << 20;
-constexpr int64_t kMinWorkspaceBytes = int64_t{1} << 20;
-// A result with fewer elements does not fill the GPU, so the library would cut its terms into parts.
-constexpr int64_t kFillingElements = int64_t{1} << 21;
-constexpr int64_t kMaxLibraryParts = 16;
-
 /// The loops of a product, any of which may be absent.
 struct ProductLoops {
   Loop batch;
@@ -61,19 +48,7 @@ std::optional<plan::Matrix> matrix(const Index& address, const Loop& batch, cons
 
 /// Whether the library gains more than it costs to launch an epilogue, and to pass it the result.
 bool is_worth_a_call(const Program& program, const Stage& stage, const Machine& machine) {
-  const DType dtype = factor_of(stage, 0)->dtype;
-  const bool is_convolution = stage.as<Contraction>()->is_convolution;
-  const double multiplying =
-      static_cast<double>(stage.points()) / machine.products_per_cycle(dtype, is_convolution);
-  const double most =
-      multiplying *
-      (machine.precision_of(dtype, is_convolution) == Precision::f32 ? kPlainGain : kTensorGain);
-  double loading = 0;
-  for (size_t i = 0; i < 2; ++i) {
-    const auto bytes = static_cast<double>(program.buffers[factor_of(stage, i)->number].bytes());
-    if (bytes > machine.traits.cache_bytes) loading += kUncachedTime * bytes / machine.bytes_per_cycle;
-  }
-  const double gain = std::clamp(multiplying + most - loading, kLeastGainShare * most, most);
+  const double gain = library_gain(program, stage, machine);
   const double passing =
       2 * static_cast<double>(program.buffers[stage.stores[0].buffer].bytes()) / machine.bytes_per_cycle;
   return (gain - passing) / static_cast<double>(machine.multiprocessors) >= 2 * machine.launch_time;
@@ -95,11 +70,10 @@ int64_t add_argument(LibraryCall& call, BufferId buffer, plan::Access access) {
 
 }  // namespace
 
-std::optional<LibraryCall> match_library_product(Program& program, const Stage& contraction,
-                                                 const Machine& machine) {
+std::optional<LibraryOffer> offer_product(Program& program, const Stage& contraction,
+                                          const Machine& machine) {
   const Store& store = contraction.stores[0];
-  if (store.value->dtype != DType::f32 || !is_worth_a_call(program, contraction, machine))
-    return std::nullopt;
+  if (store.value->dtype != DType::f32) return std::nullopt;
   ir::Ints extents;
   for (const Axis& axis : contraction.axes) extents.push_back(axis.extent);
   const std::vector<Loop> loops = stage_loops(program, contraction, extents);
@@ -116,12 +90,24 @@ std::optional<LibraryCall> match_library_product(Program& program, const Stage& 
     const bool separate =
         roles->batch.axis == kNone || (c && c->batch_stride >= roles->m.extent * c->row_stride);
     if (!a || !b || !c || c->column_stride != 1 || !separate) continue;
-    return LibraryCall{
-        {roles->batch.extent, roles->m.extent, roles->n.extent, roles->k.extent, *a, *b, *c,
-         machine.precision_of(left->dtype, contraction.as<Contraction>()->is_convolution) == Precision::tf32},
-        {{left->number, plan::Access::read},
-         {right->number, plan::Access::read},
-         {store.buffer, plan::Access::write}}};
+    const bool is_convolution = contraction.as<Contraction>()->is_convolution;
+    const plan::LibraryProduct product{roles->batch.extent,
+                                       roles->m.extent,
+                                       roles->n.extent,
+                                       roles->k.extent,
+                                       *a,
+                                       *b,
+                                       *c,
+                                       machine.precision_of(left->dtype, is_convolution) == Precision::tf32};
+    LibraryOffer offer{.call = {.operation = product,
+                                .arguments = {{left->number}, {right->number}},
+                                .is_whole = is_worth_a_call(program, contraction, machine)},
+                       .gain = library_gain(program, contraction, machine)};
+    if (offer.call.is_whole) offer.call.arguments.push_back({store.buffer, plan::Access::write});
+    if (!offer.call.is_whole && (result.constant != 0 || !result.is_affine())) return std::nullopt;
+    for (int64_t axis = 0; axis < std::ssize(contraction.axes); ++axis)
+      offer.result_strides.push_back(stride_along(result, axis).value_or(0));
+    return offer;
   }
   return std::nullopt;
 }
@@ -154,6 +140,7 @@ std::optional<Store> absorb_epilogue(Program& program, const Stage& contraction,
   if (std::erase(terms, program.load(made.buffer, made.indices)) != 1) return std::nullopt;
 
   LibraryCall longer = call;
+  auto& operation = std::get<plan::LibraryProduct>(longer.operation);
   longer.arguments[2].buffer = store.buffer;
   const Index place = program.address(made.buffer, made.indices);
   for (const Expr* term : terms) {
@@ -161,29 +148,19 @@ std::optional<Store> absorb_epilogue(Program& program, const Stage& contraction,
     if (load->kind != Expr::Kind::load || load->dtype != dtype || load->guard() != nullptr)
       return std::nullopt;
     const Index address = program.address(load);
-    if (address == place && longer.product.addend == kNone) {
+    if (address == place && operation.addend == kNone) {
       const bool is_in_place = load->number == store.buffer;
       if (is_in_place) longer.arguments[2].access = plan::Access::read_write;
-      longer.product.addend = is_in_place ? 2 : add_argument(longer, load->number, plan::Access::read);
-    } else if (address == program.pool.remainder(place, call.product.c.row_stride) &&
-               longer.product.bias == kNone && address.range().high + 1 == call.product.n) {
-      longer.product.bias = add_argument(longer, load->number, plan::Access::read);
+      operation.addend = is_in_place ? 2 : add_argument(longer, load->number, plan::Access::read);
+    } else if (address == program.pool.remainder(place, operation.c.row_stride) && operation.bias == kNone &&
+               address.range().high + 1 == operation.n) {
+      operation.bias = add_argument(longer, load->number, plan::Access::read);
     } else {
       return std::nullopt;
     }
   }
   call = std::move(longer);
   return Store{store.buffer, made.indices, value};
-}
-
-void add_workspace(Program& program, const Location& origin, LibraryCall& call) {
-  const int64_t results = call.product.batch * call.product.m * call.product.n;
-  const int64_t wanted = results < kFillingElements ? results * kMaxLibraryParts * byte_size(DType::f32) : 0;
-  const int64_t factors =
-      program.buffers[call.arguments[0].buffer].bytes() + program.buffers[call.arguments[1].buffer].bytes();
-  const int64_t bytes = std::min(std::clamp(wanted, kMinWorkspaceBytes, kMaxWorkspaceBytes), factors);
-  call.product.workspace = add_argument(
-      call, program.add_temporary("workspace", {DType::u8, {bytes}}, origin), plan::Access::write);
 }
 
 }  // namespace gradplan::codegen::cuda

@@ -56,6 +56,8 @@ struct Machine {
   double latency = 600;                       ///< Of global memory.
   double bytes_per_cycle = 24;                ///< Between one multiprocessor and L2, while all are busy.
   int64_t min_sorted_terms = 4096;            ///< A scatter with lines this long sorts their terms first.
+  double min_tuned_time = 20'000;             ///< A contraction that takes this long gets other ways to run.
+  bool tries_every_way = false;               ///< Even those that seem to have no chance.
   std::optional<ProductShape> product_shape;  ///< If set, the only one to use.
   passes::TargetTraits traits = kTraits;
 

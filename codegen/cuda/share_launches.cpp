@@ -132,7 +132,7 @@ class Sharer {
   void add(Kernel kernel) {
     Launch& launch = launches_.emplace_back();
     int64_t bytes = 0;
-    for (const plan::Argument& argument : arguments(program_, kernel)) {
+    for (const plan::Argument& argument : launch_arguments(program_, kernel)) {
       launch.writes[argument.buffer] |= argument.access != plan::Access::read;
       bytes = std::min(bytes + program_.buffers[argument.buffer].bytes(), kMaxCount);
       Life& life = lives_[argument.buffer];
@@ -150,7 +150,7 @@ class Sharer {
     }
     launch.is_fence = !kernel.has_code();
     launch.can_share &=
-        kernel.has_code() && !kernel.product && kernel.tiles() <= INT32_MAX / static_cast<int64_t>(kMaxParts);
+        kernel.has_code() && !kernel.library && kernel.tiles() <= INT32_MAX / static_cast<int64_t>(kMaxParts);
     if (launch.can_share) {
       int64_t& exprs = launch.exprs[code_identity(program_, kernel)];
       for (const Stage& stage : kernel.stages) exprs += std::ssize(stage.closure().exprs);

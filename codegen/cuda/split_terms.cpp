@@ -77,6 +77,9 @@ Stage split_terms(Program& program, Stage& contraction, int64_t parts) {
   }
   if (!contraction.block_shape.empty()) contraction.block_shape.resize(contraction.axes.size(), 1);
 
+  for (int64_t axis = rank; axis < std::ssize(contraction.axes); ++axis)
+    contraction.as<Contraction>()->parts *= contraction.axes[axis].extent;
+
   Ints kept = ir::axis_range(rank, std::ssize(contraction.axes));
   kept.insert(kept.end(), results.begin(), results.end());
   Store& store = contraction.stores[0];

@@ -5,6 +5,7 @@
 #include "codegen/cost_overrides.h"
 #include "codegen/cuda/archs.h"
 #include "codegen/cuda/emit.h"
+#include "codegen/cuda/library_call.h"
 #include "codegen/cuda/link_ptx.h"
 #include "codegen/cuda/schedule.h"
 #include "codegen/cuda/share_launches.h"
@@ -26,6 +27,8 @@ Machine machine_for(const CompileOptions& options) {
   overrides.apply("launch_cycles", machine.launch_time);
   overrides.apply("latency_cycles", machine.latency);
   overrides.apply("min_sorted_terms", machine.min_sorted_terms);
+  overrides.apply("min_tuned_cycles", machine.min_tuned_time);
+  overrides.apply("tries_every_way", machine.tries_every_way);
   ProductShape shape{};
   overrides.apply("product_rows", shape[0]);
   overrides.apply("product_columns", shape[1]);
@@ -62,6 +65,7 @@ class CudaTarget final : public Target {
   void schedule(Program& program, std::vector<Stage> stages) const override {
     cuda::schedule(program, std::move(stages), machine_);
     overwrite_operands(program);
+    if (memory_budget_) drop_library_calls_at_peak(program);
     share_launches(program, memory_budget_ ? kBudgetPeakShare : kFreePeakShare);
   }
 

@@ -87,7 +87,7 @@ class IdentityWriter {
   }
 
   void add(const Contraction& contraction) {
-    const auto& [is_convolution, tile] = contraction;
+    const auto& [is_convolution, tile, form, parts] = contraction;
     add(tile);
   }
 
@@ -141,12 +141,8 @@ class IdentityWriter {
   }
 
   void add(const Kernel& kernel) {
-    const auto& [grid, stages, looped_stages, product, product_arguments, threads, parts] = kernel;
-    add_all(grid, stages, looped_stages, product.has_value(), product_arguments.size(), threads, parts);
-    for (const plan::Argument& argument : product_arguments) {
-      add_buffer(argument.buffer);
-      add(argument.access);
-    }
+    const auto& [grid, stages, looped_stages, threads, parts, library, finish, tilings] = kernel;
+    add_all(grid, stages, looped_stages, threads, parts);
   }
 
   const Program& program_;
@@ -168,9 +164,6 @@ Kernel isolated(const Kernel& source, Substitution& copy) {
   Kernel kernel{.grid = source.grid, .looped_stages = source.looped_stages, .threads = source.threads};
   for (const Stage& stage : source.stages) kernel.stages.push_back(isolated(stage, copy));
   for (const Kernel& part : source.parts) kernel.parts.push_back(isolated(part, copy));
-  if (source.product) kernel.product.emplace();
-  for (const plan::Argument& argument : source.product_arguments)
-    kernel.product_arguments.push_back({copy.foreign_buffer(argument.buffer), argument.access});
   return kernel;
 }
 

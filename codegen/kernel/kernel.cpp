@@ -175,7 +175,6 @@ std::vector<Access> accesses(const Stage& stage) {
 
 std::vector<plan::Argument> arguments(const Program& program, const Kernel& kernel) {
   using enum plan::Access;
-  if (kernel.product) return kernel.product_arguments;
   std::vector<plan::Argument> found;
   for (const Stage& stage : kernel.stages) {
     for (const Access& access : accesses(stage)) {
@@ -190,6 +189,15 @@ std::vector<plan::Argument> arguments(const Program& program, const Kernel& kern
         known->access = read_write;
       }
     }
+  }
+  return found;
+}
+
+std::vector<plan::Argument> launch_arguments(const Program& program, const Kernel& kernel) {
+  std::vector<plan::Argument> found = arguments(program, kernel);
+  if (!kernel.library) return found;
+  for (const plan::Argument& argument : kernel.library->arguments) {
+    if (std::ranges::count(found, argument.buffer, &plan::Argument::buffer) == 0) found.push_back(argument);
   }
   return found;
 }

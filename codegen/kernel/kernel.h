@@ -123,18 +123,28 @@ struct GridAxis {
   int64_t tiles() const { return ceil_div(extent, tile); }
 };
 
+/// A library's way to do a kernel's contraction.
+struct LibraryCall {
+  plan::LibraryOperation operation;
+  std::vector<plan::Argument> arguments;
+  bool is_whole = false;     ///< It does all of its kernel's work, so no other stage may join that.
+  bool is_preferred = true;  ///< As in plan::LibraryRoute.
+};
+
 struct Kernel {
   std::vector<GridAxis> grid;  ///< The last one changes fastest from tile to tile.
   std::vector<Stage> stages;
   /// How many stages, from the first, run in the counted loop. Their reductions carry over from step to step.
   int64_t looped_stages = 0;
-  std::optional<plan::LibraryProduct> product;
-  /// For a product, its arguments. Otherwise unset: they are whatever the stages touch.
-  std::vector<plan::Argument> product_arguments;
   int64_t threads = 0;  ///< CUDA: in each block.
   /// If not empty, independent kernels whose tiles follow each other in one launch. `stages` then has all of
   /// theirs.
   std::vector<Kernel> parts;
+
+  // CUDA: other ways to do the same, among which the GPU chooses. They are no part of this kernel's code.
+  std::optional<LibraryCall> library;
+  std::vector<Kernel> finish;   ///< None or one. It follows the library, and does the rest.
+  std::vector<Kernel> tilings;  ///< They have this kernel's arguments.
 
   /// Its parts, or else itself.
   std::span<const Kernel> each_part() const { return parts.empty() ? std::span(this, 1) : std::span(parts); }
@@ -187,6 +197,8 @@ std::vector<Access> accesses(const Stage& stage);
 
 /// The buffers other than scratch that a kernel touches, in the order of its parameters.
 std::vector<plan::Argument> arguments(const Program& program, const Kernel& kernel);
+/// Those, and then what only its library call touches.
+std::vector<plan::Argument> launch_arguments(const Program& program, const Kernel& kernel);
 /// A kernel's scratch buffers, and where each starts in a tile's scratch memory.
 struct ScratchLayout {
   std::vector<std::pair<BufferId, int64_t>> offsets;

@@ -48,7 +48,7 @@ class Overwriter {
       Kernel& kernel = program_.kernels[index];
       rename(kernel);
       // A loop within the kernel would read its operands again.
-      if (kernel.product || kernel.stages[0].is<LoopMark>()) continue;
+      if (kernel.stages[0].is<LoopMark>()) continue;
       for (size_t stage = kernel.looped_stages; stage < kernel.stages.size(); ++stage) {
         for (size_t store = 0; store < kernel.stages[stage].stores.size(); ++store)
           try_store(index, kernel.stages[stage], store);
@@ -74,6 +74,8 @@ class Overwriter {
     Kernel& kernel = program_.kernels[index];
     const Store& store = stage.stores[position];
     const BufferId result = store.buffer;
+    // A library would write it before the stage has read the operand.
+    if (kernel.library && kernel.library->arguments[2].buffer == result) return;
     // A result that a loop builds up over its trips is not new here.
     const bool covers = stage.points() == program_.buffers[result].type.elements();
     if (stage.is<Scatter, Sort>() || store.combine != nullptr || !covers || !is_temporary(result) ||
@@ -85,7 +87,8 @@ class Overwriter {
           lives_[operand].first == index || lives_[operand].crosses_loops ||
           program_.buffers[operand].type != program_.buffers[result].type ||
           program_.buffers[operand].strides != program_.buffers[result].strides ||
-          !is_done_with(kernel, stage, store, operand))
+          !is_done_with(kernel, stage, store, operand) ||
+          (!kernel.tilings.empty() && uses(kernel, operand) > 1))
         continue;
       renamed_[result] = operand;
       generations_[result] = ++latest_generations_[operand];
@@ -94,6 +97,14 @@ class Overwriter {
       rename(kernel);
       return;
     }
+  }
+
+  /// Another tiling may put two of them in one stage.
+  static int64_t uses(const Kernel& kernel, BufferId buffer) {
+    int64_t count = 0;
+    for (const Stage& stage : kernel.stages)
+      count += std::ranges::count(accesses(stage), buffer, &Access::buffer);
+    return count;
   }
 
   /// Whether each element of `operand` has had its last read, by any tile, when `store` reaches its position.
@@ -129,7 +140,11 @@ class Overwriter {
       stage.substitute(substitution);
       for (Store& store : stage.stores) store.buffer = renamed(store.buffer);
     }
-    for (plan::Argument& argument : kernel.product_arguments) argument.buffer = renamed(argument.buffer);
+    for (std::vector<Kernel>* others : {&kernel.finish, &kernel.tilings}) {
+      for (Kernel& other : *others) rename(other);
+    }
+    if (!kernel.library) return;
+    for (plan::Argument& argument : kernel.library->arguments) argument.buffer = renamed(argument.buffer);
   }
 
   Program& program_;

@@ -51,6 +51,18 @@ std::string block_of(const Stage& stage) {
                      side(product->rows.axes), side(product->columns.axes), side(product->terms.axes));
 }
 
+std::string describe(const plan::LibraryProduct& product) {
+  return fmt::format("product {} x {}x{}x{}{}{}", product.batch, product.m, product.n, product.k,
+                     product.bias != kNone ? " with bias" : "",
+                     product.addend != kNone ? " with addend" : "");
+}
+
+std::string describe(const plan::LibraryConvolution& convolution) {
+  constexpr std::array kNames{"input gradient", "weight gradient", "convolution"};
+  return fmt::format("{} of {} by {}", kNames.at(static_cast<size_t>(convolution.result)),
+                     to_string(convolution.image.shape), to_string(convolution.weight.shape));
+}
+
 class KernelPrinter {
  public:
   explicit KernelPrinter(const Program& program) : program_(program) {}
@@ -59,13 +71,18 @@ class KernelPrinter {
     if (kernel.collective()) return print_collective(kernel);
     out_ = fmt::format("kernel {}{}{} {{\n", name, kernel.parts.empty() ? grid_of(kernel) : "",
                        kernel.threads > 0 ? fmt::format(" threads({})", kernel.threads) : "");
-    if (kernel.product) {
-      const plan::LibraryProduct& product = *kernel.product;
-      out_ += fmt::format("  library product {} x {}x{}x{}{}{}, or else:\n", product.batch, product.m,
-                          product.n, product.k, product.bias != kNone ? " with bias" : "",
-                          product.addend != kNone ? " with addend" : "");
+    if (kernel.library) {
+      out_ +=
+          fmt::format("  library {}{}, or else:\n",
+                      std::visit([](const auto& own) { return describe(own); }, kernel.library->operation),
+                      kernel.finish.empty() ? "" : " and a finish");
     }
-    for (const plan::Argument& argument : arguments(program_, kernel))
+    for (const Kernel& other : kernel.tilings) {
+      const BlockProduct& product = *other.stages[0].block_product();
+      out_ += fmt::format("  or in tiles of {}x{}x{}\n", product.rows.size, product.columns.size,
+                          product.terms.size);
+    }
+    for (const plan::Argument& argument : launch_arguments(program_, kernel))
       declare(role_of(argument.access), argument.buffer);
     for (const auto& entry : scratch_layout(program_, kernel).offsets) declare("scratch", entry.first);
     if (kernel.parts.empty()) print_stages(kernel, "  ");

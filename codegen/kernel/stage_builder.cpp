@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "codegen/kernel/attention_stage.h"
+#include "codegen/kernel/convolution_form.h"
 #include "codegen/kernel/mix.h"
 #include "ir/axes.h"
 #include "ir/indexing.h"
@@ -457,6 +458,19 @@ Stage build_concat(LoweringContext& context, const Op& op, int64_t length, Buffe
   return stage;
 }
 
+std::shared_ptr<const ConvolutionForm> form_of(LoweringContext& context, const Op& op) {
+  ExprPool& pool = context.program.pool;
+  ConvolutionForm form{
+      op.def, ir::conv_geometry(op), {op.operands[0].shape(), op.operands[1].shape(), op.type().shape}};
+  for (size_t i = 0; i < 2; ++i) {
+    Indices at;
+    for (const int64_t size : form.shapes.at(i))
+      at.push_back(size > 1 ? pool.axis(std::ssize(at), size) : Index());
+    form.elements.at(i) = ElementBuilder(context).element(op.operands[i], at, pool.truth(true));
+  }
+  return std::make_shared<const ConvolutionForm>(std::move(form));
+}
+
 }  // namespace
 
 BufferId add_tensor(LoweringContext& context, const Op& tensor) {
@@ -522,6 +536,9 @@ Stage build_stage(LoweringContext& context, Value value, BufferId target) {
   if (contracts && stage.stores[0].combine != nullptr &&
       std::ranges::all_of(stage.stores[0].value->operands, is_affine_load))
     stage.kind = Contraction{.is_convolution = !op.is(ir::kDot)};
+  // Only operands that are read where they lie can be handed to a library.
+  if (stage.is<Contraction>() && !op.is(ir::kDot) && context.traits.reads_operands_unpacked)
+    stage.as<Contraction>()->form = form_of(context, op);
   stage.is_weight_gradient = contracts && op.is(ir::kConvWeightGrad);
   return stage;
 }

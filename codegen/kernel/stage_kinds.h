@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <variant>
 
 #include "codegen/kernel/expr.h"
@@ -52,11 +53,15 @@ struct BlockProduct {
   Precision precision = Precision::f32;
 };
 
+struct ConvolutionForm;
+
 /// The stage has one store, the sum of products of two loads with affine addresses, which may be widened from
 /// 16 bits.
 struct Contraction {
   bool is_convolution = false;  ///< Or a gradient of one. It decides the precision.
   std::variant<std::monostate, RegisterTile, BlockProduct> tile;  ///< The target's schedule chooses it.
+  std::shared_ptr<const ConvolutionForm> form;                    ///< May be null.
+  int64_t parts = 1;  ///< Its terms are cut into this many, and it stores a sum for each.
 };
 
 /// A scatter and a sort each make a whole line of results by going through its terms in order, and read the

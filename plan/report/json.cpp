@@ -70,16 +70,20 @@ Json launches_json(const Plan& plan, const Variant& variant) {
   const std::vector<long double> runs = runs_of_launches(variant);
   Json list = Json::array();
   for (const Launch& launch : variant.launches) {
-    const auto* call = std::get_if<ProductCall>(&launch.action);
+    const auto* call = std::get_if<TunedCall>(&launch.action);
+    const LibraryRoute* library = call != nullptr && call->library ? &*call->library : nullptr;
     const std::optional<int64_t> kernel = kernel_of(launch);
     list.push_back({{"name", name_of(plan, launch)},
-                    {"kind", call != nullptr ? "library"
-                             : kernel        ? "kernel"
-                                             : "collective"},
+                    {"kind", library != nullptr && library->is_preferred ? "library"
+                             : kernel                                    ? "kernel"
+                                                                         : "collective"},
                     {"tiles", kernel ? plan.kernels[*kernel].tiles : 0},
                     {"runs", static_cast<int64_t>(std::min<long double>(runs[list.size()], INT64_MAX))},
                     {"flops", launch.flops},
-                    {"moved_bytes", moved_bytes(launch)}});
+                    {"moved_bytes", moved_bytes(launch)},
+                    {"tilings", call != nullptr ? call->kernels.size() : 1},
+                    {"library", library != nullptr ? Json(library_name(*library)) : Json()},
+                    {"passed_bytes", passed_bytes(launch)}});
   }
   return list;
 }

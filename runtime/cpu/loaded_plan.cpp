@@ -102,7 +102,9 @@ LoadedPlan::Program LoadedPlan::prepare(const plan::Variant& variant) const {
                           kernel.tiles};
   };
   const Overloaded prepare_action{for_kernel,
-                                  [&](const plan::ProductCall& call) { return for_kernel(call.fallback); },
+                                  [](const plan::TunedCall&) -> PreparedLaunch {
+                                    user_error("the plan is for the CPU, but has a launch for a GPU");
+                                  },
                                   [](const plan::Collective&) { return PreparedLaunch{}; }};
   // The verifier has shown that all of the collectives are on one stream.
   const auto collective = std::ranges::find_if(variant.launches, &plan::Launch::collective);

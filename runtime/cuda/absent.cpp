@@ -2,6 +2,7 @@
 
 #include "runtime/embedded_runner.h"
 #include "runtime/executor.h"
+#include "runtime/pins.h"
 
 namespace gradplan::runtime {
 namespace {
@@ -19,6 +20,8 @@ std::unique_ptr<Executor> make_cuda_executor(const plan::Plan& /*plan*/, const O
                                              Trace& /*trace*/) {
   refuse();
 }
+
+void pin_ways(plan::Plan& /*plan*/, const Options& /*options*/) { refuse(); }
 
 std::unique_ptr<EmbeddedRunner> make_cuda_runner(const plan::Plan& /*plan*/, const Options& /*options*/,
                                                  std::span<const Placement> /*placements*/) {

@@ -1,27 +1,22 @@
 #pragma once
 
-#include <cuda.h>
-
-#include <functional>
 #include <memory>
-#include <span>
 
 #include "plan/plan.h"
+#include "runtime/cuda/algorithm.h"
 
 namespace gradplan::runtime::cuda {
 
 /// The first copy of cuBLASLt that starts, if there is one. Needs a current context.
 class Blas {
  public:
-  /// Queues one product on a stream, as the plan describes it. Allocates nothing.
-  using Product = std::function<void(CUstream)>;
-
   Blas();
 
-  /// `arguments` are the device addresses of the launch's buffers. The result is empty if the library is
-  /// absent or has no algorithm for this product.
-  Product prepare(const plan::Variant& variant, const plan::Launch& launch,
-                  const plan::LibraryProduct& product, std::span<void* const> arguments) const;
+  /// 0 if it is absent.
+  size_t version() const;
+  /// There are none if it is absent, or refuses the product.
+  AlgorithmSource algorithms(const plan::LibraryProduct& product,
+                             std::span<const LibraryArgument> arguments) const;
 
   struct Library;
 

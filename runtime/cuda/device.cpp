@@ -55,6 +55,13 @@ std::string Device::name() const {
   return text.data();
 }
 
+std::string Device::kind() const {
+  return fmt::format("{}, sm_{}{}, {} multiprocessors", name(),
+                     attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                     attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+                     attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT));
+}
+
 void Device::require(const std::string& arch, int64_t bytes) const {
   constexpr std::string_view kPrefix = "sm_";
   int needed = 0;

@@ -35,6 +35,9 @@ class Device {
 
   const Driver& driver() const { return driver_; }
 
+  /// Equal for GPUs on which the same code is fastest.
+  std::string kind() const;
+
   /// Throws UserError unless the GPU is at least `arch`, such as "sm_80", and has that much memory free.
   void require(const std::string& arch, int64_t bytes) const;
 

@@ -115,6 +115,8 @@ class CudaRunner final : public EmbeddedRunner {
 
   int64_t block_bytes() const override { return layout_.end + plan_.arena_bytes; }
 
+  std::string tuning() const override { return loaded_.tuner().report(); }
+
   void run(const Call& call) override {
     const plan::Leg leg = progress_.start(call);
     if (progress_.communicates(leg)) replicas_.meet(0, 0);

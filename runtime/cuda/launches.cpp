@@ -4,20 +4,13 @@
 
 namespace gradplan::runtime::cuda {
 
-Code::Code(Device& device, const plan::Plan& plan) : functions(device.load_kernels(plan)) {
-  for (const plan::Entry& entry : plan.entries) {
-    for (const plan::Variant& variant : entry.variants) {
-      for (const plan::Launch& launch : variant.launches) {
-        if (std::holds_alternative<plan::ProductCall>(launch.action) && !blas) blas.emplace();
-      }
-    }
-  }
-}
+Code::Code(Device& device, const plan::Plan& plan, bool is_deterministic)
+    : functions(device.load_kernels(plan)), tuner(device, plan, functions, is_deterministic) {}
 
 Launches::Launches(const Device& device, const plan::Plan& plan, const plan::Variant& variant,
                    const Code& code, ArgumentTable arguments)
     : arguments_(std::move(arguments)) {
-  uses_library_.resize(variant.launches.size());
+  ways_taken_.resize(variant.launches.size());
   for (size_t index = 0; index < variant.launches.size(); ++index) {
     const plan::Launch& launch = variant.launches[index];
     const std::span<void*> addresses = arguments_.of_launch(index);
@@ -29,17 +22,22 @@ Launches::Launches(const Device& device, const plan::Plan& plan, const plan::Var
         device.launch(function, kernel, parameters.data(), stream);
       };
     };
-    const auto for_product = [&](const plan::ProductCall& call) -> Queuer {
-      Queuer library = code.blas->prepare(variant, launch, call.product, addresses);
-      uses_library_[index] = library != nullptr;
-      return library ? library : for_kernel(call.fallback);
+    const auto for_tuned = [&](const plan::TunedCall& call) -> Queuer {
+      return [&code, &launch, addresses, &taken = ways_taken_[index],
+              fallback = code.tuner.fallback_of({variant, launch, call})](CUstream stream) {
+        const Algorithm& way = code.tuner.way_of(launch);
+        taken = way.name;
+        if (way.queue(addresses, stream)) return;
+        taken = kFallbackWay;
+        fallback.queue(addresses, stream);
+      };
     };
     const auto for_collective = [&](const plan::Collective& collective) -> Queuer {
       return [&code, exchange = Exchange::of(collective, addresses)](CUstream stream) {
         code.nccl->queue(exchange, stream);
       };
     };
-    queuers_.push_back(std::visit(Overloaded{for_kernel, for_product, for_collective}, launch.action));
+    queuers_.push_back(std::visit(Overloaded{for_kernel, for_tuned, for_collective}, launch.action));
   }
 }
 

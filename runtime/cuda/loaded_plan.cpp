@@ -27,7 +27,7 @@ LoadedPlan::LoadedPlan(const plan::Plan& plan, const Options& options, int64_t o
       ordinal_(ordinal_for(options)),
       device_(ordinal_),
       scope_(std::in_place, device_),
-      code_(fit_for(device_, plan, owners_bytes), plan),
+      code_(fit_for(device_, plan, owners_bytes), plan, options.is_deterministic),
       streams_(device_, plan),
       stream_(device_.create_stream()),
       capturing_stream_(device_.create_stream()),
@@ -46,6 +46,24 @@ LoadedPlan::~LoadedPlan() {
   device_.drain();
 }
 
+void LoadedPlan::tune(const plan::Variant& variant, std::span<std::byte> free_memory, CUstream stream) {
+  if (!code_.tuner.is_undecided(variant)) return;
+  CUevent idle = device_.create_event();
+  device_.record(idle, stream);
+  wait(idle);
+  code_.tuner.decide(variant, constants_, free_memory);
+  if (timer_) timer_->trace().set_tuning(code_.tuner.report());
+}
+
+// A graph holds the ways that it was captured with.
+void LoadedPlan::share_ways() {
+  if (!code_.tuner.share(*communicator_)) return;
+  for (auto& [variant, program] : programs_) {
+    for (Part& part : program.parts) part = {.has_collectives = part.has_collectives};
+  }
+  if (timer_) timer_->trace().set_tuning(code_.tuner.report());
+}
+
 void LoadedPlan::bind(const plan::Variant& variant, const Binding& binding) {
   for (size_t slot = 0; slot < binding.state.size(); ++slot) {
     user_check(reinterpret_cast<uintptr_t>(binding.state[slot]) % kStateAlignment == 0,
@@ -56,6 +74,7 @@ void LoadedPlan::bind(const plan::Variant& variant, const Binding& binding) {
   arguments.bind(binding.inputs, binding.outputs);
   programs_.erase(&variant);
   Program& program = programs_[&variant];
+  program.arena = binding.arena;
   program.launches.emplace(device_, plan_, variant, code_, std::move(arguments));
   for (int64_t stretch = 0; stretch <= plan::last_stretch(variant); ++stretch)
     program.parts.push_back({.has_collectives = plan::communicates(variant, {stretch, stretch})});
@@ -82,15 +101,17 @@ Work LoadedPlan::work_of(const Launches& launches, CUevent_record_flags commit_f
 void LoadedPlan::join_replicas(std::span<Part> parts) {
   if (!code_.nccl) code_.nccl = Nccl::of(communicator_, ordinal_);
   code_.nccl->require_contact();
-  enum Readiness : uint8_t { for_launches, for_capture, for_replay };
+  enum Readiness : uint8_t { for_sharing_ways, for_launches, for_capture, for_replay };
   Readiness own = for_replay;
   for (const Part& part : parts) {
     if (part.has_collectives)
       own = std::min(own, timer_ || !part.has_run ? for_launches : (part.replay ? for_replay : for_capture));
   }
+  if (code_.tuner.has_news()) own = for_sharing_ways;
   const uint64_t least = std::ranges::min(communicator_->all_gather(own));
+  if (least == for_sharing_ways) share_ways();
   for (Part& part : parts) {
-    if (part.has_collectives && least == for_launches) part.has_run = false;
+    if (part.has_collectives && least <= for_launches) part.has_run = false;
     if (part.has_collectives && least == for_capture) part.replay = nullptr;
   }
 }
@@ -98,6 +119,8 @@ void LoadedPlan::join_replicas(std::span<Part> parts) {
 void LoadedPlan::queue(const plan::Variant& variant, CUstream stream, plan::Leg leg,
                        const std::function<void(int64_t)>& at_pause) {
   Program& program = programs_.at(&variant);
+  if (!program.is_tuned) tune(variant, {program.arena, static_cast<size_t>(plan_.arena_bytes)}, stream);
+  program.is_tuned = true;
   const std::span<Part> parts = std::span(program.parts).subspan(leg.first, leg.last + 1 - leg.first);
   if (std::ranges::any_of(parts, &Part::has_collectives)) join_replicas(parts);
   for (int64_t stretch = leg.first; stretch <= leg.last; ++stretch) {

@@ -36,6 +36,11 @@ class LoadedPlan {
   /// A stream for the owner's use.
   CUstream stream() const { return stream_; }
 
+  const Tuner& tuner() const { return code_.tuner; }
+  /// Chooses the ways of the variant's tuned launches, unless that is done. It first waits for the stream,
+  /// whose work may use `free_memory`. queue() calls it with the arena.
+  void tune(const plan::Variant& variant, std::span<std::byte> free_memory, CUstream stream);
+
   void bind(const plan::Variant& variant, const Binding& binding);
   /// The step follows the stream's earlier work, and its later work follows the step. Steps must not overlap,
   /// and the one before must have been through wait_for_commit().
@@ -62,9 +67,12 @@ class LoadedPlan {
   struct Program {
     std::optional<Launches> launches;
     std::vector<Part> parts;
+    std::byte* arena = nullptr;
+    bool is_tuned = false;
   };
 
   Work work_of(const Launches& launches, CUevent_record_flags commit_flags);
+  void share_ways();
   void join_replicas(std::span<Part> parts);
   void queue_stretch(const plan::Variant& variant, Program& program, int64_t stretch, CUstream stream);
 

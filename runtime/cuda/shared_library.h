@@ -21,6 +21,7 @@ class SharedLibrary {
   explicit SharedLibrary(const std::vector<std::string>& places);
 
   bool is_open() const { return handle_ != nullptr; }
+  void* handle() const { return handle_; }
   /// Why it is not open.
   const std::string& error() const { return error_; }
 

@@ -24,18 +24,17 @@ void Timer::time(const Launches& launches, size_t launch, CUstream stream) {
     intervals_.push_back({device_.create_event(CU_EVENT_DEFAULT), device_.create_event(CU_EVENT_DEFAULT)});
   Interval& interval = intervals_[pending_];
   interval.launch = launch;
-  interval.uses_library = launches.uses_library(launch);
   device_.record(interval.start, stream);
   launches.queue(launch, stream);
   device_.record(interval.end, stream);
+  interval.way = launches.way_taken(launch);
   ++pending_;
 }
 
 void Timer::collect() {
   for (const Interval& interval : std::span(intervals_).first(std::exchange(pending_, 0))) {
     device_.synchronize(interval.end);
-    trace_.add(*variant_, interval.launch, time_of(interval.start), time_of(interval.end),
-               interval.uses_library);
+    trace_.add(*variant_, interval.launch, time_of(interval.start), time_of(interval.end), interval.way);
   }
 }
 

@@ -13,6 +13,7 @@ class Timer {
   void start_step(const plan::Variant& variant, CUstream origin);
   /// Queues a launch between its events.
   void time(const Launches& launches, size_t launch, CUstream stream);
+  Trace& trace() const { return trace_; }
   /// Waits for the launches so far, and adds them to the trace.
   void collect();
 
@@ -21,7 +22,7 @@ class Timer {
     CUevent start = nullptr;
     CUevent end = nullptr;
     size_t launch = 0;
-    bool uses_library = false;
+    std::string_view way;
   };
 
   Trace::Clock::time_point time_of(CUevent event) const;

@@ -27,7 +27,7 @@ struct Value {
 
 }  // namespace
 
-size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
+size_t cublasLtGetVersion() { return CUBLAS_VERSION + Settings::current().library_patch(); }
 
 const char* cublasLtGetStatusName(cublasStatus_t status) {
   switch (status) {

@@ -7,6 +7,7 @@
 
 #include "simulator/cublaslt/library.h"
 #include "simulator/cublaslt/product.h"
+#include "simulator/driver/flaws.h"
 
 using namespace gradplan::simulator;
 
@@ -175,7 +176,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
       require(std::has_single_bit(alignment) && alignment >= product.a.element_bytes(),
               "{} is no alignment for these matrices", alignment);
     }
-    if (context.settings.cublaslt_refuses) throw Refusal(CUDA_ERROR_NOT_SUPPORTED);
+    if (Settings::current().flaw == Flaw::refuses) throw Refusal(CUDA_ERROR_NOT_SUPPORTED);
     dereference(count) = context.settings.has_cublaslt_algorithms ? 1 : 0;
     if (*count == 0) return;
     // A null bias looks perfectly aligned, to the real heuristic too.
@@ -227,7 +228,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
          writing(product.d.place, product.d.span_bytes()), writing(product.workspace, workspace_bytes)}};
     if (product.beta != 0) footprint.touches.push_back(reading(product.c.place, product.c.span_bytes()));
     if (product.bias) footprint.touches.push_back(reading(product.bias->place, product.bias->span_bytes()));
-    if (product.bias) footprint.touches.push_back(reading(product.bias->place, product.bias->span_bytes()));
-    context.enqueue(stream, [product] { run_product(product); }, std::move(footprint));
+    product.is_wrong = Settings::current().flaw == Flaw::wrong;
+    if (Settings::current().flaw == Flaw::imprecise) product.rounding = FactorRounding::tf32;
+    enqueue_library_work(context, stream, [product] { run_product(product); }, std::move(footprint));
   });
 }

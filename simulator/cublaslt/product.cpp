@@ -7,6 +7,7 @@
 #include <numbers>
 #include <vector>
 
+#include "simulator/driver/settings.h"
 #include "simulator/fault.h"
 #include "simulator/instructions/float_bits.h"
 
@@ -51,9 +52,7 @@ void for_each_element(const Matrices& matrices, Visit visit) {
 }
 
 bool is_initialised(const Matrices& matrices, uint64_t offset) {
-  const Region& region = *matrices.place.region;
-  return matrices.element != Element::f32 ? region.is_initialised<uint16_t>(offset)
-                                          : region.is_initialised<float>(offset);
+  return holds_element(*matrices.place.region, offset, matrices.element);
 }
 
 Dense gather(const Matrices& matrices, const char* name) {
@@ -65,10 +64,7 @@ Dense gather(const Matrices& matrices, const char* name) {
             "cublasLtMatmul: offset {} of {} was never written, or is also D or the workspace",
             offset - matrices.place.offset, name);
     }
-    dense(batch, row, column) = matrices.element == Element::f16 ? from_f16(region.load<uint16_t>(offset))
-                                : matrices.element == Element::bf16
-                                    ? std::bit_cast<float>(uint32_t{region.load<uint16_t>(offset)} << 16)
-                                    : region.load<float>(offset);
+    dense(batch, row, column) = load_element(region, offset, matrices.element);
   });
   return dense;
 }
@@ -143,13 +139,8 @@ void run_product(const Product& product) {
     float value = product.alpha * sums(batch, row, column);
     if (product.beta != 0) value += product.beta * c(batch, row, column);
     if (product.bias) value += bias(batch, row, 0);
-    const uint32_t bits = f32_result(activate(product.activation, value));
-    if (d.element != Element::f32) {
-      output.store(offset, static_cast<uint16_t>(d.element == Element::f16 ? round_to_f16(bits)
-                                                                           : round_to_bf16(bits)));
-    } else {
-      output.store(offset, bits);
-    }
+    if (product.is_wrong) value = spoiled(value, column * d.rows + row);
+    store_element(output, offset, d.element, activate(product.activation, value));
   });
   scribble_on_workspace(product);
   if (product.workspace.region == &output) gather(d, "D");

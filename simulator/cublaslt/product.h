@@ -4,10 +4,9 @@
 #include <optional>
 
 #include "simulator/memory/device_memory.h"
+#include "simulator/memory/elements.h"
 
 namespace gradplan::simulator {
-
-enum class Element : uint8_t { f32, bf16, f16 };
 
 /// A batch of matrices as a product sees them, after any transposition. Strides count elements.
 struct Matrices {
@@ -45,6 +44,7 @@ struct Product {
   std::optional<Matrices> bias;  ///< One column, which is added to each of d's.
   FactorRounding rounding = FactorRounding::none;
   Activation activation = Activation::none;
+  bool is_wrong = false;
   float alpha = 1;
   float beta = 0;
   Place workspace;

@@ -1,7 +1,9 @@
 #include "simulator/driver/settings.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <stdexcept>
@@ -21,6 +23,18 @@ void read_setting(const char* name, T& value) {
   }
 }
 
+Flaw read_flaw() {
+  constexpr std::array<std::string_view, 8> kNames{"none",      "refuses", "fails",        "wrong",
+                                                   "imprecise", "idle",    "uncapturable", "crashes"};
+  const char* name = std::getenv("GRADPLAN_SIMULATOR_LIBRARY_FLAW");
+  const auto* found = std::ranges::find(kNames, name != nullptr ? name : "none");
+  if (found == kNames.end()) {
+    throw std::invalid_argument(
+        fmt::format("GRADPLAN_SIMULATOR_LIBRARY_FLAW must be one of {}", fmt::join(kNames, ", ")));
+  }
+  return static_cast<Flaw>(found - kNames.begin());
+}
+
 }  // namespace
 
 Settings Settings::current() {
@@ -33,9 +47,7 @@ Settings Settings::current() {
   int algorithms = 1;
   read_setting("GRADPLAN_SIMULATOR_CUBLASLT_ALGORITHMS", algorithms);
   settings.has_cublaslt_algorithms = algorithms != 0;
-  int refuses = 0;
-  read_setting("GRADPLAN_SIMULATOR_CUBLASLT_REFUSES", refuses);
-  settings.cublaslt_refuses = refuses != 0;
+  settings.flaw = read_flaw();
   return settings;
 }
 

@@ -24,6 +24,14 @@ Launch shape_of(const plan::Kernel& kernel) {
           static_cast<uint64_t>(kernel.scratch_bytes)};
 }
 
+std::vector<plan::Argument> arguments_of_kernel(const plan::Launch& launch) {
+  const auto* call = std::get_if<plan::TunedCall>(&launch.action);
+  if (call == nullptr) return launch.arguments;
+  std::vector<plan::Argument> own;
+  for (const int64_t argument : call->kernels[0].arguments) own.push_back(launch.arguments[argument]);
+  return own;
+}
+
 }  // namespace
 
 SparseDevice::SparseDevice(std::string_view ptx) : module(ptx::parse(ptx), memory) {}
@@ -33,7 +41,7 @@ SparseDevice::SparseDevice(const plan::Plan& plan)
 
 SparseLaunch::SparseLaunch(SparseDevice& device, const plan::Plan& plan, const plan::Launch& launch)
     : SparseLaunch(device, plan.kernels.at(plan::kernel_of(launch).value()).name,
-                   shape_of(plan.kernels.at(plan::kernel_of(launch).value())), launch.arguments) {}
+                   shape_of(plan.kernels.at(plan::kernel_of(launch).value())), arguments_of_kernel(launch)) {}
 
 SparseLaunch::SparseLaunch(SparseDevice& device, const std::string& kernel, Launch shape)
     : SparseLaunch(device, kernel, std::move(shape), {}) {}

@@ -43,6 +43,7 @@ def simulated_gpus(count, fault_log):
     return {
         "GRADPLAN_CUDA_DRIVER": str(STAND_INS / "libsimulated_cuda.so"),
         "GRADPLAN_CUBLASLT": str(STAND_INS / "libsimulated_cublaslt.so"),
+        "GRADPLAN_CUDNN": str(STAND_INS / "libsimulated_cudnn.so"),
         "GRADPLAN_NCCL": str(STAND_INS / "libsimulated_nccl.so"),
         "GRADPLAN_SIMULATOR_DEVICES": str(count),
         "GRADPLAN_SIMULATOR_FAULT_LOG": str(fault_log),

@@ -130,6 +130,7 @@ def simulator(monkeypatch, tmp_path):
     faults = tmp_path / "faults"
     monkeypatch.setenv("GRADPLAN_CUDA_DRIVER", str(STAND_INS / "libsimulated_cuda.so"))
     monkeypatch.setenv("GRADPLAN_CUBLASLT", str(STAND_INS / "libsimulated_cublaslt.so"))
+    monkeypatch.setenv("GRADPLAN_CUDNN", str(STAND_INS / "libsimulated_cudnn.so"))
     monkeypatch.setenv("GRADPLAN_SIMULATOR_FAULT_LOG", str(faults))
     yield
     assert not faults.exists(), faults.read_text()

@@ -3,10 +3,15 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
-from benchmarks.gpu_check import accuracy, saved_plans
+from benchmarks.gpu_check import saved_plans
+from benchmarks.gpu_proxies.model import GUESSED, Launch
+from benchmarks.gpu_proxies.refit import Measurement, close_share, refit
+from benchmarks.gpu_proxies.sass import HotLoops
 
 from programs import BUILD_DIR, ROOT
 from simulated_gpu import simulator  # noqa: F401
@@ -31,8 +36,29 @@ def test_the_checks_pass(tmp_path):
     assert records["accuracy", "mlp tiny f32"]["error"] < 1e-4
     assert records["feature", "jit_with_reads"]["plans"] == 2
     assert records["cublaslt", "f16"]["by_cublaslt"] > 0
+    assert records["cudnn", "bf16"]["by_cudnn"] >= 4
+    assert "skipped" not in records["cubin", ""]
     kernels = records["kernels", "mlp default"]["kernels"]
     assert sum(each["launches"] for each in kernels) == records["compile", "mlp default tiny"]["launches"]
+    measured = records["kernels", "mlp default"]["measurements"]
+    assert {each["is_library"] for each in measured} == {False, True}
+    assert all(each["us"] > 0 and each["model_us"] > 0 for each in measured)
+    command = [ROOT / "tools/gpu-check", "refit", tmp_path / "kernels.jsonl"]
+    assert "| `memory_rate` | 2.8e+12 |" in subprocess.check_output(command, text=True)
+
+
+def test_refitting_finds_the_constants_behind_the_times():
+    true = replace(GUESSED, memory_rate=2.1e12, launch_seconds=3e-6, mma_cycles=2.5, bf16_rate=500e12)
+    launches = [
+        Launch("dot", is_library, 132, 1, flops, size, 0, "bf16", HotLoops(150, 64, 20, 1024, [4]))
+        for is_library, flops, size in product([False, True], [1e6, 1e10, 1e12], [10**4, 10**8, 10**9])
+    ]
+    measured = [Measurement.recorded(Measurement(each, each.seconds(true)).record()) for each in launches]
+    fitted = refit(measured)
+    assert close_share(measured, GUESSED) < 0.5
+    assert close_share(measured, fitted) == 1
+    assert (fitted.memory_rate, fitted.bf16_rate) == pytest.approx((2.1e12, 500e12), rel=0.02)
+    assert fitted.tf32_rate == GUESSED.tf32_rate
 
 
 def test_a_cnn_trains_on_tensor_cores_and_races(tmp_path):
@@ -48,9 +74,9 @@ def test_a_cnn_trains_on_tensor_cores_and_races(tmp_path):
 def test_it_fails_if_cublaslt_never_ran(simulator, tmp_path, monkeypatch):
     monkeypatch.setenv("GRADPLAN_CUBLASLT", "/no/such/library.so")
     monkeypatch.setenv("PATH", f"{BUILD_DIR / 'bin'}:{os.environ['PATH']}")
-    monkeypatch.setattr(accuracy, "compare", lambda *_: {"failed": None})  # it is slow without the library
-    figures = saved_plans.library_runs(SimpleNamespace(device="cpu", folder=tmp_path), "bf16")
-    assert figures == {"products": 1, "by_cublaslt": 0, "failed": "cuBLASLt never ran"}
+    session = SimpleNamespace(device="cpu", folder=tmp_path, is_rehearsal=True)
+    figures = saved_plans.cublaslt_runs(session, "bf16")
+    assert (figures["by_cublaslt"], figures["failed"]) == (0, "cublaslt never ran")
 
 
 def test_a_failure_is_reported_and_the_rest_goes_on(tmp_path):

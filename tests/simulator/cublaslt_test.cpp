@@ -216,7 +216,7 @@ TEST_F(CublasLt, HeuristicCanFindNothing) {
 }
 
 TEST_F(CublasLt, HeuristicCanRefuse) {
-  restart_with("GRADPLAN_SIMULATOR_CUBLASLT_REFUSES", "1");
+  restart_with("GRADPLAN_SIMULATOR_LIBRARY_FLAW", "refuses");
   prepare();
   EXPECT_EQ(choose(), CUBLAS_STATUS_NOT_SUPPORTED);
 }

@@ -101,6 +101,11 @@ int parse_and_run(int argc, char** argv) {
   add_text(app, "--trace", arguments.trace, "Write the launches' times, as a Chrome trace");
   app.add_flag("--profile", arguments.profile,
                "Print each kernel's time, its share of the machine's limit and its source");
+  const std::vector<CLI::Option*> of_a_run =
+      app.get_options([](CLI::Option* each) { return each->nonpositional(); });
+  auto* pin = add_text(app, "--pin", arguments.pin,
+                       "Run nothing, but write the plan with this GPU's choices of kernels");
+  for (CLI::Option* option : of_a_run) pin->excludes(option);
 
   try {
     app.parse(argc, argv);

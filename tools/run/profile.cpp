@@ -1,6 +1,7 @@
 #include "tools/run/profile.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -13,6 +14,14 @@ namespace {
 
 constexpr size_t kListedRows = 30;
 
+struct Library {
+  const char* key;
+  const char* name;
+  const char* work;
+};
+constexpr std::array kLibraries{Library{"cublaslt", "cuBLASLt", "products"},
+                                Library{"cudnn", "cuDNN", "convolutions"}};
+
 /// What some launches do in one step.
 struct Row {
   std::string kernel;
@@ -21,9 +30,9 @@ struct Row {
   double seconds = 0;
   double flops = 0;
   double bytes = 0;
-  double least_seconds = 0;  ///< At the machine's limits.
-  double products = 0;       ///< The launches that are meant for cuBLASLt,
-  double library_calls = 0;  ///< and those that it ran.
+  double least_seconds = 0;                               ///< At the machine's limits.
+  std::array<double, kLibraries.size()> offered{};        ///< The launches that each library could run,
+  std::array<double, kLibraries.size()> library_calls{};  ///< and those that it ran.
 
   void add(const Row& other) {
     launches += other.launches;
@@ -31,8 +40,10 @@ struct Row {
     flops += other.flops;
     bytes += other.bytes;
     least_seconds += other.least_seconds;
-    products += other.products;
-    library_calls += other.library_calls;
+    for (size_t i = 0; i < kLibraries.size(); ++i) {
+      offered.at(i) += other.offered.at(i);
+      library_calls.at(i) += other.library_calls.at(i);
+    }
   }
 };
 
@@ -56,8 +67,10 @@ std::vector<Row> launches_in(std::string_view trace_json) {
     rows.push_back({event.at("name"), arguments.at("source"), count,
                     count * event.at("dur").get<double>() / 1e6, count * arguments.at("flops").get<double>(),
                     count * arguments.at("bytes").get<double>()});
-    if (arguments.contains("cublaslt")) rows.back().products = count;
-    if (arguments.value("cublaslt", false)) rows.back().library_calls = count;
+    for (size_t i = 0; i < kLibraries.size(); ++i) {
+      if (arguments.contains(kLibraries.at(i).key)) rows.back().offered.at(i) = count;
+      if (arguments.value(kLibraries.at(i).key, false)) rows.back().library_calls.at(i) = count;
+    }
   }
   return rows;
 }
@@ -91,9 +104,11 @@ std::string profile_text(const plan::Plan& plan, std::string_view trace_json, in
     kernels.try_emplace({row.kernel, row.source}, Row{row.kernel, row.source}).first->second.add(row);
     step.add(row);
   }
-  if (step.products > 0)
-    text += fmt::format("cuBLASLt ran {} of the {} products that are meant for it\n", step.library_calls,
-                        step.products);
+  for (size_t i = 0; i < kLibraries.size(); ++i) {
+    if (step.offered.at(i) == 0) continue;
+    text += fmt::format("{} ran {} of the {} {} that are meant for it\n", kLibraries.at(i).name,
+                        step.library_calls.at(i), step.offered.at(i), kLibraries.at(i).work);
+  }
   std::vector<Row> rows;
   for (Row& row : kernels | std::views::values) rows.push_back(std::move(row));
   std::ranges::stable_sort(rows, std::greater<>(), &Row::seconds);

@@ -12,6 +12,8 @@
 #include "plan/plan_file.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/instance.h"
+#include "runtime/pins.h"
+#include "support/file.h"
 #include "support/units.h"
 #include "tools/run/destinations.h"
 #include "tools/run/divergence.h"
@@ -311,6 +313,13 @@ class Run {
 }  // namespace
 
 void run(const Arguments& arguments) {
+  if (arguments.pin) {
+    plan::Plan pinned = plan::load(arguments.plan);
+    check_writable(*arguments.pin);
+    runtime::pin_ways(pinned, {});
+    plan::save(pinned, *arguments.pin);
+    return;
+  }
   auto plan = std::make_shared<const plan::Plan>(plan::load(arguments.plan));
   ReplicaGroup replicas(*plan, arguments);
   check_names(*plan, arguments);

@@ -28,6 +28,7 @@ struct Arguments {
   std::optional<int> threads;
   std::optional<int> timeout;
   std::optional<std::string> trace;
+  std::optional<std::string> pin;
   bool profile = false;
 };
 

@@ -13,12 +13,26 @@ from ._step import Step
 
 
 @dataclass(frozen=True)
+class KernelChoice:
+    """What equal heavy launches run as on the GPU."""
+
+    where: str
+    launches: int
+    way: str  # "kernel", "tiling 1", "cublaslt 0", "cudnn eng3"...
+    basis: str  # "timed", "cached", "pinned"...
+    library: str | None  # that could have run them
+    microseconds: dict[str, float]  # of each way that was timed
+    rejected: dict[str, str]  # why, for each way that was
+
+
+@dataclass(frozen=True)
 class PlanSummary:
     why: str  # what was new in the call for which it was compiled
     calls: int
     pauses: list[str]  # the lines that read a value
     peak_bytes: int
     compile_seconds: float
+    choices: list[KernelChoice]
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class Explanation:
             ]
             for where, count in Counter(plan.pauses).items():
                 lines.append(f"  Pauses at {where}" + f", {count} times" * (count > 1))
+            lines += _choice_lines(plan.choices)
         for cause in self.eager_causes:
             lines += [
                 f"In eager: {_count(cause.calls, 'call')}, from {cause.where}",
@@ -70,6 +85,33 @@ class Explanation:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _choice_lines(choices: list[KernelChoice]) -> list[str]:
+    names = {"kernel": "generated", "tiling": "generated", "cublaslt": "by cuBLASLt", "cudnn": "by cuDNN"}
+    counts: Counter[str] = Counter()
+    for each in choices:
+        counts[names[each.way.split()[0]]] += each.launches
+    shares = ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
+    bases = ", ".join(sorted({each.basis for each in choices}))
+    return [f"  Heavy launches: {shares} ({bases})"] * bool(choices) + [
+        f"  Rejected {way} at {each.where}, because {why}"
+        for each in choices
+        for way, why in each.rejected.items()
+    ]
+
+
+def _choice(reported: dict[str, Any]) -> KernelChoice:
+    attempts = reported["attempts"]
+    return KernelChoice(
+        reported["source"],
+        reported["launches"],
+        reported["way"],
+        reported["basis"],
+        reported["library"],
+        {each["way"]: each["us"] for each in attempts if each["us"]},
+        {each["way"]: each["fault"] for each in attempts if each["fault"]},
+    )
 
 
 def _size(size: int) -> str:
@@ -105,6 +147,7 @@ def _explain(name: str, paths: Paths) -> Explanation:
                 [str(x.line) for x in each.pauses],
                 each.executable.peak_bytes,
                 each.seconds,
+                list(map(_choice, each.executable.tuning())),
             )
             for each in paths.plans
             if each.executable is not None

@@ -10,13 +10,17 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: int) -> torch.Tens
     return torch.empty(shape, dtype=dtype, device=torch.device("cuda", device))
 
 
+def is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+
+
 def _require_no_capture() -> None:
     if torch.cuda.is_current_stream_capturing():
         raise Error(f"{find_caller()}: a step is a CUDA graph already, and cannot be captured in another")
 
 
 def release_cached_memory() -> None:
-    """The driver, cuBLASLt and NCCL cannot use the free memory that PyTorch's allocator keeps."""
+    """The driver and the libraries cannot use the free memory that PyTorch's allocator keeps."""
     _require_no_capture()
     torch.cuda.empty_cache()
 

@@ -55,10 +55,12 @@ _FALLIBLE: dict[str, list[Any]] = {
     "compile": [c_char_p, c_char_p, c_void_p, _OUT, POINTER(c_int64)],
     "plan_load": [c_char_p, _OUT],
     "plan_save": [c_void_p, c_char_p, c_void_p, c_void_p, c_bool],
+    "plan_pin": [c_void_p, c_int32, c_bool, _OUT],
     "plan_report": [c_void_p],
     "communicator_create": [c_void_p, _OUT],
-    "runner_create": [c_void_p, c_void_p, c_bool, c_int32, c_char_p, _OUT, POINTER(c_int64)],
+    "runner_create": [c_void_p, c_void_p, c_bool, c_int32, c_bool, c_char_p, _OUT, POINTER(c_int64)],
     "runner_run": [c_void_p, POINTER(RunnerCall)],
+    "runner_tuning": [c_void_p],
     "arena_allocate": [c_int64, _OUT, _OUT],
 }
 _USER_ERROR, _DATA_ERROR, _BUDGET_ERROR, _OUT_OF_MEMORY = 1, 2, 3, 4
@@ -240,6 +242,11 @@ class Plan(_Owner):
         texts = (c_char_p * len(lines))(*lines) if lines else None
         _check(_library().gradplan_plan_save(self._handle, _c_string(path), table, texts, is_cached))
 
+    def pinned(self, device: int, is_deterministic: bool) -> "Plan":
+        handle = c_void_p()
+        _check(_library().gradplan_plan_pin(self._handle, device, is_deterministic, byref(handle)))
+        return Plan(handle)
+
     def report(self) -> dict[str, Any]:
         _check(_library().gradplan_plan_report(self._handle))
         return dict(json.loads(_text()))
@@ -272,13 +279,18 @@ class Runner(_Owner):
     """Runs a plan's one entry on the caller's memory. One thread at a time may use it."""
 
     def __init__(
-        self, plan: Plan, group: ReplicaGroup, device: int = 0, placements: Sequence[Placement] = ()
+        self,
+        plan: Plan,
+        group: ReplicaGroup,
+        device: int = 0,
+        placements: Sequence[Placement] = (),
+        is_deterministic: bool = False,
     ) -> None:
         """A CUDA plan needs the placement of each state slot, input and output."""
         handle, size = c_void_p(), c_int64()
         communicator = group.communicator._handle if group.communicator else None
-        arguments = plan._handle, communicator, group.allows_other_plans, device, bytes(placements)
-        _check(_library().gradplan_runner_create(*arguments, byref(handle), byref(size)))
+        arguments = plan._handle, communicator, group.allows_other_plans, device, is_deterministic
+        _check(_library().gradplan_runner_create(*arguments, bytes(placements), byref(handle), byref(size)))
         super().__init__(handle, _library().gradplan_runner_free)
         self._run = _library().gradplan_runner_run
         self.block_bytes = size.value
@@ -286,6 +298,10 @@ class Runner(_Owner):
     def run(self, call: RunnerCall) -> None:
         if outcome := self._run(self._handle, call):
             _check(outcome)
+
+    def tuning(self) -> list[dict[str, Any]]:
+        _check(_library().gradplan_runner_tuning(self._handle))
+        return list(json.loads(_text()))
 
 
 class Block(_Owner):

@@ -84,10 +84,15 @@ class Step:
             return self._reporter.report(*self._example)
 
     def save(
-        self, path: StrPath, *, schedulers: Schedulers | None = None, max_steps: int | None = None
+        self,
+        path: StrPath,
+        *,
+        schedulers: Schedulers | None = None,
+        max_steps: int | None = None,
+        pin: bool = False,
     ) -> None:
         """Writes the plan for the example inputs as the entry `train`. See `gradplan.save`."""
-        save(path, {ENTRY: self}, schedulers=schedulers, max_steps=max_steps)
+        save(path, {ENTRY: self}, schedulers=schedulers, max_steps=max_steps, pin=pin)
 
     def gather_optimizer_state(self) -> None:
         """Makes sharded optimizer state whole until the next call. All ranks must call it."""
@@ -138,12 +143,14 @@ def save(
     *,
     schedulers: Schedulers | None = None,
     max_steps: int | None = None,
+    pin: bool = False,
 ) -> None:
     """Writes the steps as the entries of one plan, which starts from the current state.
 
     schedulers: `{scheduler: n}` for one that advances after every n steps, and `{}` for none. By default the
         plan keeps each optimizer's scheduler, and advances it after each step.
     max_steps: how far to follow a scheduler that runs your own code, such as LambdaLR.
+    pin: for cuda, also store which kernels and library algorithms this GPU has chosen.
     """
     if not isinstance(steps, Mapping) or not steps:
         raise TypeError("save takes a path and a dict of steps by entry name, such as {'train': step}")
@@ -159,6 +166,7 @@ def save(
     check_schedulers(schedulers, optimizers)
     joining.complete(entries, optimizers, schedulers, max_steps)
     joined = joining.join(entries)
+    joined = joined.pinned() if pin else joined
     # No call may change the state while it is written.
     arena = Arena()
     arena.claim(joined.tensors.values())

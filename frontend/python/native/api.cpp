@@ -16,6 +16,7 @@
 #include "plan/report/report.h"
 #include "runtime/cpu/cores.h"
 #include "runtime/embedded_runner.h"
+#include "runtime/pins.h"
 #include "runtime/replicas/callbacks.h"
 #include "support/budget_error.h"
 #include "support/pages.h"
@@ -159,6 +160,15 @@ Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::
   });
 }
 
+Outcome gradplan_plan_pin(const SharedPlan* plan, int32_t device, bool is_deterministic,
+                          SharedPlan** out_plan) {
+  return guarded([&] {
+    plan::Plan pinned = *plan->plan;
+    runtime::pin_ways(pinned, {.device = device, .is_deterministic = is_deterministic});
+    *out_plan = share(std::move(pinned));
+  });
+}
+
 Outcome gradplan_plan_report(const SharedPlan* plan) {
   return guarded([&] { text = plan::report_json(*plan->plan); });
 }
@@ -172,13 +182,14 @@ Outcome gradplan_communicator_create(const gp_replicas* table, SharedCommunicato
 void gradplan_communicator_free(SharedCommunicator* communicator) { delete communicator; }
 
 Outcome gradplan_runner_create(const SharedPlan* plan, const SharedCommunicator* communicator,
-                               bool allows_other_plans, int32_t device, const uint8_t* placements,
-                               Runner** out_runner, int64_t* out_block_bytes) {
+                               bool allows_other_plans, int32_t device, bool is_deterministic,
+                               const uint8_t* placements, Runner** out_runner, int64_t* out_block_bytes) {
   return guarded([&] {
     const runtime::Options options{
         .communicator = communicator != nullptr ? communicator->communicator : nullptr,
         .allows_other_plans = allows_other_plans,
-        .device = device};
+        .device = device,
+        .is_deterministic = is_deterministic};
     Runner runner{plan->plan};
     if (runner.plan->target == plan::Target::cpu) {
       runner.embedded = runtime::make_cpu_runner(*runner.plan, options);
@@ -201,6 +212,10 @@ Outcome gradplan_runner_run(Runner* runner, RunnerCall* call) {
         {call->block, tensors, call->stream, call->threads, call->from_pause, call->to_pause});
     if (call->to_pause == 0) call->is_done = true;
   });
+}
+
+Outcome gradplan_runner_tuning(const Runner* runner) {
+  return guarded([&] { text = runner->embedded->tuning(); });
 }
 
 void gradplan_runner_free(Runner* runner) {

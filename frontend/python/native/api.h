@@ -66,6 +66,9 @@ Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan);
 /// A plan that is only cached gets no cubin, since the driver caches what it compiles.
 Outcome gradplan_plan_save(const SharedPlan* plan, const char* path, const std::byte* const* values,
                            const char* const* aliases, bool is_cached);
+/// A copy, after runtime::pin_ways().
+Outcome gradplan_plan_pin(const SharedPlan* plan, int32_t device, bool is_deterministic,
+                          SharedPlan** out_plan);
 /// Gives the text of `gradplan inspect --json`.
 Outcome gradplan_plan_report(const SharedPlan* plan);
 void gradplan_plan_free(SharedPlan* plan);
@@ -75,11 +78,14 @@ Outcome gradplan_communicator_create(const gp_replicas* table, SharedCommunicato
 void gradplan_communicator_free(SharedCommunicator* communicator);
 
 /// A runtime::EmbeddedRunner that keeps its plan alive. `communicator` may be null. Only a CUDA plan uses
-/// `device`, and `placements`, which has a runtime::Placement for each of a call's tensors.
+/// `device`, `is_deterministic`, and `placements`, which has a runtime::Placement for each of a call's
+/// tensors.
 Outcome gradplan_runner_create(const SharedPlan* plan, const SharedCommunicator* communicator,
-                               bool allows_other_plans, int32_t device, const uint8_t* placements,
-                               Runner** out_runner, int64_t* out_block_bytes);
+                               bool allows_other_plans, int32_t device, bool is_deterministic,
+                               const uint8_t* placements, Runner** out_runner, int64_t* out_block_bytes);
 Outcome gradplan_runner_run(Runner* runner, RunnerCall* call);
+/// Gives the text of EmbeddedRunner::tuning().
+Outcome gradplan_runner_tuning(const Runner* runner);
 void gradplan_runner_free(Runner* runner);
 
 /// `out_block` is what gradplan_arena_free takes.

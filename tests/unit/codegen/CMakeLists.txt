@@ -10,7 +10,8 @@ if(CUDAToolkit_FOUND)
   add_dependencies(gp_differential simulator)
   target_compile_definitions(gp_differential PUBLIC
     SIMULATED_DRIVER="$<TARGET_FILE:simulated_cuda>"
-    SIMULATED_CUBLASLT="$<TARGET_FILE:simulated_cublaslt>")
+    SIMULATED_CUBLASLT="$<TARGET_FILE:simulated_cublaslt>"
+    SIMULATED_CUDNN="$<TARGET_FILE_DIR:simulated_cuda>/libsimulated_cudnn.so")
 endif()
 
 gradplan_unit_test(random_program_test

@@ -141,6 +141,8 @@ std::vector<CompileOptions> find_targets() {
 #ifdef SIMULATED_DRIVER
   setenv("GRADPLAN_CUDA_DRIVER", SIMULATED_DRIVER, 1);
   setenv("GRADPLAN_CUBLASLT", SIMULATED_CUBLASLT, 1);
+  setenv("GRADPLAN_CUDNN", SIMULATED_CUDNN, 1);
+  setenv("GRADPLAN_CACHE_DIR", "/dev/null", 0);  // So that every run has its own trials.
   targets.push_back({.target = "cuda", .arch = "sm_80"});
 #endif
   return targets;

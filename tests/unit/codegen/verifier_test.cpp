@@ -212,7 +212,7 @@ func @step(%x: f32[1024,1024]) {
   codegen::overwrite_operands(program);
   ASSERT_EQ(program.kernels.size(), 5U);
   std::swap(program.kernels[2], program.kernels[3]);
-  codegen::plan_memory(program, ir::Ints(program.kernels.size()), 256);
+  codegen::plan_memory(program, [](const codegen::Kernel&) { return 0; }, 256);
   EXPECT_THAT([&] { verify(program.variant); },
               testing::ThrowsMessage<UserError>(ContainsRegex("test.gpir:5\\) reads '[ab]' .* too late")));
 }

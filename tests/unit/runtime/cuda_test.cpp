@@ -91,8 +91,9 @@ plan::Plan product_plan(const plan::LibraryProduct& product) {
   plan::Plan plan = cuda_plan();
   plan.state.clear();
   plan.kernels = {{.name = "mark", .block_threads = 1}};
-  plan::Variant variant{.launches = {{.action = plan::ProductCall{product},
-                                      .arguments = {{0}, {1}, {2, plan::Access::write}}}}};
+  plan::Variant variant{
+      .launches = {{.action = plan::TunedCall{{{0, {0, 1, 2}}}, plan::LibraryRoute{product, {0, 1, 2}}},
+                    .arguments = {{0}, {1}, {2, plan::Access::write}}}}};
   for (const char* name : {"a", "b", "c"}) {
     variant.buffers.push_back({name, plan::Space::state, std::ssize(plan.state), 0, kProductElements * 4});
     plan.state.push_back({{name, {DType::f32, {kProductElements}}}, {1}});
@@ -138,6 +139,8 @@ class Cuda : public testing::Test {
   void SetUp() override {
     set("GRADPLAN_CUDA_DRIVER", SIMULATED_DRIVER);
     set("GRADPLAN_CUBLASLT", SIMULATED_CUBLASLT);
+    set("GRADPLAN_TUNING", "unchecked");  // A product's kernel here only shows that it ran.
+    set("GRADPLAN_CACHE_DIR", "/dev/null");
     set("GRADPLAN_SIMULATOR_FAULT_LOG", folder_.path() + "/faults");
   }
 

@@ -40,17 +40,47 @@ Plan full_plan() {
   plan.arena_bytes = 832;
   variant.launches[2].arguments.push_back({7, Access::write});
   variant.launches.push_back(
-      {.action = ProductCall{{2, 3, 4, 5, {1, 15, 5, 1}, {2, 21, 1, 5}, {64, 12, 4, 1}}, {2}},
+      {.action =
+           TunedCall{{{2, {0, 1, 2}}, {1, {1, 2}}},
+                     LibraryRoute{LibraryProduct{2, 3, 4, 5, {1, 15, 5, 1}, {2, 21, 1, 5}, {64, 12, 4, 1}},
+                                  {0, 1, 2},
+                                  KernelStep{3, {2}},
+                                  false},
+                     {1, 0},
+                     5,
+                     2},
        .arguments = {{7}, {7}, {7, Access::write}},
        .stream = 1,
        .waits = {2}});
   complete_arguments(variant);
   variant.launches[4].arguments[0].begin = 4;
+  plan.pins = {{UINT64_MAX, "tiling 1"}};
   return plan;
 }
 
-ProductCall& product_call(Plan& full) {
-  return std::get<ProductCall>(first_variant(full).launches[4].action);
+TunedCall& tuned_call(Plan& full) { return std::get<TunedCall>(first_variant(full).launches[4].action); }
+
+LibraryRoute& route(Plan& full) { return tuned_call(full).library.value(); }
+
+/// Puts one in the place of the product.
+LibraryConvolution& convolution(Plan& full) {
+  route(full).arguments.push_back(2);
+  return route(full).operation.emplace<LibraryConvolution>(
+      LibraryConvolution{LibraryConvolution::Result::weight,
+                         {4, {1, 2, 4, 3}, {24, 1, 6, 2}},
+                         {64, {3, 2, 2, 2}, {8, 1, 4, 2}},
+                         {32, {1, 3, 3, 2}, {18, 1, 6, 3}},
+                         {2, 1},
+                         {1, 2},
+                         {1, 0},
+                         {2, 1},
+                         true});
+}
+
+TEST(PlanFile, RoundTripsAConvolution) {
+  Plan plan = full_plan();
+  convolution(plan);
+  EXPECT_TRUE(deserialize(serialize(plan)) == plan);
 }
 
 TEST(PlanFile, RoundTripsEveryField) {
@@ -137,13 +167,19 @@ TEST(Validation, NamesEachFault) {
       {"misaligned", [](Plan& p) { first_variant(p).buffers[6].offset = 32; }},
       {"launch 3: it uses step outside", [](Plan& p) { first_variant(p).buffers[6].last = 2; }},
       {"launch 0: the kernel", [](Plan& p) { first_variant(p).launches[0].action = KernelCall{4}; }},
-      {"launch 4: the kernel", [](Plan& p) { product_call(p).fallback.kernel = 4; }},
+      {"launch 4: the kernel", [](Plan& p) { tuned_call(p).kernels[1].kernel = 4; }},
+      {"no kernel to fall back on", [](Plan& p) { tuned_call(p).kernels.clear(); }},
+      {"launch 4: an argument", [](Plan& p) { route(p).finish = {0, {3}}; }},
+      {"the library's argument", [](Plan& p) { route(p).arguments.pop_back(); }},
+      {"convolution operand 2: a stride", [](Plan& p) { convolution(p).weight.offset = 105; }},
+      {"output has the wrong size", [](Plan& p) { convolution(p).padding_after[1] = 0; }},
       {"launch 0: a buffer", [](Plan& p) { first_variant(p).launches[0].arguments[0].buffer = -1; }},
       {"read-only label", [](Plan& p) { first_variant(p).launches[0].arguments[0].access = Access::write; }},
       {"the status after the commit point", [](Plan& p) { first_variant(p).commit_point = 0; }},
       {"another buffer has its slot", [](Plan& p) { first_variant(p).buffers[5].slot = 0; }},
       {"counts before the commit point", [](Plan& p) { first_variant(p).commit_point = 4; }},
-      {"product operand 2: a stride", [](Plan& p) { product_call(p).product.c.offset = 105; }},
+      {"product operand 2: a stride",
+       [](Plan& p) { std::get<LibraryProduct>(route(p).operation).c.offset = 105; }},
       {"variant 1: its inputs differ", [](Plan& p) { p.entries[0].variants.emplace_back(); }},
   };
   EXPECT_EQ(find_fault(full_plan()), std::nullopt);

@@ -156,6 +156,11 @@ class Executable:
         self._runners[transport] = runner
         return runner
 
+    def tuning(self) -> list[dict[str, Any]]:
+        """What its heavy launches run as on the GPU, once it has run."""
+        runners = (each for each in self._runners.values() if isinstance(each, GpuRunner))
+        return next((each.tuning() for each in runners), [])
+
     def unstarted(self, peers: Peers) -> list[_Port]:
         """The state that has yet to take rank 0's values. A prefix trains nothing."""
         replicas = self.trace.replicas

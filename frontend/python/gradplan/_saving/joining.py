@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _cache
+from .. import _cache, _gpu
 from .._caller import find_caller
 from .._capture.graph.trace import StateSlot
 from .._errors import Error
@@ -22,6 +22,13 @@ class Joined(NamedTuple):
     plan: Plan
     tensors: dict[str, Tensor]
     aliases: dict[str, list[str]]
+
+    def pinned(self) -> "Joined":
+        """For the GPU that has the tensors."""
+        gpus = [each.get_device() for each in self.tensors.values() if each.is_cuda]
+        if gpus:
+            _gpu.release_cached_memory()
+        return self._replace(plan=self.plan.pinned(min(gpus, default=0), _gpu.is_deterministic()))
 
     def write(self, path: StrPath) -> None:
         require_whole(self.tensors.values())
