@@ -53,8 +53,9 @@ struct Scoring {
   bool causal = false;  ///< Query i sees only the keys up to i.
   double scale = 1;
   int64_t first_query = 0;  ///< The position of a band's first row. No op has one.
+  Value kept;  ///< Unless it is null, booleans [..., L, S]: the weights count as zeros where it is false.
 };
-/// The softmax of the scores, or zeros for a query whose keys are all masked.
+/// The softmax of the scores, or zeros for a query whose keys are all masked. None is dropped.
 Value attention_weights(Value query, Value key, const Scoring& scoring);
 /// The weights times `value` [..., S, V].
 Value attention(Value query, Value key, Value value, const Scoring& scoring);

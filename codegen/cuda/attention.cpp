@@ -47,7 +47,8 @@ std::optional<Stage> both(const Stage& first, const Stage& second) {
   };
   const bool is_backward = (are(AttentionPart::key_grad, AttentionPart::value_grad) ||
                             are(AttentionPart::value_grad, AttentionPart::key_grad)) &&
-                           shares(Attention::largest) && shares(Attention::cotangent);
+                           shares(Attention::largest) && shares(Attention::kept) &&
+                           shares(Attention::cotangent);
   if (!is_forward && !is_backward) return std::nullopt;
 
   const bool second_leads = is_forward || second.stores[0].part == AttentionPart::key_grad;

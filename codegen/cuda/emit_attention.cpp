@@ -181,6 +181,7 @@ class AttentionEmitter {
     const int64_t extent = stage_.axes[walked_].extent;
     for (size_t row = 0; row < weights.rows().size(); ++row) {
       Value* own = clamped(weights.rows()[row], own_origin(), own_);
+      std::vector<Value*> kept;  // 1 or 0 for each column, if there is dropout.
       for (size_t column = 0; column < weights.columns().size(); ++column) {
         const Position& position = weights.columns()[column];
         Value* walked = clamped(position, first, walked_);
@@ -199,12 +200,17 @@ class AttentionEmitter {
           weight = builder_.CreateFMul(raised, operand(Attention::inverse_sum));
         }
         weights.at(row, column).set(weight);
+        if (attention_.operands[Attention::kept] != nullptr)
+          kept.push_back(builder_.CreateSelect(operand(Attention::kept), real(1), real(0)));
         if (!factors[0]) continue;
         const Variable& cotangent = factors[0]->at(row, column);
+        if (!kept.empty()) cotangent.set(builder_.CreateFMul(cotangent.get(), kept.back()));
         Value* excess = builder_.CreateFSub(cotangent.get(), operand(Attention::overlap));
         cotangent.set(builder_.CreateFMul(builder_.CreateFMul(excess, weight), real(attention_.scale)));
       }
       if (finds_norm_) raise_row(weights, row);
+      for (size_t column = 0; column < kept.size(); ++column)
+        weights.at(row, column).set(builder_.CreateFMul(weights.at(row, column).get(), kept[column]));
     }
     for (const Result& result : results_) write_tile(*factors.at(result.operand), result.weights);
     synchronize_warp(builder_);

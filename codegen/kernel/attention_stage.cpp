@@ -42,6 +42,7 @@ Stage build_attention(Program& program, const ir::Op& part, BufferId target, con
   read(Attention::query, in.query, query, width);
   read(Attention::key, in.key, key, width);
   read(Attention::mask, scoring.mask, query, key);
+  read(Attention::kept, scoring.kept, query, key);
   read(Attention::largest, in.norm, query, 0);
   read(Attention::inverse_sum, in.norm, query, 1);
   read(Attention::value, in.value, key, value);

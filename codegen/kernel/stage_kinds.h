@@ -91,7 +91,7 @@ struct Sort {
 
 /// One or two parts of attention. Its stage has the batch's axes, and then always these five.
 struct Attention {
-  enum Role : uint8_t { query, key, mask, largest, inverse_sum, value, cotangent, overlap };
+  enum Role : uint8_t { query, key, mask, largest, inverse_sum, value, cotangent, overlap, kept };
 
   int64_t query_axis = 0;
   int64_t key_axis = 0;
@@ -99,7 +99,7 @@ struct Attention {
   int64_t value_axis = 0;  ///< Of the values and cotangents.
   int64_t norm_axis = 0;   ///< Of the norm's two numbers.
   /// By role, or null. With no `largest`, the stage finds the norm itself as it goes along the keys.
-  std::array<const Expr*, overlap + 1> operands{};
+  std::array<const Expr*, kept + 1> operands{};
   bool is_causal = false;
   double scale = 1;
   Precision precision = Precision::f32;

@@ -34,6 +34,7 @@ Value attention(const Call& call) {
                                 .scale = call.optional<double>("scale"),
                                 .enable_gqa = call.flag("enable_gqa")};
   if (const double p = call.real("dropout_p"); p > 0) {
+    options.dropout_p = p;
     options.dropout = [&call, p](Value weights) { return ops::dropout(call.generator(), weights, p, true); };
   }
   return ops::scaled_dot_product_attention(call.tensor("query"), call.tensor("key"), call.tensor("value"),

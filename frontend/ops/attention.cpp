@@ -45,15 +45,13 @@ Value scaled_dot_product_attention(Value query, Value key, Value value, const At
     value = share_heads(check, value, query);
   }
   const Shape scores_batch = broadcast_shapes(check, batch_of(query), batch_of(key));
-  const Shape whole_batch = broadcast_shapes(check, scores_batch, batch_of(value));
-  // Values that share their weights also share what is dropped of them.
-  const Shape& batch = options.dropout ? scores_batch : whole_batch;
+  const Shape batch = broadcast_shapes(check, scores_batch, batch_of(value));
   const auto with_batch = [](Value x, const Shape& sizes) {
     return broadcast_to(x, matrices(sizes, rows_of(x), x.shape().back()));
   };
   query = with_batch(query, batch);
   key = with_batch(key, batch);
-  value = with_batch(value, whole_batch);
+  value = with_batch(value, batch);
 
   ir::Scoring scoring{
       .causal = options.is_causal,
@@ -69,8 +67,12 @@ Value scaled_dot_product_attention(Value query, Value key, Value value, const At
     }
     scoring.mask = materialize(check.builder(), mask, scores);
   }
-  if (options.dropout) return ops::matmul(options.dropout(ir::attention_weights(query, key, scoring)), value);
-  return ir::attention(query, key, value, scoring);
+  if (!options.dropout) return ir::attention(query, key, value, scoring);
+  // Values that share their weights also share what is dropped of them.
+  const TensorType weights{DType::f32, matrices(scores_batch, rows_of(query), rows_of(key))};
+  scoring.kept = with_batch(ir::lt(0.0, options.dropout(ir::constant(check.builder(), weights, 1.0))), batch);
+  return ir::attention(query, key, value, scoring) *
+         (options.dropout_p < 1 ? 1 / (1 - options.dropout_p) : 1);
 }
 
 }  // namespace gradplan::ops

@@ -84,7 +84,8 @@ struct AttentionOptions {
   bool is_causal = false;
   std::optional<double> scale;
   bool enable_gqa = false;
-  /// Dropout, if set: gives the probabilities with some dropped and the rest scaled up.
+  double dropout_p = 0;
+  /// Set if `dropout_p` is above 0: makes that share of its operand's elements zero.
   std::function<Value(Value)> dropout;
 };
 

@@ -6,11 +6,10 @@ namespace {
 /// Validates the operands of an `attention`, or with 4 of them before the mask, of its gradient.
 void expect_whole_operands(const Op& op, size_t count) {
   const Values& in = op.operands;
-  expect(in.size() == count || in.size() == count + 1, op, "takes {} or {} operands, but has {}", count,
-         count + 1, in.size());
+  expect_operand_count(op, count);
   expect_attention_operands(
       op, {.query = in[0], .key = in[1], .value = in[2], .cotangent = count > 3 ? in[3] : Value()},
-      scoring_of(op, in).mask);
+      scoring_of(op, in));
 }
 
 /// The product of softmax's Jacobian, which is symmetric, with `x`.
@@ -25,14 +24,15 @@ Values attention_jvp(const Op& op, const Values& tangents) {
   const Value key = op.operands[1];
   const Scoring scoring = scoring_of(op, op.operands);
   const Value weights = attention_weights(query, key, scoring);
-  const Value from_values = tangents[2] ? sum_over_keys(weights, tangents[2]) : Value();
+  const Value from_values = tangents[2] ? sum_over_keys(where_kept(weights, scoring), tangents[2]) : Value();
 
   const Value from_query = tangents[0] ? pair_products(tangents[0], key) : Value();
   Value scores = add_or_null(from_query, tangents[1] ? pair_products(query, tangents[1]) : Value());
   if (scores) scores = scores * scoring.scale;
   if (scoring.mask) scores = add_or_null(scores, tangents[3]);
   if (!scores) return {from_values};
-  return {add_or_null(from_values, sum_over_keys(through_softmax(weights, scores), op.operands[2]))};
+  return {add_or_null(from_values,
+                      sum_over_keys(where_kept(through_softmax(weights, scores), scoring), op.operands[2]))};
 }
 
 /// Keeps the three gradients in one op, which needs no matrix of scores.
@@ -131,7 +131,13 @@ TensorType matrices_like(Value like, int64_t rows, int64_t columns) {
   return type;
 }
 
-void expect_attention_operands(const Op& op, const AttentionOperands& given, Value mask) {
+void expect_operand_count(const Op& op, size_t count) {
+  const size_t given = op.operands.size();
+  const size_t most = count + (given > count && op.operands.back().dtype() == DType::boolean ? 2 : 1);
+  expect(given >= count && given <= most, op, "takes {} or {} operands, but has {}", most - 1, most, given);
+}
+
+void expect_attention_operands(const Op& op, const AttentionOperands& given, const Scoring& scoring) {
   expect_flag(op, "causal");
   const Value query = given.query;
   expect_float(op, query);
@@ -150,7 +156,10 @@ void expect_attention_operands(const Op& op, const AttentionOperands& given, Val
   expect_matrices(given.value, keys, width);
   expect_matrices(given.cotangent, rows_of(query), width);
   expect_matrices(given.overlap, rows_of(query), 1);
-  expect_matrices(mask, rows_of(query), keys);
+  expect_matrices(scoring.mask, rows_of(query), keys);
+  if (scoring.kept)
+    expect_same_type(op, scoring.kept.type(),
+                     {DType::boolean, matrices_like(query, rows_of(query), keys).shape});
 }
 
 Scoring scoring_of(const Op& op, const Values& operands) {
@@ -161,13 +170,17 @@ Scoring scoring_of(const Op& op, const Values& operands) {
         std::array{given.query, given.key, given.norm, given.value, given.cotangent, given.overlap},
         [](Value x) { return static_cast<bool>(x); });
   }
-  return {operands.size() > unmasked ? operands.back() : Value(), op.attributes.integer("causal") != 0,
-          op.attributes.real("scale")};
+  Scoring scoring{.causal = op.attributes.integer("causal") != 0, .scale = op.attributes.real("scale")};
+  for (size_t i = unmasked; i < operands.size(); ++i)
+    (i + 1 == operands.size() && operands[i].dtype() == DType::boolean ? scoring.kept : scoring.mask) =
+        operands[i];
+  return scoring;
 }
 
 Values add_scored(const OpDef& def, Values operands, const Scoring& scoring, Attributes attributes) {
   internal_check(scoring.first_query == 0, "{} has no first query", def.name);
   if (scoring.mask) operands.push_back(scoring.mask);
+  if (scoring.kept) operands.push_back(scoring.kept);
   attributes.set("causal", int64_t{scoring.causal ? 1 : 0});
   attributes.set("scale", scoring.scale);
   return operands[0].builder().add(def, operands, std::move(attributes));
@@ -188,7 +201,7 @@ Value attention_weights(Value query, Value key, const Scoring& scoring) {
 
 Value attention_in_primitives(Value query, Value key, Value value, const Scoring& scoring) {
   const Exponentials weights(query, key, scoring);
-  return weights.normalized(sum_over_keys(weights.raised, value));
+  return weights.normalized(sum_over_keys(where_kept(weights.raised, scoring), value));
 }
 
 Values attention_grad_in_primitives(Value query, Value key, Value value, Value cotangent,
@@ -196,13 +209,14 @@ Values attention_grad_in_primitives(Value query, Value key, Value value, Value c
   const Exponentials weights(query, key, scoring);
   const Ints last{query.rank() - 1};
   const Value normalized = weights.normalized(cotangent);
-  const Value overlap =
-      reduce_sum(normalized * weights.normalized(sum_over_keys(weights.raised, value)), last);
-  const Value of_scores = (pair_products(normalized, value) - spread(overlap, weights.raised.shape(), last)) *
+  const Value kept = where_kept(weights.raised, scoring);
+  const Value overlap = reduce_sum(normalized * weights.normalized(sum_over_keys(kept, value)), last);
+  const Value of_scores = (where_kept(pair_products(normalized, value), scoring) -
+                           spread(overlap, weights.raised.shape(), last)) *
                           weights.raised * scoring.scale;
   const Value of_key = sum_over_queries(of_scores, query);
   const Value of_query = sum_over_keys(of_scores, key);
-  return {of_query, of_key, sum_over_queries(weights.raised, normalized)};
+  return {of_query, of_key, sum_over_queries(kept, normalized)};
 }
 
 Value attention(Value query, Value key, Value value, const Scoring& scoring) {

@@ -31,8 +31,15 @@ inline Value sum_over_queries(Value weights, Value of_queries) {
 /// Scaled and masked.
 Value attention_scores(Value query, Value key, const Scoring& scoring);
 
+/// A product, and not a select, since in PyTorch a dropped NaN stays NaN.
+inline Value where_kept(Value by_pair, const Scoring& scoring) {
+  return scoring.kept ? by_pair * convert(scoring.kept, by_pair.dtype()) : by_pair;
+}
+
+/// `count` leaves out the mask and what is kept.
+void expect_operand_count(const Op& op, size_t count);
 /// Checks the operands that are not null against each other.
-void expect_attention_operands(const Op& op, const AttentionOperands& given, Value mask);
+void expect_attention_operands(const Op& op, const AttentionOperands& given, const Scoring& scoring);
 /// The type of `like` with other sizes on its last two axes.
 TensorType matrices_like(Value like, int64_t rows, int64_t columns);
 inline int64_t rows_of(Value x) { return x.shape()[x.rank() - 2]; }

@@ -10,7 +10,7 @@ using Role = Value AttentionOperands::*;
 constexpr std::array<std::string_view, 5> kPartNames{"norm", "output", "query_grad", "key_grad",
                                                      "value_grad"};
 
-/// A part's operands, in order, less its mask.
+/// A part's operands, in order, less its mask and what is kept.
 std::vector<Role> roles_of(AttentionPart part) {
   using In = AttentionOperands;
   switch (part) {
@@ -23,11 +23,9 @@ std::vector<Role> roles_of(AttentionPart part) {
 
 Types infer_part(const Op& op) {
   const AttentionPart part = part_of(op);
-  const size_t count = roles_of(part).size();
-  expect(op.operands.size() == count || op.operands.size() == count + 1, op,
-         "takes {} or {} operands, but has {}", count, count + 1, op.operands.size());
+  expect_operand_count(op, roles_of(part).size());
   const AttentionOperands in = attention_operands(op, op.operands);
-  expect_attention_operands(op, in, scoring_of(op, op.operands).mask);
+  expect_attention_operands(op, in, scoring_of(op, op.operands));
   switch (part) {
     case AttentionPart::norm: return {matrices_like(in.query, rows_of(in.query), 2)};
     case AttentionPart::output: return {matrices_like(in.query, rows_of(in.query), in.value.shape().back())};
@@ -62,9 +60,10 @@ Values part_body(const Op& op, const Values& operands) {
   };
   const Value raised = exp(scores - for_each_key(in.norm, 0));
   const Value weights = raised * for_each_key(in.norm, 1);
-  if (part == AttentionPart::output) return {sum_over_keys(weights, in.value)};
-  if (part == AttentionPart::value_grad) return {sum_over_queries(weights, in.cotangent)};
-  const Value of_weights = pair_products(in.cotangent, in.value);
+  if (part == AttentionPart::output) return {sum_over_keys(where_kept(weights, scoring), in.value)};
+  if (part == AttentionPart::value_grad)
+    return {sum_over_queries(where_kept(weights, scoring), in.cotangent)};
+  const Value of_weights = where_kept(pair_products(in.cotangent, in.value), scoring);
   const Value of_scores = (of_weights - for_each_key(in.overlap, 0)) * weights * scoring.scale;
   return {part == AttentionPart::query_grad ? sum_over_keys(of_scores, in.key)
                                             : sum_over_queries(of_scores, in.query)};

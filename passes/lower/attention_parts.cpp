@@ -11,7 +11,8 @@ using namespace ir;
 bool fits_attention_kernels(const Op& op) {
   constexpr int64_t kMaxWidth = 128;
   if (!op.is(kAttention) && !op.is(kAttentionGrad) && !op.is(kAttentionPart)) return false;
-  const size_t matrices = op.operands.size() - (scoring_of(op, op.operands).mask ? 1 : 0);
+  const Scoring scoring = scoring_of(op, op.operands);
+  const size_t matrices = op.operands.size() - (scoring.mask ? 1 : 0) - (scoring.kept ? 1 : 0);
   return op.type().dtype != DType::f64 &&
          std::ranges::all_of(std::span(op.operands).first(matrices), [](Value x) {
            const int64_t rows = x.shape()[x.rank() - 2];
@@ -22,7 +23,7 @@ bool fits_attention_kernels(const Op& op) {
 Values as_attention_parts(const Op& op) {
   const Scoring scoring = scoring_of(op, op.operands);
   AttentionOperands in{.query = op.operands[0], .key = op.operands[1], .value = op.operands[2]};
-  in.norm = attention_part(AttentionPart::norm, in, scoring);
+  in.norm = attention_part(AttentionPart::norm, in, {scoring.mask, scoring.causal, scoring.scale});
   const Value result = attention_part(AttentionPart::output, in, scoring);
   if (op.is(kAttention)) return {result};
   in.cotangent = op.operands[3];

@@ -71,6 +71,7 @@ std::optional<Values> in_causal_bands(const Op& op, const Settings& settings) {
     if (const Value mask = whole.mask)
       scoring.mask =
           slice_of_mask(slice_of_mask(mask, row_axis(mask), first, end), mask.rank() - 1, first_key, end_key);
+    if (whole.kept) scoring.kept = slice_axis(own(whole.kept), whole.kept.rank() - 1, first_key, end_key);
     if (op.is(kAttention)) {
       bands.push_back(attention_in_primitives(own(in[0]), seen(in[1]), seen(in[2]), scoring));
       continue;

@@ -147,6 +147,7 @@ struct Heads {
   int64_t value_width;
   bool is_causal;
   bool has_mask;
+  bool has_dropout = false;
 };
 
 TEST_P(InPrecision, AttentionStoresNoScores) {
@@ -154,6 +155,8 @@ TEST_P(InPrecision, AttentionStoresNoScores) {
                                               {1, 131, 131, 64, 64, true, false},
                                               {1, 20, 70, 24, 8, false, true},
                                               {1, 19, 83, 8, 8, true, true},
+                                              {2, 70, 83, 16, 8, true, true, true},
+                                              {1, 32, 16, 8, 8, false, false, true},
                                               {1, 70, 35, 128, 128, false, false},
                                               {3, 2, 5, 1, 1, false, false}}) {
     const Build build = [&](Program& p) {
@@ -169,6 +172,7 @@ TEST_P(InPrecision, AttentionStoresNoScores) {
         scoring.mask = broadcast(select(hidden, -INFINITY, p.in(hidden.shape())),
                                  {each.heads, each.queries, each.keys}, {1, 2});
       }
+      if (each.has_dropout) scoring.kept = lt(p.in({each.heads, each.queries, each.keys}), 0.5);
       p.with_gradients(attention(qkv[0], qkv[1], qkv[2], scoring), qkv);
     };
     expect_right(build, gpu(), {"norm of", "output of", "query_grad of", "key_grad of", "value_grad of"});

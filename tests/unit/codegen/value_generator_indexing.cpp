@@ -83,6 +83,7 @@ Value ValueGenerator::attention(const TensorType& type, int64_t depth) {
     const Value open = make({DType::boolean, types[3].shape}, 0);
     scoring.mask = select(open, make(types[3], 0), -HUGE_VAL);
   }
+  if (chance(0.3)) scoring.kept = make({DType::boolean, types[3].shape}, 0);
   return ir::attention(in[0], in[1], in[2], scoring);
 }
 
