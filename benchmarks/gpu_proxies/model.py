@@ -41,7 +41,7 @@ GUESSED = Constants()
 def arithmetic_of(kernel: str, precision: str) -> str:
     """That of its products, in a step that trains in this precision."""
     if precision == "default":
-        return "tf32" if "conv" in kernel else "f32"
+        return "tf32" if kernel.startswith("conv_") else "f32"
     return "bf16" if precision == "f16" else precision
 
 
@@ -82,7 +82,7 @@ class Launch:
     def unit_seconds(self, model: Constants = GUESSED) -> list[float]:
         memory = self.moved_bytes / (model.memory_rate if self.moved_bytes > L2_BYTES else model.l2_rate)
         rate = getattr(model, f"{self.precision}_rate")
-        rate *= model.convolution_efficiency if "conv" in self.name else 1
+        rate *= model.convolution_efficiency if self.name.startswith("conv_") else 1
         loops = None if self.is_library else self.loops
         if loops is None:
             return [memory, self.flops / rate]

@@ -30,8 +30,8 @@ class Measurement(NamedTuple):
     @staticmethod
     def recorded(record: dict[str, Any]) -> "Measurement":
         fields = {key: value for key, value in record.items() if key not in ("us", "model_us")}
-        loops = HotLoops(**record["loops"]) if record["loops"] else None
-        return Measurement(Launch(**fields | {"loops": loops}), record["us"] / 1e6)
+        fields["loops"] = HotLoops(**record["loops"]) if record["loops"] else None
+        return Measurement(Launch(**fields), record["us"] / 1e6)
 
     def error(self, model: Constants) -> float:
         return math.log(self.launch.seconds(model) / self.seconds)

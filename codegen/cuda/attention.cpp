@@ -104,6 +104,7 @@ AttentionTiles tiles_of(const Stage& attention) {
   AttentionTiles tiles{{operands[Attention::query], operands[Attention::cotangent]},
                        {operands[Attention::key], operands[Attention::value]},
                        (differentiates ? 1 : 0) + (weighs ? 1 : 0)};
+  if (is_narrow(load_of(operands[Attention::query])->dtype)) tiles.weights = 0;
   if (is_by_key) std::swap(tiles.own, tiles.walked);
   if (!differentiates) tiles.own[1] = nullptr;
   if (!differentiates && !weighs) tiles.walked[1] = nullptr;

@@ -20,8 +20,9 @@ void choose_attention_shape(Stage& stage, const Machine& machine);
 struct AttentionTiles {
   std::array<const Expr*, 2> own{};  ///< The block's own rows, which stay.
   std::array<const Expr*, 2>
-      walked{};         ///< Two steps of each, in turn. The second is also what the weights sum.
-  int64_t weights = 0;  ///< How many tiles hold a step's weights, or their cotangents.
+      walked{};  ///< Two steps of each, in turn. The second is also what the weights sum.
+  int64_t weights =
+      0;  ///< How many tiles hold a step's weights, or their cotangents. 16-bit ones stay in registers.
 };
 AttentionTiles tiles_of(const Stage& attention);
 

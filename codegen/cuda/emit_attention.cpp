@@ -34,7 +34,9 @@ class AttentionEmitter {
         walked_(walked_axis(stage)),
         step_(stage.block_shape[walked_]),
         dtype_(load_of(operands_.own[0])->dtype),
-        finds_norm_(attention_.operands[Attention::largest] == nullptr) {
+        finds_norm_(attention_.operands[Attention::largest] == nullptr),
+        scales_late_(attention_.operands[Attention::mask] == nullptr && attention_.scale > 0 &&
+                     attention_.precision != Precision::f32) {
     Value* warp = builder_.CreateUDiv(thread_number(builder_), builder_.getInt32(kWarpThreads));
     rows_ = {builder_.CreateMul(warp, builder_.getInt32(kAttentionWarpRows)), kAttentionWarpRows};
     for (size_t i = 0; i < 2; ++i) {
@@ -46,7 +48,8 @@ class AttentionEmitter {
     for (const Store& store : stage.stores) {
       if (store.part == AttentionPart::norm) continue;
       const size_t operand = column_axis(stage, store) == attention_.value_axis ? 1 : 0;
-      results_.push_back({&store, operand, add_tile(stage.block_shape[own_], step_, 1),
+      results_.push_back({&store, operand,
+                          add_tile(stage.block_shape[own_], step_, operands_.weights > 0 ? 1 : 0),
                           product(stage.block_shape[width_axis(operand)], false)});
     }
   }
@@ -71,6 +74,8 @@ class AttentionEmitter {
     synchronize_block(builder_);
     if (finds_norm_) finish_norm(layout);
     for (const Result& result : results_) {
+      for (size_t row = 0; scales_late_ && result.operand == 0 && row < layout.rows().size(); ++row)
+        scale_row(result.sums, row, real(attention_.scale));
       const int64_t axis = width_axis(result.operand);
       result.sums.store(context_.pointers.at(result.store->buffer), result_pitch(stage_.block_shape[axis]),
                         std::min(stage_.block_shape[own_], stage_.axes[own_].extent),
@@ -150,9 +155,21 @@ class AttentionEmitter {
   }
 
   /// The hardware's exponential is good to two units in the last place, and ten times as quick as our own.
-  Value* exp_of_difference(Value* x, Value* y) {
-    Value* power = builder_.CreateFMul(builder_.CreateFSub(x, y), real(std::numbers::log2e));
+  Value* power_of_two(Value* power) {
     return builder_.CreateIntrinsic(builder_.getFloatTy(), llvm::Intrinsic::nvvm_ex2_approx_ftz, {power});
+  }
+
+  Value* times_log2e(Value* x) { return builder_.CreateFMul(x, real(std::numbers::log2e)); }
+
+  Value* exp_of_difference(Value* x, Value* y) {
+    return power_of_two(scales_late_ ? builder_.CreateFSub(times_log2e(x), times_log2e(y))
+                                     : times_log2e(builder_.CreateFSub(x, y)));
+  }
+
+  Value* raised(Value* score, Value* shift) {
+    if (!scales_late_) return exp_of_difference(score, shift);
+    return power_of_two(builder_.CreateFMA(score, real(attention_.scale * std::numbers::log2e),
+                                           builder_.CreateFNeg(times_log2e(shift))));
   }
 
   /// What a row's exponentials are taken relative to. A row that has seen nothing yet has only zeros.
@@ -160,14 +177,39 @@ class AttentionEmitter {
     return builder_.CreateSelect(builder_.CreateFCmpOEQ(largest, real(-INFINITY)), real(0), largest);
   }
 
-  Value* score(Value* product, PointEmitter& pair, Value* own, Value* walked, Value* is_within) {
-    Value* scaled = builder_.CreateFMul(product, real(attention_.scale));
-    if (const Expr* mask = attention_.operands[Attention::mask])
-      scaled = builder_.CreateFAdd(scaled, pair.value(mask));
-    if (walked_ == attention_.query_axis) std::swap(own, walked);
-    Value* is_seen =
-        attention_.is_causal ? builder_.CreateAnd(is_within, builder_.CreateICmpULE(walked, own)) : is_within;
-    return builder_.CreateSelect(is_seen, scaled, real(-INFINITY));
+  /// The score, or -inf if the pair is hidden or past the end of the walk.
+  Value* unless_hidden(Value* score, const Position& row, const Position& column, Value* first) {
+    const int64_t extent = stage_.axes[walked_].extent;
+    Value* is_seen = extent % step_ == 0 ? builder_.getTrue()
+                                         : is_below(builder_, builder_.CreateAdd(first, column.counter),
+                                                    std::max<int64_t>(extent - column.offset, 0));
+    Value* query = clamped(row, own_origin(), own_);
+    Value* key = clamped(column, first, walked_);
+    if (walked_ == attention_.query_axis) std::swap(query, key);
+    if (attention_.is_causal) is_seen = builder_.CreateAnd(is_seen, builder_.CreateICmpULE(key, query));
+    return builder_.CreateSelect(is_seen, score, real(-INFINITY));
+  }
+
+  /// Only a step on the diagonal or at the end has any to hide.
+  void hide_pairs(const WarpProduct& scores, Value* first) {
+    const int64_t extent = stage_.axes[walked_].extent;
+    Value* has_any = extent % step_ == 0 ? builder_.getFalse()
+                                         : builder_.CreateICmpSGT(first, builder_.getInt32(extent - step_));
+    if (attention_.is_causal) {
+      const bool walks_keys = walked_ == attention_.key_axis;
+      Value* last_key = builder_.CreateAdd(walks_keys ? first : own_origin(),
+                                           builder_.getInt32(stage_.block_shape[attention_.key_axis] - 1));
+      has_any =
+          builder_.CreateOr(has_any, builder_.CreateICmpSGT(last_key, walks_keys ? own_origin() : first));
+    }
+    emit_if(builder_, has_any, [&] {
+      for (size_t row = 0; row < scores.rows().size(); ++row) {
+        for (size_t column = 0; column < scores.columns().size(); ++column) {
+          const Variable& score = scores.at(row, column);
+          score.set(unless_hidden(score.get(), scores.rows()[row], scores.columns()[column], first));
+        }
+      }
+    });
   }
 
   void walk_step(Value* first) {
@@ -177,72 +219,85 @@ class AttentionEmitter {
     factors[1]->add(own_tiles_[0], walked_tile(0, first));
     if (operands_.own[1] != nullptr)
       factors[0].emplace(product(step_, true)).add(own_tiles_[1], walked_tile(1, first));
+    if (scales_late_) hide_pairs(weights, first);
+    for (size_t row = 0; row < weights.rows().size(); ++row) weigh_row(weights, factors[0], row, first);
 
-    const int64_t extent = stage_.axes[walked_].extent;
-    for (size_t row = 0; row < weights.rows().size(); ++row) {
-      Value* own = clamped(weights.rows()[row], own_origin(), own_);
-      std::vector<Value*> kept;  // 1 or 0 for each column, if there is dropout.
-      for (size_t column = 0; column < weights.columns().size(); ++column) {
-        const Position& position = weights.columns()[column];
-        Value* walked = clamped(position, first, walked_);
-        Value* is_within = extent % step_ == 0
-                               ? builder_.getTrue()
-                               : is_below(builder_, builder_.CreateAdd(first, position.counter),
-                                          std::max<int64_t>(extent - position.offset, 0));
-        Point point(stage_.axes.size());
-        point[own_] = {builder_.CreateSub(own, own_origin())};
-        point[walked_] = {walked};
-        PointEmitter pair(context_, stage_, point);
-        const auto operand = [&](Attention::Role role) { return pair.value(attention_.operands.at(role)); };
-        Value* weight = score(weights.at(row, column).get(), pair, own, walked, is_within);
-        if (!finds_norm_) {
-          Value* raised = exp_of_difference(weight, operand(Attention::largest));
-          weight = builder_.CreateFMul(raised, operand(Attention::inverse_sum));
-        }
-        weights.at(row, column).set(weight);
-        if (attention_.operands[Attention::kept] != nullptr)
-          kept.push_back(builder_.CreateSelect(operand(Attention::kept), real(1), real(0)));
-        if (!factors[0]) continue;
-        const Variable& cotangent = factors[0]->at(row, column);
-        if (!kept.empty()) cotangent.set(builder_.CreateFMul(cotangent.get(), kept.back()));
-        Value* excess = builder_.CreateFSub(cotangent.get(), operand(Attention::overlap));
-        cotangent.set(builder_.CreateFMul(builder_.CreateFMul(excess, weight), real(attention_.scale)));
-      }
-      if (finds_norm_) raise_row(weights, row);
-      for (size_t column = 0; column < kept.size(); ++column)
-        weights.at(row, column).set(builder_.CreateFMul(weights.at(row, column).get(), kept[column]));
+    if (operands_.weights > 0) {
+      for (const Result& result : results_) write_tile(*factors.at(result.operand), result.weights);
+      synchronize_warp(builder_);
     }
-    for (const Result& result : results_) write_tile(*factors.at(result.operand), result.weights);
-    synchronize_warp(builder_);
-    for (Result& result : results_)
-      result.sums.add(result.weights, walked_tile(result.operand, first).transposed());
+    for (Result& result : results_) {
+      const SharedTile walked = walked_tile(result.operand, first).transposed();
+      operands_.weights > 0 ? result.sums.add(result.weights, walked)
+                            : result.sums.add(*factors.at(result.operand), walked);
+    }
+  }
+
+  /// Turns a row of products into weights, and the weights' cotangents into those of the scores.
+  void weigh_row(const WarpProduct& weights, const std::optional<WarpProduct>& cotangents, size_t row,
+                 Value* first) {
+    Value* own = clamped(weights.rows()[row], own_origin(), own_);
+    std::vector<Value*> kept;  // 1 or 0 for each column, if there is dropout.
+    for (size_t column = 0; column < weights.columns().size(); ++column) {
+      Point point(stage_.axes.size());
+      point[own_] = {builder_.CreateSub(own, own_origin())};
+      point[walked_] = {clamped(weights.columns()[column], first, walked_)};
+      PointEmitter pair(context_, stage_, point);
+      const auto has = [&](Attention::Role role) { return attention_.operands.at(role) != nullptr; };
+      const auto operand = [&](Attention::Role role) { return pair.value(attention_.operands.at(role)); };
+      Value* weight = weights.at(row, column).get();
+      if (!scales_late_) {
+        weight = builder_.CreateFMul(weight, real(attention_.scale));
+        if (has(Attention::mask)) weight = builder_.CreateFAdd(weight, operand(Attention::mask));
+        weight = unless_hidden(weight, weights.rows()[row], weights.columns()[column], first);
+      }
+      if (!finds_norm_)
+        weight =
+            builder_.CreateFMul(raised(weight, operand(Attention::largest)), operand(Attention::inverse_sum));
+      weights.at(row, column).set(weight);
+      if (has(Attention::kept))
+        kept.push_back(builder_.CreateSelect(operand(Attention::kept), real(1), real(0)));
+      if (!cotangents) continue;
+      Value* cotangent = cotangents->at(row, column).get();
+      if (!kept.empty()) cotangent = builder_.CreateFMul(cotangent, kept.back());
+      cotangent = builder_.CreateFMul(builder_.CreateFSub(cotangent, operand(Attention::overlap)), weight);
+      cotangents->at(row, column)
+          .set(scales_late_ ? cotangent : builder_.CreateFMul(cotangent, real(attention_.scale)));
+    }
+    if (finds_norm_) raise_row(weights, row);
+    for (size_t column = 0; column < kept.size(); ++column)
+      weights.at(row, column).set(builder_.CreateFMul(weights.at(row, column).get(), kept[column]));
   }
 
   /// Replaces a row's scores with their exponentials, and rescales the row's sums if its largest score has
   /// grown.
   void raise_row(const WarpProduct& scores, size_t row) {
     const auto larger = [&](Value* x, Value* y) { return builder_.CreateMaxNum(x, y); };
-    Value* largest = largest_[row].get();
-    for (size_t column = 0; column < scores.columns().size(); ++column)
+    Value* largest = scores.at(row, 0).get();
+    for (size_t column = 1; column < scores.columns().size(); ++column)
       largest = larger(largest, scores.at(row, column).get());
     largest = scores.across_row(largest, larger);
+    largest = larger(largest_[row].get(),
+                     scales_late_ ? builder_.CreateFMul(largest, real(attention_.scale)) : largest);
     Value* shift = shift_of(largest);
     Value* decay = exp_of_difference(largest_[row].get(), shift);
     largest_[row].set(largest);
     Value* sum = builder_.CreateFMul(sum_[row].get(), decay);
     for (size_t column = 0; column < scores.columns().size(); ++column) {
-      scores.at(row, column).set(exp_of_difference(scores.at(row, column).get(), shift));
+      scores.at(row, column).set(raised(scores.at(row, column).get(), shift));
       sum = builder_.CreateFAdd(sum, scores.at(row, column).get());
     }
     sum_[row].set(sum);
     scale_row(row, decay);
   }
 
+  void scale_row(const WarpProduct& sums, size_t row, Value* factor) {
+    for (size_t column = 0; column < sums.columns().size(); ++column)
+      sums.at(row, column).set(builder_.CreateFMul(sums.at(row, column).get(), factor));
+  }
+
   void scale_row(size_t row, Value* factor) {
-    for (const Result& result : results_) {
-      for (size_t column = 0; column < result.sums.columns().size(); ++column)
-        result.sums.at(row, column).set(builder_.CreateFMul(result.sums.at(row, column).get(), factor));
-    }
+    for (const Result& result : results_) scale_row(result.sums, row, factor);
   }
 
   void write_tile(const WarpProduct& values, const SharedTile& tile) {
@@ -293,6 +348,9 @@ class AttentionEmitter {
   int64_t step_;
   DType dtype_;
   bool finds_norm_;
+  /// The scale joins the exponential's own factor, and the gradients take it once at the end. That rounds a
+  /// row's largest score once more, which a huge mask or f32 could not bear.
+  bool scales_late_;
   WarpProduct::Share rows_;
   int64_t used_bytes_ = 0;
   std::array<SharedTile, 2> own_tiles_;

@@ -161,14 +161,39 @@ std::array<Value*, 4> WarpProduct::read_fragment(const SharedTile& tile, const P
   return registers;
 }
 
+// Two neighbouring mma results lie in a thread's registers as the rows' operand of the next mma does.
+void WarpProduct::add(const WarpProduct& values, const SharedTile& columns) {
+  llvm::Type* pair = llvm::FixedVectorType::get(builder_.getFloatTy(), 2);
+  for (int64_t term = 0; term < values.columns_.share.count; term += kMmaRows) {
+    std::vector<std::array<Value*, 4>> left(values.rows().size() / 2);
+    for (size_t i = 0; i < 4 * left.size(); ++i) {
+      Value* packed = llvm::PoisonValue::get(pair);
+      for (size_t half = 0; half < 2; ++half) {
+        const Variable& value = values.at(i / 4 * 2 + i % 2, term / kMmaColumnLanes + i % 4 / 2 * 2 + half);
+        packed = builder_.CreateInsertElement(packed, value.get(), half);
+      }
+      left[i / 4].at(i % 4) = builder_.CreateBitCast(
+          emit_convert(builder_, packed, DType::f32, columns.dtype),
+          precision_ == Precision::f16 ? llvm::FixedVectorType::get(builder_.getHalfTy(), 2)
+                                       : static_cast<llvm::Type*>(builder_.getInt32Ty()));
+    }
+    multiply(left, columns, {nullptr, term});
+  }
+}
+
 void WarpProduct::add_by_mma(const SharedTile& rows, const SharedTile& columns, const Position& first) {
+  std::vector<std::array<Value*, 4>> left;
+  for (int64_t row = 0; row < rows_.share.count; row += kMmaRows)
+    left.push_back(read_fragment(rows, {rows_.share.first, row}, first));
+  multiply(left, columns, first);
+}
+
+void WarpProduct::multiply(const std::vector<std::array<Value*, 4>>& left, const SharedTile& columns,
+                           const Position& first) {
   const llvm::Intrinsic::ID mma =
       precision_ == Precision::bf16  ? llvm::Intrinsic::nvvm_mma_m16n8k16_row_col_bf16
       : precision_ == Precision::f16 ? llvm::Intrinsic::nvvm_mma_m16n8k16_row_col_f32_f32
                                      : llvm::Intrinsic::nvvm_mma_m16n8k8_row_col_tf32;
-  std::vector<std::array<Value*, 4>> left;
-  for (int64_t row = 0; row < rows_.share.count; row += kMmaRows)
-    left.push_back(read_fragment(rows, {rows_.share.first, row}, first));
   std::array<Value*, 4> right{};
   // A thread has two rows and two columns of each mma.
   for (size_t column = 0; column < columns_.positions.size() / 2; ++column) {

@@ -21,6 +21,8 @@ class WarpProduct {
 
   /// Adds the product of the warp's shares of two tiles.
   void add(const SharedTile& rows, const SharedTile& columns);
+  /// For 16-bit operands: the same, with another product of the same rows in the place of the first tile.
+  void add(const WarpProduct& values, const SharedTile& columns);
 
   const std::vector<Position>& rows() const { return rows_.positions; }
   const std::vector<Position>& columns() const { return columns_.positions; }
@@ -46,6 +48,8 @@ class WarpProduct {
 
   Side spread(const Share& share, int64_t lanes, llvm::Value* lane, int64_t run) const;
   void add_by_fma(const SharedTile& rows, const SharedTile& columns, const Position& first, int64_t count);
+  void multiply(const std::vector<std::array<llvm::Value*, 4>>& left, const SharedTile& columns,
+                const Position& first);
   void add_by_mma(const SharedTile& rows, const SharedTile& columns, const Position& first);
   /// By position and term, for as many terms as one vector holds.
   std::vector<std::vector<llvm::Value*>> read_vectors(const SharedTile& tile, const Side& side,

@@ -27,13 +27,22 @@ struct Options {
   uint64_t instruction_limit = 20'000'000;
 };
 
-/// By kernel: its first launch.
-std::map<int64_t, const plan::Launch*> first_launches(const plan::Plan& plan) {
-  std::map<int64_t, const plan::Launch*> launches;
+/// By kernel: its first launch. One that a tuned launch may take instead gets a launch of its own.
+std::map<int64_t, plan::Launch> first_launches(const plan::Plan& plan) {
+  std::map<int64_t, plan::Launch> launches;
   for (const plan::Entry& entry : plan.entries) {
     for (const plan::Variant& variant : entry.variants) {
       for (const plan::Launch& launch : variant.launches) {
-        if (const auto kernel = plan::kernel_of(launch)) launches.emplace(*kernel, &launch);
+        if (const auto kernel = plan::kernel_of(launch)) launches.emplace(*kernel, launch);
+        const auto* call = std::get_if<plan::TunedCall>(&launch.action);
+        if (call == nullptr) continue;
+        std::vector<plan::KernelStep> steps = call->kernels;
+        if (call->library && call->library->finish) steps.push_back(*call->library->finish);
+        for (const plan::KernelStep& step : steps) {
+          plan::Launch own{.action = plan::KernelCall{step.kernel}};
+          for (const int64_t argument : step.arguments) own.arguments.push_back(launch.arguments[argument]);
+          launches.emplace(step.kernel, std::move(own));
+        }
       }
     }
   }
@@ -60,8 +69,9 @@ Json sample(SparseDevice& device, const plan::Plan& plan, const plan::Launch& pl
             const Options& options) {
   const int64_t number = *plan::kernel_of(planned);
   const plan::Kernel& kernel = plan.kernels[number];
+  const auto* call = std::get_if<plan::TunedCall>(&planned.action);
   Json result{{"name", kernel.name},
-              {"is_library_fallback", std::holds_alternative<plan::ProductCall>(planned.action)},
+              {"is_library_fallback", call != nullptr && call->library.has_value()},
               {"argument_bytes", argument_bytes(plan, number)},
               {"blocks", kernel.tiles},
               {"threads", kernel.block_threads}};
@@ -94,7 +104,7 @@ int sample_plan(const Options& options) {
   for (const auto& [index, launch] : first_launches(plan)) {
     if (!options.kernels.empty() && std::ranges::count(options.kernels, plan.kernels[index].name) == 0)
       continue;
-    kernels.push_back(sample(device, plan, *launch, options));
+    kernels.push_back(sample(device, plan, launch, options));
     has_fault = has_fault || kernels.back().contains("fault");
   }
   write_standard_output(Json{{"kernels", kernels}}.dump(2) + "\n");

@@ -16,6 +16,7 @@ from torch import nn
 
 import gradplan
 from programs import BUILD_DIR, gradplan_run
+from ranks import on_ranks
 from simulated_gpu import simulator  # noqa: F401
 
 # ruff: noqa: F811 (fixtures are imported, and then named as parameters)
@@ -148,6 +149,26 @@ def test_an_unknown_mode_is_refused(monkeypatch):
     monkeypatch.setenv("GRADPLAN_TUNING", "fast")
     with pytest.raises(gradplan.Error, match="GRADPLAN_TUNING is 'fast', which is not one of timed, "):
         run()
+
+
+def train_replica(rank, variables):
+    os.environ.update(variables[rank])
+    module, x = example()
+    with as_if_large():
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        step = gradplan.compile(module, (x,), optimizer=optimizer, target="cuda", replicas=2)
+        for _ in range(3):
+            step(x + rank)
+    ways = [(each.library, each.way) for each in gradplan.explain(step).plans[-1].choices]
+    return ways, [each.tolist() for each in module.parameters()]
+
+
+def test_replicas_take_the_first_ones_ways_if_all_can():
+    first = {"GRADPLAN_TUNING": "cudnn"}
+    for second, kind in ({}, "cudnn"), ({FLAW: "wrong"}, "kernel"):
+        ours, theirs = on_ranks(2, train_replica, [first, second], simulate=True)
+        assert ours == theirs
+        assert {way.split()[0] for library, way in ours[0] if library == "cudnn"} == {kind}
 
 
 def saved_convolution(folder, **options):

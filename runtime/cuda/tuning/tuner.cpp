@@ -171,20 +171,24 @@ std::optional<Tuner::Choice> Tuner::try_ways(const TunedLaunch& tuned, uint64_t 
   return choice;
 }
 
-// The first replica that has a launch decides, unless another has not accepted its way.
+// The first replica that has a launch decides, unless another has not accepted its way, or has another GPU or
+// library.
 bool Tuner::share(Communicator& communicator) {
-  std::map<std::string, Verdict> own;
-  for (const auto& [key, choice] : choices_) own[std::to_string(key)] = choice.verdict;
-  std::vector<std::map<std::string, Verdict>> all;
-  for (const std::string& text : gather(communicator, text_of(own))) all.push_back(Json::parse(text));
+  using Table = std::map<uint64_t, std::pair<uint64_t, Verdict>>;  // By the code's key, with the whole key.
+  Table own;
+  for (const auto& [key, choice] : choices_) own[ways_.code_key_of(choice.tuned)] = {key, choice.verdict};
+  std::vector<Table> all;
+  for (const std::string& text : gather(communicator, text_of(own)))
+    all.push_back(Json::parse(text).get<Table>());
   bool has_changed = false;
   for (auto& [key, choice] : choices_) {
     Verdict agreed{.attempts = choice.verdict.attempts};
-    for (const auto& verdicts : all) {
-      const auto theirs = verdicts.find(std::to_string(key));
-      if (theirs == verdicts.end()) continue;
-      if (agreed.way.empty()) agreed.way = theirs->second.way;
-      if (!theirs->second.accepts(agreed.way)) agreed.way = kFallbackWay;
+    const uint64_t code_key = ways_.code_key_of(choice.tuned);
+    for (const Table& table : all) {
+      if (!table.contains(code_key)) continue;
+      const auto& [their_key, theirs] = table.at(code_key);
+      if (agreed.way.empty()) agreed.way = theirs.way;
+      if (their_key != key || !theirs.accepts(agreed.way)) agreed.way = kFallbackWay;
     }
     if (agreed.way == choice.verdict.way) continue;
     const std::optional<Choice> shared = adopt(choice.tuned, agreed, "shared");

@@ -130,18 +130,24 @@ uint64_t Ways::digest_of(int64_t kernel) {
 }
 
 uint64_t Ways::key_of(const TunedLaunch& tuned) {
-  std::string text = device_.kind();
+  size_t version = 0;
+  if (const std::optional<plan::LibraryRoute>& route = tuned.call.library) {
+    const bool is_product = std::holds_alternative<plan::LibraryProduct>(route->operation);
+    version = is_product ? blas().version() : dnn() != nullptr ? dnn()->version() : 0;
+  }
+  return hash_text(fmt::format("{} {}", device_.kind(), version), code_key_of(tuned));
+}
+
+uint64_t Ways::code_key_of(const TunedLaunch& tuned) {
+  std::string text;
   const auto add_step = [&](const plan::KernelStep& step) {
     text +=
         fmt::format(" {} {} {}", digest_of(step.kernel), plan_.kernels[step.kernel].tiles, step.arguments);
   };
   std::ranges::for_each(tuned.call.kernels, add_step);
   if (const std::optional<plan::LibraryRoute>& route = tuned.call.library) {
-    const size_t version = std::holds_alternative<plan::LibraryProduct>(route->operation) ? blas().version()
-                           : dnn() != nullptr                                             ? dnn()->version()
-                                                                                          : 0;
     text +=
-        fmt::format(" {} {} {} {}", version, route->is_preferred, route->arguments,
+        fmt::format(" {} {} {}", route->is_preferred, route->arguments,
                     std::visit([](const auto& operation) { return describe(operation); }, route->operation));
     for (const auto& [dtype, bytes, alignment] : library_arguments(tuned, *route))
       text += fmt::format(" {} {} {}", to_string(dtype), bytes, alignment);

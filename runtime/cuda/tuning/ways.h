@@ -35,7 +35,9 @@ class Ways {
   AlgorithmSource of_library(const TunedLaunch& tuned);
   std::optional<Algorithm> named(const TunedLaunch& tuned, std::string_view name);
 
-  /// Equal for two launches only if their ways are, on this kind of GPU and version of their library.
+  /// Equal for two launches only if their ways are.
+  uint64_t code_key_of(const TunedLaunch& tuned);
+  /// That, with this kind of GPU and the version of the launch's library.
   uint64_t key_of(const TunedLaunch& tuned);
 
  private:

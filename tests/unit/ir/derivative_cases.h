@@ -116,6 +116,9 @@ inline std::vector<DerivativeCase> derivative_cases() {
       {"%a: f64[2,19]", "%r = cumsum %a {axis = 1, reverse = 1}"},
       {"%q: f64[2,3,4], %k: f64[2,5,4], %v: f64[2,5,2]", "%r = attention %q, %k, %v {causal = 1, scale = 0.7}"},
       {"%q: f64[3,2], %k: f64[4,2], %v: f64[4,3], %m: f64[3,4]", "%r = attention %q, %k, %v, %m {causal = 0, scale = 1.5}"},
+      {"%q: f64[3,2], %k: f64[4,2], %v: f64[4,3], %m: f64[3,4], %kept: bool[3,4]",
+       "%r = attention %q, %k, %v, %m, %kept {causal = 1, scale = 1.5}"},
+      {"%q: f64[3,2], %k: f64[4,2], %v: f64[4,3], %kept: bool[3,4]", "%r = attention %q, %k, %v, %kept {causal = 0, scale = 1.5}"},
 
       {matrix + ", %label: u8[3]", "%r = cross_entropy %a, %label {axis = 1}"},
       {cube + ", %label: i64[2,4]", "%r = cross_entropy %a, %label {axis = 1}"},
