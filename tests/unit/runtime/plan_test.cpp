@@ -211,7 +211,8 @@ TEST(Report, JsonDescribesThePlan) {
   count.erase("variants");
   EXPECT_EQ(count["launches"].size(), 4);
   EXPECT_EQ(count["launches"][0], Json::parse(R"(
-    {"name": "check", "kind": "kernel", "tiles": 1, "runs": 1, "flops": 0, "moved_bytes": 48})"));
+    {"name": "check", "kind": "kernel", "tiles": 1, "runs": 1, "flops": 0, "moved_bytes": 48,
+     "tilings": 1, "library": null, "passed_bytes": 0})"));
   count.erase("launches");
   EXPECT_EQ(count, Json::parse(R"({
     "inputs": [{"name": "label", "dtype": "i32", "shape": [2, 3]}],
