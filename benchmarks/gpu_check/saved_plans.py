@@ -99,8 +99,8 @@ class _Convolutional(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for layer in self.layers:
-            x = F.softplus(layer(x).float())
-        return x.mean((1, 2, 3)).sum()
+            x = F.softplus(layer(x))
+        return x.float().mean((1, 2, 3)).sum()
 
 
 def _library_runs(session: Session, library: str, module: nn.Module, x: Tensor, precision: str) -> Figures:
