@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/attention.h"
+#include "passes/lower/mask_bands.h"
 
 namespace gradplan::passes {
 
@@ -21,7 +22,9 @@ bool fits_attention_kernels(const Op& op) {
 }
 
 Values as_attention_parts(const Op& op) {
-  const Scoring scoring = scoring_of(op, op.operands);
+  Scoring scoring = scoring_of(op, op.operands);
+  // The walks can then skip the steps that the mask hides anyway.
+  scoring.causal |= scoring.mask && open_band(scoring.mask).high <= 0;
   AttentionOperands in{.query = op.operands[0], .key = op.operands[1], .value = op.operands[2]};
   in.norm = attention_part(AttentionPart::norm, in, {scoring.mask, scoring.causal, scoring.scale});
   const Value result = attention_part(AttentionPart::output, in, scoring);
