@@ -30,7 +30,8 @@ def measure(name: str, folder: Path) -> list[list[float]]:
     for event in json.loads((folder / "trace.json").read_text())["traceEvents"]:
         runs[event["args"]["launch"]].append(event)
     rows = []
-    for events in runs.values():
+    # In a loop, a launch's bytes include the chunks of all trips, so those are left out.
+    for events in (each for each in runs.values() if len(each) <= STEPS):
         flops, size = events[0]["args"]["flops"], events[0]["args"]["bytes"]
         is_product, is_cached = events[0]["name"].startswith(("dot", "conv_")), size <= CACHE_BYTES
         work = [flops * is_product, flops * (not is_product), size * is_cached, size * (not is_cached)]

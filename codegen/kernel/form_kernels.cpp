@@ -378,12 +378,13 @@ class KernelFormer {
   /// Whether each tile of a contraction reads the whole of an operand that is too large for its cache.
   bool streams_an_operand(const Kernel& kernel) const {
     const Stage& first = kernel.stages[0];
-    return first.is<Contraction>() && std::ranges::any_of(first.closure().loads, [&](const Expr* load) {
-             for (int64_t axis = 0; axis < std::ssize(kernel.grid); ++axis) {
-               if (depends_on_axis(load, first.axis_on(axis))) return false;
-             }
-             return program_.buffers[load->number].bytes() > 2 * traits_.max_tile_bytes;
-           });
+    if (!first.is<Contraction>()) return false;
+    return std::ranges::any_of(first.closure().loads, [&](const Expr* load) {
+      for (int64_t axis = 0; axis < std::ssize(kernel.grid); ++axis) {
+        if (depends_on_axis(load, first.axis_on(axis))) return false;
+      }
+      return program_.buffers[load->number].bytes() > 2 * traits_.max_tile_bytes;
+    });
   }
 
   Program& program_;

@@ -8,6 +8,7 @@ from torch import nn, optim
 
 import gradplan
 from against_eager import assert_as_in_eager, counts
+from simulated_gpu import simulator  # noqa: F401
 
 ROWS, WIDTH, CALLS = 20_000, 32, 5
 OPTIMIZERS = {
@@ -47,6 +48,13 @@ def test_a_sparse_gradient_moves_only_its_rows(name):
     assert counts(step)[1] >= CALLS - 1  # SparseAdam's second call takes a new path, as it finds state
     tables = 1 + list(OPTIMIZERS).index(name)  # with the optimizer's state
     assert gradplan.explain(step).plans[-1].peak_bytes < (tables + 0.2) * ROWS * WIDTH * 8
+
+
+@pytest.mark.cuda
+def test_a_gpu_updates_the_same_rows(simulator):  # noqa: F811
+    table = partial(nn.Embedding, 4096, 4, sparse=True)
+    script = partial(train, optimizer=OPTIMIZERS["Adagrad"], table=table)
+    assert counts(assert_as_in_eager(script, partial(gradplan.jit, target="cuda")))[2] == 0
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean"])
