@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -97,6 +98,28 @@ def print_budgets(free: dict[str, Compiled], run: str | None, folder: Path) -> N
         print_real_step(run, peaks[run], folder)
 
 
+def print_tight_unets() -> None:
+    """A fifth of eager's peak; and for one image, half of what the free plan needs beyond its state."""
+    print("\n| `unet_masked` | Budget, MiB | Peak, MiB | More operations |\n" + "| --- " * 4 + "|")
+    workload = load("unet_masked", "full")
+    optimizer = workload.optimizer(workload.module.parameters())
+    for images in (len(workload.inputs[0]), 1):
+        inputs = [each[:images].clone() for each in workload.inputs]
+        compile_with = partial(gradplan.compile, workload.module, inputs, optimizer=optimizer)
+        free = compile_with().report
+        half = (free["peak_bytes"] + free["state_bytes"]) // 2
+        budget = half if images == 1 else FOOTPRINTS["unet_masked"]["eager_bytes"] // 5
+        try:
+            tight = compile_with(memory_budget=budget).report
+        except gradplan.BudgetError as error:
+            tight = compile_with(memory_budget=error.minimum_bytes).report
+        more = tight["entries"]["train"]["flops"] / free["entries"]["train"]["flops"] - 1
+        print(
+            f"| A batch of {images} | {budget / MIB:,.0f} | {tight['peak_bytes'] / MIB:,.0f} | {more:.1%} |",
+            flush=True,
+        )
+
+
 def print_real_step(name: str, peak_bytes: int, folder: Path) -> None:
     files = sorted(folder.glob("*.npy"))
     command = [BUILD / "bin/gradplan-run", folder / "step.gplan", *(f"--input={f.stem}={f}" for f in files)]
@@ -115,7 +138,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark full_size", description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES, help="default: all")
     parser.add_argument("--run", choices=SHARES, help="also run a step of this one under its budget")
+    parser.add_argument("--tight", action="store_true", help="only the U-Net under its tightest budgets")
     arguments = parser.parse_args()
+    if arguments.tight:
+        print_tight_unets()
+        return
     with tempfile.TemporaryDirectory() as folder:
         print_budgets(print_free_plans(arguments.names), arguments.run, Path(folder))
 

@@ -9,8 +9,10 @@ gradplan_library(gp_codegen
   collective_plan.cpp
   cost_overrides.cpp
   declare_arguments.cpp
+  estimate.cpp
   generate_code.cpp
   hazards.cpp
+  host_plan.cpp
   listing.cpp
   memory_plan.cpp
   plan_builder.cpp)

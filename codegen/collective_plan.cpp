@@ -8,6 +8,9 @@
 namespace gradplan::codegen {
 namespace {
 
+// The source of a collective lasts through so many launches at most. Then one that needs its bytes must wait.
+constexpr int64_t kMaxLaunchesBeside = 12;
+
 bool is_bucket(const plan::Launch& launch) {
   return launch.collective() != nullptr && launch.collective()->is_in_place();
 }
@@ -43,7 +46,8 @@ void complete_collectives(plan::Variant& variant, int64_t alignment) {
     for (const plan::Argument& argument : launch.arguments) {
       plan::Buffer& buffer = variant.buffers[argument.buffer];
       bytes = is_bucket(launch) ? round_up(bytes, alignment) + buffer.bytes : std::min(bytes, buffer.bytes);
-      buffer.last = std::max(buffer.last, last);
+      const bool is_source = argument.access == plan::Access::read;
+      buffer.last = std::max(buffer.last, is_source ? std::min(last, index + kMaxLaunchesBeside) : last);
       first = std::min(first, buffer.first);
       if (is_bucket(launch)) last = buffer.last;
     }

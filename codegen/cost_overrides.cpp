@@ -9,6 +9,8 @@ void CostOverrides::apply(passes::TargetTraits& traits) {
   apply("byte_time", traits.byte_time);
   apply("launch_time", traits.launch_time);
   apply("cache_bytes", traits.cache_bytes);
+  apply("host_slowdown", traits.host_slowdown);
+  apply("parked_bytes", traits.effort_without_budget.parked_bytes);
   apply("min_winograd_gain", traits.min_winograd_gain);
   apply("min_winograd_channels", traits.min_winograd_channels);
   apply("min_band_rows", traits.min_band_rows);
@@ -19,6 +21,7 @@ void CostOverrides::apply(passes::TargetTraits& traits) {
   apply("recompute_price", traits.effort_without_budget.recompute_price);
   apply("recompute_share", traits.effort_without_budget.recompute_share);
   apply("min_saved_bytes", traits.effort_without_budget.min_bytes);
+  apply("cuts_finely", traits.effort_without_budget.cuts_finely);
   apply("nests_scans", traits.effort_without_budget.nests_scans);
 }
 

@@ -80,7 +80,7 @@ std::vector<plan::Argument> declare_arguments(const Program& program, const Kern
     if (loaded.low > loaded.high) argument.access = plan::Access::write;
     argument.begin = hull(stored, loaded).low * byte_size(buffer.type.dtype);
     argument.end = (hull(stored, loaded).high + 1) * byte_size(buffer.type.dtype);
-    if (kernel.collective()) argument.end = buffer.bytes();
+    if (kernel.is_transfer()) argument.end = buffer.bytes();
     // Old state is version 0 wherever its reader runs, so the verifier catches one that follows the update.
     const bool means_old_state =
         buffer.space == plan::Space::state && !buffer.is_read_updated && !buffer.is_carried;

@@ -5,6 +5,7 @@
 
 #include "codegen/collective_plan.h"
 #include "codegen/declare_arguments.h"
+#include "codegen/host_plan.h"
 #include "passes/memory/packing.h"
 #include "support/compile_monitor.h"
 
@@ -57,6 +58,7 @@ plan::TunedCall tuned_call(const Program& program, const Kernel& kernel, const K
 
 plan::Launch::Action action_of(const Program& program, const Kernel& kernel, const KernelNumber& number_of) {
   if (kernel.collective()) return *kernel.collective();
+  if (const auto* copy = kernel.stages[0].as<plan::Copy>()) return *copy;
   if (kernel.library || !kernel.tilings.empty()) return tuned_call(program, kernel, number_of);
   return plan::KernelCall{number_of(kernel)};
 }
@@ -138,6 +140,7 @@ int64_t plan_memory(Program& program, const KernelNumber& number_of, int64_t ali
   add_launches(program, number_of);
   start_results_with_their_loops(program.variant);
   complete_collectives(program.variant, alignment);
+  complete_copies(program.variant, alignment);
   std::vector<plan::Buffer>& buffers = program.variant.buffers;
   std::vector<passes::Lifetime> lifetimes;
   lifetimes.reserve(buffers.size());

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "codegen/estimate.h"
+#include "codegen/host_plan.h"
 #include "codegen/kernel/identity.h"
 #include "codegen/kernel/lower.h"
 #include "codegen/memory_plan.h"
@@ -17,9 +19,10 @@ PlanBuilder::PlanBuilder(const ir::Module& module, const Target& target, const C
   for (const StateVariable& variable : module.state) {
     const auto layout = options.state_layouts.find(variable.name);
     const Shape& shape = variable.type.shape;
-    plan_.state.push_back({variable, layout == options.state_layouts.end() || variable.is_sharded()
-                                         ? row_major_strides(shape)
-                                         : strides_in_layout(shape, layout->second)});
+    plan_.state.push_back(
+        {variable, layout == options.state_layouts.end() || variable.is_sharded() || variable.is_on_host
+                       ? row_major_strides(shape)
+                       : strides_in_layout(shape, layout->second)});
   }
   for (const auto& function : module.functions) add_variant(*function);
 }
@@ -55,6 +58,9 @@ void PlanBuilder::add_variant(const ir::Function& function) {
   user_check(plan_.arena_bytes <= plan::kMaxBytes,
              "the entry {} is too large: it needs {} bytes, and a plan can address {}",
              ir::quote(function.name), plan_.arena_bytes, plan::kMaxBytes);
+
+  plan_.host_arena_bytes = std::max(plan_.host_arena_bytes, host_arena_bytes(program.variant));
+  program.variant.estimate = StepTime(program.variant, plan_.replicas, target_.traits()).shares;
 
   auto entry = std::ranges::find(plan_.entries, function.name, &plan::Entry::name);
   if (entry == plan_.entries.end()) entry = plan_.entries.insert(entry, {function.name});

@@ -5,6 +5,7 @@
 #include <deque>
 #include <set>
 
+#include "codegen/estimate.h"
 #include "codegen/plan_builder.h"
 #include "driver/background_task.h"
 #include "ir/regions.h"
@@ -12,10 +13,7 @@
 #include "passes/memory/schedule.h"
 #include "passes/pipeline.h"
 #include "plan/memory_use.h"
-#include "plan/peak.h"
-#include "support/budget_error.h"
 #include "support/compile_monitor.h"
-#include "support/units.h"
 
 namespace gradplan::driver {
 namespace {
@@ -25,19 +23,36 @@ using plan::MemoryUse;
 
 constexpr double kMaxRecomputeShare = 3;
 constexpr double kAnyOverhead = 1e9;
-constexpr int kListedTensors = 5;
 // After this many rungs of a ladder that were chosen by the estimate, the search bisects.
 constexpr int kMaxGuesses = 3;
 
 constexpr MemoryEffort effort(double chunk_overhead, double recompute_price, bool nests_scans,
                               bool allows_winograd = true) {
-  return {chunk_overhead, recompute_price, kMaxRecomputeShare, 0, nests_scans, allows_winograd};
+  return {chunk_overhead,  recompute_price, kMaxRecomputeShare, 0, nests_scans,
+          allows_winograd, false,           INT64_MAX};
+}
+
+constexpr MemoryEffort finely(MemoryEffort effort) {
+  effort.cuts_finely = true;
+  return effort;
+}
+
+/// A copy keeps its value alive a little longer, so the smallest plan may be one with none.
+constexpr MemoryEffort on_the_device(MemoryEffort effort) {
+  effort.parked_bytes = 0;
+  return effort;
 }
 
 // Each gives a function in chunks, and then a ladder of schedules that recompute more and more of it.
-constexpr std::array kEfforts{effort(0, 0, false),    effort(0.03, 12, false),
-                              effort(0.1, 64, false), effort(0.3, 64, true),
-                              effort(1, 256, true),   effort(kAnyOverhead, 256, true, false)};
+constexpr std::array kEfforts{effort(0, 0, false),
+                              effort(0.03, 12, false),
+                              effort(0.1, 64, false),
+                              effort(0.3, 64, true),
+                              finely(effort(0, 0, true)),
+                              finely(effort(0.3, 64, true)),
+                              effort(1, 256, true),
+                              on_the_device(effort(kAnyOverhead, 256, true, false)),
+                              finely(effort(kAnyOverhead, 256, true, false))};
 
 // These are always compared. The others cost more time, and are only tried until one fits.
 constexpr size_t kCheapEfforts = 2;
@@ -57,8 +72,25 @@ ir::Ints fingerprint(const ir::Function& function) {
 struct Form {
   std::unique_ptr<ir::Function> function;
   MemoryUse use;
-  double time = 0;
+  double time = 0;         ///< As its schedule estimates it.
+  double launch_time = 0;  ///< By its launches, which also serves to compare it with other searches' forms.
 };
+
+double time_of(const plan::Plan& plan, const passes::TargetTraits& traits) {
+  double time = 0;
+  for (const plan::Entry& entry : plan.entries) {
+    for (const plan::Variant& variant : entry.variants)
+      time += codegen::StepTime(variant, plan.replicas, traits).total;
+  }
+  return time;
+}
+
+MemoryUse use_of_state(const std::vector<StateVariable>& state) {
+  MemoryUse use;
+  for (const StateVariable& variable : state)
+    (variable.is_on_host ? use.host_state : use.state) += variable.type.bytes();
+  return use;
+}
 
 using Fits = std::function<bool(const MemoryUse&)>;
 
@@ -80,8 +112,12 @@ class Search {
 
   void add_ladder(const MemoryEffort& each) {
     settings_.memory = each;
+    const int64_t room =
+        settings_.options.host_budget.value_or(INT64_MAX) - use_of_state(final_state_).host_state;
+    settings_.memory.parked_bytes =
+        settings_.traits.has_host_memory ? std::clamp<int64_t>(room, 0, each.parked_bytes) : 0;
     std::unique_ptr<ir::Function> fused = run(passes::kFusionPhase, lowered(), final_state_);
-    if (!seen_.insert(fingerprint(*fused)).second) return;
+    if (!seen_.emplace(fingerprint(*fused), settings_.memory.parked_bytes).second) return;
     std::optional<Activity> activity("schedule");
     Ladder& ladder = ladders_.emplace_back(std::move(fused), settings_);
     activity.reset();
@@ -104,8 +140,8 @@ class Search {
   Form measure(std::unique_ptr<ir::Function> function, double time) const {
     ir::Module alone{.state = final_state_};
     alone.functions.push_back(std::move(function));
-    const MemoryUse use = plan::memory_use(plan_without_code(alone, target_, settings_));
-    return {std::move(alone.functions[0]), use, time};
+    const plan::Plan plan = plan_without_code(alone, target_, settings_);
+    return {std::move(alone.functions[0]), plan::memory_use(plan), time, time_of(plan, settings_.traits)};
   }
 
   Form best;  ///< The smallest so far, until speed_up().
@@ -177,7 +213,14 @@ class Search {
                                     const std::vector<StateVariable>& state) const {
     ir::Module alone{.state = state};
     alone.functions.push_back(ir::clone(function));
-    passes::run_phase(phase, alone, settings_);
+    // Which state can be sharded depends on all of the functions.
+    passes::Settings settings = settings_;
+    settings.options.shard_optimizer = settings.options.shard_parameters = false;
+    settings.options.sharded_state.clear();
+    for (const StateVariable& variable : final_state_) {
+      if (variable.is_sharded()) settings.options.sharded_state.insert(variable.name);
+    }
+    passes::run_phase(phase, alone, settings);
     return std::move(alone.functions[0]);
   }
 
@@ -189,7 +232,7 @@ class Search {
   const codegen::Target& target_;
   passes::Settings settings_;
   const std::vector<StateVariable>& final_state_;
-  std::set<ir::Ints> seen_;
+  std::set<std::pair<ir::Ints, int64_t>> seen_;
   std::deque<Ladder> ladders_;
 };
 
@@ -212,15 +255,6 @@ ir::Module clone(const ir::Module& module) {
   return copy;
 }
 
-[[noreturn]] void refuse(const plan::Plan& plan, int64_t budget) {
-  const MemoryUse use = plan::memory_use(plan);
-  throw BudgetError(fmt::format("the memory budget of {} is too small: the smallest that compiles is {} ({} "
-                                "bytes), of which {} is state. Its largest tensors at the peak are:{}",
-                                format_bytes(budget), format_bytes(use.total()), use.total(),
-                                format_bytes(use.state), plan::largest_at_peak(plan, kListedTensors)),
-                    use.total());
-}
-
 }  // namespace
 
 plan::Plan plan_without_code(const ir::Module& module, const codegen::Target& target,
@@ -228,11 +262,13 @@ plan::Plan plan_without_code(const ir::Module& module, const codegen::Target& ta
   return std::move(codegen::PlanBuilder(module, target, settings.options).plan());
 }
 
-ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
-                      const passes::Settings& settings) {
+Fit search_forms(const ir::Module& module, const codegen::Target& target, const passes::Settings& settings,
+                 const SearchLimits& limits) {
   const int64_t budget = settings.options.memory_budget.value_or(INT64_MAX);
   ir::Module result = clone(module);
   passes::run_phase(passes::kLoweringPhase, result, settings);
+  if (const int64_t state = use_of_state(result.state).state; state > limits.state_bytes)
+    return {.module = {.state = result.state}, .peak_bytes = state};
   const ir::Module lowered = clone(result);
   std::deque<Search> searches;
   for (size_t i = 0; i < module.functions.size(); ++i)
@@ -249,8 +285,14 @@ ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
   passes::run_phase(passes::kOrderingPhase, result, settings);
   passes::verify_result("the pipeline", result);
   const Activity activity("budget");
-  const MemoryUse free_use = plan::memory_use(plan_without_code(result, target, settings));
-  if (free_use.total() <= budget) return result;
+  const auto [free_use, free_time] = [&] {
+    const plan::Plan plan = plan_without_code(result, target, settings);
+    return std::pair(plan::memory_use(plan), time_of(plan, settings.traits));
+  }();
+  if (free_use.total() <= budget)
+    return {std::move(result), free_use.total(), free_use.total(), free_time, free_time, kCheapEfforts};
+  if (free_time > limits.free_time)
+    return {.module = {.state = result.state}, .peak_bytes = INT64_MAX, .free_time = free_time};
 
   cheap_ladders.get();
   std::vector<MemoryUse> uses;
@@ -258,19 +300,22 @@ ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
   for (size_t i = 0; i < searches.size(); ++i) {
     std::unique_ptr<ir::Function>& function = result.functions[i];
     const Form& form =
-        free_forms.emplace_back(searches.size() == 1 ? Form{std::move(function), free_use}
+        free_forms.emplace_back(searches.size() == 1 ? Form{std::move(function), free_use, 0, free_time}
                                                      : searches[i].measure(std::move(function), 0));
     if (form.use.total() <= searches[i].best.use.total())
-      searches[i].best = {ir::clone(*form.function), form.use};
+      searches[i].best = {ir::clone(*form.function), form.use, 0, form.launch_time};
     uses.push_back(searches[i].best.use);
   }
-  for (size_t tried = kCheapEfforts; tried < kEfforts.size() && combined_peak(uses) > budget; ++tried) {
+  size_t tried = kCheapEfforts;
+  for (; tried < std::min(kEfforts.size(), limits.efforts) && combined_peak(uses) > budget; ++tried) {
     for (size_t i = 0; i < searches.size(); ++i) {
       searches[i].add_ladder(kEfforts.at(tried));
       uses[i] = searches[i].best.use;
     }
   }
-  const bool is_possible = combined_peak(uses) <= budget;
+  const int64_t least = combined_peak(uses);
+  const bool is_possible = least <= budget;
+  double time = 0;
   for (size_t i = 0; i < searches.size(); ++i) {
     const auto fits = [&](const MemoryUse& use) {
       uses[i] = use;
@@ -282,11 +327,11 @@ ir::Module fit_budget(const ir::Module& module, const codegen::Target& target,
       searches[i].speed_up(fits, free_forms[i]);
     }
     uses[i] = searches[i].best.use;
+    time += searches[i].best.launch_time;
     result.functions[i] = std::move(searches[i].best.function);
   }
-  if (!is_possible) refuse(plan_without_code(result, target, settings), budget);
   passes::verify_result("the search for a budget", result);
-  return result;
+  return {std::move(result), combined_peak(uses), least, time, free_time, tried};
 }
 
 }  // namespace gradplan::driver

@@ -5,12 +5,14 @@
 #include "codegen/plan_builder.h"
 #include "driver/budget_search.h"
 #include "driver/identity.h"
+#include "driver/placement_search.h"
 #include "driver/targets.h"
 #include "passes/pipeline.h"
 #include "plan/memory_use.h"
 #include "plan/validate.h"
 #include "support/cache_folder.h"
 #include "support/compile_monitor.h"
+#include "support/units.h"
 
 namespace gradplan::driver {
 
@@ -42,6 +44,9 @@ plan::Plan Compiler::generate(const ir::Module& module) const {
   if (const auto fault = plan::find_fault(builder.plan())) internal_error("malformed plan: {}", *fault);
   internal_check(plan::peak_bytes(builder.plan()) <= settings_.options.memory_budget.value_or(INT64_MAX),
                  "the plan exceeds its budget");
+  const int64_t host_budget = settings_.options.host_budget.value_or(INT64_MAX);
+  user_check(plan::host_bytes(builder.plan()) <= host_budget,
+             "the state on the host exceeds the host budget of {}", format_bytes(host_budget));
   return std::move(builder.plan());
 }
 

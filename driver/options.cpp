@@ -20,7 +20,8 @@ using Setter = decltype(Option::set);
 
 constexpr int64_t kMaxThreads = 4096;
 
-Option flag_option(const char* name, bool CompileOptions::* field, const char* help) {
+template <class Flag>
+Option flag_option(const char* name, Flag CompileOptions::* field, const char* help) {
   return {name, flag,
           help, 0,
           {},   [=](CompileOptions& options, const std::string& value) {
@@ -32,6 +33,14 @@ Option count_option(const char* name, int64_t CompileOptions::* field, int64_t h
             options.*field = parse_number<int64_t>(value).value_or(0);
             user_check(options.*field >= 1 && options.*field <= highest,
                        "'{}' is not a whole number from 1 to {}", value, highest);
+          }};
+}
+
+Option bytes_option(const char* name, std::optional<int64_t> CompileOptions::* field, const char* help) {
+  return {name, bytes, help, 0, {}, [=](CompileOptions& options, const std::string& value) {
+            options.*field = parse_number<int64_t>(value);  // Exact, even past 2^53.
+            if ((options.*field).value_or(-1) < 0) options.*field = parse_bytes(value);
+            user_check((options.*field).has_value(), "'{}' is not a size such as 512MiB or 2GB", value);
           }};
 }
 
@@ -64,15 +73,10 @@ std::vector<Option> declare_options() {
           "convolution_precision", precisions,
           [](auto& options, const auto& value) { options.precision.convolutions = precision_named(value); },
           ""),
-      {.name = "memory_budget",
-       .kind = bytes,
-       .help = "Refuse a plan that needs more, such as 2GiB",
-       .set =
-           [](auto& options, const auto& value) {
-             options.memory_budget = parse_number<int64_t>(value);  // Exact, even past 2^53.
-             if (options.memory_budget.value_or(-1) < 0) options.memory_budget = parse_bytes(value);
-             user_check(options.memory_budget.has_value(), "'{}' is not a size such as 512MiB or 2GB", value);
-           }},
+      bytes_option("memory_budget", &CompileOptions::memory_budget,
+                   "Refuse a plan that needs more, such as 2GiB"),
+      bytes_option("host_budget", &CompileOptions::host_budget,
+                   "The most host memory that a CUDA plan may move tensors to (default: any)"),
       count_option("max_threads", &CompileOptions::max_threads, kMaxThreads,
                    "The most CPU threads that may run it (default: the available cores)"),
       flag_option("check_finite", &CompileOptions::check_finite,
@@ -85,6 +89,8 @@ std::vector<Option> declare_options() {
                    "Train in N processes, each on its own batch (default: 1)"),
       flag_option("shard_optimizer", &CompileOptions::shard_optimizer,
                   "Give each replica a part of the optimizer's state"),
+      flag_option("shard_parameters", &CompileOptions::shard_parameters,
+                  "Give each replica a part of the parameters too"),
   };
 }
 
@@ -118,6 +124,8 @@ CompileOptions parse_options(std::string_view json) {
   for (const auto& [name, value] : given.items()) {
     if (name == "state_layouts") {
       value.get_to(options.state_layouts);
+    } else if (name == "sharded_state" || name == "host_state") {
+      value.get_to(name == "host_state" ? options.host_state : options.sharded_state);
     } else {
       user_check(name == "costs", "unknown option '{}'", name);
       value.get_to(options.costs);

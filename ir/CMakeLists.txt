@@ -17,6 +17,7 @@ gradplan_library(gp_ir
   ops/dot.cpp
   ops/elementwise.cpp
   ops/non_finite.cpp
+  ops/host_memory.cpp
   ops/indexing.cpp
   ops/mix.cpp
   ops/movement.cpp

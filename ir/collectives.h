@@ -6,7 +6,8 @@
 /// the replicate pass makes them.
 namespace gradplan::ir {
 
-extern const OpDef kAllReduce, kFromReplica, kAllGather, kReduceScatter, kParameterGradient, kUnshared;
+extern const OpDef kAllReduce, kFromReplica, kAllGather, kReduceScatter, kGatherShards, kScatterShards,
+    kParameterGradient, kUnshared;
 
 inline bool is_collective(const Op& op) { return op.def->kind == OpKind::collective; }
 /// Whether it is a collective that takes any number of operands, and gives a result like each.
@@ -23,6 +24,10 @@ Value from_replica(Value x, int64_t replicas, int64_t root);
 Value all_gather(Value x, int64_t replicas);
 /// `x` has a row for each replica. Each gets the sum of the rows that are meant for it.
 Value reduce_scatter(Value x);
+/// The tensor of which each replica has a `part`: the next so many row-major elements, padded at the end.
+Value gather_shards(Value part, const Shape& whole, int64_t replicas);
+/// This replica's part of the sum of every replica's `x`.
+Value scatter_shards(Value x, int64_t replicas);
 
 /// Gives `x`, which one of those functions has made, and names the result of its collective. The plan's
 /// buffer takes that name, by which replicas with different plans can tell that they exchange the same thing.

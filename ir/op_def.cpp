@@ -6,6 +6,7 @@
 #include "ir/attention.h"
 #include "ir/collectives.h"
 #include "ir/conditions.h"
+#include "ir/host_memory.h"
 #include "ir/mix.h"
 #include "ir/non_finite.h"
 #include "ir/ops/rules.h"
@@ -96,9 +97,11 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kFloor,
                                               &kFloorDiv,
                                               &kFmod,
+                                              &kFromHost,
                                               &kFromReplica,
                                               &kFused,
                                               &kGather,
+                                              &kGatherShards,
                                               &kGrad,
                                               &kInput,
                                               &kIota,
@@ -142,6 +145,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kScatterMax,
                                               &kScatterMin,
                                               &kScatterSet,
+                                              &kScatterShards,
                                               &kChunked,
                                               &kForget,
                                               &kSelect,
@@ -157,6 +161,7 @@ const std::vector<const OpDef*>& all_op_defs() {
                                               &kSub,
                                               &kTanh,
                                               &kTensor,
+                                              &kToHost,
                                               &kTranspose,
                                               &kUnshared,
                                               &kVariable,

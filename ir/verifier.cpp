@@ -129,10 +129,8 @@ void verify_state(const StateVariable& variable) {
   const Initializer& initializer = variable.initializer;
   if (!is_valid_shape(type.shape))
     user_error("state '{}' has the invalid shape {}", variable.name, to_string(type.shape));
-  user_check(!variable.is_sharded() || (is_valid_shape(variable.whole_shape) && type.rank() == 1 &&
-                                        initializer.kind == Initializer::Kind::constant),
-             "the shard '{}' needs one axis, a constant initializer, and a valid shape for the whole",
-             variable.name);
+  user_check(!variable.is_sharded() || (is_valid_shape(variable.whole_shape) && type.rank() == 1),
+             "the shard '{}' needs one axis, and a valid shape for the whole", variable.name);
   user_check(variable.role != StateRole::seed || type == TensorType{DType::i64, {}},
              "the seed '{}' must be an i64 scalar", variable.name);
   user_check(variable.role != StateRole::hyperparameter || type.rank() == 0,

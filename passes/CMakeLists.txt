@@ -33,18 +33,22 @@ gradplan_library(gp_passes
   lower/narrow_values.cpp
   lower/strided_convolution.cpp
   lower/thin_products.cpp
+  memory/bands.cpp
   memory/checkpoints.cpp
   memory/chunk.cpp
   memory/chunk_plan.cpp
   memory/dimensions.cpp
+  memory/fetches.cpp
   memory/hurry_pauses.cpp
+  memory/prefetch.cpp
   memory/rematerialize.cpp
   memory/schedule.cpp
   memory/task_graph.cpp
   memory/timeline.cpp
   replicas/bucket.cpp
+  replicas/pack_shards.cpp
   replicas/replicate.cpp
-  replicas/shard_optimizer.cpp
+  replicas/shard.cpp
   simplify/elementwise_rules.cpp
   simplify/equal_scans.cpp
   simplify/indexing_rules.cpp

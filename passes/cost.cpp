@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/collectives.h"
+#include "ir/host_memory.h"
 #include "ir/op_def.h"
 
 namespace gradplan::passes {
@@ -26,6 +28,16 @@ double arithmetic_time(const Op& op) {
   double elements = elements_of(op.result());
   if (op.def->kind == OpKind::reduction) elements = std::max(elements, elements_of(op.operands.back()));
   return 2 * cost.multiply_adds + elements * cost.operations * kTimePerOperation;
+}
+
+double transfer_time(const Op& op, const TargetTraits& traits) {
+  if (is_host_copy(op)) return copy_time(bytes_of(op.result()), traits);
+  if (!is_collective(op)) return 0;
+  double bytes = 0;
+  for (size_t i = 0; i < op.operands.size(); ++i)
+    bytes += std::max(bytes_of(op.operands[i]), bytes_of(op.result(i)));
+  const double others = 1 - 1 / static_cast<double>(op.attributes.integer("replicas"));
+  return exchange_time(bytes * others * (op.is(kAllReduce) ? 2 : 1), traits);
 }
 
 double fused_time(const Op& fused, const Values& captured, const TargetTraits& traits) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "ir/ir.h"
 #include "passes/target_traits.h"
 
@@ -13,6 +15,29 @@ constexpr double kCachedShare = 0.25;
 inline double move_time(double bytes, const TargetTraits& traits) {
   return bytes * traits.byte_time * (bytes <= traits.cache_bytes ? kCachedShare : 1);
 }
+
+/// What a collective takes to start, in launches of a kernel.
+constexpr double kExchangeLaunches = 20;
+/// Copies to the host and back travel side by side, so each counts as this much of its time.
+constexpr double kOneWayShare = 0.5;
+
+/// The time of a collective in which a replica sends so many bytes.
+inline double exchange_time(double bytes, const TargetTraits& traits) {
+  return kExchangeLaunches * traits.launch_time + bytes * traits.byte_time * traits.link_slowdown;
+}
+
+/// The time of a copy to or from the host.
+inline double copy_time(double bytes, const TargetTraits& traits) {
+  return traits.launch_time + bytes * traits.byte_time * traits.host_slowdown;
+}
+
+/// The time of a step whose kernels and whose transfers would take these times alone.
+inline double overlapped_time(double computing, double moving, double exposed_share) {
+  return std::max(computing, moving) + exposed_share * std::min(computing, moving);
+}
+
+/// The time of a collective, or of a copy to or from the host. It is 0 for any other op.
+double transfer_time(const ir::Op& op, const TargetTraits& traits);
 
 /// The vector operations that an op other than a contraction does for each element.
 double operations_of(const ir::Op& op);

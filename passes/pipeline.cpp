@@ -17,12 +17,14 @@
 #include "passes/lower/defer_late.h"
 #include "passes/lower/lower.h"
 #include "passes/lower/mix_precision.h"
+#include "passes/memory/bands.h"
 #include "passes/memory/checkpoints.h"
 #include "passes/memory/chunk.h"
+#include "passes/memory/fetches.h"
 #include "passes/memory/schedule.h"
 #include "passes/replicas/bucket.h"
 #include "passes/replicas/replicate.h"
-#include "passes/replicas/shard_optimizer.h"
+#include "passes/replicas/shard.h"
 #include "passes/simplify/reassociate.h"
 #include "passes/simplify/retest_masks.h"
 #include "passes/simplify/simplify.h"
@@ -68,8 +70,9 @@ constexpr std::array kLowering{
          [](ir::Function& function, const Settings& settings) {
            if (!settings.memory.nests_scans) stack_products(function);
          }},
-    Pass{"shard-optimizer", "Give each replica a part of the optimizer's state, if asked to", nullptr,
-         shard_optimizer},
+    Pass{"shard-optimizer", "Give each replica a part of the optimizer's state, or of the parameters too",
+         nullptr, shard},
+    Pass{"place-on-host", "Mark the state that is to lie in host memory", nullptr, place_on_host},
     Pass{"trace-nan", "Check each op for the first NaN, if that is asked for",
          [](ir::Function& function, const Settings& settings) {
            if (settings.options.trace_nan) trace_nan(function);
@@ -93,8 +96,11 @@ constexpr std::array kLowering{
 
 constexpr std::array kFusion{
     Pass{"chunk", "Work on the largest values chunk by chunk", chunk},
+    Pass{"bands", "Convolve large images band by band, if memory is tight", cut_into_bands},
     Pass{"mix-precision", "Compute in f32, and round to bf16 or f16 where the program or the precision says",
          mix_precision},
+    Pass{"narrow-gathers", "Round a parameter's parts before they are gathered",
+         for_any_target<narrow_gathers>},
     // After chunking, which can follow an axis through a convolution but not through its tiles.
     Pass{"winograd", "Do convolutions with fewer products, where that is faster", use_winograd},
     Pass{"choose-layouts", "Choose the order of each value's axes in memory",
@@ -108,6 +114,7 @@ constexpr std::array kFusion{
     Pass{"defer-late", "Move the work on late inputs and state behind their pauses",
          for_any_target<defer_late>},
     Pass{"bucket", "Merge collectives, and start each as early as it can", bucket_collectives},
+    Pass{"copy-host-state", "Copy state in from the host and back", nullptr, copy_host_state},
 };
 
 constexpr std::array kOrdering{

@@ -14,6 +14,10 @@ struct MemoryEffort {
   int64_t min_bytes = int64_t{2} << 20;  ///< Nothing smaller is worth any time.
   bool nests_scans = false;
   bool allows_winograd = true;  ///< Its transformed images are larger than the images.
+  /// Recomputation will take most of the peak away, so lesser values are worth a loop, and images go in
+  /// bands.
+  bool cuts_finely = false;
+  int64_t parked_bytes = 0;  ///< The most that values may take in host memory, to wait for a later use.
 };
 
 /// What target-neutral decisions need to know of a target. None of it depends on the machine at hand or on
@@ -36,6 +40,9 @@ struct TargetTraits {
   double byte_time = 0;          ///< To move one byte to or from memory.
   double launch_time = 0;        ///< For a kernel to start, and its last tiles to end.
   double cache_bytes = 0;        ///< A value up to this size is still in cache when the next kernel reads it.
+  double link_slowdown = 20;     ///< How much longer a byte takes to another replica than to memory.
+  double host_slowdown = 64;     ///< The same for host memory.
+  double exposed_share = 1;      ///< The part of such a transfer's time that no other work hides.
   double min_winograd_gain = HUGE_VAL;  ///< Winograd's method is used where it is this many times faster.
   int64_t min_winograd_channels = 8;
   int64_t min_band_rows = 64;  ///< A shorter band of causal attention reuses its keys too little.
@@ -50,6 +57,7 @@ struct TargetTraits {
   MemoryEffort effort_without_budget;
 
   // Abilities.
+  bool has_host_memory = false;        ///< The host's memory is apart from its own.
   bool has_narrow_products = false;    ///< Its products take 16-bit operands from memory.
   bool keeps_f32_products = false;     ///< Whatever the precision allows.
   bool has_attention_kernels = false;  ///< It computes attention without storing the scores.

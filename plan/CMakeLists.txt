@@ -10,10 +10,12 @@ gradplan_library(gp_plan
   pauses.cpp
   peak.cpp
   plan_file.cpp
+  savings.cpp
   tables.cpp
   validate.cpp
   verify.cpp
   verify_collectives.cpp
+  verify_copies.cpp
   verify_memory.cpp
   verify_pauses.cpp
   verify_streams.cpp

@@ -10,7 +10,8 @@ namespace gradplan::plan {
 std::optional<int64_t> kernel_of(const Launch& launch) {
   return std::visit(Overloaded{[](const KernelCall& call) { return std::optional(call.kernel); },
                                [](const TunedCall& call) { return std::optional(call.kernels[0].kernel); },
-                               [](const Collective&) { return std::optional<int64_t>(); }},
+                               [](const Collective&) { return std::optional<int64_t>(); },
+                               [](const Copy&) { return std::optional<int64_t>(); }},
                     launch.action);
 }
 
@@ -19,8 +20,10 @@ std::string_view name_of(const Plan& plan, const Launch& launch) {
     return plan.kernels[call.kernel].name;
   };
   return std::visit(
-      Overloaded{kernel_name, [&](const TunedCall& call) { return kernel_name({call.kernels[0].kernel}); },
-                 [](const Collective& collective) { return to_string(collective.kind); }},
+      Overloaded{
+          kernel_name, [&](const TunedCall& call) { return kernel_name({call.kernels[0].kernel}); },
+          [](const Collective& collective) { return to_string(collective.kind); },
+          [](const Copy& copy) -> std::string_view { return copy.is_to_host ? "to_host" : "from_host"; }},
       launch.action);
 }
 

@@ -12,7 +12,7 @@ namespace gradplan::plan {
 /// The generated kernel that the launch runs or falls back on, if it has one.
 std::optional<int64_t> kernel_of(const Launch& launch);
 
-/// The name of its kernel, or the kind of its collective.
+/// The name of its kernel, or the kind of its collective or copy.
 std::string_view name_of(const Plan& plan, const Launch& launch);
 
 /// Counts each argument once for reading and once for writing, as if the launch's own reuse were all in

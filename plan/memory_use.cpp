@@ -33,8 +33,11 @@ std::array<std::pair<const char*, int64_t>, 5> MemoryUse::parts() const {
 MemoryUse memory_use(const Plan& plan) {
   MemoryUse use{.constants = std::ssize(plan.constants),
                 .arena = plan.arena_bytes,
-                .workspaces = scratch_bytes_per_thread(plan) * plan.max_threads};
-  for (const StateSlot& state : plan.state) use.state += spanned_bytes(state.variable.type, state.strides);
+                .workspaces = scratch_bytes_per_thread(plan) * plan.max_threads,
+                .host_arena = plan.host_arena_bytes};
+  for (const StateSlot& state : plan.state)
+    (state.variable.is_on_host ? use.host_state : use.state) +=
+        spanned_bytes(state.variable.type, state.strides);
   for (const Entry& entry : plan.entries) {
     for (const Variant& variant : entry.variants) {
       use.inputs_and_outputs =
@@ -46,5 +49,15 @@ MemoryUse memory_use(const Plan& plan) {
 }
 
 int64_t peak_bytes(const Plan& plan) { return memory_use(plan).total(); }
+
+int64_t host_bytes(const Plan& plan) {
+  const MemoryUse use = memory_use(plan);
+  return use.host_state + use.host_arena;
+}
+
+bool is_on_host(const Plan& plan, const Buffer& buffer) {
+  return buffer.space == Space::host ||
+         (buffer.space == Space::state && plan.state[buffer.slot].variable.is_on_host);
+}
 
 }  // namespace gradplan::plan

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "plan/memory_use.h"
+#include "support/module_name.h"
 #include "support/units.h"
 
 namespace gradplan::plan {
@@ -41,7 +43,8 @@ std::string largest_at_peak(const Plan& plan, int count) {
   }
   std::vector<const Buffer*> buffers = peak_of(*fullest).buffers;
   for (const Buffer& buffer : fullest->buffers) {
-    if (buffer.space != Space::arena && buffer.space != Space::status) buffers.push_back(&buffer);
+    if (buffer.space != Space::arena && buffer.space != Space::status && !is_on_host(plan, buffer))
+      buffers.push_back(&buffer);
   }
   sort_by_size(buffers);
   buffers.resize(std::min<size_t>(buffers.size(), count));
@@ -50,7 +53,8 @@ std::string largest_at_peak(const Plan& plan, int count) {
   for (const Buffer* buffer : buffers) {
     text +=
         fmt::format("\n  {:>9}  {}: {}", format_bytes(buffer->bytes), buffer->name, to_string(buffer->type));
-    if (buffer->origin != Location{}) text += " from " + to_string(buffer->origin);
+    if (buffer->origin != Location{})
+      text += " from " + with_module(to_string(buffer->origin), buffer->origin);
   }
   return text;
 }

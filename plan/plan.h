@@ -45,7 +45,8 @@ struct StateSlot {
   bool operator==(const StateSlot&) const = default;
 };
 
-enum class Space : uint8_t { state, input, output, constant, arena, status };
+/// `host` is the host arena, in which each of a variant's buffers has bytes of its own.
+enum class Space : uint8_t { state, input, output, constant, arena, status, host };
 
 /// Memory that launches touch.
 struct Buffer {
@@ -54,7 +55,7 @@ struct Buffer {
   /// For state, inputs and outputs: which one. For a status: the number of its pause, or 0 at the commit
   /// point.
   int64_t slot = 0;
-  int64_t offset = 0;  ///< For the arena and the constants: where, in bytes.
+  int64_t offset = 0;  ///< For the arenas and the constants: where, in bytes.
   int64_t bytes = 0;
   int64_t first = 0;  ///< The first and last launch that touch it. Outside them, its arena bytes are free.
   int64_t last = 0;
@@ -181,6 +182,13 @@ struct Collective {
   bool operator==(const Collective&) const = default;
 };
 
+/// Copies all of argument 0 to argument 1. One of them is in host memory, which no other launch may touch.
+struct Copy {
+  bool is_to_host = false;
+
+  bool operator==(const Copy&) const = default;
+};
+
 /// Runs generated code.
 struct KernelCall {
   int64_t kernel = 0;  ///< Its place in Plan::kernels.
@@ -221,7 +229,7 @@ struct TunedCall {
 
 struct Launch {
   /// Code that must handle every kind visits this with no catch-all, so that a new kind is not forgotten.
-  using Action = std::variant<KernelCall, TunedCall, Collective>;
+  using Action = std::variant<KernelCall, TunedCall, Collective, Copy>;
 
   Action action;
   std::vector<Argument> arguments;
@@ -233,6 +241,7 @@ struct Launch {
 
   /// Null for a launch of another kind.
   const Collective* collective() const { return std::get_if<Collective>(&action); }
+  const Copy* copy() const { return std::get_if<Copy>(&action); }
   bool operator==(const Launch&) const = default;
 };
 
@@ -292,6 +301,15 @@ struct Size {
   bool operator==(const Size&) const = default;
 };
 
+/// What the compiler's model expects a step to spend, as shares of its time. For reports only.
+struct Estimate {
+  double recomputing = 0;
+  double exchanging = 0;  ///< This and the next count only what no other work hides.
+  double copying = 0;
+
+  bool operator==(const Estimate&) const = default;
+};
+
 /// An entry compiled for one set of shapes.
 struct Variant {
   std::vector<Slot> inputs;
@@ -304,6 +322,7 @@ struct Variant {
   std::vector<Size> sizes;    ///< What it was compiled with, for messages. May be empty.
   std::vector<Loop> loops;    ///< By their first launch, and an outer loop before an inner one.
   std::vector<Pause> pauses;  ///< In order, and none after the commit point.
+  Estimate estimate;
 
   bool operator==(const Variant&) const = default;
 };
@@ -338,6 +357,7 @@ struct Plan {
   int64_t replicas = 1;          ///< How many processes run each variant that has a collective.
   std::vector<std::byte> cubin;  ///< CUDA: what ptxas made of `code` for `arch`, or nothing.
   std::vector<Pin> pins;
+  int64_t host_arena_bytes = 0;
 
   bool operator==(const Plan&) const = default;
 };

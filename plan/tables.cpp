@@ -12,7 +12,7 @@ namespace {
 
 using flatbuffers::Offset;
 
-/// What the file holds as the kernel of a collective or a tuned call.
+/// What the file holds as the kernel of a collective, a copy or a tuned call.
 constexpr int64_t kNoKernel = -1;
 
 /// No call writes more than one child in its arguments, whose order of evaluation C++ leaves open.
@@ -53,11 +53,12 @@ class Encoder {
   }
 
   Offset<fb::StateSlot> encode(const StateSlot& state) {
-    const auto& [name, type, role, initializer, whole_shape] = state.variable;
+    const auto& [name, type, role, initializer, whole_shape, is_on_host] = state.variable;
     const auto whole = out_.CreateVector(whole_shape);
     const auto aliases = encode(state.aliases);
     return fb::CreateStateSlot(out_, encode(Slot{name, type, state.strides}), code(role),
-                               code(initializer.kind), initializer.a, initializer.b, whole, aliases);
+                               code(initializer.kind), initializer.a, initializer.b, whole, aliases,
+                               is_on_host);
   }
 
   Offset<fb::Buffer> encode(const Buffer& buffer) {
@@ -132,8 +133,10 @@ class Encoder {
     int64_t kernel = kNoKernel;
     Offset<fb::TunedCall> tuned;
     std::optional<fb::Collective> collective;
+    flatbuffers::Optional<bool> copies_to_host;
     std::visit(Overloaded{[&](const KernelCall& call) { kernel = call.kernel; },
                           [&](const TunedCall& call) { tuned = encode(call); },
+                          [&](const Copy& copy) { copies_to_host = copy.is_to_host; },
                           [&](const Collective& own) {
                             collective.emplace(code(own.kind), code(own.combiner), code(own.dtype), own.count,
                                                own.root);
@@ -141,7 +144,8 @@ class Encoder {
                launch.action);
     const auto waits = out_.CreateVector(launch.waits);
     return fb::CreateLaunch(out_, kernel, arguments, {}, launch.stream, launch.flops, encode(launch.origin),
-                            launch.recomputed_flops, waits, collective ? &*collective : nullptr, tuned);
+                            launch.recomputed_flops, waits, collective ? &*collective : nullptr, tuned,
+                            copies_to_host);
   }
 
   Offset<fb::Check> encode(const Check& check) {
@@ -171,7 +175,9 @@ class Encoder {
     const auto loops = out_.CreateVectorOfStructs(list);
     const auto pauses = encode(variant.pauses);
     return fb::CreateVariant(out_, inputs, outputs, buffers, launches, checks, variant.commit_point,
-                             variant.live_bytes, encode(variant.sizes), loops, pauses);
+                             variant.live_bytes, encode(variant.sizes), loops, pauses,
+                             variant.estimate.recomputing, variant.estimate.exchanging,
+                             variant.estimate.copying);
   }
 
   Offset<fb::Entry> encode(const Entry& entry) {
@@ -193,7 +199,7 @@ std::vector<std::byte> Encoder::finish(const Plan& plan) {
     cubin = out_.CreateVector(reinterpret_cast<const uint8_t*>(plan.cubin.data()), plan.cubin.size());
   const auto pins = encode(plan.pins);
   out_.Finish(fb::CreatePlan(out_, code(plan.target), arch, features, plan.max_threads, plan.arena_bytes,
-                             state, kernels, entries, plan.replicas, cubin, pins));
+                             state, kernels, entries, plan.replicas, cubin, pins, plan.host_arena_bytes));
   const auto bytes = std::as_bytes(std::span(out_.GetBufferPointer(), out_.GetSize()));
   return {bytes.begin(), bytes.end()};
 }
@@ -239,7 +245,8 @@ struct Decoder {
     const Slot slot = decode(in->slot());
     const Initializer initializer{Initializer::Kind{in->initializer_kind()}, in->initializer_a(),
                                   in->initializer_b()};
-    return {{slot.name, slot.type, StateRole{in->role()}, initializer, decode(in->whole_shape())},
+    return {{slot.name, slot.type, StateRole{in->role()}, initializer, decode(in->whole_shape()),
+             in->is_on_host()},
             slot.strides,
             {},
             in->aliases() != nullptr ? decode(in->aliases()) : std::vector<std::string>()};
@@ -320,6 +327,7 @@ struct Decoder {
 
   static Launch::Action action_of(const fb::Launch* in) {
     if (in->collective() != nullptr) return decode(in->collective());
+    if (const auto is_to_host = in->copies_to_host()) return Copy{*is_to_host};
     if (in->tuned() != nullptr) return decode(in->tuned());
     if (in->product() != nullptr) return with_product(in);
     return KernelCall{in->kernel()};
@@ -345,11 +353,17 @@ struct Decoder {
   }
 
   static Variant decode(const fb::Variant* in) {
-    return {decode(in->inputs()),  decode(in->outputs()),
-            decode(in->buffers()), decode(in->launches()),
-            decode(in->checks()),  in->commit_point(),
-            in->live_bytes(),      decode(in->sizes()),
-            decode(in->loops()),   in->pauses() != nullptr ? decode(in->pauses()) : std::vector<Pause>()};
+    return {decode(in->inputs()),
+            decode(in->outputs()),
+            decode(in->buffers()),
+            decode(in->launches()),
+            decode(in->checks()),
+            in->commit_point(),
+            in->live_bytes(),
+            decode(in->sizes()),
+            decode(in->loops()),
+            in->pauses() != nullptr ? decode(in->pauses()) : std::vector<Pause>(),
+            {in->recomputing_share(), in->exchanging_share(), in->copying_share()}};
   }
 
   static Entry decode(const fb::Entry* in) { return {decode(in->name()), decode(in->variants())}; }
@@ -369,7 +383,8 @@ struct Decoder {
             {},
             in->replicas(),
             {cubin.begin(), cubin.end()},
-            in->pins() != nullptr ? decode(in->pins()) : std::vector<Pin>()};
+            in->pins() != nullptr ? decode(in->pins()) : std::vector<Pin>(),
+            in->host_arena_bytes()};
   }
 };
 

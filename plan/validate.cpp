@@ -77,11 +77,11 @@ void check_state(const Plan& plan, const StateSlot& state) {
   check_layout(variable.type, state.strides);
   user_check(!variable.is_sharded() ||
                  (is_valid_shape(variable.whole_shape) && state.strides == std::vector<int64_t>{1} &&
-                  variable.type.elements() == ceil_div(element_count(variable.whole_shape), plan.replicas) &&
-                  variable.initializer.kind == Initializer::Kind::constant),
+                  variable.type.elements() == ceil_div(element_count(variable.whole_shape), plan.replicas)),
              "it is not one replica's part of {}", to_string(variable.whole_shape));
   user_check(state.initial.view.empty() || std::ssize(state.initial.view) == variable.whole_type().bytes(),
              "its initial value has {} bytes", state.initial.view.size());
+  user_check(!variable.is_on_host || plan.target == Target::cuda, "it is on the host, in a plan for the CPU");
   check_enumerator("the role", variable.role, StateRole::seed);
   check_enumerator("the initializer", variable.initializer.kind, Initializer::Kind::normal);
   user_check(variable.role != StateRole::hyperparameter || variable.type.elements() == 1,
@@ -129,6 +129,7 @@ int64_t room_for(const Plan& plan, const Variant& variant, const Buffer& buffer)
     }
     case Space::constant: return std::ssize(plan.constants);
     case Space::arena: return plan.arena_bytes;
+    case Space::host: return plan.host_arena_bytes;
     case Space::status:
       check_range("the slot", buffer.slot, 0, std::ssize(variant.pauses));
       return sizeof(Status);
@@ -137,7 +138,7 @@ int64_t room_for(const Plan& plan, const Variant& variant, const Buffer& buffer)
 }
 
 bool is_placed(const Buffer& buffer) {
-  return buffer.space == Space::arena || buffer.space == Space::constant;
+  return buffer.space == Space::arena || buffer.space == Space::constant || buffer.space == Space::host;
 }
 
 void check_buffer(const Plan& plan, const Variant& variant, const Buffer& buffer) {
@@ -287,7 +288,10 @@ void check_launch(const Plan& plan, const Variant& variant, int64_t index) {
   };
   std::visit(
       Overloaded{check_call, [&](const TunedCall& call) { check_tuned_call(plan, variant, launch, call); },
-                 [&](const Collective& collective) { check_collective(plan, collective); }},
+                 [&](const Collective& collective) { check_collective(plan, collective); },
+                 [&](const Copy&) {
+                   user_check(plan.target == Target::cuda, "it is a copy, in a plan for the CPU");
+                 }},
       launch.action);
 }
 
@@ -327,6 +331,9 @@ void check_variant(const Plan& plan, const Variant& variant, const Variant& main
   check_range("the commit point", variant.commit_point, 0, std::ssize(variant.launches));
   check_loops(variant);
   check_pauses(variant);
+  for (const double share :
+       {variant.estimate.recomputing, variant.estimate.exchanging, variant.estimate.copying})
+    user_check(share >= 0 && share <= 1, "a share of its time is {}", share);
   check_range("the live size", variant.live_bytes, 0, kMaxBytes);
 
   std::set<std::pair<Space, int64_t>> slots;
@@ -348,6 +355,7 @@ void check_variant(const Plan& plan, const Variant& variant, const Variant& main
              "it has checks but no status buffer");
   verify(variant);
   verify_collectives(plan, variant);
+  verify_copies(plan, variant);
 }
 
 void check_plan(const Plan& plan) {
@@ -355,6 +363,7 @@ void check_plan(const Plan& plan) {
   check_range("the thread limit", plan.max_threads, 1, kMaxThreads);
   check_range("the number of replicas", plan.replicas, 1, kMaxReplicas);
   check_range("the arena's size", plan.arena_bytes, 0, kMaxBytes);
+  check_range("the host arena's size", plan.host_arena_bytes, 0, plan.target == Target::cuda ? kMaxBytes : 0);
   user_check(plan.target == Target::cpu || std::ranges::find(plan.code, std::byte{0}) == plan.code.end(),
              "the PTX holds a NUL");
   // The driver would take any other bytes for text, and look for their end.

@@ -32,6 +32,10 @@ void verify_pauses(const Variant& variant);
 /// that it declares.
 void verify_collectives(const Plan& plan, const Variant& variant);
 
+/// Only copies touch host memory, each moves a whole buffer the way that it says, and no two buffers share a
+/// byte of the host arena. verify() proves their order, as it does that of any launch.
+void verify_copies(const Plan& plan, const Variant& variant);
+
 /// "launch 3 (model.py:12)" and "'relu' (model.py:11)", for messages.
 std::string launch_name(const Variant& variant, int64_t launch);
 std::string buffer_name(const Buffer& buffer);

@@ -24,6 +24,7 @@ ArgumentTable::ArgumentTable(const plan::Variant& variant, const Addresses& addr
         case plan::Space::output: output_uses_.push_back(use); break;
         case plan::Space::constant: address = addresses.constants + buffer.offset; break;
         case plan::Space::arena: address = addresses.arena + buffer.offset; break;
+        case plan::Space::host: address = addresses.host_arena + buffer.offset; break;
         case plan::Space::status: address = addresses.statuses + buffer.slot * kStatusStride; break;
       }
     }

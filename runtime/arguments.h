@@ -19,6 +19,7 @@ struct Addresses {
   std::byte* constants = nullptr;
   std::byte* arena = nullptr;
   std::byte* statuses = nullptr;
+  std::byte* host_arena = nullptr;
 };
 
 /// The address of every argument of every launch of a variant, worked out once.

@@ -4,7 +4,8 @@
 
 namespace gradplan::runtime {
 
-/// Where a tensor of a CUDA plan's call lies.
+/// Where a tensor of a CUDA plan's call lies. State that the plan keeps on the host is always used in place,
+/// and must come from allocate_pinned().
 enum class Placement : uint8_t {
   device,       ///< State is used in place. Inputs and outputs are copied on the device.
   host,         ///< If the step writes it, the call waits for the whole step, or for its pause.
@@ -52,5 +53,8 @@ std::unique_ptr<EmbeddedRunner> make_cpu_runner(const plan::Plan& plan, const Op
 /// There is a placement for each of a call's tensors.
 std::unique_ptr<EmbeddedRunner> make_cuda_runner(const plan::Plan& plan, const Options& options,
                                                  std::span<const Placement> placements);
+
+/// Host memory that the GPU with this number can copy to and from while it computes.
+std::shared_ptr<std::byte> allocate_pinned(int device, int64_t bytes);
 
 }  // namespace gradplan::runtime

@@ -27,9 +27,14 @@ io::HostTensor initial_value(const StateVariable& variable, uint64_t seed) {
 io::ElementSource initial_elements(const StateVariable& variable, uint64_t seed) {
   if (variable.role == StateRole::seed)
     return [seed](int64_t, std::span<std::byte> bytes) { std::memcpy(bytes.data(), &seed, sizeof seed); };
-  return [variable, random = Random(seed, variable.name)](int64_t, std::span<std::byte> bytes) mutable {
+  return [variable, random = Random(seed, variable.name), next = int64_t{0}](
+             int64_t first, std::span<std::byte> bytes) mutable {
     constexpr int64_t kChunk = 4096;
     const DType dtype = variable.type.dtype;
+    // A replica's part starts in the middle of the whole tensor's draws.
+    for (; next < first && variable.initializer.kind != Initializer::Kind::constant; ++next)
+      draw(variable.initializer, random);
+    next = first + std::ssize(bytes) / byte_size(dtype);
     std::vector<double> values;
     while (!bytes.empty()) {
       values.resize(std::min(kChunk, std::ssize(bytes) / byte_size(dtype)));

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "plan/launches.h"
+#include "support/module_name.h"
 
 namespace gradplan::runtime {
 
@@ -27,7 +28,7 @@ std::string Trace::to_json(const plan::Plan& plan) const {
                  {"tiles", kernel ? plan.kernels[*kernel].tiles : 0},
                  {"flops", event.launch->flops},
                  {"bytes", plan::moved_bytes(*event.launch)},
-                 {"source", to_string(event.launch->origin)}}}};
+                 {"source", with_module(to_string(event.launch->origin), event.launch->origin)}}}};
     if (const auto* call = std::get_if<plan::TunedCall>(&event.launch->action)) {
       entry["args"]["way"] = event.way;
       if (const char* library = call->library ? plan::library_name(*call->library) : nullptr)

@@ -1,5 +1,7 @@
 #include "support/error.h"
 
+#include "support/module_name.h"
+
 #include <unistd.h>
 
 #include <csignal>
@@ -46,7 +48,8 @@ void exit_on_lost_file(const char* program) {
 std::string to_string(const Location& location) {
   std::string text = location.file;
   if (location.line > 0) text += fmt::format("{}{}", text.empty() ? "line " : ":", location.line);
-  if (!location.node.empty()) text += fmt::format("{}node '{}'", text.empty() ? "" : ": ", location.node);
+  if (!location.node.empty() && module_of(location).empty())
+    text += fmt::format("{}node '{}'", text.empty() ? "" : ": ", location.node);
   return text;
 }
 

@@ -48,6 +48,7 @@ struct StateVariable {
   /// If not empty, the replicas share a tensor of this shape between them: each holds the next
   /// `type.shape[0]` of its row-major elements, and zeros past their end.
   Shape whole_shape;
+  bool is_on_host = false;  ///< It lies in pinned host memory, and a GPU's step copies it in and out.
 
   bool is_sharded() const { return !whole_shape.empty(); }
   /// What it is to the user, and in files.

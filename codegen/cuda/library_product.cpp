@@ -116,7 +116,8 @@ std::optional<LibraryOffer> offer_product(Program& program, const Stage& contrac
 std::optional<Store> absorb_epilogue(Program& program, const Stage& contraction, const Stage& map,
                                      LibraryCall& call) {
   const Store& made = contraction.stores[0];
-  if (map.stores.size() != 1 || map.is<Scatter, Sort, plan::Collective>() || map.stores[0].combine != nullptr)
+  if (map.stores.size() != 1 || map.is<Scatter, Sort, plan::Collective, plan::Copy>() ||
+      map.stores[0].combine != nullptr)
     return std::nullopt;
   const Store& store = map.stores[0];
   const Buffer& result = program.buffers[store.buffer];

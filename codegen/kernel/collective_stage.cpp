@@ -6,6 +6,7 @@
 
 #include "codegen/kernel/update_in_place.h"
 #include "ir/collectives.h"
+#include "ir/host_memory.h"
 #include "ir/regions.h"
 
 namespace gradplan::codegen {
@@ -33,8 +34,9 @@ plan::Collective describe(const Op& op) {
   using enum plan::Collective::Kind;
   using Combiner = plan::Collective::Combiner;
   if (op.is(ir::kFromReplica)) return {.kind = broadcast, .root = op.attributes.integer("root")};
-  if (op.is(ir::kAllGather)) return {.kind = all_gather};
-  if (op.is(ir::kReduceScatter)) return {.kind = reduce_scatter, .dtype = op.type().dtype};
+  if (op.is(ir::kAllGather) || op.is(ir::kGatherShards)) return {.kind = all_gather};
+  if (op.is(ir::kReduceScatter) || op.is(ir::kScatterShards))
+    return {.kind = reduce_scatter, .dtype = op.type().dtype};
   const std::string& combiner = op.attributes.text("combiner");
   return {all_reduce,
           combiner == "sum"   ? Combiner::sum
@@ -62,6 +64,26 @@ passes::ValueSet spent_by_collectives(const ir::Function& function) {
   }
   find_spent(function.body, uses, spent);
   return spent;
+}
+
+void lower_host_copy(LoweringContext& context, const Op& op, std::vector<Stage>& stages) {
+  Program& program = context.program;
+  const bool is_to_host = op.is(ir::kToHost);
+  const BufferId source = context.buffers.at(op.operands[0]);
+  program.buffers[source].is_exchanged = true;
+  const Buffer& given = program.buffers[source];
+  const BufferId target = context.buffers[op.result()] =
+      program.add_buffer({.name = given.name,
+                          .type = given.type,
+                          .strides = given.strides,
+                          .space = is_to_host ? plan::Space::host : plan::Space::arena,
+                          .origin = op.location,
+                          .is_exchanged = true});
+  const Indices start(op.type().rank());
+  stages.push_back({.label = std::string(op.def->name),
+                    .origin = op.location,
+                    .stores = {{target, start, program.load(source, start)}},
+                    .kind = plan::Copy{is_to_host}});
 }
 
 void lower_collective(LoweringContext& context, const Op& op, const passes::ValueSet& spent,

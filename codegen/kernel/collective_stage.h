@@ -13,4 +13,7 @@ passes::ValueSet spent_by_collectives(const ir::Function& function);
 void lower_collective(LoweringContext& context, const ir::Op& op, const passes::ValueSet& spent,
                       std::vector<Stage>& stages);
 
+/// Appends the stage of a `to_host` or a `from_host`. The copy has its source's strides.
+void lower_host_copy(LoweringContext& context, const ir::Op& op, std::vector<Stage>& stages);
+
 }  // namespace gradplan::codegen

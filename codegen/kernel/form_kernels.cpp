@@ -64,12 +64,14 @@ class KernelFormer {
       kernels_.push_back({.stages = {std::move(stage)}});
       return;
     }
-    const std::set<int64_t> before = needed_by(stage);
+    std::set<int64_t> before = needed_by(stage);
+    // A fetch needs next to nothing, so it would go ahead of any kernel that moves back, and fill the memory.
+    if (is_fetch(stage) && !kernels_.empty()) before.insert(std::ssize(kernels_) - 1);
     Kernel own = kernel_of(program_, stage);
     const int64_t parts = may_be_partial(stage) ? parts_wanted(own) : 0;
     if (parts >= kMinParts && add_in_parts(stage, parts)) return;
     // These decide how their kernel is cut into tiles.
-    const bool leads = stage.is<Contraction, Attention, Scatter, plan::Collective>();
+    const bool leads = stage.is<Contraction, Attention, Scatter, plan::Collective, plan::Copy>();
     int64_t node = leads || stage.is_glued ? kNone : join(stage, own, before);
     if (stage.is_glued) {
       node = std::ssize(kernels_) - 1;
@@ -79,7 +81,8 @@ class KernelFormer {
           stage.points() >= kMinSavedWork * traits_.small_work && terms_of(own) >= kMinSavedTerms;
       if (parts > 0 && is_large && add_in_parts(stage, parts)) return;
       node = add_kernel(std::move(own));
-      if (stage.is<plan::Collective>() || (is_closed && is_closed(kernels_.back()))) closed_.insert(node);
+      if (stage.is<plan::Collective, plan::Copy>() || (is_closed && is_closed(kernels_.back())))
+        closed_.insert(node);
     }
     record(stage, node, before);
   }
@@ -94,6 +97,12 @@ class KernelFormer {
     bool is_producer;
     int64_t bytes;  ///< The traffic that joining it would save.
   };
+
+  static bool is_fetch(const Stage& stage) {
+    if (const auto* collective = stage.as<plan::Collective>())
+      return collective->kind == plan::Collective::Kind::all_gather;
+    return stage.is<plan::Copy>() && !stage.as<plan::Copy>()->is_to_host;
+  }
 
   /// The kernels that the stage must follow.
   std::set<int64_t> needed_by(const Stage& stage) {
@@ -311,6 +320,13 @@ class KernelFormer {
     if (!program_.variant.pauses.empty() &&
         std::any_of(before.upper_bound(node), before.end(), is_collective))
       return false;
+    // One update would keep the next one's gradient, or its state from the host, and so on through the step.
+    const auto feeds_update = [&](int64_t later) {
+      const std::optional<plan::Collective> collective = kernels_[later].collective();
+      return collective ? collective->kind == plan::Collective::Kind::reduce_scatter
+                        : kernels_[later].is_transfer();
+    };
+    if (std::any_of(before.upper_bound(node), before.end(), feeds_update)) return false;
     const bool is_recomputed = stage.recomputed_flops > 0;
     const auto passed = large_nodes_.upper_bound(node);
     if (is_recomputed ? node + 1 == std::ssize(kernels_) : passed == large_nodes_.end()) return true;

@@ -73,6 +73,7 @@ class IdentityWriter {
   static void add(std::monostate /*none*/) {}
   static void add(LoopNest /*nest*/) { static_assert(std::is_empty_v<LoopNest>); }
   static void add(const plan::Collective& /*collective*/) { internal_error("a collective has no code"); }
+  static void add(const plan::Copy& /*copy*/) { internal_error("a copy has no code"); }
 
   void add(const RegisterTile& tile) {
     const auto& [vector_axis, vectors, lanes, inner, outer, terms] = tile;

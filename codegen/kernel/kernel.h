@@ -33,7 +33,7 @@ struct Buffer {
   Location origin;
   bool is_carried = false;       ///< It passes a value from one trip of a loop to the next.
   bool is_read_updated = false;  ///< A stage reads its value from after an update in place.
-  bool is_exchanged = false;     ///< A collective touches it, so it keeps its strides and is not reused.
+  bool is_exchanged = false;     ///< A transfer touches it, so it keeps its strides and is not reused.
   int64_t after = 0;             ///< As in plan::Buffer.
 
   int64_t bytes() const;
@@ -152,9 +152,11 @@ struct Kernel {
   /// Set if the kernel is nothing but a mark.
   std::optional<LoopMark> mark() const;
   std::optional<plan::Collective> collective() const;
+  /// Whether it is a collective, or a copy to or from the host.
+  bool is_transfer() const { return stages[0].is<plan::Collective, plan::Copy>(); }
   bool is_pause() const { return stages[0].is<PauseMark>(); }
   bool has_code() const {
-    return stages.size() > 1 || !stages[0].is<LoopMark, PauseMark, plan::Collective>();
+    return stages.size() > 1 || !stages[0].is<LoopMark, PauseMark, plan::Collective, plan::Copy>();
   }
 };
 

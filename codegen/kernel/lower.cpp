@@ -10,6 +10,7 @@
 #include "ir/axes.h"
 #include "ir/collectives.h"
 #include "ir/conditions.h"
+#include "ir/host_memory.h"
 #include "ir/indexing.h"
 #include "ir/pauses.h"
 #include "ir/regions.h"
@@ -54,6 +55,8 @@ class FunctionLowering {
       lower_loop(op);
     } else if (ir::is_collective(op)) {
       lower_collective(context_, op, spent_, stages_);
+    } else if (ir::is_host_copy(op)) {
+      lower_host_copy(context_, op, stages_);
     } else if (op.is(ir::kRead)) {
       context_.buffers[op.result()] = state_buffer(op);
       buffer_of(op.result()).after = ir::arrival_of(op);

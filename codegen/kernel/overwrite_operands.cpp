@@ -16,11 +16,13 @@ class Overwriter {
       const Kernel& kernel = program.kernels[index];
       if (kernel.mark() && kernel.mark()->opens) open_loops.push_back(index);
       if (kernel.mark() && !kernel.mark()->opens) open_loops.pop_back();
+      is_in_loop_.push_back(open_loops.size() > 1);
       for (const plan::Argument& argument : arguments(program, kernel)) {
         Life& life = lives_[argument.buffer];
         if (life.first == kNone) life = {index, index, open_loops.back()};
         life.last = index;
         life.crosses_loops |= life.loop != open_loops.back();
+        life.is_in_collective |= kernel.collective().has_value();
       }
     }
   }
@@ -62,12 +64,13 @@ class Overwriter {
     int64_t last = kNone;
     int64_t loop = kNone;  ///< The innermost one around its first kernel.
     bool crosses_loops = false;
+    bool is_in_collective = false;
   };
 
   bool is_temporary(BufferId id) const {
     const Buffer& buffer = program_.buffers[id];
     return buffer.space == plan::Space::arena && !buffer.is_scratch && !buffer.is_carried &&
-           !buffer.is_exchanged;
+           !lives_[id].is_in_collective;
   }
 
   void try_store(int64_t index, const Stage& stage, size_t position) {
@@ -84,7 +87,7 @@ class Overwriter {
     for (const Access& access : accesses(stage)) {
       const BufferId operand = access.buffer;
       if (access.writes || !is_temporary(operand) || lives_[operand].last != index ||
-          lives_[operand].first == index || lives_[operand].crosses_loops ||
+          lives_[operand].first == index || (lives_[operand].crosses_loops && is_in_loop_[index]) ||
           program_.buffers[operand].type != program_.buffers[result].type ||
           program_.buffers[operand].strides != program_.buffers[result].strides ||
           !is_done_with(kernel, stage, store, operand) ||
@@ -93,7 +96,7 @@ class Overwriter {
       renamed_[result] = operand;
       generations_[result] = ++latest_generations_[operand];
       lives_[operand].last = lives_[result].last;
-      lives_[operand].crosses_loops = lives_[result].crosses_loops;
+      lives_[operand].crosses_loops |= lives_[result].crosses_loops;
       rename(kernel);
       return;
     }
@@ -149,6 +152,7 @@ class Overwriter {
 
   Program& program_;
   std::vector<Life> lives_;
+  std::vector<bool> is_in_loop_;  ///< For each kernel.
   std::map<BufferId, BufferId> renamed_;
   std::map<BufferId, int64_t> generations_;
   std::map<BufferId, int64_t> latest_generations_;

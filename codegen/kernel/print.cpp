@@ -68,7 +68,7 @@ class KernelPrinter {
   explicit KernelPrinter(const Program& program) : program_(program) {}
 
   std::string print(const Kernel& kernel, const std::string& name) {
-    if (kernel.collective()) return print_collective(kernel);
+    if (kernel.is_transfer()) return print_transfer(kernel);
     out_ = fmt::format("kernel {}{}{} {{\n", name, kernel.parts.empty() ? grid_of(kernel) : "",
                        kernel.threads > 0 ? fmt::format(" threads({})", kernel.threads) : "");
     if (kernel.library) {
@@ -95,7 +95,7 @@ class KernelPrinter {
   }
 
  private:
-  std::string print_collective(const Kernel& kernel) {
+  std::string print_transfer(const Kernel& kernel) {
     out_ = kernel.stages[0].label + " {\n";
     for (const plan::Argument& argument : arguments(program_, kernel))
       declare(role_of(argument.access), argument.buffer);

@@ -12,7 +12,8 @@ bool can_pass(const Stage& stage, std::span<const Stage> others) {
     });
   };
   return std::ranges::none_of(others, [&](const Stage& other) {
-    return other.is<LoopMark, PauseMark, plan::Collective>() || std::ranges::any_of(accesses(other), clashes);
+    return other.is<LoopMark, PauseMark, plan::Collective, plan::Copy>() ||
+           std::ranges::any_of(accesses(other), clashes);
   });
 }
 

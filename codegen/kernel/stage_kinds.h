@@ -116,9 +116,9 @@ struct LoopMark {
 /// Where a run can stop. Its stage does nothing else, and nothing moves across it.
 struct PauseMark {};
 
-/// The stage of a collective has no code and no axes, and a store of a load for each buffer that it
+/// The stage of a collective or a copy has no code and no axes, and a store of a load for each buffer that it
 /// exchanges.
-using StageKind =
-    std::variant<LoopNest, Contraction, Scatter, Sort, Attention, plan::Collective, LoopMark, PauseMark>;
+using StageKind = std::variant<LoopNest, Contraction, Scatter, Sort, Attention, plan::Collective, plan::Copy,
+                               LoopMark, PauseMark>;
 
 }  // namespace gradplan::codegen

@@ -10,6 +10,7 @@
 #include "ir/invalid_op.h"
 #include "ir/pauses.h"
 #include "ir/regions.h"
+#include "support/module_name.h"
 
 namespace gradplan::aten {
 namespace {
@@ -95,6 +96,7 @@ class EntryReader {
     if (place == node.end() || place->is_null()) return;
     builder_.location.file = entry_.at("files").at(place->at(0).get<size_t>()).get_ref<const std::string&>();
     builder_.location.line = place->at(1);
+    set_module(builder_.location, node.value("module", ""));
   }
 
   void define(const std::string& op, const Json& out, Values values) {

@@ -51,6 +51,10 @@ Values all_reduce_jvp(const Op& op, const Values& tangents) {
 
 int64_t replicas_of(const Op& op) { return op.attributes.integer("replicas"); }
 
+TensorType part_type(const Op& op, const TensorType& whole) {
+  return {whole.dtype, {ceil_div(whole.elements(), expect_size(op, "replicas", 1))}};
+}
+
 OpDef marker(std::string_view name) {
   return {.name = name,
           .kind = OpKind::structure,
@@ -128,6 +132,23 @@ const OpDef kReduceScatter{
     .transpose = [](const Op& op, size_t,
                     Value cotangent) { return derived_from(op, all_gather(cotangent, replicas_of(op))); }};
 
+const OpDef kGatherShards{.name = "gather_shards",
+                          .kind = OpKind::collective,
+                          .attributes = {{"replicas", AttributeKind::integer}},
+                          .declares_type = true,
+                          .infer = [](const Op& op) {
+                            expect_same_type(op, op.operands[0].type(), part_type(op, op.type()));
+                            return Types{op.type()};
+                          }};
+
+const OpDef kScatterShards{.name = "scatter_shards",
+                           .kind = OpKind::collective,
+                           .attributes = {{"replicas", AttributeKind::integer}},
+                           .infer = [](const Op& op) {
+                             expect_arithmetic(op);
+                             return Types{part_type(op, op.operands[0].type())};
+                           }};
+
 const OpDef kParameterGradient = marker("parameter_gradient");
 const OpDef kUnshared = marker("unshared");
 
@@ -159,6 +180,14 @@ Value reduce_scatter(Value x) {
       x, [](Value wide) { return apply(kReduceScatter, {wide}, {{"replicas", wide.shape().at(0)}}); });
 }
 
+Value gather_shards(Value part, const Shape& whole, int64_t replicas) {
+  return apply(kGatherShards, {part}, {{"replicas", replicas}}, TensorType{part.dtype(), whole});
+}
+
+Value scatter_shards(Value x, int64_t replicas) {
+  return apply(kScatterShards, {x}, {{"replicas", replicas}});
+}
+
 Value carrying(std::string name, Value x) {
   Value result = x;
   while (!is_collective(result.op())) result = result.op().operands.at(0);
@@ -175,15 +204,16 @@ Tensor evaluate_collective(const Op& op, size_t index, Tensors by_replica, int64
          by_replica.size());
   if (op.is(kFromReplica)) return *by_replica[op.attributes.integer("root")];
   Tensor result(op.results[index].type);
-  if (op.is(kAllGather)) {
-    auto next = result.elements.begin();
-    for (const Tensor* part : by_replica) next = std::ranges::copy(part->elements, next).out;
+  if (op.is(kAllGather) || op.is(kGatherShards)) {
+    const size_t length = by_replica[0]->elements.size();
+    for (size_t i = 0; i < result.elements.size(); ++i)
+      result.elements[i] = by_replica[i / length]->elements[i % length];
     return result;
   }
   const std::string combiner = op.is(kAllReduce) ? op.attributes.text("combiner") : "sum";
   const int64_t count = std::ssize(result.elements);
   const int64_t first = op.is(kAllReduce) ? 0 : rank * count;
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0; i < std::min(count, std::ssize(by_replica[0]->elements) - first); ++i) {
     Scalar& total = result.elements[i] = by_replica[0]->elements[first + i];
     for (const Tensor* other : by_replica.subspan(1))
       total = combine(combiner, result.type.dtype, total, other->elements[first + i]);

@@ -157,6 +157,7 @@ class Parser {
     }
     require(")");
     if (accept("shard_of")) variable.whole_shape = parse_ints();
+    variable.is_on_host = accept("on_host");
     return variable;
   }
 

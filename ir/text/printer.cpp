@@ -138,9 +138,10 @@ std::string spell(const StateVariable& variable) {
   std::string arguments = to_string(Attribute(initializer.a));
   if (initializer.kind != Initializer::Kind::constant)
     append_item(arguments, to_string(Attribute(initializer.b)));
-  return fmt::format("state {} {}: {} = {}({}){}\n", to_string(variable.role), spell_name('@', variable.name),
-                     to_string(variable.type), to_string(initializer.kind), arguments,
-                     variable.is_sharded() ? " shard_of" + to_string(variable.whole_shape) : "");
+  return fmt::format("state {} {}: {} = {}({}){}{}\n", to_string(variable.role),
+                     spell_name('@', variable.name), to_string(variable.type), to_string(initializer.kind),
+                     arguments, variable.is_sharded() ? " shard_of" + to_string(variable.whole_shape) : "",
+                     variable.is_on_host ? " on_host" : "");
 }
 
 }  // namespace

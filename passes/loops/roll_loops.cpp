@@ -8,6 +8,7 @@
 #include "ir/rewriter.h"
 #include "passes/loops/repeats.h"
 #include "passes/loops/slices.h"
+#include "support/module_name.h"
 
 namespace gradplan::passes {
 namespace {
@@ -19,7 +20,11 @@ using enum Repeat::Input::Kind;
 /// the node tells how far the others reach.
 Location location_in_loop(const Repeat& repeat, int64_t position) {
   Location location = repeat.at(0, position).location;
-  const Location& last = repeat.at(repeat.trips - 1, position).location;
+  Location last = repeat.at(repeat.trips - 1, position).location;
+  if (location == last) return location;
+  for (Location* each : {&location, &last}) {
+    if (!module_of(*each).empty()) set_module(*each, "");
+  }
   if (location.node != last.node) {
     location.node = fmt::format("{} to {}", location.node, last.node);
   } else if (location != last) {

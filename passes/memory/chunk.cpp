@@ -110,6 +110,20 @@ class Chunker {
     }
   }
 
+  bool ends_short(const Phase& phase) const { return plan_.parts % phase.trips != 0; }
+
+  /// Keeps what the last chunks of `operands` hold past the end out of the op's sum.
+  void blank_past_end(const Op& op, Values& operands, Value trip) const {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const int64_t axis = plan_.cuts.at(&op).operand_axes[i];
+      if (axis == kWhole) continue;
+      const Shape& shape = operands[i].shape();
+      const Value positions = positions_from(trip * static_cast<double>(shape[axis]), shape, axis);
+      operands[i] = select(lt(positions, static_cast<double>(op.operands[i].shape()[axis])), operands[i],
+                           identity_of(combiner_of(*op.def), operands[i].dtype()));
+    }
+  }
+
   /// One chunk of each of the phase's results.
   Values build_ops(const Phase& phase, const std::function<Value(Value, int64_t)>& input,
                    const std::function<Value()>& trip) {
@@ -122,8 +136,10 @@ class Chunker {
         operands.push_back(is_own ? chunks[op->operands[i]] : input(op->operands[i], cut.operand_axes[i]));
       }
       builder_.location = op->location;
-      const Value chunk = phase.trips > 1 ? build_chunk(builder_, *op, cut, operands, phase.trips, trip)
-                                          : builder_.add_like(*op, operands)[0];
+      if (ends_short(phase) && cut.result_axis == kWhole) blank_past_end(*op, operands, trip());
+      const Value chunk = phase.trips > 1
+                              ? build_chunk(builder_, *op, cut, operands, phase.trips, trip, plan_.parts)
+                              : builder_.add_like(*op, operands)[0];
       chunk->name = op->result()->name;
       chunk->is_recomputed =
           op->result()->is_recomputed || (!built_.insert(op).second && arithmetic_time(*op) > 0);
@@ -143,6 +159,7 @@ class Chunker {
     Values wholes{iota(builder_, {DType::i32, {phase.trips}}, 0)};
     Ints axes{0};
     for (const auto& [input, axis] : cut_inputs) {
+      if (ends_short(phase)) break;
       wholes.push_back(rewriter_[input]);
       axes.push_back(axis);
     }
@@ -158,7 +175,12 @@ class Chunker {
       if (axis_of(i) != kWhole) axes.push_back(axis_of(i));
     }
     const auto body = [&](const Values& arguments) {
-      const auto parts = std::span(arguments).subspan(sums.size());
+      Values parts(arguments.begin() + std::ssize(sums), arguments.end());
+      for (const auto& [whole, axis] : std::span(cut_inputs).subspan(parts.size() - 1)) {
+        const int64_t size = chunk_size(whole.shape()[axis], plan_.parts, phase.trips);
+        parts.push_back(
+            take_rows(rewriter_[whole], axis, reshape(parts[0], {}) * static_cast<double>(size), size));
+      }
       const auto input = [&](Value whole, int64_t axis) {
         return axis == kWhole ? rewriter_[whole] : parts[1 + position_of(cut_inputs, std::pair(whole, axis))];
       };
@@ -169,7 +191,13 @@ class Chunker {
       }
       return yielded;
     };
-    return pick(chunked(builder_, phase.trips, sums, wholes, axes, body), inverse_permutation(order));
+    Values results =
+        pick(chunked(builder_, phase.trips, sums, wholes, axes, body), inverse_permutation(order));
+    for (int64_t i = 0; i < std::ssize(results); ++i) {
+      if (axis_of(i) != kWhole)
+        results[i] = slice_axis(results[i], axis_of(i), 0, phase.results[i].shape()[axis_of(i)]);
+    }
+    return results;
   }
 
   Rewriter& rewriter_;

@@ -1,6 +1,7 @@
 #include "passes/memory/chunk_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <numeric>
 #include <queue>
@@ -149,6 +150,7 @@ class ChunkPlanner::Attempt {
       State& state = states_[position];
       double time = node.time;
       double read = 0;
+      double read_by_it_alone = 0;
       if (node.pause >= 0) state.first_phase = states_[node.pause].first_phase;
       for (size_t i = 0; i < node.uses.size(); ++i) {
         const int32_t source = node.uses[i].source;
@@ -159,11 +161,15 @@ class ChunkPlanner::Attempt {
             std::max(state.first_phase, from.first_phase + (!is_chunked && from.is_in_loop ? 1 : 0));
         if (is_chunked && !from.is_anchor) time += from.repeat_time;
         if (is_chunked && from.is_anchor) read += nodes_[source].bytes;
+        if (is_chunked && from.is_anchor && nodes_[source].users.size() == 1)
+          read_by_it_alone += nodes_[source].bytes;
       }
       if (!state.is_in_loop) continue;
       state.repeat_time = time + std::max(read - node.bytes, 0.0) * context_.settings.traits.byte_time;
       const double wide_bytes = std::max(node.bytes, 4.0 * static_cast<double>(node.op->type().elements()));
       state.is_anchor = is_partial(position) || state.repeat_time > effort_.recompute_price * wide_bytes;
+      // A sum of products takes less room than its terms.
+      state.is_anchor |= effort_.cuts_finely && read_by_it_alone > node.bytes;
       if (state.first_phase >= std::ssize(phases_)) phases_.resize(state.first_phase + 1);
     }
   }
@@ -273,6 +279,25 @@ class ChunkPlanner::Attempt {
     return gain;
   }
 
+  /// Whether to consider a count that does not divide: under a budget, where none near it does. What lies
+  /// past the end must be easy to keep out of the sums.
+  bool may_end_short(const Phase& phase, int64_t trips) const {
+    if (effort_.min_bytes > 0 || !std::has_single_bit(static_cast<uint64_t>(trips)) ||
+        (trips - 1) * ceil_div(parts_, trips) >= parts_)
+      return false;
+    for (int64_t count = trips; count < 2 * trips; ++count) {
+      if (parts_ % count == 0) return false;
+    }
+    return std::ranges::all_of(phase.ops, [&](int32_t position) {
+      const Op& op = *nodes_[position].op;
+      const Dimension& cut = *states_[position].cut;
+      const auto fits = [&](Value operand) { return operand.type().elements() <= INT32_MAX / 2; };
+      if (!fits(op.result()) || !std::ranges::all_of(op.operands, fits)) return false;
+      if (nodes_[position].is_contraction) return op.is(kDot) || cut.operand_axes[0] != 1;
+      return !is_partial(position) || op.is(kReduceSum) || op.is(kReduceMax) || op.is(kReduceMin);
+    });
+  }
+
   /// The fastest number of trips, or more if that saves a good share of the peak for little time.
   void choose_trips(Phase& phase) {
     // Maps and reductions alone mostly share one kernel's tiles, so only a budget makes a loop worthwhile.
@@ -282,15 +307,19 @@ class ChunkPlanner::Attempt {
     const double inside = sums.inside;
     // A loop's results are alive from its first trip, so they can no longer reuse the memory of dead values.
     const double saved = inside - std::min(sums.handed_on, inside) / 2;
-    const bool saves_memory = saved >= context_.peak_bytes * kWorthwhileShare &&
+    const double worthwhile = effort_.cuts_finely ? kFinestShare : kWorthwhileShare;
+    const bool saves_memory = saved >= context_.peak_bytes * worthwhile &&
                               context_.peak_bytes * kFinestShare >= static_cast<double>(effort_.min_bytes);
     double least = 0;
     double chosen_cost = 0;
     for (int64_t trips = 2; trips <= std::min(parts_, kMaxTrips); ++trips) {
-      if (parts_ % trips != 0) continue;
-      const double cost =
-          static_cast<double>(trips - 1) * sums.trip_time - cache_gain(phase, static_cast<double>(trips));
-      const bool is_faster = cost + kMinSpeedGain * sums.time < least;
+      const bool divides = parts_ % trips == 0;
+      if (!divides && !may_end_short(phase, trips)) continue;
+      const auto padding =
+          static_cast<double>(ceil_div(parts_, trips) * trips - parts_) / static_cast<double>(parts_);
+      const double cost = static_cast<double>(trips - 1) * sums.trip_time + padding * sums.time -
+                          cache_gain(phase, static_cast<double>(trips));
+      const bool is_faster = divides && cost + kMinSpeedGain * sums.time < least;
       const bool is_smaller = saves_memory && cost <= least + effort_.chunk_overhead * sums.time &&
                               inside > context_.peak_bytes * kFinestShare * static_cast<double>(phase.trips);
       if (is_faster || is_smaller) std::tie(phase.trips, chosen_cost) = std::pair(trips, cost);
@@ -315,7 +344,7 @@ class ChunkPlanner::Attempt {
   }
 
   ChunkPlan finished_plan() const {
-    ChunkPlan plan{.worth = worth_};
+    ChunkPlan plan{.parts = parts_, .worth = worth_};
     for (const Phase& phase : phases_) {
       ChunkPlan::Phase& added = plan.phases.emplace_back(ChunkPlan::Phase{.trips = phase.trips});
       for (const int32_t position : phase.ops) added.ops.push_back(nodes_[position].op);

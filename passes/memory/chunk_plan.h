@@ -22,7 +22,8 @@ struct ChunkPlan {
 
   std::unordered_map<const ir::Op*, Dimension> cuts;
   std::vector<Phase> phases;
-  double worth = 0;  ///< The bytes saved, discounted for the time that this takes.
+  int64_t parts = 0;  ///< Of every axis that is cut. Trips that do not divide it leave the last chunk short.
+  double worth = 0;   ///< The bytes saved, discounted for the time that this takes.
 
   /// Whether `user` takes its operand `index` in the very chunks that the operand's op makes.
   bool flows(const ir::Op& user, size_t index) const;

@@ -26,10 +26,10 @@ std::vector<Dimension> dimensions_of(const Op& op) {
 }
 
 Value build_chunk(Builder& builder, const Op& op, const Dimension& dimension, const Values& operands,
-                  int64_t trips, const std::function<Value()>& trip) {
+                  int64_t trips, const std::function<Value()>& trip, int64_t parts) {
   const int64_t axis = dimension.result_axis;
   TensorType type = op.type();
-  if (axis != kWhole) type.shape[axis] /= trips;
+  if (axis != kWhole) type.shape[axis] = chunk_size(type.shape[axis], parts > 0 ? parts : trips, trips);
   Attributes attributes = op.attributes;
   if (op.is(kSlice)) {
     Ints stop = attributes.ints("stop");
@@ -45,6 +45,17 @@ Value build_chunk(Builder& builder, const Op& op, const Dimension& dimension, co
   const Value offset = broadcast(convert(start, type.dtype), type.shape, {});
   // A boolean position is false only at zero.
   return type.dtype == DType::boolean ? chunk | offset : chunk + offset;
+}
+
+Value positions_from(Value start, const Shape& shape, int64_t axis) {
+  const Shape line{shape[axis]};
+  return broadcast(iota(start.builder(), {DType::i32, line}, 0) + broadcast(start, line, {}), shape, {axis});
+}
+
+Value take_rows(Value whole, int64_t axis, Value start, int64_t count) {
+  Shape shape = whole.shape();
+  shape[axis] = count;
+  return gather(whole, positions_from(start, shape, axis), axis);
 }
 
 }  // namespace gradplan::passes

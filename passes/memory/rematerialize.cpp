@@ -21,6 +21,8 @@ constexpr int64_t kMaxWork = 80'000'000;
 constexpr double kRungRatio = 0.985;
 // A tensor below this share of the peak is not worth a step.
 constexpr int64_t kSmallestShare = 2048;
+// The most that alignment adds to a parked tensor.
+constexpr int64_t kParkingGap = 256;
 
 /// A smooth maximum of the bytes alive, so that a step also gains by lowering the turns just below the peak.
 double pressure(const Timeline& timeline, int64_t scale) {
@@ -43,16 +45,18 @@ Rematerializer::Rematerializer(TaskGraph graph, double max_share, int64_t min_by
 void Rematerializer::take(const Step& step, Choices& choices) {
   for (const int32_t tensor : step.dropped) choices.drops[tensor].push_back(step.turn);
   if (step.tightened >= 0) ++choices.modes[step.tightened];
+  if (step.parks) ++choices.parks[step.dropped[0]];
 }
 
 void Rematerializer::undo(const Step& step, Choices& choices) {
   for (const int32_t tensor : step.dropped)
     choices.drops[tensor].erase(std::ranges::find(choices.drops[tensor], step.turn));
   if (step.tightened >= 0) --choices.modes[step.tightened];
+  if (step.parks) --choices.parks[step.dropped[0]];
 }
 
 Choices Rematerializer::no_choices() const {
-  return {std::vector<Ids>(graph_.bytes.size()), Ids(graph_.tasks.size())};
+  return {std::vector<Ids>(graph_.bytes.size()), Ids(graph_.tasks.size()), Ids(graph_.unparkers.size())};
 }
 
 Timeline Rematerializer::play(const Choices& choices) const {
@@ -64,11 +68,14 @@ Timeline Rematerializer::play(const Choices& choices) const {
 /// Also drops the tensors that this one is computed from, since to keep those in its place would save
 /// nothing. That stops at tensors that are alive anyway or have at most `kept_bytes`.
 Rematerializer::Step Rematerializer::drop(int32_t tensor, int32_t turn, const std::vector<bool>& is_alive,
-                                          const Timeline& now, int64_t kept_bytes) const {
+                                          const Timeline& now, const Choices& choices,
+                                          int64_t kept_bytes) const {
   Step step{.dropped = {tensor}, .turn = turn};
   for (size_t i = 0; i < step.dropped.size() && i < kMaxChain; ++i) {
-    const Task& maker = graph_.tasks[now.maker_of(step.dropped[i])];
-    step.time += maker.modes[0].time;
+    const int32_t dropped = step.dropped[i];
+    const bool is_parked = !choices.parks.empty() && choices.parks[dropped] > 0;
+    const Task& maker = graph_.tasks[is_parked ? graph_.unparkers[dropped] : now.maker_of(dropped)];
+    step.time += maker.modes[0].time + maker.transfer_time * graph_.exposed_share;
     for (const int32_t input : maker.inputs) {
       if (!is_alive[input] && graph_.bytes[input] > kept_bytes &&
           graph_.tasks[now.maker_of(input)].is_repeatable &&
@@ -79,6 +86,13 @@ Rematerializer::Step Rematerializer::drop(int32_t tensor, int32_t turn, const st
   return step;
 }
 
+int64_t Rematerializer::room_to_park(const Choices& choices) const {
+  int64_t room = graph_.max_parked_bytes;
+  for (size_t tensor = 0; tensor < choices.parks.size(); ++tensor)
+    room -= choices.parks[tensor] > 0 ? graph_.bytes[tensor] + kParkingGap : 0;
+  return room;
+}
+
 std::vector<Rematerializer::Step> Rematerializer::candidates(const Timeline& now,
                                                              const Choices& choices) const {
   const Timeline::Run& peak = now.runs[now.peak_run];
@@ -87,19 +101,29 @@ std::vector<Rematerializer::Step> Rematerializer::candidates(const Timeline& now
   for (const Timeline::Copy& copy : now.copies) {
     if (copy.made > now.peak_run || copy.last_use <= now.peak_run) continue;
     is_alive[copy.tensor] = true;
-    if (now.runs[copy.last_use].turn > peak.turn && graph_.tasks[now.maker_of(copy.tensor)].is_repeatable &&
+    if (now.runs[copy.last_use].turn > peak.turn &&
         graph_.bytes[copy.tensor] >= std::max(min_bytes_, now.peak_bytes / kSmallestShare))
       droppable.push_back(copy.tensor);
   }
   std::vector<std::pair<double, Step>> priced;
+  const int64_t room = room_to_park(choices);
+  // Once transfers take as long as the kernels do, nothing hides a further one.
+  const bool is_link_full = now.transfer_time * (1 + graph_.exposed_share) >= now.time;
   for (const int32_t tensor : droppable) {
     const int64_t bytes = graph_.bytes[tensor];
+    if (!graph_.unparkers.empty() && graph_.unparkers[tensor] >= 0 &&
+        (choices.parks[tensor] > 0 || bytes + kParkingGap <= room)) {
+      const double both_ways = 2 * graph_.tasks[graph_.unparkers[tensor]].transfer_time;
+      priced.emplace_back(both_ways * (is_link_full ? 1 : graph_.exposed_share) / static_cast<double>(bytes),
+                          Step{.dropped = {tensor}, .turn = peak.turn, .parks = true});
+    }
+    if (!graph_.tasks[now.maker_of(tensor)].is_repeatable) continue;
     // A tensor that is dropped elsewhere is recomputed anyway, so to drop it here may only move that work.
     const double discount = choices.drops[tensor].empty() ? 1 : 0.5;
     for (const int64_t kept_bytes : {bytes / 16, bytes * 3 / 4}) {
-      Step step = drop(tensor, peak.turn, is_alive, now, kept_bytes);
+      Step step = drop(tensor, peak.turn, is_alive, now, choices, kept_bytes);
       if (step.dropped.size() > kMaxChain ||
-          (!priced.empty() && priced.back().second.dropped == step.dropped))
+          (!priced.empty() && !priced.back().second.parks && priced.back().second.dropped == step.dropped))
         continue;
       priced.emplace_back(discount * step.time / static_cast<double>(bytes), std::move(step));
     }

@@ -5,7 +5,8 @@
 namespace gradplan::passes {
 
 /// Trades time for memory, step by step. Each step makes the choice that frees the most around the peak for
-/// the time that it costs: to drop a tensor and compute it again, or to run a loop in a smaller mode.
+/// the time that it costs: to drop a tensor and compute it again, to park it, or to run a loop in a smaller
+/// mode.
 ///
 /// The steps do not depend on any budget, so a larger budget never gives a slower schedule.
 class Rematerializer {
@@ -27,6 +28,7 @@ class Rematerializer {
   /// The choices of a rung, less those that its peak turns out not to need.
   Choices choices_for(size_t rung) const;
   Timeline play(const Choices& choices) const;
+  const TaskGraph& graph() const { return graph_; }
 
  private:
   struct Step {
@@ -34,6 +36,7 @@ class Rematerializer {
     int32_t turn = 0;
     int32_t tightened = -1;  ///< A task that goes to its next mode.
     double time = 0;
+    bool parks = false;  ///< The one tensor that it drops.
   };
 
   static void take(const Step& step, Choices& choices);
@@ -41,7 +44,8 @@ class Rematerializer {
   Choices no_choices() const;
   std::vector<Step> candidates(const Timeline& now, const Choices& choices) const;
   Step drop(int32_t tensor, int32_t turn, const std::vector<bool>& is_alive, const Timeline& now,
-            int64_t kept_bytes) const;
+            const Choices& choices, int64_t kept_bytes) const;
+  int64_t room_to_park(const Choices& choices) const;
   void descend(double max_share);
 
   TaskGraph graph_;

@@ -9,13 +9,16 @@
 
 #include "ir/axes.h"
 #include "ir/collectives.h"
+#include "ir/host_memory.h"
 #include "ir/indexing.h"
 #include "ir/pauses.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/cost.h"
 #include "passes/fusion/storage.h"
+#include "passes/memory/fetches.h"
 #include "passes/memory/hurry_pauses.h"
+#include "passes/memory/prefetch.h"
 #include "passes/memory/rematerialize.h"
 #include "passes/simplify/prune_scans.h"
 #include "support/compile_monitor.h"
@@ -25,11 +28,18 @@ namespace {
 
 using namespace ir;
 
-// An exchange, in launches of a kernel and in moves of its bytes to memory.
-constexpr double kExchangeLaunches = 20;
+// An exchange, in moves of its bytes to memory.
 constexpr double kExchangeMoves = 20;
+// A fetched value is kept to its last use if it is at most one part in this many of all that is fetched.
+constexpr int64_t kLastingShare = 512;
 
 bool is_given(const Op& op) { return op.is(kInput) || op.is(kRead) || op.is(kTensor) || op.is(kArgument); }
+
+/// The copy of its weight that a convolution may pack, which matters once the images are no larger.
+int64_t packed_weight_bytes(const Op& fused) {
+  const Op& root = yielded_by(fused.regions[0])[0].op();
+  return root.is(kConv) || root.is(kConvInputGrad) ? root.operands[1].type().bytes() : 0;
+}
 
 /// Of the `values` that a fused op captures, those that it reads only at the position that it writes.
 Values read_in_place(const Op& fused, Values values) {
@@ -73,15 +83,18 @@ class Schedules::OfBlock {
       add_task(*block[position]);
       positions_.push_back(position);
     }
+    mark_fetches(Fetches(block));
     std::vector<Ids> readers(values_.size());
     for (int32_t task = 1; task < std::ssize(ops_); ++task) {
       keep_update_after_reads(task, readers);
       for (const int32_t input : graph_.tasks[task].inputs) readers[input].push_back(task);
     }
     for (int32_t task = 1; task < std::ssize(ops_); ++task) {
-      if (is_collective(*ops_[task])) leave_time_for_exchange(task, readers);
+      if (exchanges_in_turn(task)) leave_time_for_exchange(task, readers);
     }
     order_around_pauses(readers);
+    if (block.empty() || !block.back()->is(kYield)) add_unparkers();
+    graph_.exposed_share = settings.traits.exposed_share;
     search.emplace(std::move(graph_), settings.memory.recompute_share, settings.memory.min_bytes);
   }
 
@@ -91,8 +104,15 @@ class Schedules::OfBlock {
     const Choices choices = search->choices_for(rung);
     const Timeline timeline = search->play(choices);
     Values copies(timeline.copies.size());
+    ValueMap<Value> parked;
     Ids run_counts(ops_.size());
-    for (const Timeline::Run& run : timeline.runs) run_counts[run.task] += run.is_needed ? 1 : 0;
+    // A run that copies a parked value back counts as one of its maker's.
+    for (const Timeline::Run& run : timeline.runs) {
+      const int32_t task = run.task < std::ssize(ops_)
+                               ? run.task
+                               : timeline.maker_of(timeline.copies[run.first_output].tensor);
+      run_counts[task] += run.is_needed ? 1 : 0;
+    }
     std::vector<bool> has_run(ops_.size());
     for (size_t tensor = 0; tensor < given_positions_.size(); ++tensor) {
       if (moves) {
@@ -101,8 +121,16 @@ class Schedules::OfBlock {
         rewriter.rewrite(values_[tensor].op());
       }
     }
-    for (const Timeline::Run& run : timeline.runs) {
-      if (!run.is_needed || run.task == 0) continue;
+    const bool is_smallest = settings_.memory.min_bytes == 0 && rung + 1 == search->rungs().size();
+    for (const int32_t index : order_with_prefetches(search->graph(), timeline, is_smallest)) {
+      const Timeline::Run& run = timeline.runs[index];
+      if (run.task == 0) continue;
+      if (run.task >= std::ssize(ops_)) {
+        const Value on_host = parked.at(values_[timeline.copies[run.first_output].tensor]);
+        rewriter.builder().location = on_host.op().location;
+        copies[run.first_output] = from_host(on_host);
+        continue;
+      }
       const Op& op = *ops_[run.task];
       for (const int32_t copy : timeline.inputs_of(run)) {
         const int32_t tensor = timeline.copies[copy].tensor;
@@ -120,7 +148,12 @@ class Schedules::OfBlock {
         rewriter.rewrite(op);
       }
       if (run_counts[run.task] == 1) continue;
-      for (size_t i = 0; i < op.results.size(); ++i) copies[run.first_output + i] = rewriter[op.result(i)];
+      for (size_t i = 0; i < op.results.size(); ++i) {
+        const Value made = copies[run.first_output + i] = rewriter[op.result(i)];
+        if (!timeline.copies[run.first_output + i].is_parked) continue;
+        rewriter.builder().location = op.location;
+        parked[op.result(i)] = to_host(made);
+      }
       if (has_run[run.task]) mark_recomputed(rewriter[op.result()].op());
       has_run[run.task] = true;
     }
@@ -139,6 +172,41 @@ class Schedules::OfBlock {
       if (op->is(kWrite)) replaces_[op->operands[0]] = reads[op->attributes.text("state")];
       if (!op->is(kOutput) && !op->is(kReport) && !op->is(kPause)) continue;
       for (const Value operand : op->operands) replaces_[operand];
+    }
+  }
+
+  bool exchanges_in_turn(int32_t task) const {
+    return is_collective(*ops_[task]) && !graph_.tasks[task].is_on_demand;
+  }
+
+  void mark_fetches(const Fetches& fetches) {
+    int64_t fetched = 0;
+    for (int32_t id = 1; id < std::ssize(ops_); ++id) {
+      if (!fetches.transient.contains(*ops_[id])) continue;
+      Task& task = graph_.tasks[id];
+      task.is_on_demand = task.is_repeatable = true;
+      task.keeps_place = false;
+      fetched += task.transfer_time > 0 ? ops_[id]->type().bytes() : 0;
+    }
+    for (Task& task : graph_.tasks)
+      task.lasts = task.is_on_demand && graph_.bytes[task.outputs[0]] <= fetched / kLastingShare;
+  }
+
+  void add_unparkers() {
+    if (!settings_.traits.has_host_memory || settings_.memory.parked_bytes == 0) return;
+    graph_.max_parked_bytes = settings_.memory.parked_bytes;
+    graph_.unparkers.assign(values_.size(), -1);
+    for (int32_t id = 1; id < std::ssize(ops_); ++id) {
+      if (graph_.tasks[id].is_on_demand || holds_collective(*ops_[id])) continue;
+      for (const int32_t tensor : Ids(graph_.tasks[id].outputs)) {
+        if (graph_.bytes[tensor] == 0) continue;
+        graph_.unparkers[tensor] = static_cast<int32_t>(graph_.tasks.size());
+        graph_.tasks.push_back(
+            {.outputs = {tensor},
+             .transfer_time = kOneWayShare * copy_time(bytes_of(values_[tensor]), settings_.traits),
+             .is_on_demand = true,
+             .lasts = true});
+      }
     }
   }
 
@@ -161,12 +229,17 @@ class Schedules::OfBlock {
     for (const Value result : op.all_results()) add_tensor(result, !replaces_.contains(result));
     task.is_repeatable = !op.results.empty() && !replaces_.contains(op.result()) && !holds_collective(op);
     task.keeps_place = op.results.empty() ? !op.is(kPause) : op.result()->is_recomputed;
+    task.is_pause = op.is(kPause);
+    task.transfer_time = transfer_time(op, settings_.traits) * (is_host_copy(op) ? kOneWayShare : 1);
+    task.writes_back = op.is(kToHost);
     const auto may_overwrite = [&](Value input, int64_t output) {
       if (tensors_.contains(input) && graph_.bytes[task.outputs[output]] > 0)
         task.overwrites.emplace_back(position_of(task.inputs, tensors_[input]), output);
     };
     if (op.is(kFused)) {
       task.modes[0].time = fused_time(op, uses, settings_.traits);
+      if (settings_.memory.cuts_finely && !settings_.traits.reads_operands_unpacked)
+        task.modes[0].workspace_bytes = packed_weight_bytes(op);
       for (const Value input : read_in_place(op, uses)) may_overwrite(input, 0);
     } else if (takes_bucket(op)) {
       for (int64_t i = 0; i < std::ssize(op.operands); ++i) may_overwrite(op.operands[i], i);
@@ -201,7 +274,7 @@ class Schedules::OfBlock {
     int32_t cover = collective;
     while (!users.empty() && cover + 1 < *users.begin() && left > 0) {
       ++cover;
-      const bool stops = is_collective(*ops_[cover]) && settings_.memory.min_bytes == 0;
+      const bool stops = exchanges_in_turn(cover) && settings_.memory.min_bytes == 0;
       left = stops ? 0 : left - graph_.tasks[cover].modes[0].time;
     }
     for (const int32_t user : users) {
@@ -220,7 +293,7 @@ class Schedules::OfBlock {
       const Op& op = *ops_[task];
       is_needed.push_back(deadlines_[op] > 0);
       if (op.is(kWrite)) written.insert(op.operands[0]);
-      if (is_collective(op)) collectives.push_back(task);
+      if (exchanges_in_turn(task)) collectives.push_back(task);
       if (!op.is(kPause)) continue;
       if (!pauses.empty()) graph_.tasks[task].follows.push_back(pauses.back());
       pauses.push_back(task);
@@ -253,7 +326,8 @@ class Schedules::OfBlock {
 
 Schedules::Schedules(const Function& function, const Settings& settings) : function_(function) {
   for (const auto& op : function.body) {
-    user_check(op->results.empty() || is_given(*op) || op->is(kFused) || is_loop(*op) || is_collective(*op),
+    user_check(op->results.empty() || is_given(*op) || op->is(kFused) || is_loop(*op) || is_collective(*op) ||
+                   is_host_copy(*op),
                op->location, "{}: run the fuse pass first", op->def->name);
   }
   body_ = std::make_unique<OfBlock>(function.body, 0, settings);

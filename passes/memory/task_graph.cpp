@@ -30,6 +30,7 @@ class Orderer {
  public:
   explicit Orderer(const TaskGraph& graph)
       : graph_(graph),
+        bytes_(graph.bytes),
         readers_(graph.bytes.size()),
         followers_(graph.tasks.size()),
         waiting_(graph.tasks.size()),
@@ -37,7 +38,10 @@ class Orderer {
     Ids makers(graph.bytes.size());
     for (int32_t id = 0; id < std::ssize(graph.tasks); ++id) {
       const Task& task = graph.tasks[id];
+      if (task.is_on_demand && !graph.unparkers.empty() && graph.unparkers[task.outputs[0]] == id) continue;
       for (const int32_t output : task.outputs) makers[output] = id;
+      if (task.is_on_demand) bytes_[task.outputs[0]] = 0;
+      if (task.writes_back) bytes_[task.inputs[0]] = 0;
       for (const int32_t input : task.inputs) {
         readers_[input].add(id);
         followers_[makers[input]].push_back(id);
@@ -59,14 +63,15 @@ class Orderer {
       }
     }
     internal_check(order_.size() == graph_.tasks.size(), "the tasks have a cycle");
+    std::erase_if(order_, [&](int32_t id) { return graph_.tasks[id].is_on_demand; });
     return std::move(order_);
   }
 
  private:
   bool is_worth_hurrying(const Task& task) const {
     int64_t growth = task.modes[0].workspace_bytes;
-    for (const int32_t output : task.outputs) growth += graph_.bytes[output];
-    for (const int32_t input : task.inputs) growth -= readers_[input].count == 1 ? graph_.bytes[input] : 0;
+    for (const int32_t output : task.outputs) growth += bytes_[output];
+    for (const int32_t input : task.inputs) growth -= readers_[input].count == 1 ? bytes_[input] : 0;
     return !task.keeps_place && growth <= kNegligibleBytes;
   }
 
@@ -82,9 +87,13 @@ class Orderer {
       readers_[input].remove(id);
       if (readers_[input].count == 1) candidates_.insert(readers_[input].combined);
     }
+    for (const int32_t follower : followers_[id]) {
+      if (graph_.tasks[follower].writes_back && waiting_[follower] == 0 && !done_[follower]) run(follower);
+    }
   }
 
   const TaskGraph& graph_;
+  std::vector<int64_t> bytes_;
   std::vector<Readers> readers_;
   std::vector<Ids> followers_;
   std::vector<int64_t> waiting_;

@@ -10,6 +10,7 @@
 #include "plan/report/by_line.h"
 #include "plan/report/report.h"
 #include "plan/report/totals.h"
+#include "support/module_name.h"
 
 namespace gradplan::plan {
 namespace {
@@ -76,9 +77,11 @@ Json launches_json(const Plan& plan, const Variant& variant) {
     list.push_back({{"name", name_of(plan, launch)},
                     {"kind", library != nullptr && library->is_preferred ? "library"
                              : kernel                                    ? "kernel"
+                             : launch.copy() != nullptr                  ? "copy"
                                                                          : "collective"},
                     {"tiles", kernel ? plan.kernels[*kernel].tiles : 0},
                     {"runs", static_cast<int64_t>(std::min<long double>(runs[list.size()], INT64_MAX))},
+                    {"module", module_of(launch.origin)},
                     {"flops", launch.flops},
                     {"moved_bytes", moved_bytes(launch)},
                     {"tilings", call != nullptr ? call->kernels.size() : 1},
@@ -106,6 +109,11 @@ Json variant_json(const Plan& plan, const Variant& variant) {
           {"collectives", totals.collectives},
           {"exchanges", exchanges_json(variant)},
           {"sent_bytes", totals.sent_bytes},
+          {"copied_bytes", totals.copied_bytes},
+          {"estimated_shares",
+           {{"recomputing", variant.estimate.recomputing},
+            {"exchanging", variant.estimate.exchanging},
+            {"copying", variant.estimate.copying}}},
           {"peak_launch", peak_of(variant).launch},
           {"peak_by_line", shares_json(peak_by_line(variant), "bytes", "buffers")},
           {"recomputed_by_line", shares_json(recomputation_by_line(variant), "flops", "launches")}};
@@ -123,7 +131,8 @@ Json entry_json(const Plan& plan, const Entry& entry) {
                                  {"bytes", buffer.bytes},
                                  {"first", buffer.first},
                                  {"last", buffer.last},
-                                 {"source", source_line(buffer.origin)}});
+                                 {"source", source_line(buffer.origin)},
+                                 {"module", module_of(buffer.origin)}});
   }
   for (const Variant& variant : entry.variants) result["variants"].push_back(variant_json(plan, variant));
   return result;
@@ -140,6 +149,7 @@ std::string report_json(const Plan& plan) {
               {"max_threads", plan.max_threads},
               {"replicas", plan.replicas},
               {"peak_bytes", use.total()},
+              {"host_bytes", host_bytes(plan)},
               {"state_bytes", use.state},
               {"input_output_bytes", use.inputs_and_outputs},
               {"constant_bytes", use.constants},
@@ -156,6 +166,7 @@ std::string report_json(const Plan& plan) {
     Json& listed = report["state"].emplace_back(tensor_json(variable.name, variable.whole_type()));
     listed["role"] = to_string(variable.role);
     if (variable.is_sharded()) listed["shard"] = variable.type.elements();
+    if (variable.is_on_host) listed["on_host"] = true;
   }
   for (const Entry& entry : plan.entries) report["entries"][entry.name] = entry_json(plan, entry);
   return report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

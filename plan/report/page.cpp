@@ -6,11 +6,17 @@
 #include "plan/peak.h"
 #include "plan/report/by_line.h"
 #include "plan/report/report.h"
+#include "plan/savings.h"
+#include "support/module_name.h"
 
 namespace gradplan::plan {
 namespace {
 
 using Json = nlohmann::json;
+
+std::string_view node_or_module(const Location& origin) {
+  return module_of(origin).empty() ? std::string_view(origin.node) : module_of(origin);
+}
 
 Json buffer_json(const Buffer& buffer) {
   return {{"name", buffer.name},
@@ -21,7 +27,7 @@ Json buffer_json(const Buffer& buffer) {
           {"first", buffer.first},
           {"last", buffer.last},
           {"source", source_line(buffer.origin)},
-          {"node", buffer.origin.node}};
+          {"node", node_or_module(buffer.origin)}};
 }
 
 Json launch_json(const Plan& plan, const Launch& launch, long double runs) {
@@ -39,7 +45,8 @@ Json launch_json(const Plan& plan, const Launch& launch, long double runs) {
           {"recomputed", launch.recomputed_flops},
           {"reads", reads},
           {"writes", writes},
-          {"source", source_line(launch.origin)}};
+          {"source", source_line(launch.origin)},
+          {"node", node_or_module(launch.origin)}};
 }
 
 Json variant_json(const Plan& plan, const Entry& entry, const Variant& variant) {
@@ -71,7 +78,10 @@ std::string embedded(const Json& data) {
 }  // namespace
 
 std::string report_html(const Plan& plan, const std::string& title) {
-  Json data{{"title", title}, {"arch", plan.arch}, {"arenaBytes", plan.arena_bytes}};
+  Json data{{"title", title},
+            {"arch", plan.arch},
+            {"arenaBytes", plan.arena_bytes},
+            {"savings", describe_savings(plan)}};
   for (const auto& [name, bytes] : memory_use(plan).parts())
     data["parts"].push_back({{"name", name}, {"bytes", bytes}});
   for (const Entry& entry : plan.entries) {

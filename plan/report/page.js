@@ -285,7 +285,7 @@ function showAlive() {
   byId("alive").replaceChildren(...lines.map((line) => {
     const [largest] = line.items;
     const more = line.items.length > 1 ? ` and ${line.items.length - 1} more` : "";
-    return lineButton(line, lines[0].amount, bytes(line.amount), `${largest.name} ${largest.type}${more}`);
+    return lineButton(line, lines[0].amount, bytes(line.amount), `${largest.name} ${largest.type}${largest.node ? ` in ${largest.node}` : ""}${more}`);
   }));
 }
 
@@ -310,6 +310,7 @@ function showMemory() {
   const parts = plan.parts.map((part, rank) => ({ ...part, color: PALETTE[rank] })).filter((part) => part.bytes > 0);
   const total = sum(parts, (part) => part.bytes);
   document.title = plan.title;
+  byId("savings").append(...(plan.savings.length > 0 ? plan.savings : ["done nothing"]).map((line) => element("p", {}, line)));
   byId("title").textContent = `${plan.title} needs ${bytes(total)}`;
   byId("parts").append(...parts.map((part) =>
     element("div", { style: { background: part.color, width: percent(part.bytes, total) } })));
@@ -328,7 +329,7 @@ function describe({ buffer, launch }) {
   const names = (verb, numbers) => numbers.length > 0 && `${verb} ${numbers.map((n) => variant.buffers[n].name).join(", ")}`;
   return [
     `launch ${launch.index}: ${launch.kernel}`,
-    launch.source,
+    launch.node ? `${launch.source} (${launch.node})` : launch.source,
     `${quantity(launch.flops)} operations${launch.recomputed > 0 ? `, ${quantity(launch.recomputed)} recomputed` : ""}`,
     launch.runs > 1 && `runs ${launch.runs} times`,
     names("reads", launch.reads),

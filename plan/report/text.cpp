@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <functional>
 
@@ -7,6 +9,8 @@
 #include "plan/report/by_line.h"
 #include "plan/report/report.h"
 #include "plan/report/totals.h"
+#include "plan/savings.h"
+#include "support/module_name.h"
 #include "support/units.h"
 
 namespace gradplan::plan {
@@ -51,7 +55,7 @@ std::string peak_text(const Variant& variant) {
                      source_line(variant.launches[launch].origin)) +
          shares_text(shares, variant.live_bytes, format_bytes, [&](const LineShare& share) {
            const Buffer& largest = variant.buffers[share.largest];
-           return largest.name + ": " + to_string(largest.type);
+           return with_module(largest.name + ": " + to_string(largest.type), largest.origin);
          });
 }
 
@@ -62,7 +66,8 @@ std::string recomputation_text(const Plan& plan, const Variant& variant, const S
          shares_text(
              shares, totals.flops, [](int64_t flops) { return format_quantity(static_cast<double>(flops)); },
              [&](const LineShare& share) {
-               return std::string(name_of(plan, variant.launches[share.largest]));
+               const Launch& largest = variant.launches[share.largest];
+               return with_module(std::string(name_of(plan, largest)), largest.origin);
              });
 }
 
@@ -81,6 +86,8 @@ std::string variant_text(const Plan& plan, const Entry& entry, const Variant& va
     text += fmt::format("  exchange {}, in which a replica sends {}\n",
                         counted(totals.collectives, "collective"), format_bytes(totals.sent_bytes));
   }
+  if (totals.copied_bytes > 0)
+    text += fmt::format("  copies   {} to and from the host\n", format_bytes(totals.copied_bytes));
   for (size_t index = 0; index < variant.pauses.size(); ++index) {
     const Pause& pause = variant.pauses[index];
     text += fmt::format("  pause {:<2} {} ({}), before launch {}\n", index + 1, pause.name,
@@ -97,7 +104,7 @@ std::string state_text(const Plan& plan) {
   std::string hyperparameters;
   for (const StateSlot& slot : plan.state) {
     const StateVariable& variable = slot.variable;
-    if (variable.role == StateRole::parameter) trained += variable.type.elements();
+    if (variable.role == StateRole::parameter) trained += variable.whole_type().elements();
     if (variable.role == StateRole::optimizer) ++optimizer_tensors;
     if (variable.role == StateRole::hyperparameter) {
       hyperparameters += fmt::format("  {} = {}\n", variable.name, variable.initializer.a);
@@ -111,7 +118,7 @@ std::string state_text(const Plan& plan) {
                                  counted(optimizer_tensors, "optimizer tensor"));
   for (const StateVariable* variable : listed) {
     text += fmt::format("  {:<{}}  {:<9}  {}\n", variable->name, width, to_string(variable->role),
-                        to_string(variable->type));
+                        to_string(variable->whole_type()));
   }
   return hyperparameters.empty() ? text
                                  : text + "\nhyperparameters (change them with --set)\n" + hyperparameters;
@@ -135,6 +142,9 @@ std::string report_text(const Plan& plan) {
   for (const auto& [label, bytes] : use.parts()) {
     text += fmt::format("  {:<18}  {:>9}\n", label, format_bytes(bytes));
   }
+  if (host_bytes(plan) > 0) text += fmt::format("host memory: {}\n", format_bytes(host_bytes(plan)));
+  if (const std::vector<std::string> lines = describe_savings(plan); !lines.empty())
+    text += fmt::format("\nto save memory, it has\n  {}\n", fmt::join(lines, "\n  "));
   if (!plan.state.empty()) text += state_text(plan);
   for (const Entry& entry : plan.entries) {
     for (const Variant& variant : entry.variants) text += variant_text(plan, entry, variant);

@@ -22,6 +22,7 @@ StepTotals::StepTotals(const Plan& plan, const Variant& variant) {
     add(recomputed_flops, launch.recomputed_flops);
     add(moved_bytes, plan::moved_bytes(launch));
     add(waits, std::ssize(launch.waits));
+    if (launch.copy() != nullptr) add(copied_bytes, launch.arguments[0].end);
     if (const Collective* collective = launch.collective()) {
       add(collectives, 1);
       add(sent_bytes, plan::sent_bytes(*collective, plan.replicas));

@@ -15,7 +15,8 @@ struct StepTotals {
   int64_t streams = 0;
   int64_t waits = 0;
   int64_t collectives = 0;
-  int64_t sent_bytes = 0;  ///< By one replica.
+  int64_t copied_bytes = 0;  ///< To and from the host.
+  int64_t sent_bytes = 0;    ///< By one replica.
 };
 
 }  // namespace gradplan::plan

@@ -101,11 +101,13 @@ LoadedPlan::Program LoadedPlan::prepare(const plan::Variant& variant) const {
     return PreparedLaunch{reinterpret_cast<plan::CpuKernelFunction>(code_.data() + kernel.code_offset),
                           kernel.tiles};
   };
-  const Overloaded prepare_action{for_kernel,
-                                  [](const plan::TunedCall&) -> PreparedLaunch {
-                                    user_error("the plan is for the CPU, but has a launch for a GPU");
-                                  },
-                                  [](const plan::Collective&) { return PreparedLaunch{}; }};
+  const Overloaded prepare_action{
+      for_kernel,
+      [](const plan::TunedCall&) -> PreparedLaunch {
+        user_error("the plan is for the CPU, but has a launch for a GPU");
+      },
+      [](const plan::Collective&) { return PreparedLaunch{}; },
+      [](const plan::Copy&) -> PreparedLaunch { internal_error("the CPU has no copies"); }};
   // The verifier has shown that all of the collectives are on one stream.
   const auto collective = std::ranges::find_if(variant.launches, &plan::Launch::collective);
   const bool shares_stream = collective != variant.launches.end() &&

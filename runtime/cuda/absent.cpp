@@ -28,4 +28,6 @@ std::unique_ptr<EmbeddedRunner> make_cuda_runner(const plan::Plan& /*plan*/, con
   refuse();
 }
 
+std::shared_ptr<std::byte> allocate_pinned(int /*device*/, int64_t /*bytes*/) { refuse(); }
+
 }  // namespace gradplan::runtime

@@ -47,7 +47,10 @@ struct Layout {
     const auto is_on_device = [&] { return placements[tensors.size()] == Placement::device; };
     for (const plan::StateSlot& state : plan.state) {
       const bool returns = placements[tensors.size()] == Placement::host && is_written[tensors.size()];
-      tensors.emplace_back(is_on_device() ? Route::in_place : (returns ? Route::both_ways : Route::from_host),
+      has_host_state |= state.variable.is_on_host;
+      tensors.emplace_back(is_on_device() || state.variable.is_on_host
+                               ? Route::in_place
+                               : (returns ? Route::both_ways : Route::from_host),
                            plan::Slot{{}, state.variable.type, state.strides});
     }
     for (const plan::Slot& input : variant.inputs)
@@ -86,6 +89,7 @@ struct Layout {
   int64_t download_end = 0;
   int64_t shown_end = 0;  ///< What the pauses download follows the rest.
   int64_t end = 0;
+  bool has_host_state = false;
 };
 
 class CudaRunner final : public EmbeddedRunner {
@@ -132,6 +136,8 @@ class CudaRunner final : public EmbeddedRunner {
     if (ends) empty_slots(block, stream);
     device_.record(done_, stream);
 
+    // The host may touch its own memory as soon as the call returns.
+    if (layout_.has_host_state) loaded_.wait(done_);
     if (!ends || leg.first < leg.last) collect_shown(leg);
     const bool has_status = !ends && variant_.pauses[leg.last].checks > 0;
     progress_.finish(leg, ends ? collect() : (has_status ? *pause_status_ : plan::Status()));
@@ -269,6 +275,12 @@ class CudaRunner final : public EmbeddedRunner {
 std::unique_ptr<EmbeddedRunner> make_cuda_runner(const plan::Plan& plan, const Options& options,
                                                  std::span<const Placement> placements) {
   return std::make_unique<CudaRunner>(plan, options, placements);
+}
+
+std::shared_ptr<std::byte> allocate_pinned(int device, int64_t bytes) {
+  const auto owner = std::make_shared<Device>(device);
+  const Device::Scope scope(*owner);
+  return {owner, owner->allocate_pinned(bytes)};
 }
 
 }  // namespace gradplan::runtime

@@ -38,7 +38,10 @@ int64_t unbound_bytes(const plan::Plan& plan, const Options& options) {
   int64_t bytes = plan::peak_bytes(plan) - std::ssize(plan.constants);
   if (options.bound_arena != nullptr) bytes -= plan.arena_bytes;
   for (const plan::StateSlot& slot : plan.state) {
-    if (options.bound_state.contains(slot.variable.name)) bytes -= bytes_of(slot);
+    if (!options.bound_state.contains(slot.variable.name)) continue;
+    user_check(!slot.variable.is_on_host,
+               "the plan keeps '{}' in host memory of its own, so it cannot be bound", slot.variable.name);
+    bytes -= bytes_of(slot);
   }
   return bytes;
 }
@@ -54,7 +57,9 @@ class CudaExecutor final : public Executor, public Phases {
         state_(bound_state_addresses(plan, options)) {
     const Device::Scope scope(device_);
     for (size_t slot = 0; slot < state_.size(); ++slot) {
-      if (state_[slot] == nullptr) state_[slot] = device_.allocate(bytes_of(plan.state[slot]));
+      if (state_[slot] != nullptr) continue;
+      const int64_t bytes = bytes_of(plan.state[slot]);
+      state_[slot] = is_on_host(slot) ? device_.allocate_pinned(bytes) : device_.allocate(bytes);
     }
     allocate_slots();
     auto* arena = static_cast<std::byte*>(options.bound_arena);
@@ -77,12 +82,22 @@ class CudaExecutor final : public Executor, public Phases {
 
   void read_state(size_t slot, size_t offset, std::span<std::byte> bytes) override {
     const Device::Scope scope(device_);
+    if (is_on_host(slot)) {
+      loaded_.wait(done_);
+      std::copy_n(state_[slot] + offset, bytes.size(), bytes.begin());
+      return;
+    }
     device_.copy_to_host(bytes.data(), state_[slot] + offset, std::ssize(bytes), loaded_.stream());
     device_.synchronize(loaded_.stream());
   }
 
   void write_state(size_t slot, size_t offset, std::span<const std::byte> bytes) override {
     const Device::Scope scope(device_);
+    if (is_on_host(slot)) {
+      loaded_.wait(done_);
+      std::ranges::copy(bytes, state_[slot] + offset);
+      return;
+    }
     device_.copy_to_device(state_[slot] + offset, bytes.data(), std::ssize(bytes), loaded_.stream());
     device_.synchronize(loaded_.stream());
   }
@@ -131,6 +146,8 @@ class CudaExecutor final : public Executor, public Phases {
   }
 
  private:
+  bool is_on_host(size_t slot) const { return plan_.state[slot].variable.is_on_host; }
+
   void allocate_slots() {
     int64_t input_bytes = 0;
     int64_t output_bytes = 0;

@@ -37,7 +37,12 @@ Launches::Launches(const Device& device, const plan::Plan& plan, const plan::Var
         code.nccl->queue(exchange, stream);
       };
     };
-    queuers_.push_back(std::visit(Overloaded{for_kernel, for_tuned, for_collective}, launch.action));
+    const auto for_copy = [&](const plan::Copy& copy) -> Queuer {
+      return std::bind_front(copy.is_to_host ? &Device::copy_to_host : &Device::copy_to_device, &device,
+                             addresses[1], addresses[0], launch.arguments[0].end);
+    };
+    queuers_.push_back(
+        std::visit(Overloaded{for_kernel, for_tuned, for_collective, for_copy}, launch.action));
   }
 }
 

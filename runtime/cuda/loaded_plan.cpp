@@ -33,6 +33,7 @@ LoadedPlan::LoadedPlan(const plan::Plan& plan, const Options& options, int64_t o
       capturing_stream_(device_.create_stream()),
       constants_(device_.allocate(std::ssize(plan.constants))),
       statuses_(device_.allocate((count_statuses(plan) - 1) * kStatusStride + sizeof(plan::Status))),
+      host_arena_(device_.allocate_pinned(plan.host_arena_bytes)),
       reported_(new (device_.allocate_pinned(sizeof(plan::Status))) plan::Status),
       committed_(device_.create_event()) {
   if (trace != nullptr && trace->is_on()) timer_.emplace(device_, *trace);
@@ -70,7 +71,7 @@ void LoadedPlan::bind(const plan::Variant& variant, const Binding& binding) {
                "on a GPU, the state '{}' must be aligned to {} bytes", plan_.state[slot].variable.name,
                kStateAlignment);
   }
-  ArgumentTable arguments(variant, {binding.state, constants_, binding.arena, statuses_});
+  ArgumentTable arguments(variant, {binding.state, constants_, binding.arena, statuses_, host_arena_});
   arguments.bind(binding.inputs, binding.outputs);
   programs_.erase(&variant);
   Program& program = programs_[&variant];

@@ -87,6 +87,7 @@ class LoadedPlan {
   CUstream capturing_stream_;
   std::byte* constants_;
   std::byte* statuses_;
+  std::byte* host_arena_;
   plan::Status* reported_;  ///< Pinned.
   CUevent committed_;
   std::optional<Timer> timer_;

@@ -88,3 +88,29 @@ def test_a_description_takes_less_with_checkpoints_or_a_budget(tmp_path):
         assert report["entries"]["train"]["recomputed_flops"] > 0
         for got, wanted in zip(model(inputs, steps=2), expected, strict=True):
             model.assert_matches(got, wanted)
+
+
+class Volume(torch.nn.Module):
+    """Its sides are odd, and its windows are strided, dilated and upsampled."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Conv3d(1, 4, 3, padding=1)
+        self.down = torch.nn.Conv3d(4, 8, 3, stride=2, padding=1)
+        self.last = torch.nn.Conv3d(8, 3, 3, padding=2, dilation=2)
+
+    def forward(self, x):
+        x = self.down(self.first(x).tanh()).tanh()
+        return self.last(torch.nn.functional.interpolate(x, scale_factor=2, mode="trilinear")).square().mean()
+
+
+def test_one_volume_is_cut_through_overlapping_windows():
+    torch.manual_seed(0)
+    module, inputs = Volume().double(), [torch.randn(1, 1, 101, 7, 9, dtype=torch.float64)]
+    expected = in_eager(module, inputs)
+    with pytest.raises(gradplan.BudgetError) as refusal:
+        gradplan.compile(module, inputs, memory_budget=1, max_threads=1)
+    step = gradplan.compile(module, inputs, memory_budget=refusal.value.minimum_bytes, max_threads=1)
+    launches = step.report["entries"]["train"]["launches"]
+    assert any(each["runs"] > 1 and each["module"] == "last" for each in launches if "conv" in each["name"])
+    assert_matches(collect(module, step(*inputs)), expected, tolerance=1e-9)

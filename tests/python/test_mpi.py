@@ -154,6 +154,7 @@ CUDA = ("--target", "cuda")
         (3, ()),
         (4, ()),
         (3, ("--shard-optimizer",)),
+        (3, ("--shard-parameters",)),
         pytest.param(4, CUDA, marks=pytest.mark.cuda),
         pytest.param(3, (*CUDA, "--shard-optimizer", "--streams", "1"), marks=pytest.mark.cuda),
     ],
@@ -179,6 +180,15 @@ def test_sharded_state_resumes_on_other_ranks_and_unsharded(plan):
     printed = gradplan_run(plan(1), *resume, "--steps", 1).stdout
     batches = in_file_order(3, 2) + in_file_order(2, 2) + in_file_order(1, 1)
     assert_trained_on("state", batches, printed)
+
+
+def test_sharded_parameters_start_from_the_same_draws_and_evaluate_alike(plan):
+    for name, options in (("whole", ()), ("parts", ("--shard-parameters",))):
+        mpirun(3, plan(3, *options), *DATA, "--steps", 2, "--seed", 5, "--save-state", name)
+        mpirun(3, plan(3, *options), "--entry", "eval", *DATA, "--state", name, "--output", f"{name}.out")
+    for suffix in ("", ".out"):
+        for key, expected in load_file("whole" + suffix).items():
+            assert_allclose(load_file("parts" + suffix)[key], expected, rtol=1e-4, atol=1e-6)
 
 
 def test_evaluation_is_the_same_alone_and_on_all_ranks(plan):

@@ -108,6 +108,7 @@ def follow_eager(rank, name, is_tight, options):
         ]
         expected = eager(*[x.double() if x.is_floating_point() else x for x in inputs])
         assert_matches({"loss": step(*inputs)}, {"loss": expected})
+    gradplan.gather_state(module)
     if next(module.parameters()).dtype == torch.float64:
         moved = [{key: each.state_dict()[key] - before[key] for key in before} for each in (module, twin)]
         assert_matches(*moved)

@@ -40,7 +40,7 @@ void add_option(CLI::App& command, const driver::Option& option, CompileOptions&
     }
   };
   if (option.kind == flag) {
-    command.add_flag_callback(name, [set] { set("true"); }, option.help);
+    command.add_flag_function(name, [set](int64_t count) { set(count > 0 ? "true" : "false"); }, option.help);
     return;
   }
   command.add_option_function<std::string>(name, set, option.help)
@@ -60,7 +60,8 @@ void add_model_options(CLI::App& command, ModelArguments& arguments) {
   for (const driver::Option& option : driver::all_options()) {
     if (!option.help.empty()) add_option(command, option, arguments.options);
   }
-  command.get_option("--shard-optimizer")->needs("--replicas");
+  for (const char* name : {"--shard-optimizer", "--shard-parameters"})
+    command.get_option(name)->needs("--replicas");
 }
 
 /// A size that is not a whole number is a fault of the model, like one that is zero.

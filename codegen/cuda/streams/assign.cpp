@@ -17,9 +17,13 @@ class Assigner {
       : tasks_(tasks),
         timing_(tasks),
         wait_time_(wait_time),
-        computing_streams_(streams > 1 && std::ranges::any_of(tasks, &Task::is_collective) ? streams - 1
-                                                                                           : streams),
-        streams_(streams, {0, Clock(streams, kNoTask)}) {}
+        computing_streams_(streams),
+        streams_(streams, {0, Clock(streams, kNoTask)}) {
+    for (const auto kind : {&Task::is_collective, &Task::copies_in, &Task::copies_out}) {
+      if (computing_streams_ > 1 && std::ranges::any_of(tasks, kind)) --computing_streams_;
+      own_streams_.emplace_back(kind, std::min(computing_streams_, streams - 1));
+    }
+  }
 
   std::vector<Assignment> run() && {
     for (int64_t task = 0; task < std::ssize(tasks_); ++task) {
@@ -39,7 +43,9 @@ class Assigner {
   };
 
   int64_t choose_stream(int64_t task) const {
-    if (tasks_[task].is_collective) return std::ssize(streams_) - 1;
+    for (const auto& [kind, stream] : own_streams_) {
+      if (tasks_[task].*kind) return stream;
+    }
     const auto next_critical = std::ranges::lower_bound(timing_.critical_path, task);
     const bool ends_path = next_critical == timing_.critical_path.end();
     if (computing_streams_ == 1 || (!ends_path && *next_critical == task)) return 0;
@@ -99,6 +105,7 @@ class Assigner {
   double wait_time_;
   int64_t computing_streams_;
   std::vector<Stream> streams_;
+  std::vector<std::pair<bool Task::*, int64_t>> own_streams_;  ///< For each kind of transfer.
   // For each task so far.
   std::vector<Assignment> assignments_;
   std::vector<double> ends_;

@@ -23,8 +23,6 @@ constexpr double kWaitShare = 0.25;
 /// The shares of the limit that may be alive at once, tried in turn. A packing wastes some of the rest.
 constexpr std::array kLiveShares{1.0, 0.97, 0.9, 0.75, 0.5};
 constexpr double kEnoughWaste = 0.02;
-/// How much longer a byte takes between GPUs than from memory.
-constexpr double kLinkSlowdown = 10;
 
 void set_dependencies(std::span<Task> tasks, Dependencies dependencies) {
   for (size_t task = 0; task < tasks.size(); ++task) tasks[task].after = std::move(dependencies[task]);
@@ -40,9 +38,13 @@ std::vector<Task> tasks_of(const plan::Variant& variant, const passes::TargetTra
     for (const plan::Argument& argument : launch.arguments)
       time += passes::move_time(static_cast<double>(argument.end - argument.begin), traits);
     const bool is_collective = launch.collective() != nullptr;
-    if (is_collective) time *= kLinkSlowdown;
+    if (is_collective) time *= traits.link_slowdown;
+    const plan::Copy* copy = launch.copy();
+    if (copy != nullptr) time = passes::copy_time(static_cast<double>(launch.arguments[0].end), traits);
     tasks.push_back({.time = time * static_cast<double>(std::min(runs[tasks.size()], kMaxRuns)),
-                     .is_collective = is_collective});
+                     .is_collective = is_collective,
+                     .copies_in = copy != nullptr && !copy->is_to_host,
+                     .copies_out = copy != nullptr && copy->is_to_host});
   }
   set_dependencies(tasks, data_hazards(variant));
   return tasks;

@@ -11,6 +11,8 @@ struct Task {
   double time = 0;
   std::vector<int64_t> after;  ///< Earlier tasks that must end before it starts.
   bool is_collective = false;
+  bool copies_in = false;  ///< From the host.
+  bool copies_out = false;
 };
 
 /// When each task could start if there were streams for all.

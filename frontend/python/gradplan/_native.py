@@ -62,6 +62,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "runner_run": [c_void_p, POINTER(RunnerCall)],
     "runner_tuning": [c_void_p],
     "arena_allocate": [c_int64, _OUT, _OUT],
+    "pinned_allocate": [c_int32, c_int64, _OUT, _OUT],
 }
 _USER_ERROR, _DATA_ERROR, _BUDGET_ERROR, _OUT_OF_MEMORY = 1, 2, 3, 4
 
@@ -98,7 +99,7 @@ def _library() -> ctypes.CDLL:
     library.gradplan_text.restype = c_char_p
     for name, arguments in _FALLIBLE.items():
         getattr(library, f"gradplan_{name}").argtypes = arguments
-    for kind in ("monitor", "plan", "communicator", "runner", "arena"):
+    for kind in ("monitor", "plan", "communicator", "runner", "arena", "pinned"):
         free = getattr(library, f"gradplan_{kind}_free")
         free.argtypes, free.restype = [c_void_p], None
     return library
@@ -313,3 +314,13 @@ class Block(_Owner):
         super().__init__(handle, _library().gradplan_arena_free)
         self.address = address.value or 0
         self.size = size
+
+
+class PinnedBlock(_Owner):
+    """Host memory that a GPU copies to and from while it computes."""
+
+    def __init__(self, size: int, gpu: int) -> None:
+        handle, address = c_void_p(), c_void_p()
+        _check(_library().gradplan_pinned_allocate(gpu, size, byref(handle), byref(address)))
+        super().__init__(handle, _library().gradplan_pinned_free)
+        self.address = address.value or 0

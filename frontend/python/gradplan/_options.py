@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, TypedDict
 
 import torch
+import torch.distributed as dist
 
 from . import _native
 from ._caller import find_caller
@@ -16,7 +17,8 @@ from ._errors import Error
 
 _DEFAULT_MAX_PLANS = 32
 _OLDEST_GPU = 80
-_ONLY_IN_PLANS = ("shard_optimizer", "check_finite", "trace_nan")
+_SHARDING = ("shard_optimizer", "shard_parameters")
+_ONLY_IN_PLANS = (*_SHARDING, "check_finite", "trace_nan")
 
 
 class Keywords(TypedDict, total=False):
@@ -25,10 +27,12 @@ class Keywords(TypedDict, total=False):
     target: str | torch.device | None
     arch: str | None
     memory_budget: int | str | None
+    host_budget: int | str | None
     precision: str | None
     streams: int | None
     replicas: int | None
     shard_optimizer: bool | None
+    shard_parameters: bool | None
     max_threads: int | None
     check_finite: bool | None
     trace_nan: bool | None
@@ -59,7 +63,13 @@ class Options:
         self.replicas: int | None = self.settings.get("replicas")
         self.allows_eager = all(self.settings.get(name) in (None, False) for name in _ONLY_IN_PLANS)
         self.allows_eager &= self.settings.get("memory_budget") is None
+        self._moves_state = "memory_budget" in self.settings or any(map(self.settings.get, _SHARDING))
         self._keywords, self._is_target_known = keywords, is_target_known
+
+    def may_move(self, device: torch.device) -> bool:
+        """Whether a plan may take the memory of a parameter or of optimizer state on that device."""
+        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return self._moves_state and (has_ranks or device.type == "cuda")
 
     def settings_for(self, trace: Trace) -> _native.Settings:
         is_elsewhere = not self._is_target_known and trace.device.type == "cuda"

@@ -49,9 +49,8 @@ class Step:
             self._latest = self._switches.now()
         else:
             self._frozen.prepare(args, kwargs)
-        if options.settings.get("shard_optimizer"):
-            for optimizer in program.each_optimizer():
-                shards.guard_state_dict(optimizer)
+        for optimizer in program.each_optimizer() if not options.allows_eager else ():
+            shards.guard_state_dict(optimizer)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._frozen is not None:

@@ -43,6 +43,11 @@ struct Runner {
 
 namespace {
 
+struct Pinned {
+  std::shared_ptr<std::byte> memory;
+  pid_t process = getpid();  ///< As for a Runner.
+};
+
 thread_local std::string text;
 
 Outcome guarded(const auto& body) noexcept { return runtime::outcome_of(body, text); }
@@ -231,5 +236,17 @@ Outcome gradplan_arena_allocate(int64_t bytes, void** out_block, void** out_addr
 }
 
 void gradplan_arena_free(void* block) { delete static_cast<Pages*>(block); }
+
+Outcome gradplan_pinned_allocate(int32_t device, int64_t bytes, void** out_block, void** out_address) {
+  return guarded([&] {
+    auto* block = new Pinned{runtime::allocate_pinned(device, bytes)};
+    *out_block = block;
+    *out_address = block->memory.get();
+  });
+}
+
+void gradplan_pinned_free(void* block) {
+  if (const auto* pinned = static_cast<Pinned*>(block); pinned->process == getpid()) delete pinned;
+}
 
 }  // namespace gradplan::python

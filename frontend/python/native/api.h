@@ -91,6 +91,10 @@ void gradplan_runner_free(Runner* runner);
 /// `out_block` is what gradplan_arena_free takes.
 Outcome gradplan_arena_allocate(int64_t bytes, void** out_block, void** out_address);
 void gradplan_arena_free(void* block);
+
+/// The same for host memory that the GPU numbered `device` copies to and from.
+Outcome gradplan_pinned_allocate(int32_t device, int64_t bytes, void** out_block, void** out_address);
+void gradplan_pinned_free(void* block);
 }
 
 }  // namespace gradplan::python

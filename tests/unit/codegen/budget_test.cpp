@@ -71,6 +71,20 @@ const std::vector<Case> kNetworks{
        descend(p, cross_entropy(layer(p, layer(p, p.in({64, 4}), weights, 4), weights, 256), labels, 1),
                weights);
      }},
+    {"a_prime_number_of_rows",
+     [](Program& p) {
+       Values weights;
+       const Value labels = p.in({263}, DType::i64);
+       descend(p, cross_entropy(layer(p, p.in({263, 4}), weights, 67), labels, 1), weights);
+     }},
+    {"one_image_with_odd_sides",
+     [](Program& p) {
+       Values weights;
+       Value h = p.in({1, 1, 67, 7});
+       for (int64_t depth = 0; depth < 8; ++depth)
+         h = softplus(normalize(convolution(p, h, weights, depth == 2 ? 6 : 4, 3), {0, 2, 3}, 1e-5));
+       descend(p, h, weights);
+     }},
     {"long_recurrence", [](Program& p) {
        Values weights{p.state({8, 8})};
        const Value start = p.in({16, 8});

@@ -251,6 +251,12 @@ TEST(Replicas, DoSoWithAShardedOptimizer) {
   expect_interpreters_results(plan);
 }
 
+TEST(Replicas, DoSoWithShardedParameters) {
+  const auto plan = compiled({.shard_parameters = true});
+  EXPECT_EQ(plan->state[runtime::find_state(*plan, "v")].variable.type.shape, Shape{97});
+  expect_interpreters_results(plan);
+}
+
 TEST(Replicas, AllReportTheFirstBadLabelAndChangeNothing) {
   Data data;
   data.inputs[1].at("label").elements[3].integer = 17;

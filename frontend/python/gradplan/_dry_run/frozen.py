@@ -128,7 +128,7 @@ class _FrozenPath:
     def run(self, paths: Paths, bound: _Bound) -> Any:
         plan, (bindings, slots) = self.plan, bound
         self._effects.set_gradients(slots)
-        born = self._updates.bear(bindings)
+        born = self._updates.bear(bindings, paths.options)
         if self._overlaps.find(bindings.tensors) is not None:
             raise CaptureError(
                 f"{find_caller()}: the step writes to a tensor that shares its memory with another. "
@@ -141,7 +141,7 @@ class _FrozenPath:
         sources = committing.history_sources(plan, bindings)
         if plan.executable is None:
             return self._commit(bound, [], sources, born)
-        run = Run(plan.executable, paths.arena, paths.peers)
+        run = Run(plan.executable.serving(bindings, paths.peers), paths.arena, paths.peers)
         try:
             run.advance(bindings)
         finally:

@@ -15,10 +15,11 @@ from .._capture.graph.optimizer_state import (
     entries_of,
     map_settings,
     read_place,
-    zeros_with,
 )
 from .._capture.graph.sources import Bindings
 from .._capture.log.entries import Marker, NumberRef
+from .._execution.shards import first_zeros
+from .._options import Options
 from .._replay.tree import Node, PathPlan
 from .stage import DryRun, Stage
 
@@ -123,14 +124,14 @@ class Updates:
                     return f"the form of an optimizer's '{key}'"
         return found
 
-    def bear(self, bindings: Bindings) -> Born:
+    def bear(self, bindings: Bindings, options: Options) -> Born:
         """Fills in, as zeros, the state that is not there yet."""
         born: Born = []
         tensors, has_all = bindings.tensors, all(map(bindings.numbers.__getitem__, self.started))
         for optimizer, parameter, _, entries in () if has_all else self._state:
             if tensors[entries[0][1]] is None:
                 for _, position, traits in entries:
-                    tensors[position] = zeros_with(traits)
+                    tensors[position] = first_zeros(traits, options.may_move(traits.device))
                 born.append((optimizer, parameter, {key: tensors[at] for key, at, _ in entries}))
         return born
 

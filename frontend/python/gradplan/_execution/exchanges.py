@@ -114,16 +114,19 @@ class Exchanges:
 
 
 def without_pauses(trace: Trace) -> Trace:
-    """For when Python has ended. Pauses shape the buckets, so ranks that pause differently may need it."""
+    """For when Python has ended. Pauses shape the buckets, so ranks that pause differently may need it.
+
+    It leaves the outputs of the pauses unwritten, since even to compute them could change when it gathers.
+    """
 
     def plain(node: dict[str, Any]) -> dict[str, Any]:
         if node["op"] in ("input", "read"):
             return node | {"args": {key: each for key, each in node["args"].items() if key != "after"}}
-        return node | {"op": "output"} if node["op"] == "pause" else node
+        return node
 
     return replace(
         trace,
-        body=trace.body | {"nodes": list(map(plain, trace.body["nodes"]))},
+        body=trace.body | {"nodes": [plain(each) for each in trace.body["nodes"] if each["op"] != "pause"]},
         inputs={slot: replace(supply, after=0) for slot, supply in trace.inputs.items()},
         state={slot: replace(supply, after=0) for slot, supply in trace.state.items()},
         pauses=0,

@@ -3,6 +3,7 @@
 import copy
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from .._caller import find_caller
 from .._capture.base.internals import has_memory
 from .._capture.base.traits import IS_NEGATED, Traits
 from .._capture.graph.sources import Bindings, Fetch
-from .._capture.graph.trace import Slot, StateSlot, Supply, Trace
+from .._capture.graph.trace import Moved, Slot, StateSlot, Supply, Trace
 from .._errors import DataError, Error
 from .._native import Plan, ReplicaGroup, Runner, RunnerCall, Settings
 from .._source_names import SourceNames
@@ -48,6 +49,8 @@ def _order_in_memory(traits: Traits | None) -> tuple[int, ...] | None:
 class _CpuRunner:
     """Has the methods of GpuRunner."""
 
+    gpu = HOST
+
     def __init__(self, plan: Plan, group: ReplicaGroup) -> None:
         self._runner = Runner(plan, group)
 
@@ -78,6 +81,9 @@ class Executable:
     """One thread at a time may use it."""
 
     def __init__(self, trace: Trace, settings: Settings) -> None:
+        if trace.replicas.count == 1 and trace.moved.ranks:  # it exchanges nothing, but must gather
+            count, group = trace.moved.ranks
+            trace = replace(trace, replicas=replace(trace.replicas, count=count, group=group))
         self.trace = trace
         self.is_claimed = False  # whether its arena knows all of its state
         orders = {
@@ -90,6 +96,8 @@ class Executable:
             if (order := orders[slot])
         }
         settings = self.settings | {"state_layouts": layouts} if layouts else self.settings
+        for option, names in ("sharded_state", trace.moved.sharded), ("host_state", trace.moved.on_host):
+            settings = settings | {option: sorted(names)} if names else settings
         self.plan = _cache.plan_for([slot.to_json() for slot in trace.state], [trace.entry(ENTRY)], settings)
 
         report = self.plan.report()
@@ -97,7 +105,20 @@ class Executable:
         self.peak_bytes: int = report["peak_bytes"]
         self.communicates = entry["collectives"] > 0
         self.exchanges = Exchanges(trace, self.settings, entry["exchanges"] if self.communicates else ())
-        self.shard_lengths = {i: each["shard"] for i, each in enumerate(report["state"]) if "shard" in each}
+        sharded, on_host = (
+            frozenset(each["name"] for each in report["state"] if key in each) for key in ("shard", "on_host")
+        )
+        self.moved = Moved(
+            sharded, on_host, (trace.replicas.count, trace.replicas.group) if sharded else None
+        )
+        if not self.moved.covers(trace.moved):
+            name = min(trace.moved.names - self.moved.names or trace.moved.names)
+            raise Error(
+                f"{find_caller()}: '{name}' is sharded or in host memory, and this step needs it whole: it "
+                "writes each rank's own values to it, or does not take it for a parameter. "
+                "First call gradplan.gather_state(model, optimizer) on every rank"
+            )
+        self._for_moved: dict[Moved, Executable] = {}
         self.ports: list[_Port] = []
         for declared, supplies in (report["state"], trace.state), (entry["inputs"], trace.inputs):
             named: dict[str, Any] = {slot.name: (slot, supply) for slot, supply in supplies.items()}
@@ -121,7 +142,7 @@ class Executable:
         self.addresses = array("Q", [0] * (len(self.ports) + len(self.output_order)))
         self.is_for_cuda = settings["target"] == "cuda"
         self.has_plain_ports = not (
-            self.is_for_cuda or self.shard_lengths or any(p.is_copied for p in self.ports)
+            self.is_for_cuda or self.moved.sharded or any(p.is_copied for p in self.ports)
         )
         self._runners: dict[Transport | None, _CpuRunner | GpuRunner] = {}
         self._copies: dict[int, Tensor] = {}
@@ -133,6 +154,19 @@ class Executable:
             if port.supply.traits and port.supply.traits.span <= _MOST_STAGED_BYTES
         }
         self._unstarted = [] if trace.is_prefix else self.ports[: self.state_count]
+
+    def serving(self, bindings: Bindings, peers: Peers) -> "Executable":
+        """Itself, or else the same trace compiled for state that another plan has moved since."""
+        executable = self
+        if shards.has_moved_any and not self.moved.covers(
+            moved := shards.moved_in(self.trace, bindings, peers.moved)
+        ):
+            if moved not in self._for_moved:
+                self._for_moved[moved] = Executable(replace(self.trace, moved=moved), self.settings)
+            executable = self._for_moved[moved]
+        if not peers.moved.covers(executable.moved):
+            peers.moved |= executable.moved
+        return executable
 
     def twin(self, number: int) -> "Executable":
         """For a run that goes on beside those of the other numbers, in an arena that no other step shares."""
@@ -186,10 +220,12 @@ class Executable:
                 return False
         return not address % _GPU_ALIGNMENT
 
-    def usable_copy(self, tensor: Tensor, port: _Port) -> Tensor:
+    def usable_copy(self, tensor: Tensor, port: _Port, gpu: int) -> Tensor:
         """That of state keeps its address from call to call, so that a CUDA graph stays valid."""
         if port.place >= self.state_count:
             return tensor.detach().resolve_neg().resolve_conj().contiguous()
+        if port.place not in self._copies and port.slot.name in self.moved.on_host:
+            self._copies[port.place] = shards.pinned(tuple(tensor.shape), tensor.dtype, gpu)
         if port.place not in self._copies:
             with torch.inference_mode(False):
                 new = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -204,12 +240,14 @@ class Run:
         """`is_voted` if the caller compares the ranks' `fingerprints` wherever it communicates."""
         self.executable, self._arena, self._peers, self._is_voted = executable, arena, peers, is_voted
         trace = executable.trace
-        self.transport = peers.transport(trace.replicas, trace.device) if executable.communicates else None
+        has_peers = executable.communicates or executable.moved.sharded
+        self.transport = peers.transport(trace.replicas, trace.device) if has_peers else None
         self._allows_other_plans = is_voted or trace.replicas.has_own_calls
         self._runner = runner = executable.runner(self.transport, self._allows_other_plans)
         self._unstarted = executable.unstarted(peers) if self.transport else []
         self._tensors: list[Any] = [None] * len(executable.ports)
         self._originals: dict[int, Tensor] = {}  # the user's, where the plan is given another
+        self._unchecked: dict[str, shards.Part] = {}
         self._pause = self._reached = self._stages_bound = 0
         self._turn: int | None = None
         self.outputs = [
@@ -272,6 +310,8 @@ class Run:
             )
             self._unstarted, self._stages_bound, self._turn = [], 0, None
         call = self.prepare(bindings, pause)
+        if self._unchecked and not pause:
+            self._check_parts()
         for place, index in enumerate(executable.output_order, len(executable.ports)):
             addresses[place] = self.outputs[index].data_ptr()
         if self.communicates(pause):
@@ -297,6 +337,17 @@ class Run:
             if call.is_done:
                 self._finish()
 
+    def _check_parts(self) -> None:
+        assert self.transport is not None
+        expect_same(
+            self.transport,
+            digest_of(sorted((name, part.checksum) for name, part in self._unchecked.items())),
+            "had other parameters than rank 0, and so they cannot be sharded. Give every rank the same "
+            "ones, or pass shard_parameters=False",
+        )
+        while self._unchecked:
+            self._unchecked.popitem()[1].checksum = None
+
     def _bind(self, stage: int, bindings: Bindings) -> None:
         executable = self.executable
         ports, tensors = executable.stages[stage], [fetch(bindings) for fetch in executable.fetches[stage]]
@@ -310,8 +361,9 @@ class Run:
         try:
             pointers = list(map(Tensor.data_ptr, tensors))
         except RuntimeError:
+            shards.make_whole(each for each in tensors if callable(shards.held_by(each)))
             shards.require_whole(tensors)
-            raise
+            pointers = list(map(Tensor.data_ptr, tensors))
         if len(ports) == len(self._tensors):
             self._tensors, executable.addresses[: len(ports)] = tensors, array("Q", pointers)
             return
@@ -320,16 +372,34 @@ class Run:
 
     def _usable(self, port: _Port, tensor: Tensor) -> Tensor:
         executable = self.executable
-        if port.place in executable.shard_lengths:
-            assert self.transport is not None
-            return shards.part_of(tensor, executable.shard_lengths[port.place], self.transport)
+        name, is_state = port.slot.name, port.place < executable.state_count
+        is_sharded, is_on_host = (
+            is_state and name in executable.moved.sharded,
+            is_state and name in executable.moved.on_host,
+        )
+        # A tensor that is on the host anyway stays whole and readable there, and the plan gets a pinned copy.
+        if is_sharded or (is_on_host and (tensor.is_cuda or not has_memory(tensor))):
+            checks = port.slot.role == "parameter"  # type: ignore[attr-defined]
+            part = shards.part_of(
+                tensor,
+                self.transport if is_sharded else None,
+                self._runner.gpu if is_on_host else None,
+                checks,
+            )
+            if part.checksum is not None:
+                self._unchecked[name] = part
+            return part.values
         if not has_memory(tensor):
-            return tensor
-        is_gpu_state = port.place < executable.state_count and tensor.is_cuda
-        if not port.is_copied and (not is_gpu_state or executable.serves_on_gpu(port, tensor.data_ptr())):
+            if not callable(shards.held_by(tensor)):
+                return tensor
+            shards.make_whole([tensor])
+        is_gpu_state = is_state and tensor.is_cuda
+        if not (port.is_copied or is_on_host) and (
+            not is_gpu_state or executable.serves_on_gpu(port, tensor.data_ptr())
+        ):
             return tensor
         self._originals[port.place] = tensor
-        return executable.usable_copy(tensor, port)
+        return executable.usable_copy(tensor, port, self._runner.gpu)
 
     def _finish(self) -> None:
         tensors, originals = self._tensors, self._originals

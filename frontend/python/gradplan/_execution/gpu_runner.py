@@ -53,7 +53,8 @@ class GpuRunner:
         self._arrivals: Counter[int] = Counter()  # at each pause, and at the end
         if gpus:
             _gpu.release_cached_memory()
-        self._runner = Runner(plan, group, gpus[0] if gpus else own_gpu, placements, _gpu.is_deterministic())
+        self.gpu = gpus[0] if gpus else own_gpu
+        self._runner = Runner(plan, group, self.gpu, placements, _gpu.is_deterministic())
         self.tuning = self._runner.tuning
 
         self._counters: dict[float, list[int]] = defaultdict(list)

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._caller import find_caller
-from .._capture.graph.trace import Replicas, StateSlot
+from .._capture.graph.trace import Moved, Replicas, StateSlot
 from .._errors import Error
 from .exchanges import digest_of
-from .shards import is_sharded
+from .shards import Part, held_by, is_sharded
 from .transport import Transport
 
 # Odd, so that no two ranks' multiples of it agree in their low bits.
@@ -31,6 +31,7 @@ class Peers:
         self.always_votes = True  # whether each of this rank's calls has
         self.lockstep: Transport | None = None  # if that held for all of its ranks at their latest vote
         self.spare_plans: dict[Hashable, Any] = {}  # those that only another rank's path has called for
+        self.moved = Moved()  # by the plans that have run
         self._transports: dict[Any, Transport] = {}
         self._started: set[str] = set()  # the state that every rank has from rank 0
 
@@ -72,13 +73,23 @@ class Peers:
         """For what `start` has not covered."""
         expect_same(transport, digest_of(_describe(state)), _OTHER_MODEL)
         for tensor in state.values():
-            if not is_sharded(tensor):
-                transport.broadcast(tensor)
+            _broadcast(transport, tensor)
         self._started.update(state)
 
 
+def _broadcast(transport: Transport, tensor: Tensor) -> None:
+    """Each rank has its own part of a sharded tensor, and reads for itself what is yet to load."""
+    if (held := held_by(tensor)) is None:
+        transport.broadcast(tensor)
+    elif isinstance(held, Part) and held.transport is None:
+        transport.broadcast(held.values)
+
+
 def _describe(state: Mapping[str, Tensor]) -> dict[str, str]:
-    return {name: f"{each.dtype} {tuple(each.shape)} {is_sharded(each)}" for name, each in state.items()}
+    return {
+        name: f"{each.dtype} {tuple(each.shape)} {is_sharded(each)} {callable(held_by(each))}"
+        for name, each in state.items()
+    }
 
 
 def share(transport: Transport, state: Mapping[str, Tensor]) -> list[str]:
@@ -89,8 +100,7 @@ def share(transport: Transport, state: Mapping[str, Tensor]) -> list[str]:
         if any(each[name] != first[name] for name in names):
             raise Error(f"{find_caller()}: rank {rank} {_OTHER_MODEL}")
     for name in names:
-        if not is_sharded(state[name]):
-            transport.broadcast(state[name])
+        _broadcast(transport, state[name])
     return names
 
 

@@ -23,6 +23,7 @@ from .._native import Communicator
 
 _ALL_REDUCE, _BROADCAST, _ALL_GATHER, _REDUCE_SCATTER = range(4)
 _COMBINERS = ("SUM", "MAX", "MIN")
+_LARGE_BYTES = 64 << 10  # of a part
 _DTYPES = {
     b"f32": torch.float32,
     b"f64": torch.float64,
@@ -116,8 +117,8 @@ class Transport:
         self._table = _Table(None, self.rank, self.size, _Start(self._start), _Finish(self._finish))
         self.communicator = Communicator(self._table)
         self.first_runner: Any = None  # on GPUs it holds NCCL's communicator, which no rank may drop alone
-        self._work: Any = None
-        self._copy_back: tuple[Tensor, Tensor] | None = None
+        self._rounds: Iterator[list[Any]] = iter(())
+        self._works: list[Any] = []
         self._failure: BaseException | None = None
 
     def carrier(self, tensor: Tensor) -> Tensor:
@@ -154,6 +155,16 @@ class Transport:
             dist.broadcast(carrier.view(-1).view(torch.uint8), group_src=0, group=self.group)
         tensor.data.copy_(carrier)
 
+    def send_to_first(self, tensor: Tensor, sender: int) -> None:
+        """Rank 0 receives it in place. The other ranks but the sender take no part."""
+        carrier = self.carrier(tensor)
+        with self._in_contact():
+            if self.rank == sender:
+                dist.send(carrier.view(torch.uint8), group=self.group, group_dst=0)
+            else:
+                dist.recv(carrier.view(torch.uint8), group=self.group, group_src=sender)
+                tensor.copy_(carrier)
+
     def average(self, tensor: Tensor) -> None:
         """In place."""
         share = tensor.detach().div_(self.size)
@@ -188,40 +199,70 @@ class Transport:
 
     def _start(self, _: int, pointer: Any) -> int:
         try:
-            self._work = self._begin(pointer.contents)
+            self._rounds = self._carry(pointer.contents)
+            self._works = next(self._rounds)
         except BaseException as error:  # none can cross the runtime
             self._failure = error
             return 1
         return 0
 
-    def _begin(self, exchange: _Exchange) -> Any:
+    def _carry(self, exchange: _Exchange) -> Iterator[list[Any]]:
+        """Yields the work that it has started, and goes on when that has ended."""
         kind, dtype, group = exchange.collective, _DTYPES[exchange.dtype], self.group
         op = getattr(dist.ReduceOp, _COMBINERS[exchange.combiner])
         target = _tensor_at(
             exchange.target, exchange.count * (self.size if kind == _ALL_GATHER else 1), dtype
         )
         carrier = self.carrier(target)
-        self._copy_back = None if carrier is target else (target, carrier)
         if kind == _ALL_REDUCE:
-            return dist.all_reduce(carrier, op, group, async_op=True)
-        if kind == _BROADCAST:
-            return dist.broadcast(carrier, group_src=exchange.root, group=group, async_op=True)
-        source = _tensor_at(
-            exchange.source, exchange.count * (1 if kind == _ALL_GATHER else self.size), dtype
-        )
-        source = self.carrier(source)
-        if kind == _ALL_GATHER:
-            return dist.all_gather(list(carrier.chunk(self.size)), source, group, async_op=True)
-        return dist.reduce_scatter(carrier, list(source.chunk(self.size)), op, group, async_op=True)
+            yield [dist.all_reduce(carrier, op, group, async_op=True)]
+        elif kind == _BROADCAST:
+            yield [dist.broadcast(carrier, group_src=exchange.root, group=group, async_op=True)]
+        elif kind == _ALL_GATHER:
+            yield self._gather(self.carrier(_tensor_at(exchange.source, exchange.count, dtype)), carrier)
+        else:
+            source = self.carrier(_tensor_at(exchange.source, exchange.count * self.size, dtype))
+            yield from self._scatter_sums(list(source.chunk(self.size)), carrier)
+        if carrier is not target:
+            target.copy_(carrier)
+
+    # gloo's own forms of these two copy the whole tensor, which no budget counts. Its scatter sends all.
+
+    def _gather(self, own: Tensor, target: Tensor) -> list[Any]:
+        rows = list(target.chunk(self.size))
+        if not target.is_cpu or own.nbytes < _LARGE_BYTES:
+            return [dist.all_gather(rows, own, self.group, async_op=True)]
+        ctypes.memmove(rows[self.rank].data_ptr(), own.data_ptr(), own.nbytes)
+        return [
+            dist.broadcast(row, group_src=rank, group=self.group, async_op=True)
+            for rank, row in enumerate(rows)
+        ]
+
+    def _scatter_sums(self, rows: list[Tensor], target: Tensor) -> Iterator[list[Any]]:
+        if not target.is_cpu or target.nbytes < _LARGE_BYTES:
+            yield [dist.reduce_scatter(target, rows, group=self.group, async_op=True)]
+            return
+
+        def only(rank: int) -> list[int]:
+            return [len(target) * (each == rank % self.size) for each in range(self.size)]
+
+        room = target
+        for distance in range(1, self.size):
+            room = torch.empty_like(target) if distance == 2 else room
+            sent, splits = (
+                rows[(self.rank + distance) % self.size],
+                (only(self.rank - distance), only(self.rank + distance)),
+            )
+            yield [dist.all_to_all_single(room, sent, *splits, group=self.group, async_op=True)]
+            target.add_(rows[self.rank] if distance == 1 else room)
 
     def _finish(self, _: int, may_block: int, is_done: Any) -> int:
         try:
-            if may_block or self._work.is_completed():
-                self._work.wait()
-                if self._copy_back is not None:
-                    Tensor.copy_(*self._copy_back)
-                self._work = None
-                is_done[0] = 1
+            while self._works and (may_block or all(each.is_completed() for each in self._works)):
+                for each in self._works:
+                    each.wait()
+                self._works = next(self._rounds, [])
+            is_done[0] = not self._works
         except BaseException as error:
             self._failure = error
             return 1

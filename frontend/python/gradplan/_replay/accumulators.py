@@ -36,7 +36,8 @@ def own_handles() -> Iterator[None]:
 
 def is_hooked(leaf: Tensor) -> bool:
     with own_handles():
-        found = internals.has_hooked_accumulator(leaf)
+        # PyTorch cannot reach the node of a sharded leaf, so no hook can have come since it was whole.
+        found = internals.has_memory(leaf) and internals.has_hooked_accumulator(leaf)
     if not found:
         plain.add(id(leaf))
     return found

@@ -19,6 +19,7 @@ from .._capture.log.proxies import Proxy
 from .._capture.tracing.outcome import Outcome, conclude
 from .._capture.tracing.second_half import Expected
 from .._errors import BudgetError, CaptureError
+from .._execution import shards
 from . import committing, resuming
 from .matcher import InEager
 from .novelty import Novelty
@@ -89,9 +90,9 @@ class Call(Pausing):
         self.require_no_overlap()
         escaped = self.kept_proxies(result)
         plan = self._ending(escaped) or self._new_ending(escaped, result)
-        is_alone = self.paths.is_strict and not (plan.executable and plan.executable.communicates)
-        if self.node.exchanges and not is_alone:
-            run = self._run_of(plan) if plan.executable else None
+        run = self._run_of(plan) if plan.executable else None
+        is_alone = self.paths.is_strict and not (run and run.transport)
+        if (self.node.exchanges or (run and run.executable.moved.sharded)) and not is_alone:
             figures = self.replicas.figures_in(result, plan)
             self._run = self.votes.await_end(run, self.bound(), len(figures))
         self.plan = plan
@@ -136,8 +137,10 @@ class Call(Pausing):
         for index, output in plan.outcome.skipped.items() if self.born else ():
             if outputs[output].item():  # to ask waits for the device, so it asks only while state is new
                 self.unbear(each for each in self.born if each[0] is self.objects[index])
-        if plan.executable is not None and plan.executable.shard_lengths:
-            self.paths.sharded |= dict.fromkeys(x for x in self.objects if isinstance(x, Optimizer))
+        if plan.executable is not None and self._run and self._run.executable.moved.names:
+            for optimizer in (x for x in self.objects if isinstance(x, Optimizer)):
+                self.paths.sharded[optimizer] = None
+                shards.guard_state_dict(optimizer)
         plan.calls += 1
         for node in plan.pauses:
             node.plan = plan
@@ -201,6 +204,7 @@ class Call(Pausing):
                 raise
             self.leave_from_now_on(Cause.of(error))
             raise InEager from None
+        trace.moved = shards.moved_in(trace, self)
         paths.note_size(node.eager_bytes, self.argument_bytes())
         is_known = any(each.executable and each.executable.trace.body == trace.body for each in paths.plans)
         plan = PathPlan(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._capture.base.arguments import ArgumentNames, FlatArguments
-from .._capture.base.locations import is_model_code, line_here
+from .._capture.base.locations import is_model_code, line_in_module
 from .._capture.base.modes import Modes, modes_key
 from .._capture.base.reachable import Reachable
 from .._capture.base.seeds import draw_seed
@@ -323,7 +323,9 @@ class Matcher(Keys):
         parent, decoder = self.node, Decoder(self.node.counts)
         args = decoder(positional)
         kwargs = dict(zip(keywords[0], decoder(keywords[1]), strict=True)) if type(keywords) is tuple else {}
-        node = Node(function, args, kwargs, Modes.now(), line_here(), decoder.admitted, len(self.tensors))
+        node = Node(
+            function, args, kwargs, Modes.now(), line_in_module(), decoder.admitted, len(self.tensors)
+        )
         node.parent, node.key, node.is_beneath = parent, key, self.is_beneath
         return node
 

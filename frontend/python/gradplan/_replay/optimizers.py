@@ -15,8 +15,9 @@ from .._capture.base import internals, stock_optimizers
 from .._capture.base.stock_optimizers import KERNEL_CHOICES, STOCK
 from .._capture.base.traits import Ghost, Traits
 from .._capture.base.trees import RunTimeNumber
-from .._capture.graph.optimizer_state import count_step, entries_of, map_settings, zeros_with
+from .._capture.graph.optimizer_state import count_step, entries_of, map_settings
 from .._capture.log.entries import Marker, StateLayout
+from .._execution.shards import first_zeros
 from .autograd import found_gradient, set_gradients
 from .call import Call, thread
 from .keys import Opaque
@@ -50,7 +51,7 @@ def _first_state(
     return entries_of(optimizer.state.get(sample))
 
 
-def _switches(options: Mapping[str, Any]) -> Any:
+def switches_of(options: Mapping[str, Any]) -> Any:
     """Of a float, only whether it is zero decides what state there is."""
 
     def switch(value: Any) -> Any:
@@ -90,7 +91,8 @@ def _bear(
 ) -> dict[str, Tensor]:
     with internals.no_operator_modes():
         if call.rehearsal is None:
-            tensors = {key: zeros_with(traits) for key, traits in state.items()}
+            may_move = call.paths.options.may_move(parameter.device)
+            tensors = {key: first_zeros(traits, may_move) for key, traits in state.items()}
         else:
             tensors = {
                 key: internals.tensor_without_data(Ghost, *traits[:4]) for key, traits in state.items()
@@ -145,7 +147,7 @@ def _log_step(call: Call, kind: type[Optimizer], optimizer: Optimizer, born: lis
                 return False
             started.append(1.0 if entries else 0.0)
             if not entries:
-                switches = switches or _switches(options)
+                switches = switches or switches_of(options)
                 if made := first_state(kind, options, switches, parameter):
                     entries = _bear(call, optimizer, parameter, made)
                     born.append(parameter)

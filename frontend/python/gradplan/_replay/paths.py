@@ -173,7 +173,7 @@ class Paths:
     def gather_optimizer_state(self) -> None:
         with self.arena:
             for optimizer in (*self.program.each_optimizer(), *self.sharded):
-                shards.gather(shards.state_of(optimizer))
+                shards.make_whole(shards.state_of(optimizer))
 
     def compile(self, trace: Trace) -> Executable:
         return Executable(trace, self.options.settings_for(trace))

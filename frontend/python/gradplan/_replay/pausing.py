@@ -54,9 +54,12 @@ class Pausing(CatchingUp):
     # Shared memory
 
     def on_foreign_memory(self, position: int, tensor: Tensor) -> None:
-        # Sharding takes the memory of optimizer state away, even of state that lies in a mapped file.
-        sharded = self.objects if self.paths.options.settings.get("shard_optimizer") else ()
-        if self.rehearsal is None and not any(shards.is_state_of(each, tensor) for each in sharded):
+        # Sharding takes the memory of state away, even of state that lies in a mapped file.
+        may_move = self.paths.options.may_move(tensor.device) and (
+            isinstance(tensor, torch.nn.Parameter)
+            or any(shards.is_state_of(each, tensor) for each in self.objects)
+        )
+        if self.rehearsal is None and not may_move:
             self.shared.add_outside(position, tensor)
 
     def share_outside(self, position: int) -> None:
@@ -174,6 +177,7 @@ class Pausing(CatchingUp):
         return self._run_prefix(node.prefix)[0]
 
     def _run_prefix(self, executable: Executable) -> list[Tensor]:
+        executable = executable.serving(self, self.paths.peers)
         run = Run(executable, self.paths.arena, self.paths.peers, is_voted=True)
         self.votes.await_prefix(run, self.bound())
         self._launch(run, executable.trace.pauses)
@@ -200,6 +204,8 @@ class Pausing(CatchingUp):
     def _compile(self, trace: Trace) -> Executable:
         start = time.perf_counter()
         try:
+            if trace.is_prefix:
+                trace.moved = shards.moved_in(trace, self)
             return self.paths.compile(trace)
         except CaptureError as error:
             self.leave_from_now_on(Cause.of(error))
@@ -214,10 +220,11 @@ class Pausing(CatchingUp):
         assert plan.executable is not None
         if self._run is None or plan is not self._running:
             self._run = None  # first, so that the two runs' outputs never exist together
+            executable = plan.executable.serving(self, self.paths.peers)
             if plan.outcome.second_half is None:
-                self._run = Run(plan.executable, self.paths.arena, self.paths.peers, is_voted=True)
+                self._run = Run(executable, self.paths.arena, self.paths.peers, is_voted=True)
             else:
-                self._run = self.paths.berths.new_run(plan.executable, self.paths.peers)
+                self._run = self.paths.berths.new_run(executable, self.paths.peers)
             self._running = plan
         return self._run
 

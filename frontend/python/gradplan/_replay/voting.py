@@ -21,6 +21,8 @@ from .._capture.recorder.replication import names_within
 from .._capture.tracing.builder import TraceBuilder
 from .._capture.tracing.tracer import Tracer
 from .._errors import DataError, Error
+from .._execution import shards
+from .._execution.borrowing import borrow, lend
 from .._execution.exchanges import NO_EXCHANGES, Naming, digest_of, without_pauses
 from .._execution.executable import Executable, Run
 from .._execution.peers import OTHER_STEP
@@ -114,7 +116,8 @@ class Voting:
         if not run.communicates(pause):
             return True
         # The plan may send early what Python has yet to ask for, and the others need not ever vote on that.
-        return bool(self._call.node.exchanges) and self._agree(Intent.PAUSE, run, pause, bindings)
+        is_due = self._call.node.exchanges or run.executable.moved.sharded
+        return bool(is_due) and self._agree(Intent.PAUSE, run, pause, bindings)
 
     def await_prefix(self, run: Run, bindings: Bindings) -> None:
         if run.transport is not None and run.communicates(1):
@@ -148,9 +151,10 @@ class Voting:
         paths, known = self._call.paths, self._peers.spare_plans
         if key not in known:
             trace, start = build(), time.perf_counter()
+            trace.moved = shards.moved_in(trace, self._call)
             known[key] = paths.compile(trace)
             self._call.note_compiling(start)
-        executable: Executable = known[key]
+        executable: Executable = known[key].serving(self._call, self._peers)
         return Run(executable, paths.arena, self._peers, is_voted=True)
 
     def _ballot(self, intent: Intent, run: Run | None, pause: int) -> Ballot:
@@ -203,7 +207,15 @@ class Voting:
                     names = transport.gather_json(
                         run and asker == transport.rank and run.executable.exchanges.names(self._naming())
                     )
-                    if own.fingerprint != ballots[asker].fingerprint:
+                    gathers = run and asker == transport.rank and run.executable.moved.sharded
+                    lent = transport.gather_json(lend(run.executable.trace) if run and gathers else None)[
+                        asker
+                    ]
+                    if own.fingerprint == ballots[asker].fingerprint:
+                        continue
+                    if lent and run and (trace := borrow(lent, run.executable.trace, bool(names[asker]))):
+                        self._run_borrowed(trace, bindings)
+                    else:
                         self._help(names[asker], bindings)
                 case Verdict.LEAVE:
                     self._call.leave(self._cause(ballots))
@@ -220,6 +232,12 @@ class Voting:
         run = self._spare_run((call.node, *names), build)
         self._agree(Intent.HELP, run, 1, bindings)
         run.advance(bindings, 1)
+
+    def _run_borrowed(self, trace: Trace, bindings: Bindings) -> None:
+        run = self._spare_run((self._call.node, digest_of(trace.body)), lambda: trace)
+        self._agree(Intent.HELP, run, 1, bindings)
+        with suppress(DataError):  # its own plan will find that, if the data is its own
+            run.advance(bindings, 1)
 
     def _cause(self, ballots: Sequence[Ballot]) -> Cause:
         eager = [rank for rank, each in enumerate(ballots) if each.intent == Intent.EAGER]

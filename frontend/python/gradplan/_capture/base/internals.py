@@ -136,6 +136,11 @@ def release_memory(tensor: Tensor, message: str) -> None:
     _C._set_storage_access_error_msg(tensor, message)
 
 
+def release_storage(storage: torch.UntypedStorage, message: str) -> None:
+    """The same for every tensor in it."""
+    _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
 has_memory: Callable[[Tensor], bool] = _C._has_storage
 
 

@@ -37,6 +37,7 @@ def _folders(*paths: str | Path) -> tuple[str, ...]:
 _FRAMEWORK = _folders(Path(torch.__file__).parent, Path(np.__file__).parent, Path(__file__).parents[2])
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _PYTHON = (*_folders(sysconfig.get_path("stdlib")), "<frozen ")
+_MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _UNNAMED = (Author.PYTHON, Author.FRAMEWORK)
 
 
@@ -59,6 +60,7 @@ class Line(NamedTuple):
 
     location: Location
     caller: Location | None = None  # for a line in a library: the user's line that led there
+    module: int = 0  # the id of the innermost module that was running
 
     def __str__(self) -> str:
         text = "{}:{}".format(*self.location)
@@ -69,9 +71,13 @@ _thread = threading.local()
 _UNKNOWN = Line(("<unknown>", 0))
 
 
-def act_for(line: Line) -> None:
-    """The line to name while this thread runs no code of the model's."""
-    _thread.line = line
+def act_for(line: Line, module: str = "") -> None:
+    """The line to name while this thread runs no code of the model's, and the name of its module."""
+    _thread.line, _thread.module = line, module
+
+
+def module_here() -> str:
+    return getattr(_thread, "module", "")
 
 
 def _line_of(frames: Iterable[tuple[FrameType, int]]) -> Line:
@@ -87,6 +93,13 @@ def _line_of(frames: Iterable[tuple[FrameType, int]]) -> Line:
 
 def line_here(frame: FrameType | None = None) -> Line:
     return _line_of(traceback.walk_stack(frame or inspect.currentframe()))
+
+
+def line_in_module() -> Line:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return line_here()._replace(module=id(frame.f_locals["self"]) if frame else 0)
 
 
 def here() -> Location:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..base.internals import Overload
-from ..base.locations import Location, here, refuse
+from ..base.locations import Location, here, module_here, refuse
 from ..base.operators import Arguments, Operator, operator_for
 from ..base.trees import items_of, map_items
 
@@ -90,6 +90,7 @@ class Node:
     body: "list[Node] | None" = None  # of a checkpoint
     backward: "Region | None" = None  # of a custom_vjp
     branches: "tuple[Region, ...]" = ()  # of a cond
+    module: str = field(default_factory=module_here)
 
     @property
     def value(self) -> Value:

@@ -82,6 +82,8 @@ class _Writer:
                 args |= self._backward(node, location)
             out = [value and self._define(value) for value in node.out]
             written.append({"op": node.op, "args": args, "out": out, "loc": location})
+            if node.module:
+                written[-1]["module"] = node.module
             if node.op not in ("input", "read", "variable"):
                 written += self._identities(node.out, location)
         return written

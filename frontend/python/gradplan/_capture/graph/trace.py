@@ -63,6 +63,27 @@ class Replicas:
     subjects: dict[str, tuple[str, Fetch]] = field(default_factory=dict, compare=False)
 
 
+@dataclass(frozen=True)
+class Moved:
+    """The state that does not lie whole in its own tensor, by name."""
+
+    sharded: frozenset[str] = frozenset()
+    on_host: frozenset[str] = frozenset()
+    ranks: tuple[int, Any] | None = field(
+        default=None, compare=False
+    )  # how many have shards, and their group
+
+    @property
+    def names(self) -> frozenset[str]:
+        return self.sharded | self.on_host
+
+    def __or__(self, other: "Moved") -> "Moved":
+        return Moved(self.sharded | other.sharded, self.on_host | other.on_host, self.ranks or other.ranks)
+
+    def covers(self, other: "Moved") -> bool:
+        return other.sharded <= self.sharded and other.on_host <= self.on_host
+
+
 @dataclass(eq=False)
 class Trace:
     body: dict[str, Any]  # the files and the nodes
@@ -76,6 +97,7 @@ class Trace:
     scales_gradients: bool = False
     is_prefix: bool = False  # its one output is what Python reads
     on_device: frozenset[int] = frozenset()  # the outputs of pauses that need not come to the host
+    moved: Moved = field(default_factory=Moved)  # already, so the plan must take it so
 
     def is_read(self, output: int) -> bool:
         """Whether it is wanted on the host."""

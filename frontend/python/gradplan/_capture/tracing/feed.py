@@ -106,7 +106,7 @@ class Feed:
 
     def begin(self, entry: Entry) -> None:
         self.entry = entry
-        act_for(entry.line)
+        act_for(entry.line, self.request.names.of_modules.get(entry.line.module, ""))
         entry.modes.apply()
         if entry.modes.changes_saved_tensors:
             refuse(

@@ -34,6 +34,10 @@ class Names:
     ) -> None:
         """The keys of `modules` and `optimizers` are the prefixes of their state."""
         self.modules = list(modules.values()) or [each for _, each in reachable.of_kind(nn.Module)]
+        self.of_modules = {id(each): name for name, each in reachable.of_kind(nn.Module)}
+        self.of_modules |= {
+            id(x): name for prefix, each in modules.items() for name, x in each.named_modules(prefix=prefix)
+        }
         self._prefixes = {id(each): prefix for prefix, each in optimizers.items()}
         self._scalers = [each for _, each in reachable.of_kind(GradScaler)]
         names = self._names = {id(each): Name(name) for name, each in reachable.of_kind(Tensor)}

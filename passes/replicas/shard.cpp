@@ -1,4 +1,4 @@
-#include "passes/replicas/shard_optimizer.h"
+#include "passes/replicas/shard.h"
 
 #include <map>
 #include <ranges>
@@ -8,16 +8,19 @@
 #include "ir/collectives.h"
 #include "ir/indexing.h"
 #include "ir/pauses.h"
+#include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "passes/fusion/storage.h"
+#include "passes/lower/mix_precision.h"
+#include "passes/replicas/pack_shards.h"
 
 namespace gradplan::passes {
 namespace {
 
 using namespace ir;
 
-// Each sharded tensor costs two collectives of its own, where a small one can share a bucket.
-constexpr int64_t kMinShardedElements = 256;
+// A smaller tensor would save less than the alignment of its copies costs.
+constexpr int64_t kMinMovedElements = 256;
 
 /// Whether each element of the result comes from the operands' elements at the same row-major position.
 bool keeps_positions(const Op& op) { return op.def->kind == OpKind::elementwise || op.is(kReshape); }
@@ -34,7 +37,7 @@ ValueSet uniform_values(const StateByName& state, const Block& body) {
   ValueSet uniform;
   for (const auto& op : body) {
     bool is_uniform = std::ranges::all_of(op->operands, [&](Value x) { return uniform.contains(x); });
-    if (is_collective(*op)) is_uniform = !op->is(kReduceScatter);
+    if (is_collective(*op)) is_uniform = !op->is(kReduceScatter) && !op->is(kScatterShards);
     if (op->is(kInput) || !op->regions.empty()) is_uniform = false;
     if (op->is(kRead)) {
       const StateRole role = state.at(op->attributes.text("state"))->role;
@@ -74,15 +77,14 @@ class Sharder {
     return op.is(access) && names_.contains(op.attributes.text("state"));
   }
 
+  bool is_parameter(Value old) const {
+    return old.is(kRead) && state_.at(old.op().attributes.text("state"))->role == StateRole::parameter;
+  }
+
   /// A value that is computed in parts is also gathered at once. That dies unless something needs the whole.
   std::optional<Values> shard(const Op& old) {
     if (touches_shard(old, kWrite)) {
-      const std::string& name = old.attributes.text("state");
-      user_check(uniform_.contains(old.operands[0]), old.location,
-                 "the optimizer's '{}' cannot be sharded, because it is computed from one replica's inputs, "
-                 "buffers or random numbers, and not only from averaged gradients",
-                 name);
-      write(name, padded_with(old.operands[0], 0));
+      write(old.attributes.text("state"), padded_with(old.operands[0], 0));
       return Values();
     }
     if (reduces_everything(old) && parts_.contains(old.operands[0])) return Values{reduce_parts(old)};
@@ -91,9 +93,7 @@ class Sharder {
     part->name = old.result()->name;
     parts_[old.result()] = part;
     origins_[old.result()] = origin_of(old);
-    const Value joined =
-        reshape(carrying(name_for(old, "whole"), all_gather(part, replicas_)), {replicas_ * part.shape()[0]});
-    return Values{reshape(slice_axis(joined, 0, 0, old.type().elements()), old.type().shape)};
+    return Values{carrying(name_for(old, "whole"), gather_shards(part, old.type().shape, replicas_))};
   }
 
   /// Null for an op that stays whole.
@@ -104,10 +104,13 @@ class Sharder {
       return part;
     }
     if (old.is(kAllReduce) && old.attributes.text("combiner") == "sum" && feeds_state_.contains(old.result()))
-      return carrying(old.result()->name, reduce_scatter(in_rows((*rewriter_)[old.operands[0]])));
-    if (!keeps_positions(old) || !uniform_.contains(old.result()) ||
-        std::ranges::none_of(old.operands, [&](Value x) { return parts_.contains(x); }))
-      return {};
+      return carrying(old.result()->name, scatter_shards((*rewriter_)[old.operands[0]], replicas_));
+    if (!keeps_positions(old) || !uniform_.contains(old.result())) return {};
+    // What the model makes of a parameter starts from the gathered one, which then serves all such uses.
+    const auto leads = [&](Value x) {
+      return parts_.contains(x) && (!is_parameter(x) || feeds_state_.contains(old.result()));
+    };
+    if (std::ranges::none_of(old.operands, leads)) return {};
     Values operands;
     for (const Value operand : old.operands) operands.push_back(part_of(operand));
     if (old.is(kReshape)) return operands[0];
@@ -144,14 +147,6 @@ class Sharder {
     return {whole.dtype(), {ceil_div(whole.type().elements(), replicas_)}};
   }
 
-  /// One row for each replica.
-  Value in_rows(Value whole) const {
-    const int64_t elements = whole.type().elements();
-    const int64_t length = part_type(whole).elements();
-    return reshape(pad(reshape(whole, {elements}), {0}, {replicas_ * length - elements}, {0}),
-                   {replicas_, length});
-  }
-
   /// This replica's part of any value.
   Value part_of(Value old) {
     if (parts_.contains(old)) return parts_[old];
@@ -159,8 +154,9 @@ class Sharder {
     if (const auto element = constant_value(old)) return constant(rewriter_->builder(), type, *element);
     if (old.is(kBroadcast) && old.op().operands[0].type().elements() == 1)
       return broadcast(reshape((*rewriter_)[old.op().operands[0]], {}), type.shape, {});
-    return reshape(gather(in_rows((*rewriter_)[old]), broadcast(rank(), {1, type.shape[0]}, {}), 0),
-                   type.shape);
+    return reshape(
+        gather(in_rows((*rewriter_)[old], replicas_), broadcast(rank(), {1, type.shape[0]}, {}), 0),
+        type.shape);
   }
 
   /// The part, with `filler` wherever it reaches past the end of the whole.
@@ -198,24 +194,75 @@ class Sharder {
   Value rank_;
 };
 
+std::set<std::string> names_to_shard(const Module& module, const StateByName& state,
+                                     const CompileOptions& options) {
+  const bool shards_parameters = options.shard_parameters.value_or(false);
+  const bool shards_optimizer = options.shard_optimizer.value_or(shards_parameters);
+  std::set<std::string> names;
+  for (const StateVariable& variable : module.state) {
+    const bool is_asked = options.sharded_state.contains(variable.name) ||
+                          (variable.role == StateRole::optimizer ? shards_optimizer : shards_parameters);
+    if (is_asked && is_movable(variable) && !variable.is_sharded()) names.insert(variable.name);
+  }
+  for (const auto& function : module.functions) {
+    if (names.empty()) break;
+    const ValueSet uniform = uniform_values(state, function->body);
+    for (const auto& op : function->body) {
+      if (!op->is(kWrite) || uniform.contains(op->operands[0])) continue;
+      const std::string& name = op->attributes.text("state");
+      user_check(names.erase(name) == 0 || !shards_optimizer || state.at(name)->role != StateRole::optimizer,
+                 op->location,
+                 "the optimizer's '{}' cannot be sharded, because it is computed from one replica's inputs, "
+                 "buffers or random numbers, and not only from averaged gradients",
+                 name);
+    }
+  }
+  return names;
+}
+
 }  // namespace
 
-void shard_optimizer(Module& module, const Settings& settings) {
-  if (!settings.options.shard_optimizer || settings.options.replicas == 1) return;
-  std::set<std::string> names;
+bool is_movable(const StateVariable& variable) {
+  return (variable.role == StateRole::optimizer || variable.role == StateRole::parameter) &&
+         variable.whole_type().elements() >= kMinMovedElements;
+}
+
+void shard(Module& module, const Settings& settings) {
+  const int64_t replicas = settings.options.replicas;
+  if (replicas == 1) return;
   StateByName state;
+  for (const StateVariable& variable : module.state) state.emplace(variable.name, &variable);
+  const std::set<std::string> names = names_to_shard(module, state, settings.options);
+  if (names.empty()) return;
   for (StateVariable& variable : module.state) {
-    state.emplace(variable.name, &variable);
-    const int64_t elements = variable.type.elements();
-    if (variable.role != StateRole::optimizer || variable.is_sharded() || elements < kMinShardedElements ||
-        variable.initializer.kind != Initializer::Kind::constant)
-      continue;
-    variable.whole_shape =
-        std::exchange(variable.type.shape, {ceil_div(elements, settings.options.replicas)});
-    names.insert(variable.name);
+    if (names.contains(variable.name))
+      variable.whole_shape =
+          std::exchange(variable.type.shape, {ceil_div(variable.type.elements(), replicas)});
   }
-  for (const auto& function : module.functions)
-    Sharder(state, *function, names, settings.options.replicas).run();
+  for (const auto& function : module.functions) Sharder(state, *function, names, replicas).run();
+}
+
+void narrow_gathers(Function& function) {
+  if (std::ranges::none_of(function.body, [](const auto& op) { return op->is(kGatherShards); })) return;
+  ValueMap<DType> needed;  // By all the users of each gather.
+  for (const Op* op : all_ops(function.body)) {
+    for (const Value operand : op->operands) {
+      if (!operand.is(kGatherShards)) continue;
+      const DType own = op->is(kConvert) && is_narrow(op->type().dtype) ? op->type().dtype : operand.dtype();
+      if (needed.emplace(operand, own).first->second != own) needed[operand] = operand.dtype();
+    }
+  }
+  rewrite(function, [&](Rewriter&, const Op& old, const Values& operands) -> std::optional<Values> {
+    if (old.is(kConvert) && old.operands[0].is(kGatherShards) &&
+        unwidened(operands[0]).dtype() == old.type().dtype)
+      return Values{unwidened(operands[0])};
+    if (!old.is(kGatherShards) || old.type().dtype != DType::f32 || !needed.contains(old.result()))
+      return std::nullopt;
+    const Value part = unwidened(operands[0]) != operands[0] ? unwidened(operands[0])
+                                                             : convert(operands[0], needed[old.result()]);
+    const Value whole = gather_shards(part, old.type().shape, old.attributes.integer("replicas"));
+    return Values{convert(carrying(old.result()->name, whole), DType::f32)};
+  });
 }
 
 }  // namespace gradplan::passes
