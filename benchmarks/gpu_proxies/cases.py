@@ -34,23 +34,35 @@ def classifier(make: Callable[[], nn.Module]) -> Workload:
     return Workload(Classifier(make()), inputs, partial(torch.optim.SGD, lr=0.1, momentum=0.9))
 
 
-class Llama(nn.Module):
-    def __init__(self) -> None:
-        import transformers
-
+class LanguageModel(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        config = transformers.LlamaConfig(
-            hidden_size=1024, intermediate_size=2816, num_hidden_layers=8, num_attention_heads=16
-        )
-        self.network = transformers.LlamaForCausalLM(config)
+        self.network = network
 
     def forward(self, ids: Tensor) -> Tensor:
         loss: Tensor = self.network(input_ids=ids, labels=ids, use_cache=True).loss
         return loss
 
 
+def language_model(network: nn.Module) -> Workload:
+    ids = torch.zeros(8, 1024, dtype=torch.long)
+    return Workload(LanguageModel(network), (ids,), partial(torch.optim.AdamW, lr=1e-4))
+
+
 def llama() -> Workload:
-    return Workload(Llama(), (torch.zeros(8, 1024, dtype=torch.long),), partial(torch.optim.AdamW, lr=1e-4))
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        hidden_size=1024, intermediate_size=2816, num_hidden_layers=8, num_attention_heads=16
+    )
+    return language_model(LlamaForCausalLM(config))
+
+
+def gpt2() -> Workload:
+    """With its dropout."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    return language_model(GPT2LMHeadModel(GPT2Config()))
 
 
 CASES = {
@@ -65,6 +77,7 @@ CASES = {
     "mobilenet_v2": Case(partial(classifier, partial(models.mobilenet_v2, dropout=0.0)), "bf16"),
     "vit_b_16": Case(partial(classifier, models.vit_b_16), "bf16"),
     "llama": Case(llama, "bf16"),
+    "gpt2": Case(gpt2, "bf16"),
 }
 
 

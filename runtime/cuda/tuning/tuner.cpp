@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <ranges>
+#include <sstream>
 
 #include "plan/launches.h"
 #include "support/hash.h"
@@ -36,18 +37,20 @@ AlgorithmSource joined(AlgorithmSource first, AlgorithmSource second) {
   };
 }
 
-/// Gives each replica's text.
-std::vector<std::string> gather(Communicator& communicator, std::string own) {
+/// Joins the replicas' texts, with spaces between them.
+std::string gather(Communicator& communicator, std::string own) {
   const size_t longest = std::ranges::max(communicator.all_gather(own.size()));
   own.resize(longest, ' ');
   std::string all(longest * communicator.size(), ' ');
   communicator.all_gather(std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(all)));
-  std::vector<std::string> texts;
-  for (size_t at = 0; at < all.size(); at += longest) texts.push_back(all.substr(at, longest));
-  return texts;
+  return all;
 }
 
-std::string text_of(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+/// What a replica has chosen for a launch.
+struct Vote {
+  uint64_t key = 0;
+  Verdict verdict;
+};
 
 }  // namespace
 
@@ -174,22 +177,23 @@ std::optional<Tuner::Choice> Tuner::try_ways(const TunedLaunch& tuned, uint64_t 
 // The first replica that has a launch decides, unless another has not accepted its way, or has another GPU or
 // library.
 bool Tuner::share(Communicator& communicator) {
-  using Table = std::map<uint64_t, std::pair<uint64_t, Verdict>>;  // By the code's key, with the whole key.
-  Table own;
-  for (const auto& [key, choice] : choices_) own[ways_.code_key_of(choice.tuned)] = {key, choice.verdict};
-  std::vector<Table> all;
-  for (const std::string& text : gather(communicator, text_of(own)))
-    all.push_back(Json::parse(text).get<Table>());
+  std::string own;
+  for (const auto& [key, choice] : choices_)
+    own += fmt::format("{} {} {}\n", ways_.code_key_of(choice.tuned), key, choice.verdict.text());
+  std::map<uint64_t, std::vector<Vote>> votes;  // By the code's key, in the order of the ranks.
+  std::istringstream lines(gather(communicator, own));
+  uint64_t code_key = 0;
+  uint64_t their_key = 0;
+  for (std::string text; std::getline(lines >> code_key >> their_key >> std::ws, text);)
+    votes[code_key].push_back({their_key, Verdict::parse(text).value_or(Verdict{std::string(kFallbackWay)})});
   bool has_changed = false;
   for (auto& [key, choice] : choices_) {
-    Verdict agreed{.attempts = choice.verdict.attempts};
-    const uint64_t code_key = ways_.code_key_of(choice.tuned);
-    for (const Table& table : all) {
-      if (!table.contains(code_key)) continue;
-      const auto& [their_key, theirs] = table.at(code_key);
-      if (agreed.way.empty()) agreed.way = theirs.way;
-      if (their_key != key || !theirs.accepts(agreed.way)) agreed.way = kFallbackWay;
-    }
+    const std::vector<Vote>& all = votes.at(ways_.code_key_of(choice.tuned));
+    Verdict agreed{all[0].verdict.way, choice.verdict.attempts};
+    const auto differs = [&](const Vote& vote) {
+      return vote.key != all[0].key || !vote.verdict.accepts(agreed.way);
+    };
+    if (std::ranges::any_of(all, differs)) agreed.way = kFallbackWay;
     if (agreed.way == choice.verdict.way) continue;
     const std::optional<Choice> shared = adopt(choice.tuned, agreed, "shared");
     user_check(shared.has_value(), choice.tuned.launch.origin, "the library no longer offers '{}'",
@@ -214,7 +218,11 @@ std::string Tuner::report() const {
   std::ranges::sort(ordered, {}, [](const Choice* choice) { return choice->tuned.call.kernels[0].kernel; });
   Json list = Json::array();
   for (const Choice* choice : ordered) {
-    Json& item = list.emplace_back(choice->verdict);
+    Json& item = list.emplace_back(Json::object());
+    item["way"] = choice->verdict.way;
+    item["attempts"] = Json::array();
+    for (const auto& [way, fault, microseconds] : choice->verdict.attempts)
+      item["attempts"].push_back({{"way", way}, {"fault", fault}, {"us", microseconds}});
     item["kernel"] = plan::name_of(plan_, choice->tuned.launch);
     item["source"] = to_string(choice->tuned.launch.origin);
     item["library"] =
@@ -222,7 +230,7 @@ std::string Tuner::report() const {
     item["launches"] = choice->launches;
     item["basis"] = choice->basis;
   }
-  return text_of(list);
+  return list.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 }  // namespace gradplan::runtime::cuda

@@ -52,7 +52,7 @@ class Tuner {
   Ways ways_;
   std::map<uint64_t, Choice> choices_;
   std::map<const plan::Launch*, const Choice*> choice_of_;
-  std::vector<std::shared_ptr<const Algorithm>> replaced_;
+  std::vector<std::shared_ptr<const Algorithm>> replaced_;  ///< A trace may still hold their names.
   bool has_news_ = false;
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,10 +19,12 @@ struct Verdict {
   std::vector<Attempt> attempts;
 
   bool accepts(std::string_view name) const;
-};
 
-void to_json(nlohmann::json& json, const Verdict& verdict);
-void from_json(const nlohmann::json& json, Verdict& verdict);
+  /// One line, with tabs between its fields. A JSON parser would add an eighth to the runtime's size.
+  std::string text() const;
+  /// Nothing if the text is damaged.
+  static std::optional<Verdict> parse(const std::string& text);
+};
 
 // The user's cache holds verdicts, which processes share. One that cannot be read counts as missing, and one
 // that cannot be written is not kept.
