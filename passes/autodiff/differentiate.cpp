@@ -86,10 +86,18 @@ std::optional<Values> pull_back_whole(Builder& builder, const Op& op, const Valu
                                       const std::vector<bool>& wanted) {
   if (has_region_derivative(op)) return pull_back_regions(builder, op, incoming, wanted);
   if (has_body_derivative(op)) {
-    Values inputs = op.operands;
-    for (Value& input : inputs) input = variable(input);
-    const Values outputs = op.def->body(op, inputs);
-    return gradients(builder, std::span(builder.open_blocks()).last(1), outputs, incoming, inputs);
+    Values operands = op.operands;
+    Values floats;
+    for (Value& operand : operands) {
+      if (is_float(operand.dtype())) floats.push_back(operand = variable(operand));
+    }
+    const Values outputs = op.def->body(op, operands);
+    const Values found =
+        gradients(builder, std::span(builder.open_blocks()).last(1), outputs, incoming, floats);
+    Values outgoing;
+    for (auto next = found.begin(); const Value operand : operands)
+      outgoing.push_back(is_float(operand.dtype()) ? *next++ : Value());
+    return outgoing;
   }
   return op.def->vjp ? op.def->vjp(op, incoming, wanted) : std::nullopt;
 }
