@@ -208,6 +208,7 @@ bool Tuner::share(Communicator& communicator) {
 
 std::vector<plan::Pin> Tuner::pins() const {
   std::vector<plan::Pin> pins;
+  pins.reserve(choices_.size());
   for (const auto& [key, choice] : choices_) pins.push_back({key, choice.verdict.way});
   return pins;
 }

@@ -115,13 +115,13 @@ std::optional<Algorithm> Ways::named(const TunedLaunch& tuned, std::string_view 
 uint64_t Ways::digest_of(int64_t kernel) {
   constexpr std::string_view kStart = ".entry ";
   const std::string_view ptx(reinterpret_cast<const char*>(plan_.code.data()), plan_.code.size());
-  for (size_t at = digests_.empty() ? ptx.find(kStart) : ptx.npos; at != ptx.npos;
+  for (size_t at = digests_.empty() ? ptx.find(kStart) : std::string_view::npos; at != std::string_view::npos;
        at = ptx.find(kStart, at)) {
     at += kStart.size();
     const std::string_view name = ptx.substr(at, ptx.find('(', at) - at);
     std::string_view rest = ptx.substr(at, ptx.find("\n}", at) - at);
     uint64_t& digest = digests_[name];
-    for (size_t end = 0; !name.empty() && (end = rest.find(name)) != ptx.npos;
+    for (size_t end = 0; !name.empty() && (end = rest.find(name)) != std::string_view::npos;
          rest.remove_prefix(end + name.size()))
       digest = hash_text(rest.substr(0, end), digest);
     digest = hash_text(rest, digest);
