@@ -45,6 +45,12 @@ gradplan_library(gp_passes
   memory/schedule.cpp
   memory/task_graph.cpp
   memory/timeline.cpp
+  padding/fitter.cpp
+  padding/pad_axes.cpp
+  padding/padded.cpp
+  padding/resampling.cpp
+  padding/rules.cpp
+  padding/samples.cpp
   replicas/bucket.cpp
   replicas/pack_shards.cpp
   replicas/replicate.cpp

@@ -10,6 +10,7 @@ gradplan_library(gp_plan
   pauses.cpp
   peak.cpp
   plan_file.cpp
+  ranges.cpp
   savings.cpp
   tables.cpp
   validate.cpp

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/formula.h"
 #include "support/shared_bytes.h"
 #include "support/state.h"
 #include "support/tensor_type.h"
@@ -310,6 +311,26 @@ struct Estimate {
   bool operator==(const Estimate&) const = default;
 };
 
+/// A size that each call gives anew, as an i64 scalar input of its name.
+struct SizeRange {
+  int64_t input = 0;
+  int64_t least = 1;
+  int64_t most = 1;  ///< The slots' shapes are those for this.
+
+  bool operator==(const SizeRange&) const = default;
+};
+
+/// An axis of an input or an output whose length follows from such sizes. Kernels find its elements at its
+/// start, and the rest of it may hold anything.
+struct VaryingAxis {
+  Space space = Space::input;
+  int64_t slot = 0;
+  int64_t axis = 0;
+  Formula length;
+
+  bool operator==(const VaryingAxis&) const = default;
+};
+
 /// An entry compiled for one set of shapes.
 struct Variant {
   std::vector<Slot> inputs;
@@ -323,6 +344,8 @@ struct Variant {
   std::vector<Loop> loops;    ///< By their first launch, and an outer loop before an inner one.
   std::vector<Pause> pauses;  ///< In order, and none after the commit point.
   Estimate estimate;
+  std::vector<SizeRange> ranges;
+  std::vector<VaryingAxis> varying_axes;
 
   bool operator==(const Variant&) const = default;
 };

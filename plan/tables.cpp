@@ -158,6 +158,15 @@ class Encoder {
 
   Offset<fb::Size> encode(const Size& size) { return fb::CreateSize(out_, encode(size.name), size.value); }
 
+  Offset<fb::SizeRange> encode(const SizeRange& range) {
+    return fb::CreateSizeRange(out_, range.input, range.least, range.most);
+  }
+
+  Offset<fb::VaryingAxis> encode(const VaryingAxis& each) {
+    const auto length = out_.CreateVector(each.length.code());
+    return fb::CreateVaryingAxis(out_, code(each.space), each.slot, each.axis, length);
+  }
+
   Offset<fb::Pause> encode(const Pause& pause) {
     const auto name = encode(pause.name);
     return fb::CreatePause(out_, name, pause.launch, pause.output, pause.checks, encode(pause.origin));
@@ -174,10 +183,12 @@ class Encoder {
     for (const Loop& loop : variant.loops) list.emplace_back(loop.first, loop.end, loop.trips);
     const auto loops = out_.CreateVectorOfStructs(list);
     const auto pauses = encode(variant.pauses);
+    const auto ranges = encode(variant.ranges);
+    const auto varying_axes = encode(variant.varying_axes);
     return fb::CreateVariant(out_, inputs, outputs, buffers, launches, checks, variant.commit_point,
                              variant.live_bytes, encode(variant.sizes), loops, pauses,
                              variant.estimate.recomputing, variant.estimate.exchanging,
-                             variant.estimate.copying);
+                             variant.estimate.copying, ranges, varying_axes);
   }
 
   Offset<fb::Entry> encode(const Entry& entry) {
@@ -346,6 +357,12 @@ struct Decoder {
 
   static Size decode(const fb::Size* in) { return {decode(in->name()), in->value()}; }
 
+  static SizeRange decode(const fb::SizeRange* in) { return {in->input(), in->least(), in->most()}; }
+
+  static VaryingAxis decode(const fb::VaryingAxis* in) {
+    return {Space{in->space()}, in->slot(), in->axis(), Formula::from_code(decode(in->length()))};
+  }
+
   static Loop decode(const fb::Loop* in) { return {in->first(), in->end(), in->trips()}; }
 
   static Pause decode(const fb::Pause* in) {
@@ -363,7 +380,9 @@ struct Decoder {
             decode(in->sizes()),
             decode(in->loops()),
             in->pauses() != nullptr ? decode(in->pauses()) : std::vector<Pause>(),
-            {in->recomputing_share(), in->exchanging_share(), in->copying_share()}};
+            {in->recomputing_share(), in->exchanging_share(), in->copying_share()},
+            in->ranges() != nullptr ? decode(in->ranges()) : std::vector<SizeRange>(),
+            in->varying_axes() != nullptr ? decode(in->varying_axes()) : std::vector<VaryingAxis>()};
   }
 
   static Entry decode(const fb::Entry* in) { return {decode(in->name()), decode(in->variants())}; }

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "plan/collectives.h"
+#include "plan/ranges.h"
 #include "plan/verify.h"
 #include "support/overloaded.h"
 #include "support/strides.h"
@@ -334,6 +335,9 @@ void check_variant(const Plan& plan, const Variant& variant, const Variant& main
   for (const double share :
        {variant.estimate.recomputing, variant.estimate.exchanging, variant.estimate.copying})
     user_check(share >= 0 && share <= 1, "a share of its time is {}", share);
+  validate_ranges(variant);
+  user_check(&variant == &main || (variant.ranges.empty() && main.ranges.empty()),
+             "an entry with ranges has one variant");
   check_range("the live size", variant.live_bytes, 0, kMaxBytes);
 
   std::set<std::pair<Space, int64_t>> slots;

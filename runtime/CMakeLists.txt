@@ -12,6 +12,7 @@ gradplan_library(gp_runtime
   cpu/thread_pool.cpp
   initializer.cpp
   instance.cpp
+  padded_calls.cpp
   outcome.cpp
   replicas/callbacks.cpp
   replicas/communicator.cpp

@@ -6,6 +6,7 @@
 
 #include "runtime/executor.h"
 #include "runtime/initializer.h"
+#include "runtime/padded_calls.h"
 #include "runtime/replicas/replicas.h"
 #include "runtime/trace.h"
 #include "support/failed_condition.h"
@@ -95,6 +96,10 @@ Instance::Instance(std::shared_ptr<const plan::Plan> plan, const Options& option
       trace_(std::make_unique<Trace>(options.traced_launches)),
       replicas_(std::make_shared<Replicas>(*plan_, options)),
       executor_(make_executor(*plan_, options, *trace_)) {
+  for (const plan::Entry& entry : plan_->entries) {
+    const plan::Variant& variant = entry.variants[0];
+    padded_.push_back(variant.ranges.empty() ? nullptr : std::make_unique<PaddedCalls>(variant));
+  }
   for (size_t index = 0; index < plan_->state.size(); ++index) {
     const plan::StateSlot& slot = plan_->state[index];
     if (options.bound_state.contains(slot.variable.name)) continue;
@@ -143,23 +148,36 @@ void Instance::run(size_t entry, size_t variant, std::span<const void* const> in
   const plan::Variant& chosen = plan_->entries.at(entry).variants.at(variant);
   internal_check(inputs.size() == chosen.inputs.size() && outputs.size() == chosen.outputs.size(),
                  "a call needs one pointer for each slot");
+  PaddedCalls* const padded = padded_[entry].get();
+  if (padded != nullptr) {
+    inputs = padded->pad(inputs);
+    padded->start();
+  }
   replicas_->meet(entry, variant);
-  const plan::Status status = executor_->run(entry, variant, inputs, outputs);
+  const plan::Status status =
+      executor_->run(entry, variant, inputs, padded != nullptr ? padded->redirect(outputs) : outputs);
   if (status.check != 0) report_failure(*plan_, chosen, status);
+  if (padded != nullptr) padded->crop(outputs);
 }
 
 void Instance::send(size_t entry, size_t variant, std::span<const void* const> inputs) {
   internal_check(inputs.size() == plan_->entries.at(entry).variants.at(variant).inputs.size(),
                  "a call needs one pointer for each slot");
-  executor_->phases().send(entry, variant, inputs);
+  sent_ = padded_[entry].get();
+  executor_->phases().send(entry, variant, sent_ != nullptr ? sent_->pad(inputs) : inputs);
   replicas_->note_sent(entry, variant);
 }
 
 void Instance::start() {
   replicas_->meet_for_sent();
+  started_ = sent_;
+  if (started_ != nullptr) started_->start();
   executor_->phases().start();
 }
 
-void Instance::finish(std::span<void* const> outputs) { executor_->phases().finish(outputs); }
+void Instance::finish(std::span<void* const> outputs) {
+  executor_->phases().finish(started_ != nullptr ? started_->redirect(outputs) : outputs);
+  if (started_ != nullptr) started_->crop(outputs);
+}
 
 }  // namespace gradplan::runtime

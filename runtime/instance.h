@@ -14,6 +14,7 @@ namespace gradplan::runtime {
 
 class Communicator;
 class Executor;
+class PaddedCalls;
 class Replicas;
 class Trace;
 
@@ -80,7 +81,8 @@ class Instance {
   void share_state(std::span<const size_t> slots);
 
   /// Runs one step and waits for it, without allocating. The pointers are host memory, one for each of the
-  /// variant's slots and laid out by its strides. Throws DataError.
+  /// variant's slots and laid out by its strides. If the variant has ranges, those are the slots
+  /// that plan::at_sizes() gives. Throws DataError.
   void run(size_t entry, size_t variant, std::span<const void* const> inputs, std::span<void* const> outputs);
 
   /// CUDA only: run() in three parts. send() is done with the inputs when it returns, and start() runs the
@@ -97,6 +99,9 @@ class Instance {
   std::unique_ptr<Trace> trace_;
   std::shared_ptr<Replicas> replicas_;
   std::unique_ptr<Executor> executor_;
+  std::vector<std::unique_ptr<PaddedCalls>> padded_;  ///< For each entry. Null unless it has ranges.
+  PaddedCalls* sent_ = nullptr;
+  PaddedCalls* started_ = nullptr;
 };
 
 /// Positions in Plan::entries and Plan::state. An unknown name is a UserError that suggests a known one.

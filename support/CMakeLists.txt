@@ -4,6 +4,7 @@ gradplan_library(gp_support
   error.cpp
   failed_condition.cpp
   file.cpp
+  formula.cpp
   hash.cpp
   pages.cpp
   shared_bytes.cpp

@@ -16,7 +16,14 @@ from .results import Results
 
 # The parts of a stage run side by side. It may take so many shares of the time that is left.
 DEFAULT_STAGES: dict[tuple[str, ...], int] = {("train", "first"): 5, ("race",): 2, ("peers",): 3}
-PARTS = (*(part for stage in DEFAULT_STAGES for part in stage), "ways", "full", "sanitize", "kernels", "scaling")
+PARTS = (
+    *(part for stage in DEFAULT_STAGES for part in stage),
+    "ways",
+    "full",
+    "sanitize",
+    "kernels",
+    "scaling",
+)
 MINUTES, REHEARSAL_MINUTES = 8.5, 120
 
 

@@ -95,7 +95,10 @@ Json variant_json(const Plan& plan, const Variant& variant) {
   const StepTotals totals(plan, variant);
   Json sizes = Json::object();
   for (const Size& size : variant.sizes) sizes[size.name] = size.value;
+  Json ranges = Json::object();
+  for (const auto& [input, least, most] : variant.ranges) ranges[variant.inputs[input].name] = {least, most};
   return {{"sizes", sizes},
+          {"ranges", ranges},
           {"inputs", slots_json(variant.inputs)},
           {"outputs", slots_json(variant.outputs)},
           {"pauses", pauses_json(variant)},

@@ -128,6 +128,8 @@ std::string state_text(const Plan& plan) {
 
 std::string title_of(const Entry& entry, const Variant& variant) {
   std::string title = entry.name;
+  for (const auto& [input, least, most] : variant.ranges)
+    title += fmt::format(" {}={}..{}", variant.inputs[input].name, least, most);
   for (const Size& size : variant.sizes) title += fmt::format(" {}={}", size.name, size.value);
   return title;
 }

@@ -5,6 +5,7 @@
 
 #include "plan/memory_use.h"
 #include "plan/plan_file.h"
+#include "plan/ranges.h"
 #include "runtime/c/gradplan.h"
 #include "runtime/instance.h"
 #include "runtime/outcome.h"
@@ -17,6 +18,7 @@ struct gp_plan {
   struct Variant {
     Infos inputs;
     Infos outputs;
+    std::vector<gp_range> ranges;
   };
 
   std::shared_ptr<const plan::Plan> plan;
@@ -74,8 +76,11 @@ gp_status make_plan(gp_plan** out_plan, const auto& load) {
     auto made = std::make_unique<gp_plan>(std::make_shared<const plan::Plan>(load()));
     for (const plan::Entry& entry : made->plan->entries) {
       auto& variants = made->entries.emplace_back();
-      for (const plan::Variant& variant : entry.variants)
+      for (const plan::Variant& variant : entry.variants) {
         variants.push_back({describe(variant.inputs), describe(variant.outputs)});
+        for (const auto& [input, least, most] : variant.ranges)
+          variants.back().ranges.push_back({static_cast<size_t>(input), least, most});
+      }
     }
     for (const plan::StateSlot& slot : made->plan->state)
       made->state.push_back(describe(slot.variable.name, slot.variable.type, slot.strides));
@@ -85,6 +90,22 @@ gp_status make_plan(gp_plan** out_plan, const auto& load) {
 
 const gp_plan::Variant* find_variant(const gp_plan* plan, size_t entry, size_t variant) {
   return plan != nullptr ? item(item(&plan->entries, entry), variant) : nullptr;
+}
+
+gp_status write_shape(const gp_plan* plan, size_t entry, size_t variant, plan::Space space, size_t index,
+                      const int64_t* sizes, int64_t* out_shape) {
+  return guarded([&] {
+    user_check(find_variant(given(plan, "plan"), entry, variant) != nullptr,
+               "the plan has no entry {} with a variant {}", entry, variant);
+    const plan::Variant& found = plan->plan->entries[entry].variants[variant];
+    const plan::Slot* slot = item(space == plan::Space::input ? &found.inputs : &found.outputs, index);
+    user_check(slot != nullptr, "the entry has no such tensor: {}", index);
+    const std::span values(found.ranges.empty() ? sizes : given(sizes, "sizes"), found.ranges.size());
+    plan::check_sizes(found, values);
+    Shape shape = slot->type.shape;
+    plan::resize(shape, found, space, static_cast<int64_t>(index), values);
+    std::ranges::copy(shape, given(out_shape, "out_shape"));
+  });
 }
 
 runtime::Options options_from(const gp_options& options) {
@@ -181,6 +202,21 @@ const gp_tensor_info* gp_plan_input(const gp_plan* plan, size_t entry, size_t va
 const gp_tensor_info* gp_plan_output(const gp_plan* plan, size_t entry, size_t variant, size_t index) {
   const gp_plan::Variant* found = find_variant(plan, entry, variant);
   return found != nullptr ? item(&found->outputs, index) : nullptr;
+}
+
+const gp_range* gp_plan_range(const gp_plan* plan, size_t entry, size_t variant, size_t index) {
+  const gp_plan::Variant* found = find_variant(plan, entry, variant);
+  return found != nullptr ? item(&found->ranges, index) : nullptr;
+}
+
+gp_status gp_plan_input_shape(const gp_plan* plan, size_t entry, size_t variant, size_t index,
+                              const int64_t* sizes, int64_t* out_shape) {
+  return write_shape(plan, entry, variant, plan::Space::input, index, sizes, out_shape);
+}
+
+gp_status gp_plan_output_shape(const gp_plan* plan, size_t entry, size_t variant, size_t index,
+                               const int64_t* sizes, int64_t* out_shape) {
+  return write_shape(plan, entry, variant, plan::Space::output, index, sizes, out_shape);
 }
 
 const gp_tensor_info* gp_plan_state(const gp_plan* plan, size_t index) {

@@ -71,6 +71,23 @@ const gp_tensor_info* gp_plan_input(const gp_plan* plan, size_t entry, size_t va
 const gp_tensor_info* gp_plan_output(const gp_plan* plan, size_t entry, size_t variant, size_t index);
 const gp_tensor_info* gp_plan_state(const gp_plan* plan, size_t index);
 
+/* A variant may serve ranges of sizes. Each size is an input of its name, which takes one int64_t. The
+ * tensors are described at the most of every size. In a call, those that vary have their true shapes, and are
+ * row-major. */
+typedef struct gp_range {
+  size_t input;
+  int64_t least;
+  int64_t most;
+} gp_range;
+
+/* NULL past the last. */
+const gp_range* gp_plan_range(const gp_plan* plan, size_t entry, size_t variant, size_t index);
+/* Each writes a tensor's `rank` lengths for these sizes, of which there is one for each range. */
+gp_status gp_plan_input_shape(const gp_plan* plan, size_t entry, size_t variant, size_t index,
+                              const int64_t* sizes, int64_t* out_shape);
+gp_status gp_plan_output_shape(const gp_plan* plan, size_t entry, size_t variant, size_t index,
+                               const int64_t* sizes, int64_t* out_shape);
+
 /* Replicas: processes that train one model together, through a transport that you supply. */
 
 typedef enum gp_collective {

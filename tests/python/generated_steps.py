@@ -125,6 +125,9 @@ def write_source(features, dtype, chance):
     if places["change"]:
         changes = textwrap.indent("\n".join(places["change"]), "    ")
         places["change"] = [f"if i == {chance.randint(1, calls - 2)}:\n{changes}"]
+    if "changing sizes" in features:
+        calls = 8
+        places["change"].append("rows = (4, 6, 7, 5, 3, 9, 6, 2)[i]")
     places["constants"] = [f"seed, calls, dtype = {chance.randrange(10**6)}, {calls}, torch.{dtype}"]
 
     def lines(marker):
@@ -160,6 +163,7 @@ def generate(seed):
         features = chance.choices(list(FEATURES), weights, k=chance.choice([2, 3, 3, 4, 4, 6]))
         features = [name for n, name in enumerate(features) if name in COMMON or name not in features[:n]]
         features += ["only the forward pass"] * (chance.random() < 0.25)
+        features += ["changing sizes"] * (seed % 5 == 3)
         is_float32 = chance.random() < 0.2 and NEED_FLOAT64.isdisjoint(features)
         dtype, tolerance = ("float32", 1e-3) if is_float32 else ("float64", 1e-9)
         for _ in range(ATTEMPTS_WITH_THE_SAME_FEATURES):

@@ -88,7 +88,7 @@ def test_paths_that_never_repeat_run_in_eager_with_one_warning():
 
 
 def test_a_step_that_only_ever_takes_new_paths_warns_once():
-    step = gradplan.jit(lambda x: x.sin().sum(), max_plans=4)
+    step = gradplan.jit(lambda x: sum(each.sin() for each in x), max_plans=4)
     with pytest.warns(UserWarning, match=r"test_jit.py:\d+: .*new paths, for the shape of x") as caught:
         for size in range(1, 12):
             step(torch.ones(size))

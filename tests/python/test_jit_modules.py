@@ -391,7 +391,7 @@ class Sampler(nn.Module):
         self.network = network()
 
     def forward(self, x, rows):
-        return self.network(x).repeat(rows, 1)
+        return torch.cat([self.network(x)] * rows)
 
 
 def never_repeating(build, loss_of, calls):
@@ -414,7 +414,9 @@ def never_repeating(build, loss_of, calls):
 
 
 def test_such_a_step_runs_in_eager_with_its_modules_compiled(repeats):
-    script = never_repeating(network, lambda model, x, rows: model(x).repeat(rows, 1).mean(), range(1, 16))
+    script = never_repeating(
+        network, lambda model, x, rows: torch.cat([model(x)] * rows).mean(), range(1, 16)
+    )
     with pytest.warns(UserWarning, match=f"{__file__}.*keeps taking new paths") as warned:
         report = gradplan.explain(assert_as_in_eager(script))
     assert len(warned) == 1
@@ -427,7 +429,7 @@ def test_such_a_step_runs_in_eager_with_its_modules_compiled(repeats):
 def test_a_module_whose_own_never_do_leaves_it_to_its_children():
     class Outer(Sampler):
         def forward(self, x, rows):
-            return torch.ones(rows).mean() * self.network(x)
+            return torch.cat([x] * rows).mean() * self.network(x)
 
     script = never_repeating(Outer, lambda model, x, rows: model(x, rows).mean(), range(1, 30))
     (outer,) = gradplan.explain(assert_as_in_eager(script)).modules

@@ -113,6 +113,27 @@ def on_two_ranks(*scenarios, simulate=False):
 # Scripts that run as plans
 
 
+def each_rank_has_its_own_sizes(rank):
+    jit = Jit()
+
+    def script(wrap):
+        model, optimizer = wrapped(nn.BatchNorm1d)
+        step = wrap(lambda x, label: update(optimizer, F.cross_entropy(model(x), label)))
+        for number in range(9):
+            step(*batch(number, rows=3 + (5 + 6 * rank) * number % 13))
+        return list(model.parameters())
+
+    assert_close(script(jit), script(lambda step: step))
+    assert jit.eager_calls == 0
+    assert any(
+        each.why.startswith("sizes up to") and each.calls > 1 for each in gradplan.explain(*jit.steps).plans
+    )
+
+
+def test_ranks_may_have_different_sizes_in_one_step():
+    on_two_ranks(each_rank_has_its_own_sizes)
+
+
 def first_rank_reads(what, rank, **options):
     """Some of these values need the other rank, which does not read them."""
 

@@ -25,20 +25,30 @@ void forget_folders(ir::Module& module) {
   }
 }
 
-ir::Module load(const Model& model) {
+ir::Module read(const Model& model, const frontend::SizeOverrides& sizes) {
   std::string name = model.path;
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
   user_check(!name.ends_with(".gplan"),
              "'{}' is a compiled plan; a model is a .json description or .gpir text IR", model.path);
   const bool is_ir = name.ends_with(".gpir");
-  user_check(!is_ir || model.sizes.empty(),
-             "--size applies to a description; the shapes in '{}' are already fixed", model.path);
+  user_check(!is_ir || sizes.empty(), "--size applies to a description; the shapes in '{}' are already fixed",
+             model.path);
   const Activity activity("frontend");
   const SharedBytes file = map_file(model.path);
-  ir::Module module = is_ir ? ir::parse(file.text(), model.path)
-                            : frontend::read_description(file.text(), model.path, model.sizes);
+  ir::Module module =
+      is_ir ? ir::parse(file.text(), model.path) : frontend::read_description(file.text(), model.path, sizes);
   forget_folders(module);
   return module;
+}
+
+driver::RangedModule load(const Model& model, const passes::Settings& settings) {
+  if (model.ranges.empty()) return {read(model, model.sizes), {}, settings};
+  const auto build = [&](const ir::Ints& values) {
+    frontend::SizeOverrides sizes = model.sizes;
+    for (size_t i = 0; i < values.size(); ++i) sizes.push_back({model.ranges[i].name, {values[i]}});
+    return read(model, sizes);
+  };
+  return driver::RangedModule::sampled(build, model.ranges, settings);
 }
 
 }  // namespace
@@ -48,7 +58,10 @@ void compile(const Model& model, const std::string& plan_path, bool times_passes
   check_writable(plan_path);
   CompileMonitor monitor;
   const CompileMonitor::Attachment attachment(monitor);
-  plan::Plan plan = driver::Compiler(model.options, driver::user_cache()).compile(load(model));
+  const driver::Compiler compiler(model.options, driver::user_cache());
+  driver::RangedModule ranged = load(model, compiler.settings());
+  plan::Plan plan = compiler.compile(std::move(ranged.module));
+  ranged.declare_ranges(plan);
   driver::prepare_to_save(plan);
   plan::save(plan, plan_path);
   if (times_passes) write_standard_output(monitor.timings());
@@ -56,7 +69,7 @@ void compile(const Model& model, const std::string& plan_path, bool times_passes
 
 void dump(const Model& model, const std::string& after, const std::string& form) {
   const driver::Compiler compiler(model.options);
-  ir::Module module = load(model);
+  ir::Module module = load(model, compiler.settings()).module;
   if (after.empty() || after == passes::pipeline().back().name) {
     module = compiler.optimize(std::move(module));
   } else if (after != kFrontend) {

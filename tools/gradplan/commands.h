@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "driver/ranges.h"
 #include "frontend/json/description.h"
 #include "support/compile_options.h"
 
@@ -11,6 +12,7 @@ namespace gradplan::commands {
 struct Model {
   std::string path;
   frontend::SizeOverrides sizes;
+  std::vector<driver::SizeRange> ranges;
   CompileOptions options;
 };
 

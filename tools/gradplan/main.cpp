@@ -54,8 +54,10 @@ void add_model_options(CLI::App& command, ModelArguments& arguments) {
   command.add_option("MODEL", arguments.path, "A .json description or .gpir text IR")
       ->required()
       ->type_name("");
-  command.add_option("--size", arguments.sizes, "Set a named size; each further value adds a variant")
-      ->type_name("NAME=N[,N...]")
+  command
+      .add_option("--size", arguments.sizes,
+                  "Set a named size; each further value adds a variant, and a range makes one for all of it")
+      ->type_name("NAME=N[,N...]|N..N")
       ->allow_extra_args(false);
   for (const driver::Option& option : driver::all_options()) {
     if (!option.help.empty()) add_option(command, option, arguments.options);
@@ -82,7 +84,17 @@ frontend::SizeOverrides::value_type parse_size(const std::string& text, const st
 
 commands::Model parse_model(const ModelArguments& arguments) {
   commands::Model model{.path = arguments.path, .options = arguments.options};
-  for (const std::string& size : arguments.sizes) model.sizes.push_back(parse_size(size, model.path));
+  for (std::string size : arguments.sizes) {
+    const size_t dots = size.find("..");
+    if (dots == std::string::npos) {
+      model.sizes.push_back(parse_size(size, model.path));
+      continue;
+    }
+    const auto [name, ends] = parse_size(size.replace(dots, 2, ","), model.path);
+    user_check(ends.size() == 2 && std::max<int64_t>(2, ends[0]) < ends[1], Location{model.path},
+               "the range of '{}' must be LEAST..MOST, and end above both its start and 2", name);
+    model.ranges.push_back({name, ends[0], ends[1]});
+  }
   return model;
 }
 

@@ -111,6 +111,9 @@ Batching plan_batches(const plan::Entry& entry, const Sources& sources, int64_t 
 std::string way_to_serve_leftover(const plan::Entry& entry, const Batching& batching) {
   if (batching.leftover_rows() % batching.in_lockstep != 0)
     return fmt::format("give a number of examples that {} ranks can share evenly", batching.ranks);
+  if (!entry.variants[0].ranges.empty())
+    return fmt::format("compile with a range that starts at {}",
+                       batching.leftover_rows() / batching.in_lockstep);
   std::optional<std::string> name;
   for (const plan::Size& size : entry.variants[batching.variants.at(batching.batch)].sizes) {
     const bool is_batch = std::ranges::all_of(batching.variants, [&](const auto& served) {

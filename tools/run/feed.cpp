@@ -39,9 +39,14 @@ std::span<const void* const> Feed::load(const Batch& batch) {
 
 const std::byte* Feed::load_input(size_t input, const Batch& batch) {
   std::byte* const buffer = buffers_[input].data();
+  const plan::Variant& variant = entry_.variants[batch.variant];
+  for (size_t i = 0; i < variant.ranges.size(); ++i) {
+    if (std::cmp_equal(variant.ranges[i].input, input))
+      return reinterpret_cast<const std::byte*>(&variant.sizes[i].value);
+  }
   if (!sources_[input]) return buffer;
   const io::StoredTensor& source = *sources_[input];
-  const auto& [name, type, strides] = entry_.variants[batch.variant].inputs[input];
+  const auto& [name, type, strides] = variant.inputs[input];
   const bool per_example = batching_.per_example[input];
   const int64_t row_elements = per_example ? type.elements() / batch.rows : 0;
   const bool dense = is_row_major(type.shape, strides);

@@ -8,6 +8,7 @@
 
 #include "support/parse_number.h"
 #include "support/suggest.h"
+#include "tools/run/ranges.h"
 
 namespace gradplan::run {
 namespace {
@@ -111,7 +112,8 @@ Sources open_inputs(const plan::Entry& entry, const Arguments& arguments) {
       sources[index]->check_converts(type.dtype);
     } else if (scalar && arguments.settings.contains(name)) {
       sources[index] = setting_as_tensor("--set " + name, arguments.settings.at(name), type);
-    } else if (std::ranges::any_of(entry.variants,
+    } else if (!is_size(entry.variants[0], index) &&
+               std::ranges::any_of(entry.variants,
                                    [&](const auto& each) { return reads_input(each, index); })) {
       user_error("the entry '{}' needs the input '{}' ({}): add {} {}={}", entry.name, name, to_string(type),
                  scalar ? "--set" : "--input", name, scalar ? "VALUE" : "FILE");

@@ -21,6 +21,7 @@
 #include "tools/run/hyperparameters.h"
 #include "tools/run/profile.h"
 #include "tools/run/progress.h"
+#include "tools/run/ranges.h"
 #include "tools/run/results.h"
 #include "tools/run/signals.h"
 #include "tools/run/state_file.h"
@@ -41,11 +42,12 @@ class Run {
         loaded_(std::move(loaded)),
         plan_(std::move(plan)),
         entry_index_(arguments.entry ? runtime::find_entry(*plan_, *arguments.entry) : 0),
-        entry_(plan_->entries[entry_index_]),
-        training_(plan::trains(*plan_, entry_)),
+        training_(plan::trains(*plan_, plan_->entries[entry_index_])),
         // A run of no steps only saves the state, and needs no data.
-        sources_(arguments.steps == 0 && arguments.inputs.empty() ? Sources(entry_.variants[0].inputs.size())
-                                                                  : open_inputs(entry_, arguments)),
+        sources_(arguments.steps == 0 && arguments.inputs.empty()
+                     ? Sources(plan_->entries[entry_index_].variants[0].inputs.size())
+                     : open_inputs(plan_->entries[entry_index_], arguments)),
+        entry_(fit_to_files(plan_->entries[entry_index_], sources_, replicas.size())),
         batching_(plan_batches(entry_, sources_, replicas.size())),
         feed_(entry_, sources_, batching_),
         shuffled_(training_ && batching_.is_data_set() && arguments.epochs) {}
@@ -295,9 +297,9 @@ class Run {
   io::Checkpoint loaded_;  ///< Empty without --state.
   std::shared_ptr<const plan::Plan> plan_;
   size_t entry_index_;
-  const plan::Entry& entry_;
   bool training_;
   Sources sources_;
+  plan::Entry entry_;
   Batching batching_;
   Feed feed_;
   bool shuffled_;

@@ -10,7 +10,7 @@ Stepper::Stepper(runtime::Instance& instance, size_t entry, Feed& feed, const Ba
 
 void Stepper::run(const Batch& batch, std::span<void* const> outputs) {
   if (!ahead_) {
-    instance_.run(entry_, batch.variant, feed_.load(batch), outputs);
+    instance_.run(entry_, variant_of(batch), feed_.load(batch), outputs);
     return;
   }
   if (!is_sent_) send(batch);
@@ -19,7 +19,11 @@ void Stepper::run(const Batch& batch, std::span<void* const> outputs) {
   instance_.finish(outputs);
 }
 
-void Stepper::send(const Batch& batch) { instance_.send(entry_, batch.variant, feed_.load(batch)); }
+size_t Stepper::variant_of(const Batch& batch) const {
+  return instance_.plan().entries[entry_].variants[0].ranges.empty() ? batch.variant : 0;
+}
+
+void Stepper::send(const Batch& batch) { instance_.send(entry_, variant_of(batch), feed_.load(batch)); }
 
 bool Stepper::send_next() {
   ahead_->advance();

@@ -14,6 +14,8 @@ class Stepper {
   void run(const Batch& batch, std::span<void* const> outputs);
 
  private:
+  /// A variant with ranges runs all of those that fit_to_files() has made of it.
+  size_t variant_of(const Batch& batch) const;
   void send(const Batch& batch);
   bool send_next();
 

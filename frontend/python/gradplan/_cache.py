@@ -42,7 +42,7 @@ def _evict(directory: Path) -> None:
 
 
 def plan_for(state: list[Any], entries: list[Any], settings: Settings) -> Plan:
-    """Takes the two parts of a trace."""
+    """Takes the two parts of a trace. An entry that has "sizes" comes again for each further sample."""
     sources = SourceNames(entries)
     text = json.dumps(
         {"state": state, "entries": sources.shortened()}, ensure_ascii=False, separators=(",", ":")
@@ -59,7 +59,9 @@ def plan_for(state: list[Any], entries: list[Any], settings: Settings) -> Plan:
         return plan
 
     try:
-        plan = Plan.compile(trace, settings)
+        plan = Plan.compile(
+            trace, settings, {each["name"]: each["sizes"] for each in entries if "sizes" in each}
+        )
     except Error as error:
         sources.restore_in(error)
         raise

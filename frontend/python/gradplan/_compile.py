@@ -34,12 +34,18 @@ def _arguments(
 
 
 def _make_step(
-    program: Program, example: Any, example_kwargs: Mapping[str, Any] | None, keywords: Keywords
+    program: Program,
+    example: Any,
+    example_kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    keywords: Keywords,
 ) -> Step:
     args, kwargs = _arguments(program, example, dict(example_kwargs or {}))
     tensors = [*program.tensors()] or FlatArguments(args, kwargs).leaves
     gpus = (each.device for each in tensors if isinstance(each, Tensor) and each.is_cuda)
-    return Step(program, args, kwargs, Options(keywords, next(gpus, None), is_target_known=True))
+    return Step(
+        program, args, kwargs, Options(keywords, next(gpus, None), is_target_known=True), dynamic_shapes
+    )
 
 
 def compile(
@@ -49,6 +55,7 @@ def compile(
     optimizer: Optimizers | None = None,
     loss: Callable[..., Any] | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
     **options: Unpack[Keywords],
 ) -> Step:
     """Compiles the training step of a module: forward, backward and, with an optimizer, the update.
@@ -63,7 +70,7 @@ def compile(
     if loss is not None and (not callable(loss) or isinstance(loss, type)):
         raise TypeError(f"loss must be a function or a criterion, such as nn.MSELoss(), not {loss!r}")
     program = training_program(module, listed_optimizers(optimizer, "optimizer"), loss)
-    return _make_step(program, example_inputs, example_kwargs, options)
+    return _make_step(program, example_inputs, example_kwargs, dynamic_shapes, options)
 
 
 def compile_function(
@@ -73,6 +80,7 @@ def compile_function(
     modules: Modules | None = None,
     optimizers: Optimizers | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
     **options: Unpack[Keywords],
 ) -> Step:
     """Compiles any function of tensors, such as an evaluation or a whole hand-written training step.
@@ -88,4 +96,4 @@ def compile_function(
     program = Program(
         fn, named_modules(modules), listed_optimizers(optimizers, "optimizers"), lambda *_: signature
     )
-    return _make_step(program, example_inputs, example_kwargs, options)
+    return _make_step(program, example_inputs, example_kwargs, dynamic_shapes, options)

@@ -52,7 +52,9 @@ _FALLIBLE: dict[str, list[Any]] = {
     "monitor_doing": [c_void_p],
     "monitor_timings": [c_void_p],
     "monitor_cancel": [c_void_p],
-    "compile": [c_char_p, c_char_p, c_void_p, _OUT, POINTER(c_int64)],
+    "compare_samples": [c_char_p],
+    "fit_series": [c_char_p],
+    "compile": [c_char_p, c_char_p, c_char_p, c_void_p, _OUT, POINTER(c_int64)],
     "plan_load": [c_char_p, _OUT],
     "plan_save": [c_void_p, c_char_p, c_void_p, c_void_p, c_bool],
     "plan_pin": [c_void_p, c_int32, c_bool, _OUT],
@@ -181,6 +183,20 @@ def parse_bytes(text: str) -> int:
     return count.value
 
 
+def compare_samples(state: list[Any], entries: list[Any]) -> None:
+    """Takes the two parts of a trace. Raises CaptureError unless its entries compile to the same ops."""
+    _check(_library().gradplan_compare_samples(to_json({"state": state, "entries": entries})), CaptureError)
+
+
+def fit_series(
+    series: Sequence[tuple[bool, Sequence[int]]], is_guess: bool
+) -> tuple[list[str | None], list[int]]:
+    """See frontend/python/native/sizes.h."""
+    _check(_library().gradplan_fit_series(to_json({"is_guess": is_guess, "series": series})))
+    answer = json.loads(_text())
+    return answer["formulas"], answer["doubt"]
+
+
 class _Monitor(_Owner):
     def __init__(self) -> None:
         handle = c_void_p()
@@ -204,13 +220,15 @@ class Plan(_Owner):
         super().__init__(handle, _library().gradplan_plan_free)
 
     @staticmethod
-    def compile(trace: bytes, settings: Settings) -> "Plan":
+    def compile(trace: bytes, settings: Settings, sizes: Mapping[str, Any] | None = None) -> "Plan":
         monitor, caller = _Monitor(), find_caller()
 
         def work() -> Plan:
             handle, minimum = c_void_p(), c_int64()
             results = byref(handle), byref(minimum)
-            outcome = _library().gradplan_compile(trace, to_json(settings), monitor._handle, *results)
+            outcome = _library().gradplan_compile(
+                trace, to_json(sizes or {}), to_json(settings), monitor._handle, *results
+            )
             if outcome == _BUDGET_ERROR:
                 raise BudgetError(f"{caller}: {_text()}", minimum.value)
             _check(outcome, CaptureError)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._capture.base.arguments import FlatArguments
 from ._capture.graph.optimizer_state import count_step
-from ._dry_run.ahead import compile_for_calls, pointing_to_jit, rehearse
+from ._dry_run.ahead import compile_for_calls, compile_for_ranges, pointing_to_jit, rehearse
 from ._dry_run.frozen import FrozenStep
 from ._execution import shards
 from ._execution.arena import Arena
@@ -17,11 +17,12 @@ from ._execution.executable import ENTRY
 from ._native import StrPath
 from ._options import Options
 from ._program import Program
+from ._ranges import Example, Ranges
 from ._replay import running
 from ._replay.novelty import aliases_among
 from ._replay.optimizers import stock_class
 from ._replay.paths import Paths
-from ._saving import joining
+from ._saving import joining, sampling
 from ._saving.draft import Draft
 from ._saving.entry import SavedEntry, saved_entry
 from ._saving.next_step import require_repeatable
@@ -35,10 +36,20 @@ class Step:
     """What `compile` and `compile_function` return. Call it as the module or function would be called."""
 
     def __init__(
-        self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
+        self,
+        program: Program,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: Options,
+        dynamic_shapes: Any = None,
     ) -> None:
         self._paths = paths = Paths(program, options, is_strict=True)
         self._example, self._reporter = _kept_apart(program, args, kwargs), Reporter(paths)
+        self._ranges: Ranges | None = None
+        if dynamic_shapes is not None:
+            if options.frozen:
+                raise TypeError("dynamic_shapes cannot go with frozen=True")
+            self._ranges = Ranges(dynamic_shapes, self._example, program.signature(len(args), kwargs))
         self._own_optimizers = [each for each in program.each_optimizer() if stock_class(type(each)) is None]
         paths.example_aliases = aliases_among(args, kwargs)
         paths.arena.claim(program.tensors())
@@ -46,6 +57,8 @@ class Step:
         if self._frozen is None:
             with pointing_to_jit(options):
                 self._assigned, self._switches = compile_for_calls(paths, args, kwargs)
+            if self._ranges is not None:
+                compile_for_ranges(paths, self._ranges)
             self._latest = self._switches.now()
         else:
             self._frozen.prepare(args, kwargs)
@@ -105,17 +118,25 @@ class Step:
     def _as_last_called(self) -> AbstractContextManager[None]:
         return self._switches.set_to(self._latest) if self._frozen is None else self._frozen.as_last_called()
 
-    def _entry(self, repeats: int) -> SavedEntry:
-        return rehearse(self._paths, *self._example, saved_entry, is_pure=True, repeats=repeats)
+    def _entry(self, example: Example, repeats: int) -> SavedEntry:
+        return rehearse(self._paths, *example, saved_entry, is_pure=True, repeats=repeats)
 
-    def _draft(self) -> Draft:
-        """For the example inputs. The modules may have been switched since, so it takes its own modes."""
+    def _drafts(self) -> tuple[list[Draft], list[Any]]:
+        """With ranges they are samples, and come with their sizes."""
+        return (
+            ([self._draft(self._example)], [])
+            if self._ranges is None
+            else sampling.sample(self._ranges, self._draft)
+        )
+
+    def _draft(self, example: Example) -> Draft:
+        """The modules may have been switched since, so it takes its own modes."""
         calls = self._paths.tally.calls
         # If calls have differed, the step may do something else now and then, for a reason that it hides.
         were_alike = calls == max((each.calls for each in self._paths.plans), default=0)
         with self._as_last_called():
-            entry = self._entry(repeats=1 if were_alike else min(calls, _MOST_REPEATS))
-            require_repeatable(entry, partial(self._entry, repeats=0))
+            entry = self._entry(example, repeats=1 if were_alike else min(calls, _MOST_REPEATS))
+            require_repeatable(entry, partial(self._entry, example, repeats=0))
         return Draft(entry, settings_for(self._paths, entry), self._paths.program.modules)
 
 
@@ -158,13 +179,20 @@ def save(
             raise TypeError(f"save takes steps by entry name, not {name!r}: {type(step).__name__}")
     if max_steps is not None and (type(max_steps) is not int or max_steps < 1):
         raise ValueError(f"max_steps must be a whole number from 1, not {max_steps!r}")
-    entries = {name: step._draft() for name, step in steps.items()}
+    drafts = {name: step._drafts() for name, step in steps.items()}
+    entries = {name: first for name, ((first, *_), _) in drafts.items()}
+    samples = [(name, each) for name, ((_, *others), _) in drafts.items() for each in others]
     listed = (each for step in steps.values() for each in step._paths.program.each_optimizer())
     stepped = (each for entry in entries.values() for each in entry.saved.stepped)
     optimizers = list(dict.fromkeys((*listed, *stepped)))
     check_schedulers(schedulers, optimizers)
-    joining.complete(entries, optimizers, schedulers, max_steps)
-    joined = joining.join(entries)
+    joining.complete(
+        entries | {f"{name} {i}": each for i, (name, each) in enumerate(samples)},
+        optimizers,
+        schedulers,
+        max_steps,
+    )
+    joined = joining.join(entries, samples, {name: sizes for name, (_, sizes) in drafts.items() if sizes})
     joined = joined.pinned() if pin else joined
     # No call may change the state while it is written.
     arena = Arena()

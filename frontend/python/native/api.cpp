@@ -12,6 +12,7 @@
 #include "driver/release_memory.h"
 #include "driver/targets.h"
 #include "frontend/aten/trace.h"
+#include "frontend/python/native/sizes.h"
 #include "plan/plan_file.h"
 #include "plan/report/report.h"
 #include "runtime/cpu/cores.h"
@@ -130,13 +131,24 @@ Outcome gradplan_monitor_cancel(CompileMonitor* monitor) {
 
 void gradplan_monitor_free(CompileMonitor* monitor) { delete monitor; }
 
-Outcome gradplan_compile(const char* trace, const char* options, CompileMonitor* monitor,
+Outcome gradplan_compare_samples(const char* trace) {
+  return guarded([&] { passes::compare_samples(read_trace(trace), driver::Compiler({}).settings()); });
+}
+
+Outcome gradplan_fit_series(const char* request) {
+  return guarded([&] { text = fit_series(request); });
+}
+
+Outcome gradplan_compile(const char* trace, const char* sizes, const char* options, CompileMonitor* monitor,
                          SharedPlan** out_plan, int64_t* out_minimum_bytes) {
   return guarded([&] {
     const CompileMonitor::Attachment attachment(*monitor);
     try {
-      *out_plan = share(
-          driver::Compiler(driver::parse_options(options), driver::user_cache()).compile(read_trace(trace)));
+      const driver::Compiler compiler(driver::parse_options(options), driver::user_cache());
+      driver::RangedModule ranged(read_trace(trace), parse_sizes(sizes), compiler.settings());
+      plan::Plan plan = compiler.compile(std::move(ranged.module));
+      ranged.declare_ranges(plan);
+      *out_plan = share(std::move(plan));
       driver::release_compiler_memory();
     } catch (const BudgetError& error) {
       *out_minimum_bytes = error.minimum_bytes();

@@ -57,8 +57,13 @@ Outcome gradplan_monitor_timings(const CompileMonitor* monitor);
 Outcome gradplan_monitor_cancel(CompileMonitor* monitor);
 void gradplan_monitor_free(CompileMonitor* monitor);
 
-/// Outcome::budget_error sets `out_minimum_bytes`.
-Outcome gradplan_compile(const char* trace, const char* options, CompileMonitor* monitor,
+/// A user's error unless the trace's entries could be the samples of one.
+Outcome gradplan_compare_samples(const char* trace);
+/// See sizes.h.
+Outcome gradplan_fit_series(const char* request);
+/// The trace repeats each entry that has `sizes`, once for each sample. Outcome::budget_error sets
+/// `out_minimum_bytes`.
+Outcome gradplan_compile(const char* trace, const char* sizes, const char* options, CompileMonitor* monitor,
                          SharedPlan** out_plan, int64_t* out_minimum_bytes);
 Outcome gradplan_plan_load(const char* path, SharedPlan** out_plan);
 /// `values` is null, or has a pointer for each state slot: to its row-major first value, or null.

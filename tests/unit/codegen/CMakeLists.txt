@@ -17,6 +17,7 @@ endif()
 gradplan_unit_test(random_program_test
                    SOURCES identity_test.cpp random_program.cpp random_program_test.cpp shrink.cpp value_generator.cpp
                            value_generator_indexing.cpp value_generator_regions.cpp value_generator_shapes.cpp
+                           varying_program.cpp
                    LIBRARIES gp_differential GTest::gmock)
 gradplan_unit_test(schedule_test SOURCES schedule_test.cpp LIBRARIES gp_differential)
 if(CUDAToolkit_FOUND)

@@ -25,6 +25,7 @@
 #include "support/random.h"
 #include "tests/unit/codegen/differential.h"
 #include "tests/unit/codegen/shrink.h"
+#include "tests/unit/codegen/varying_program.h"
 
 namespace gradplan::test {
 namespace {
@@ -182,6 +183,32 @@ TEST(RandomPrograms, MatchTheInterpreter) { compare_programs(Family::ordinary, 1
 TEST(RandomPrograms, MatchWithPauses) { compare_programs(Family::pauses, 2); }
 TEST(RandomPrograms, MatchAroundLargeContractions) { compare_programs(Family::large_contraction, 25); }
 TEST(RandomPrograms, MatchThroughConvolutions) { compare_programs(Family::convolutions, 10); }
+
+TEST(RandomPrograms, MatchWhenTheirAxesArePadded) {
+  size_t refused = 0;
+  size_t tensors = 0;
+  size_t ill_conditioned = 0;
+  for (const uint64_t seed : seeds(2)) {
+    const VaryingProgram program(seed);
+    if (program.padded().empty()) {
+      ++refused;
+      continue;
+    }
+    const Reference reference = program.padded(reference_for(program.exact(), seed));
+    for (Trial trial : trials_for(seed)) {
+      trial.options.trace_nan = false;  // it would find the padding's, and so it takes exact shapes
+      EXPECT_EQ(find_difference(program.padded(), reference, trial), "")
+          << "GRADPLAN_TEST_SEED=" << seed << " " << to_string(trial) << "\n"
+          << program.exact();
+    }
+    tensors += reference.outcome.tensors.size();
+    ill_conditioned += reference.ill_conditioned.size();
+  }
+  fmt::print("Compared {} of {} tensors of {} padded programs. {} more were refused\n",
+             tensors - ill_conditioned, tensors, seeds(2).size() - refused, refused);
+  EXPECT_LE(refused, 1 + seeds(2).size() / 20);
+  EXPECT_LE(ill_conditioned, 5 + tensors / 10) << "too many are ill-conditioned";
+}
 
 // Rounded operands move every kink, so no value is compared. The verifier and the simulator still judge.
 TEST(RandomPrograms, RunOnTensorCoresWithNoFault) {

@@ -54,6 +54,9 @@ Plan full_plan() {
        .waits = {2}});
   complete_arguments(variant);
   variant.launches[4].arguments[0].begin = 4;
+  variant.inputs.push_back({"rows", {DType::i64, {}}, {}});
+  variant.ranges = {{1, 1, 2}};
+  variant.varying_axes = {{Space::input, 0, 0, (Formula::size(0) * 3 + 1) / 3}};
   plan.pins = {{UINT64_MAX, "tiling 1"}};
   return plan;
 }
@@ -168,6 +171,9 @@ TEST(Validation, NamesEachFault) {
       {"launch 3: it uses step outside", [](Plan& p) { first_variant(p).buffers[6].last = 2; }},
       {"launch 0: the kernel", [](Plan& p) { first_variant(p).launches[0].action = KernelCall{4}; }},
       {"launch 4: the kernel", [](Plan& p) { tuned_call(p).kernels[1].kernel = 4; }},
+      {"a size's range", [](Plan& p) { first_variant(p).ranges[0].input = 0; }},
+      {"an axis that varies", [](Plan& p) { first_variant(p).varying_axes[0].axis = 2; }},
+      {"an axis that varies", [](Plan& p) { first_variant(p).varying_axes[0].length = Formula::size(1); }},
       {"no kernel to fall back on", [](Plan& p) { tuned_call(p).kernels.clear(); }},
       {"launch 4: an argument", [](Plan& p) { route(p).finish = {0, {3}}; }},
       {"the library's argument", [](Plan& p) { route(p).arguments.pop_back(); }},
@@ -217,7 +223,7 @@ TEST(Report, JsonDescribesThePlan) {
   EXPECT_EQ(count, Json::parse(R"({
     "inputs": [{"name": "label", "dtype": "i32", "shape": [2, 3]}],
     "outputs": [{"name": "total", "dtype": "f32", "shape": []}],
-    "sizes": {"batch": 2}, "trains": true,
+    "sizes": {"batch": 2}, "ranges": {}, "trains": true,
     "live_bytes": 4, "flops": 15, "recomputed_flops": 0, "kernels": 4, "streams": 1,
     "buffers": [{"name": "step", "offset": 256, "bytes": 4, "first": 2, "last": 3, "source": "model.json:7"}],
     "peak_launch": 2, "peak_by_line": [{"source": "model.json:7", "bytes": 4, "buffers": 1}],

@@ -9,8 +9,10 @@ from .._capture.base.locations import refuse
 from .._capture.graph.trace import Trace
 from .._errors import CaptureError, InternalError
 from .._options import Options
+from .._ranges import Ranges
 from .._replay.call import thread
 from .._replay.paths import Paths
+from .._replay.sizes.deriving import points_between
 from . import purity
 from .purity import SideEffect
 from .snapshot import Change
@@ -96,6 +98,25 @@ def compile_for_calls(paths: Paths, args: Sequence[Any], kwargs: Mapping[str, An
     else:
         install()
     return compiled
+
+
+def compile_for_ranges(paths: Paths, ranges: Ranges) -> None:
+    """Leaves a padded plan for all of their sizes."""
+    lows, highs = ranges.corners
+    *others, _ = points = [*points_between(highs, lows, highs)[:0:-1], highs]
+    for point in points:
+        with Stage(
+            paths, *ranges.example_at(point), is_symbolic=False, is_pure=False, is_first=False
+        ) as stage:
+            run = stage.run()
+            obstacle = run.call.pad_ahead(run.escaped, run.result, is_last=point not in others)
+            stage.end(run)
+    if obstacle is not None:
+        refuse(
+            "usage",
+            f"no one plan serves all of dynamic_shapes, because {obstacle}",
+            "Narrow the ranges, or leave them out",
+        )
 
 
 def _trace_of(run: DryRun, _: Stage) -> Trace:

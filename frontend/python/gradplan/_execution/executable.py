@@ -98,7 +98,7 @@ class Executable:
         settings = self.settings | {"state_layouts": layouts} if layouts else self.settings
         for option, names in ("sharded_state", trace.moved.sharded), ("host_state", trace.moved.on_host):
             settings = settings | {option: sorted(names)} if names else settings
-        self.plan = _cache.plan_for([slot.to_json() for slot in trace.state], [trace.entry(ENTRY)], settings)
+        self.plan = _cache.plan_for([slot.to_json() for slot in trace.state], trace.entries(ENTRY), settings)
 
         report = self.plan.report()
         entry = report["entries"][ENTRY]
@@ -142,7 +142,7 @@ class Executable:
         self.addresses = array("Q", [0] * (len(self.ports) + len(self.output_order)))
         self.is_for_cuda = settings["target"] == "cuda"
         self.has_plain_ports = not (
-            self.is_for_cuda or self.moved.sharded or any(p.is_copied for p in self.ports)
+            self.is_for_cuda or self.moved.sharded or trace.padding or any(p.is_copied for p in self.ports)
         )
         self._runners: dict[Transport | None, _CpuRunner | GpuRunner] = {}
         self._copies: dict[int, Tensor] = {}
@@ -220,6 +220,17 @@ class Executable:
                 return False
         return not address % _GPU_ALIGNMENT
 
+    def padded_copy(self, tensor: Tensor, port: _Port) -> Tensor:
+        """Of an input that is smaller than its bounds. The rest holds what earlier calls have left there."""
+        if port.place not in self._copies:
+            with torch.inference_mode(False):
+                self._copies[port.place] = torch.zeros(
+                    port.slot.shape, dtype=tensor.dtype, device=tensor.device
+                )
+        padded = self._copies[port.place]
+        padded.as_strided(tensor.shape, padded.stride()).copy_(tensor.detach())
+        return padded
+
     def usable_copy(self, tensor: Tensor, port: _Port, gpu: int) -> Tensor:
         """That of state keeps its address from call to call, so that a CUDA graph stays valid."""
         if port.place >= self.state_count:
@@ -250,9 +261,12 @@ class Run:
         self._unchecked: dict[str, shards.Part] = {}
         self._pause = self._reached = self._stages_bound = 0
         self._turn: int | None = None
-        self.outputs = [
+        self._buffers = [
             runner.new_output(slot, trace.is_read(index)) for index, slot in enumerate(trace.outputs)
         ]
+        self.outputs = list(self._buffers) if trace.padding else self._buffers
+        self._sizes: Any = None
+        self._cropped = 0
         self.is_done = False
 
     @property
@@ -312,8 +326,9 @@ class Run:
         call = self.prepare(bindings, pause)
         if self._unchecked and not pause:
             self._check_parts()
+        self._sizes = self._sizes if bindings.sizes is None else bindings.sizes
         for place, index in enumerate(executable.output_order, len(executable.ports)):
-            addresses[place] = self.outputs[index].data_ptr()
+            addresses[place] = self._buffers[index].data_ptr()
         if self.communicates(pause):
             assert transport is not None
             transport.first_runner = transport.first_runner or (executable.is_for_cuda and self._runner)
@@ -325,6 +340,7 @@ class Run:
             else:
                 with transport.serving():
                     self._runner.run(call)
+            self._crop(pause)
             self._reached = pause
         except DataError as error:
             SourceNames([executable.trace.body]).restore_in(error)
@@ -347,6 +363,16 @@ class Run:
         )
         while self._unchecked:
             self._unchecked.popitem()[1].checksum = None
+
+    def _crop(self, pause: int) -> None:
+        """Takes the padding off the outputs that are final by that pause, or else by the end."""
+        padding = self.executable.trace.padding
+        while padding is not None and self._cropped < (pause or len(self.outputs)):
+            padded = self._buffers[self._cropped]
+            if (shape := padding.output_shape(self._sizes, self._cropped)) != padded.shape:
+                elements = padded.as_strided(shape, padded.stride())
+                self.outputs[self._cropped] = elements.clone(memory_format=torch.contiguous_format)
+            self._cropped += 1
 
     def _bind(self, stage: int, bindings: Bindings) -> None:
         executable = self.executable
@@ -393,6 +419,8 @@ class Run:
             if not callable(shards.held_by(tensor)):
                 return tensor
             shards.make_whole([tensor])
+        if executable.trace.padding is not None and not is_state and tensor.shape != port.slot.shape:
+            return executable.padded_copy(tensor, port)
         is_gpu_state = is_state and tensor.is_cuda
         if not (port.is_copied or is_on_host) and (
             not is_gpu_state or executable.serves_on_gpu(port, tensor.data_ptr())
@@ -404,6 +432,7 @@ class Run:
     def _finish(self) -> None:
         tensors, originals = self._tensors, self._originals
         self._runner.finish(tensors)
+        self._crop(0)
         for place in originals.keys() & self.executable.written if originals else ():
             originals[place].data.copy_(tensors[place])
         versioned = self.executable.versioned

@@ -12,22 +12,24 @@ from torch.optim import Optimizer
 
 from .._caller import find_caller
 from .._capture.base import trees
-from .._capture.eager.history import history_of
+from .._capture.eager.history import History
 from .._capture.graph.trace import Trace
 from .._capture.log import proxies
 from .._capture.log.proxies import Proxy
-from .._capture.tracing.outcome import Outcome, conclude
 from .._capture.tracing.second_half import Expected
 from .._errors import BudgetError, CaptureError
 from .._execution import shards
 from . import committing, resuming
+from .endings import Ending
 from .matcher import InEager
 from .novelty import Novelty
 from .paths import Paths
-from .pausing import Pausing
 from .rehearsal import Rehearsal
-from .tree import Cause, PathPlan
+from .resizing import Resizing
+from .sizes.families import Sample
+from .tree import Cause, Node, PathPlan
 
+_KEEPS_OTHERS = Novelty("other tensors that Python keeps")
 _SPARE_PLANS = 32  # beyond max_plans, for the paths that do not count towards it
 
 
@@ -50,7 +52,7 @@ def name_results(result: Any, first_name: str | None, is_whole: bool = True) -> 
     return list(zip(names, leaves, strict=True))
 
 
-class Call(Pausing):
+class Call(Resizing):
     def __init__(
         self, paths: Paths, args: Sequence[Any], kwargs: Mapping[str, Any], rehearsal: Rehearsal | None = None
     ) -> None:
@@ -89,7 +91,7 @@ class Call(Pausing):
                 return
         self.require_no_overlap()
         escaped = self.kept_proxies(result)
-        plan = self._ending(escaped) or self._new_ending(escaped, result)
+        plan = self._ending(escaped) or self._other_ending(escaped, result)
         run = self._run_of(plan) if plan.executable else None
         is_alone = self.paths.is_strict and not (run and run.transport)
         if (self.node.exchanges or (run and run.executable.moved.sharded)) and not is_alone:
@@ -107,6 +109,31 @@ class Call(Pausing):
                 self._running is plan and self._run and self._run.has_reached(end)
             ):
                 self._commit(plan, sources, escaped)
+
+    def _other_ending(self, escaped: list[int], result: Any) -> PathPlan:
+        paths, node = self.paths, self.node
+        if node.is_loose and not self.has_family(escaped):
+            self.choose_to_sample(True)
+        if (plan := self.padded_ending(escaped, partial(self._ending_for, result))) is not None:
+            return plan
+        is_small = paths.is_small(node.eager_bytes, self.argument_bytes())
+        if self.is_sample and paths.may_run_eagerly and is_small and not paths.is_replicated:
+            self.leave_for_new_path(
+                self.first_new_line or node.line, lambda: (self.novelty or _KEEPS_OTHERS).why
+            )
+        node.attach()
+        if not self.is_sample and self.rehearsal is None:
+            paths.families.add_sample(Sample(node, frozenset(escaped)))
+        return self._new_ending(escaped, result)
+
+    def pad_ahead(self, escaped: list[int], result: Any, is_last: bool) -> str | None:
+        """For dry runs at several sizes, of which the last are the bounds. Gives what keeps one plan from
+        serving them all."""
+        families, sample = self.paths.families, Sample(self.node, frozenset(escaped))
+        if not is_last:
+            families.add_sample(sample)
+            return None
+        return self.derive_ahead(sample, partial(self._ending_for, result))
 
     def _new_ending(self, escaped: list[int], result: Any) -> PathPlan:
         plan, trace = self.conclude(escaped, result)
@@ -141,9 +168,10 @@ class Call(Pausing):
             for optimizer in (x for x in self.objects if isinstance(x, Optimizer)):
                 self.paths.sharded[optimizer] = None
                 shards.guard_state_dict(optimizer)
-        plan.calls += 1
+        counted = plan.shared or plan
+        counted.calls, counted.epoch = counted.calls + 1, self.paths.epoch
         for node in plan.pauses:
-            node.plan = plan
+            node.plan = None if plan.shared else plan
 
     def kept_proxies(self, result: Any) -> list[int]:
         """The positions of those that Python still holds."""
@@ -151,7 +179,11 @@ class Call(Pausing):
             self.callbacks.pop(key, None)
         escaped = self.escaped()
         for generation in (1, 2):  # garbage may hold some
-            if self._ending(escaped) is not None or self._are_results(escaped, result):
+            if (
+                self._ending(escaped) is not None
+                or self.has_family(escaped)
+                or self._are_results(escaped, result)
+            ):
                 break
             gc.collect(generation)
             escaped = self.escaped()
@@ -165,6 +197,25 @@ class Call(Pausing):
         named = name_results(result, None, self.paths.is_strict)
         return {self.position_of(each) for _, each in named}.issuperset(escaped)
 
+    def _ending_for(self, result: Any, end: Node, escaped: list[int]) -> Ending:
+        paths = self.paths
+        named = name_results(result, paths.program.first_output, paths.is_strict)
+        results: dict[int, str] = {}
+        for name, each in named:
+            if (position := self.position_of(each)) is not None:
+                results.setdefault(position, name)
+        loss = self.position_of(named[0][1]) if named and paths.program.first_output else None
+
+        def expect(history: History) -> tuple[bool, Expected | None]:
+            if not resuming.may_have_second_half(paths, end, history):
+                return False, None
+            ranking = sorted(
+                history.results, key=lambda each: each not in results or bool(self.tensors[each].ndim)
+            )
+            return True, resuming.expected_pass(paths, end, history, ranking)
+
+        return Ending(escaped, results, loss, expect)
+
     def conclude(self, escaped: list[int], result: Any) -> tuple[PathPlan, Trace]:
         """The plan is yet to be compiled."""
         paths, node = self.paths, self.node
@@ -177,26 +228,10 @@ class Call(Pausing):
         )
         if paths.may_run_eagerly and len(paths.plans) >= paths.options.max_plans:
             self.leave(self.too_many_paths(novelty.why, node))
-        named = name_results(result, paths.program.first_output, paths.is_strict)
-        results: dict[int, str] = {}
-        for name, each in named:
-            if (position := self.position_of(each)) is not None:
-                results.setdefault(position, name)
-        loss = self.position_of(named[0][1]) if named and paths.program.first_output else None
-        path, history, is_resumable = node.path(), None, False
-
-        def expect(outcome: Outcome) -> Expected | None:
-            nonlocal history, is_resumable
-            history = history_of(path, outcome.computed, outcome.spent, outcome.leaves, outcome.parents)
-            if history is None or not (is_resumable := resuming.may_have_second_half(paths, node, history)):
-                return None
-            ranking = sorted(
-                history.results, key=lambda each: each not in results or bool(self.tensors[each].ndim)
-            )
-            return resuming.expected_pass(paths, node, history, ranking)
-
+        path = node.path()
         try:
-            trace, outcome = self.ask(partial(conclude, escaped, results, loss, expect))
+            conclude = partial(self._ending_for(result, node, escaped).conclude, path)
+            trace, outcome, history, is_resumable = self.ask(conclude)
         except (CaptureError, RuntimeError) as error:
             if resuming.give_up(node):
                 return self.conclude(escaped, result)
@@ -225,6 +260,8 @@ class Call(Pausing):
         """Compiles it, and adds it to the tree."""
         self.close_tracer()
         self._require_room(plan)
+        plan.end.attach()  # in case the plan that made room had the same path
+        plan.epoch = self.paths.epoch
         if plan.executable is None and not trace.does_nothing:
             plan.executable = self._compile(trace)
         plan.seconds = self.compile_seconds
@@ -235,6 +272,8 @@ class Call(Pausing):
         return plan
 
     def _require_room(self, plan: PathPlan) -> None:
+        if not self.paths.is_strict:
+            self.paths.make_room()
         plans, limit = self.paths.plans, self.paths.options.max_plans
         if (
             sum(each.is_counted for each in plans) + plan.is_counted > limit

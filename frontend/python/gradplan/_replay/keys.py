@@ -20,7 +20,7 @@ from .._capture.base import internals
 from .._capture.base.traits import HAS_HOOKED_ACCUMULATOR, IS_LAZY, NOT_LEAF, Traits, traits_of
 from .._capture.base.trees import Length, RunTimeNumber
 from .._capture.graph.sources import Bindings
-from .._capture.log.entries import DataRef, NumberRef, ObjectRef, Ref, StateLayout, TensorRef
+from .._capture.log.entries import Contents, DataRef, NumberRef, ObjectRef, Ref, StateLayout, TensorRef
 from . import accumulators
 from .indices import Window, normalized
 
@@ -173,8 +173,9 @@ class Keys(Bindings, ABC):
             return _FLOAT
         if kind is Data:
             data = value.tensor
-            self.numbers.append(bytearray(internals.bytes_of(data)))
-            return _DATA, data.dtype, tuple(data.shape)
+            self.numbers.append(contents := Contents(internals.bytes_of(data)))
+            contents.shape = tuple(data.shape)
+            return _DATA, data.dtype, contents.shape
         if issubclass(kind, np.ndarray) and value.ndim:
             with internals.no_operator_modes():
                 return self._key_of_other(
@@ -237,6 +238,11 @@ class Decoder:
     def __init__(self, counts: tuple[int, int, int]) -> None:
         self._tensors, self._numbers, self._objects = map(itertools.count, counts)
         self.admitted: list[tuple[int, Traits]] = []
+
+    def arguments(self, key: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Of an entry's whole key."""
+        args, keywords = self(key[2]), key[3]
+        return args, dict(zip(keywords[0], self(keywords[1]), strict=True)) if type(keywords) is tuple else {}
 
     def __call__(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(map(self._part, key))

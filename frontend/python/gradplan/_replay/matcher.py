@@ -19,7 +19,7 @@ from .._capture.base.reachable import Reachable
 from .._capture.base.seeds import draw_seed
 from .._capture.base.trees import RunTimeNumber
 from .._capture.log import proxies
-from .._capture.log.entries import Layout, Marker, ObjectRef, Ref, TensorRef, fill, parts_of
+from .._capture.log.entries import Contents, Layout, Marker, ObjectRef, Ref, TensorRef, fill, parts_of
 from .._capture.tracing.feed import Request
 from .._capture.tracing.names import Names
 from .._capture.tracing.tracer import Tracer
@@ -30,6 +30,8 @@ from .novelty import Novelty, describe_novelty
 from .paths import NEW_PATH, Paths
 from .rehearsal import Rehearsal
 from .shared_memory import SharedMemory
+from .sizes.following import Follower
+from .sizes.templates import outline
 from .tree import Cause, Node
 from .watching import Watch
 
@@ -68,6 +70,9 @@ class Matcher(Keys):
         self.is_beneath = False  # whether the entry that is coming was called by PyTorch's own C++
         self.failure: BaseException | None = None  # it ends the call even if the step catches it
         self.novelty: Novelty | None = None  # once the call is recording
+        self.first_new_line: Any = None
+        self.follower = Follower(paths.families, self.node)
+        self.is_sample = False  # whether it is recorded to learn how its sizes change
         self.compile_seconds = 0.0
         self.waiting_seconds = 0.0  # for the recorder, the compiler and the plan
         self.is_running_python = False
@@ -124,9 +129,11 @@ class Matcher(Keys):
                 return self.emit(function, args, kwargs, key_of, may_lack)
 
             if (node := parent.latest) is None or node.key != key:  # to compare is quicker than to hash
-                node = parent.latest = parent.edges.get(key)
+                node = parent.latest = parent.edges.get(key) if parent.edges else None
             if node is not None and node.is_checked:
                 node = self._variant(node)
+            if node is None and self.follows_families:
+                node = self.follower.next(parent, key, self)
             if self.shared and (changed := self.shared.changed(self._roots_used(node, key))):
                 self._rewind()
                 self.log_changes(changed)
@@ -139,6 +146,10 @@ class Matcher(Keys):
                 tensors.append(proxy)
                 return proxy
             return self._answer(node)
+
+    @property
+    def follows_families(self) -> bool:
+        return bool(self.paths.families.buckets) and self.novelty is None and self.rehearsal is None
 
     def _rewind(self) -> None:
         self.rewind(self.node.counts)
@@ -265,6 +276,8 @@ class Matcher(Keys):
         exit_key = self._exit_key(key)
         if isinstance(cause := (parent.exits or {}).get(exit_key), Cause):
             self._refuse_entry(cause, may_lack)
+        if may_lack and self.follows_families and (cause := self.follower.lacks(parent, key, self)):
+            self._refuse_entry(cause, may_lack)
         node = self._decode(key)
         if self.novelty is None:
             self._decide(node, exit_key)
@@ -319,41 +332,64 @@ class Matcher(Keys):
         return key, *(each.outcome(self) for each in node.guards)
 
     def _decode(self, key: Any) -> Node:
-        function, _, positional, keywords = key
         parent, decoder = self.node, Decoder(self.node.counts)
-        args = decoder(positional)
-        kwargs = dict(zip(keywords[0], decoder(keywords[1]), strict=True)) if type(keywords) is tuple else {}
-        node = Node(
-            function, args, kwargs, Modes.now(), line_in_module(), decoder.admitted, len(self.tensors)
-        )
-        node.parent, node.key, node.is_beneath = parent, key, self.is_beneath
+        args, kwargs = decoder.arguments(key)
+        node = Node(key[0], args, kwargs, Modes.now(), line_in_module(), decoder.admitted, len(self.tensors))
+        node.parent, node.depth, node.key, node.is_beneath = parent, parent.depth + 1, key, self.is_beneath
         return node
 
     def _decide(self, node: Node, exit_key: Hashable) -> None:
         """Between recording the new path and finishing this call in eager."""
         paths, parent = self.paths, self.node
-        if paths.may_run_eagerly and (paths.recordings or paths.owner is not None):
-            if paths.is_full:
-                self._leave_before_entry(self.too_many_paths(describe_novelty(node, self).why, node))
+        has_choice = paths.may_run_eagerly and (paths.recordings or paths.owner is not None)
+        if has_choice and paths.is_full:
+            self._leave_before_entry(self.too_many_paths(describe_novelty(node, self).why, node))
+        if parent.is_loose or self._has_other_sizes(node.key):
+            self.choose_to_sample(exit_key not in (parent.exits or ()))
+        if has_choice and not self.is_sample:
             # A rank that caught up would take all the others with it.
             is_first = (parent.exits or {}).get(
                 exit_key, paths.epoch
             ) == paths.epoch and not paths.is_replicated
             if is_first and paths.is_small(parent.eager_bytes, self.argument_bytes()):
                 parent.exit_to(exit_key, paths.epoch)
-                cause = Cause(str(node.line), NEW_PATH, "usage")
-                if paths.tally.eager_calls[cause] == paths.options.max_plans or paths.is_last_try:
-                    change = describe_novelty(node, self).why
-                    paths.warn(f"{node.line}: the step keeps taking new paths, for {change}")
-                self._leave_before_entry(cause)
+                self.leave_for_new_path(node.line, lambda: describe_novelty(node, self).why)
         self._begin_recording(describe_novelty(node, self))
+        self.first_new_line = node.line
+
+    def leave_for_new_path(self, line: Any, change: Callable[[], str]) -> NoReturn:
+        paths, cause = self.paths, Cause(str(line), NEW_PATH, "usage")
+        if paths.tally.eager_calls[cause] == paths.options.max_plans or paths.is_last_try:
+            obstacle = paths.families.obstacle
+            exact = f". Each size needs a plan of its own, because {obstacle}" if obstacle else ""
+            paths.warn(f"{line}: the step keeps taking new paths, for {change()}{exact}")
+        self._leave_before_entry(cause)
+
+    def _has_other_sizes(self, key: Hashable) -> bool:
+        """Than an edge that it is like in all else."""
+        edges, form = self.node.edges, outline(key, [])
+        return key not in edges and any(outline(each, []) == form for each in edges)
+
+    def choose_to_sample(self, are_sizes_new: bool) -> None:
+        """For a call that no family serves, though its sizes have changed."""
+        paths = self.paths
+        if (
+            self.rehearsal is None
+            and not self.follower.is_settled
+            and not paths.options.settings.get("trace_nan")
+        ):
+            if are_sizes_new:
+                paths.families.note_change(paths.epoch)
+            self.is_sample = paths.families.wants_sample(paths.epoch)
+        paths.recordings += self.node.is_loose and not self.is_sample  # so that the tree stays bounded
+        self.node.attach()
 
     def too_many_paths(self, change: str, node: Node) -> Cause:
         count = sum(each.is_counted for each in self.paths.plans)
         return Cause(
             str(node.line),
             f"the step has {count} plan{'s' * (count != 1)} already, and this would need another, for "
-            f"{change}. Pad inputs to a few shapes, choose with torch.where, or raise max_plans",
+            f"{change}. Choose with torch.where, pad inputs to a few shapes, or raise max_plans",
             "too_many_plans",
         )
 
@@ -397,21 +433,11 @@ class Matcher(Keys):
             paths.pinned.add(site)
             self._feed(node)
 
-        if node.is_beneath and getattr(node.function, "is_view", False):
-            # PyTorch's autograd makes views of the results, and must be the first to mark them.
-            node.made = [each._replace(requires_grad=False) for each in node.made]
         if numbers and not node.varies:
             node.numbers = paths.last_numbers[site] = numbers
-        node.is_checked = bool(node.numbers or node.guards)
         node.counts = (node.first_made + len(node.made), len(self.numbers), len(self.objects))
         ref_at(node.counts[0])
-        own = [each for i, each in enumerate(node.made) if node.roots[i] == node.first_made + i]
-        node.eager_bytes = parent.eager_bytes + sum(
-            torch.Size(x.shape).numel() * x.dtype.itemsize for x in own
-        )
-        node.is_reusable = not node.is_beneath and all(each.device is not None for each in node.made)
-        has_effects = node.draws or node.updates or node.writes
-        node.is_simple = type(node.result) is TensorRef and len(node.made) == 1 and not has_effects
+        node.sum_up()
         for position, _ in node.updates:
             if (owner := self.owner_of(position)) is not None:
                 owner.is_reusable = False
@@ -420,14 +446,14 @@ class Matcher(Keys):
 
     def _will_vary(self, site: Any, numbers: list[Any]) -> bool:
         """Another path may have shown it. Its ints tell nothing, since they mostly follow the shapes."""
-        if any(type(each) is bytearray and len(each) > _MOST_COMPILED_BYTES for each in numbers):
+        if any(type(each) is Contents and len(each) > _MOST_COMPILED_BYTES for each in numbers):
             return not self.is_symbolic
         last = self.paths.last_numbers.get(site, ())
         if len(last) != len(numbers):
             return False
         assert self.novelty is not None
         for old, new in zip(last, numbers, strict=True):
-            is_comparable = type(old) is type(new) and (type(new) is not bytearray or len(old) == len(new))
+            is_comparable = type(old) is type(new) and (type(new) is not Contents or len(old) == len(new))
             if is_comparable and old != new and (type(new) is not int or self.novelty.is_revision):
                 return True
         return False

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, MutableMapping
@@ -15,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._caller import warn
 from .._capture.base.locations import Line
 from .._capture.base.modes import Modes, Tf32
 from .._capture.eager.history import PullBack
@@ -26,6 +26,8 @@ from .._execution.executable import Executable
 from .._execution.peers import Peers
 from .._options import Options
 from .._program import Program
+from .sizes.buckets import Buckets
+from .sizes.families import Families
 from .tree import Cause, Node, PathPlan, Site
 
 NEW_PATH = "its path was new, and is compiled if it comes again"
@@ -76,6 +78,7 @@ class Paths:
         self.arena, self.peers, self.tally = Arena(), Peers(), Tally()
         self.berths = Berths(self.arena, _MOST_WAITING_RUNS if options.allows_eager else 1)
         self.plans: list[PathPlan] = []
+        self.families = Families()
         self.varying: set[Site] = set()  # whose numbers have changed, and so are inputs
         self.pinned: set[Site] = set()  # whose numbers cannot be inputs
         self.last_numbers: dict[Site, list[Any]] = {}
@@ -143,10 +146,7 @@ class Paths:
         """Once, of paths that will stay uncompiled."""
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                f"{problem}. Calls on new paths run in eager, with their modules compiled if that goes on",
-                stacklevel=2,
-            )
+            warn(f"{problem}. Calls on new paths run in eager, with their modules compiled if that goes on")
 
     def root(self) -> Node:
         if (root := self._roots.get(tf32 := Tf32.now())) is None:
@@ -169,6 +169,43 @@ class Paths:
         self.plans = [each for each in self.plans if each not in stale]
         for each in node.parent.path():
             each.plan = None if each.plan in stale else each.plan
+
+    def add_family(self, buckets: Buckets) -> None:
+        if buckets.family.serves_all_samples:
+            for old in [each for each in self.families.buckets if each.form == buckets.form]:
+                self.drop_family(old)
+        self.families.add(buckets)
+
+    def drop_family(self, buckets: Buckets) -> None:
+        self.families.buckets.remove(buckets)
+        self.plans = [each for each in self.plans if each not in buckets.plans.values()]
+
+    def make_room(self) -> bool:
+        """Evicts, if there are `max_plans`, the one that has gone unused for longest."""
+        if len(self.plans) < self.options.max_plans:
+            return True
+        padded = {plan: each for each in self.families.buckets for plan in each.plans.values()}
+        plan = min(self.plans if not self.is_strict else padded, key=lambda each: each.epoch, default=None)
+        if plan is None:
+            return False
+        self.plans.remove(plan)
+        if (buckets := padded.get(plan)) is None:
+            self._forget_ending(plan)
+            return True
+        buckets.plans = {bounds: each for bounds, each in buckets.plans.items() if each is not plan}
+        if not buckets.plans:
+            self.drop_family(buckets)
+        return True
+
+    def _forget_ending(self, plan: PathPlan) -> None:
+        """And the nodes that lead to no other."""
+        node = plan.end
+        node.endings = [each for each in node.endings or () if each is not plan]
+        for each in plan.pauses:
+            each.plan = None if each.plan is plan else each.plan
+        while node.parent is not None and not node.edges and not node.endings:
+            node.parent.remove(node)
+            node.is_loose, node = True, node.parent
 
     def gather_optimizer_state(self) -> None:
         with self.arena:

@@ -1,6 +1,7 @@
 """A call's reads, which run a plan up to a pause, and the memory that it shares with NumPy."""
 
 import time
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -154,6 +155,10 @@ class Pausing(CatchingUp):
             )
         )
 
+    @abstractmethod
+    def padded_plan_at(self, node: Node) -> PathPlan | None:
+        """One that leads through that pause, and serves the sizes so far."""
+
     def _pause(self, node: Node) -> Tensor:
         pause: int = node.reading.pause
         plan = self._running
@@ -162,7 +167,7 @@ class Pausing(CatchingUp):
             return torch.ones(like.shape, dtype=like.dtype, device="cpu")
         self.require_no_overlap()
         if plan is None or len(plan.pauses) < pause or plan.pauses[pause - 1] is not node:
-            plan = node.plan
+            plan = node.plan or self.padded_plan_at(node)
         if plan is not None and self.votes.allows_pause(self._run_of(plan), pause, self.bound()):
             return self._advance(plan, pause).outputs[pause - 1]
         self._run = self._running = None
@@ -218,14 +223,14 @@ class Pausing(CatchingUp):
 
     def _run_of(self, plan: PathPlan) -> Run:
         assert plan.executable is not None
-        if self._run is None or plan is not self._running:
+        if self._run is None or self._running is None or plan.executable is not self._running.executable:
             self._run = None  # first, so that the two runs' outputs never exist together
             executable = plan.executable.serving(self, self.paths.peers)
             if plan.outcome.second_half is None:
                 self._run = Run(executable, self.paths.arena, self.paths.peers, is_voted=True)
             else:
                 self._run = self.paths.berths.new_run(executable, self.paths.peers)
-            self._running = plan
+        self._running = plan
         return self._run
 
     def _advance(self, plan: PathPlan, pause: int) -> Run:

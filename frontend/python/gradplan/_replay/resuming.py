@@ -88,8 +88,10 @@ class Resumption:
 
     def _expect(self, results: tuple[int, ...]) -> None:
         """The path's next call compiles it again."""
-        plan, end = self._plan, self._plan.end
-        if plan in self._paths.plans and end.revisions < _MOST_REVISIONS:
+        paths, plan, end = self._paths, self._plan.shared or self._plan, self._plan.end
+        if plan in paths.plans and end.revisions < _MOST_REVISIONS:
             end.differentiated, end.revisions = results, end.revisions + 1
-            self._paths.plans.remove(plan)
+            paths.plans.remove(plan)
+            for buckets in [each for each in paths.families.buckets if plan in each.plans.values()]:
+                paths.drop_family(buckets)
             end.endings = [each for each in end.endings or () if each is not plan]

@@ -1,13 +1,14 @@
 """The paths that a step's calls have taken, as a tree of their entries."""
 
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
 from .._capture.base.locations import describe_here, describe_origin
 from .._capture.eager.history import History, PullBack, pull_back
-from .._capture.log.entries import Entry
+from .._capture.log.entries import Entry, Layout, TensorRef
 from .._capture.log.proxies import Proxy
 from .._capture.tracing.outcome import Outcome
 from .._errors import CaptureError, Reason
@@ -60,13 +61,17 @@ class PathPlan:
     executable: Executable | None = None  # None if the path computes nothing
     seconds: float = 0.0  # to record and to compile
     calls: int = 0
+    epoch: int = 0  # of its latest call
     pull_back: PullBack = pull_back  # for a backward pass through its results, after the call
     is_resumable: bool = False  # whether such a pass could be the second half of a plan
+    shared: "PathPlan | None" = None  # if this serves one call: the padded plan that it was made from
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node(Entry):
     parent: "Node | None" = None
+    depth: int = 0
+    is_loose: bool = False  # a family has made it for one call, and its parent has no edge to it
     key: Hashable = None
     site: Site = ()
     edges: dict[Hashable, "Node"] = field(default_factory=dict)
@@ -97,6 +102,34 @@ class Node(Entry):
     revisions: int = 0  # of that
     census: Any = None
     overlaps: Any = None
+
+    def sum_up(self) -> None:
+        """Once it is recorded."""
+        assert self.parent is not None
+        if self.is_beneath and getattr(self.function, "is_view", False):
+            # PyTorch's autograd makes views of the results, and must be the first to mark them.
+            self.made = [each._replace(requires_grad=False) for each in self.made]
+        self.is_checked = bool(self.numbers or self.guards)
+        self.eager_bytes = self.parent.eager_bytes + self.own_bytes(self.made)
+        self.is_reusable = not self.is_beneath and all(each.device is not None for each in self.made)
+        has_effects = self.draws or self.updates or self.writes
+        self.is_simple = type(self.result) is TensorRef and len(self.made) == 1 and not has_effects
+
+    def own_bytes(self, made: Sequence[Layout]) -> int:
+        """Of those of its tensors that are no views, with these layouts."""
+        total = 0
+        for position, layout in enumerate(made, self.first_made):
+            if self.roots[position - self.first_made] == position:
+                total += prod(layout.shape) * layout.dtype.itemsize
+        return total
+
+    def attach(self) -> None:
+        """Adds the loose end of its path to the tree."""
+        node = self
+        while node.is_loose and node.parent is not None:
+            node.is_loose = False
+            node.parent.add(node)
+            node = node.parent
 
     def path(self) -> list["Node"]:
         nodes, node = [], self

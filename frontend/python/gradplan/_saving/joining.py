@@ -114,7 +114,10 @@ def complete(
         keep_scheduler(optimizer, assumptions, schedulers, max_steps)
 
 
-def join(entries: Mapping[str, Draft]) -> Joined:
+def join(
+    entries: Mapping[str, Draft], samples: Sequence[tuple[str, Draft]], sizes: Mapping[str, Any]
+) -> Joined:
+    """An entry that has `sizes` comes again among the `samples`."""
     declarations = _declarations(entries)
     tensors = {}
     aliases: dict[str, list[str]] = {}
@@ -129,6 +132,8 @@ def join(entries: Mapping[str, Draft]) -> Joined:
                 aliases.setdefault(
                     names[slot.name], [prefix + each for each in entry.names.get(id(tensor), [])]
                 )
-        traces.append(_renamed(entry.entry(name), names))
+        traces.append(_renamed(entry.entry(name), names) | ({"sizes": sizes[name]} if name in sizes else {}))
+        traces += [_renamed(each.entry(name), names) for owner, each in samples if owner == name]
     aliases = {name: [each for each in others if each not in tensors] for name, others in aliases.items()}
-    return Joined(_cache.plan_for(list(declarations.values()), traces, _settings(entries)), tensors, aliases)
+    plan = _cache.plan_for(list(declarations.values()), traces, _settings(entries))
+    return Joined(plan, tensors, aliases)

@@ -22,6 +22,7 @@ class Bindings:
         self.seeds: list[int] = []
         self.objects: list[Any] = []  # optimizers and random generators
         self.values_read: list[Tensor] = []  # one for each pause
+        self.sizes: Any = None  # if they change from call to call
         self.cotangents: list[Tensor] = []  # of the results, for a backward pass after the call
 
 

@@ -1,5 +1,6 @@
 """What the compiler is given for one path, and how a call finds the tensors for its plan."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +85,15 @@ class Moved:
         return other.sharded <= self.sharded and other.on_host <= self.on_host
 
 
+@dataclass(frozen=True)
+class Padding:
+    """For a trace that serves all sizes up to its own."""
+
+    sizes: list[dict[str, Any]]  # as frontend/python/native/sizes.h has them
+    samples: list[dict[str, Any]]  # its body at other sizes
+    output_shape: Callable[[Any, int], tuple[int, ...]]  # takes a call's sizes and the output's index
+
+
 @dataclass(eq=False)
 class Trace:
     body: dict[str, Any]  # the files and the nodes
@@ -98,6 +108,7 @@ class Trace:
     is_prefix: bool = False  # its one output is what Python reads
     on_device: frozenset[int] = frozenset()  # the outputs of pauses that need not come to the host
     moved: Moved = field(default_factory=Moved)  # already, so the plan must take it so
+    padding: Padding | None = None
 
     def is_read(self, output: int) -> bool:
         """Whether it is wanted on the host."""
@@ -106,6 +117,15 @@ class Trace:
     def entry(self, name: str) -> dict[str, Any]:
         """One element of the "entries" that the compiler reads."""
         return {"name": name, **self.body}
+
+    def entries(self, name: str) -> list[dict[str, Any]]:
+        """That, with its samples if it is padded."""
+        if self.padding is None:
+            return [self.entry(name)]
+        return [
+            self.entry(name) | {"sizes": self.padding.sizes},
+            *({"name": name, **x} for x in self.padding.samples),
+        ]
 
     @property
     def does_nothing(self) -> bool:

@@ -32,6 +32,12 @@ class ObjectRef(Ref):
     __slots__ = ()
 
 
+class Contents(bytearray):
+    """A tensor's bytes, as one of a call's numbers."""
+
+    shape: tuple[int, ...]
+
+
 @dataclass(eq=False, slots=True)
 class DataRef(Ref):
     """A tensor whose bytes are among the numbers."""
@@ -42,8 +48,8 @@ class DataRef(Ref):
     def tensor(self, bindings: Bindings) -> Tensor:
         """It shares their memory."""
         if not (data := bindings.numbers[self.index]):
-            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        return torch.frombuffer(data, dtype=self.dtype).view(self.shape)
+            return torch.empty(data.shape, dtype=self.dtype, device="cpu")
+        return torch.frombuffer(data, dtype=self.dtype).view(data.shape)
 
 
 def fill(template: Any, value_of: Callable[[Any], Any], kind: Any = Ref) -> Any:
@@ -139,6 +145,7 @@ class Entry:
     first_made: int  # the position of its first new tensor
     varies: bool = False  # whether its numbers are inputs of the plan
     is_beneath: bool = False  # it came from beneath the torch functions, as under torch.func
+    must_pause: bool = False  # for a READ whose operand follows sizes that change, as no evaluation can
 
     # What recording it has shown.
     result: Any = UNANSWERED

@@ -21,7 +21,7 @@ class Assumption:
     """What the code made of some run-time numbers is still what it was."""
 
     def __init__(self, value: Value, sources: Sources) -> None:
-        self._value = value
+        self.value = value
         behind = [sources.by_value[node.value] for node in nodes_behind(value) if node.value.serial == 0]
         self.sources = behind
         self._settings = {each.value: each.setting for each in behind if each.setting}
@@ -30,7 +30,7 @@ class Assumption:
         self._location = here()
 
     def _evaluate(self, numbers: list[float]) -> Tensor:
-        return evaluate(self._value, dict(zip(self._settings, numbers, strict=True)))
+        return evaluate(self.value, dict(zip(self._settings, numbers, strict=True)))
 
     def holds_for(self, numbers: list[float]) -> bool:
         """Takes a number for each of its sources."""
@@ -54,8 +54,8 @@ class Assumption:
         """This guard as an entry of the trace. Its other sources keep the values that it last held for."""
         graph, flag = Graph(), (torch.bool, ())
         numbers = dict(zip(self._settings, self._verified, strict=True))
-        expected = graph.constant(self.result, self._value.type)
-        alike = graph.apply(aten.eq.Tensor, (torch.bool, expected.shape), self._value, expected)
+        expected = graph.constant(self.result, self.value.type)
+        alike = graph.apply(aten.eq.Tensor, (torch.bool, expected.shape), self.value, expected)
         holds = graph.apply(aten.all.default, flag, alike)
         # The plan may round otherwise than PyTorch did, so numbers that are known to be right always pass.
         known = [graph.apply(aten.eq.Scalar, flag, each.value, numbers[each.value]) for each in settable]
@@ -73,7 +73,7 @@ class Assumption:
             replace(node, op="constant", args={"values": numbers[node.value]})
             if node.out[0] in fixed
             else node
-            for node in nodes_behind(self._value)
+            for node in nodes_behind(self.value)
         ]
         return write_entry(nodes + [replace(node, location=self._location) for node in graph.nodes], Pruner())
 

@@ -19,6 +19,7 @@ from ..graph.nodes import frozen
 
 # PyTorch differentiates the samplers only once, and the products in a loop over their elements.
 _AWKWARD_DERIVATIVES = ("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", "cumprod", "prod")
+_OVER_SEQUENCES = frozenset(f"aten.{name}.input" for name in RECURRENT)
 _NO_REDUCTION = 0
 
 
@@ -77,7 +78,19 @@ def _with_any_derivative(operator: Operator, arguments: Arguments) -> Any:
     return result + torch.stack(varied).sum().exp().to(result.dtype) if varied else result
 
 
+def _recurrence(operator: Operator, arguments: Arguments) -> Any:
+    """PyTorch would loop over the whole sequence, and its first element tells as much."""
+    sequence, time = arguments["input"], int(arguments["batch_first"])
+    if sequence.dim() != 3 or sequence.shape[time] < 2:
+        return operator.run_on("meta", arguments)
+    first, *states = operator.run_on("meta", arguments | {"input": sequence.narrow(time, 0, 1)})
+    outputs = first.transpose(0, time).repeat(sequence.shape[time], 1, 1)
+    return (outputs.transpose(0, 1) if time else outputs), *states
+
+
 def _run(operator: Operator, arguments: Arguments) -> Any:
+    if operator.name in _OVER_SEQUENCES:
+        return _recurrence(operator, arguments)
     if operator.name in _SUBSTITUTES:
         return _SUBSTITUTES[operator.name](arguments)
     if operator.family in _AWKWARD_DERIVATIVES:

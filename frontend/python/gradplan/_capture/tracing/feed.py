@@ -51,6 +51,9 @@ class Request:
     is_dry: bool = False  # Python gets run-time numbers, and no data
     is_saved: bool = False  # the plan will run with no Python
     inlined: set[str] = field(default_factory=set)  # as Recording has it. A refusal may add to it
+    sized: frozenset[int] = (
+        frozenset()
+    )  # the ids of the outside tensors whose shapes change from call to call
 
 
 def _tensor_at(position: int, bindings: Bindings) -> Tensor:
@@ -151,6 +154,7 @@ class Feed:
         role = name.role or ("parameter" if is_trained else "buffer")
         if role == "gradient":
             role = INPUT if request.is_saved else "buffer"
+        role = INPUT if id(tensor) in request.sized else role
         kind = (found.dtype, tuple(found.shape))
         source = self.recorder.sources.add(name.text, role, kind, fetch, active=found.requires_grad)
         source.fresh = name.fresh

@@ -67,7 +67,8 @@ class Reads:
         record, value = recorder.record_of(tensor), self.value_of(tensor)
         history = None if record.shadow.grad_fn is None else record.shadow.grad_fn.name()
         place = self._place_of(record)
-        if (evaluation := self._evaluation(value)) is not None:
+        is_at_hand = value in self.paused or value in recorder.sources.by_value
+        if (is_at_hand or not self._feed.entry.must_pause) and (evaluation := self._evaluation(value)):
             return Reading(0, evaluation, history, *place)
         if recorder.graph.region is not None:
             refuse(
