@@ -52,7 +52,7 @@ constexpr std::array kEfforts{effort(0, 0, false),
                               finely(effort(0.3, 64, true)),
                               effort(1, 256, true),
                               on_the_device(effort(kAnyOverhead, 256, true, false)),
-                              finely(effort(kAnyOverhead, 256, true, false))};
+                              finely(effort(0, 0, true, false))};
 
 // These are always compared. The others cost more time, and are only tried until one fits.
 constexpr size_t kCheapEfforts = 2;
@@ -306,14 +306,16 @@ Fit search_forms(const ir::Module& module, const codegen::Target& target, const 
       searches[i].best = {ir::clone(*form.function), form.use, 0, form.launch_time};
     uses.push_back(searches[i].best.use);
   }
+  // A function's smaller form may suit the others less, so the last combination need not be the least.
+  int64_t least = combined_peak(uses);
   size_t tried = kCheapEfforts;
   for (; tried < std::min(kEfforts.size(), limits.efforts) && combined_peak(uses) > budget; ++tried) {
     for (size_t i = 0; i < searches.size(); ++i) {
       searches[i].add_ladder(kEfforts.at(tried));
       uses[i] = searches[i].best.use;
     }
+    least = std::min(least, combined_peak(uses));
   }
-  const int64_t least = combined_peak(uses);
   const bool is_possible = least <= budget;
   double time = 0;
   for (size_t i = 0; i < searches.size(); ++i) {
@@ -331,7 +333,7 @@ Fit search_forms(const ir::Module& module, const codegen::Target& target, const 
     result.functions[i] = std::move(searches[i].best.function);
   }
   passes::verify_result("the search for a budget", result);
-  return {std::move(result), combined_peak(uses), least, time, free_time, tried};
+  return {std::move(result), is_possible ? combined_peak(uses) : least, least, time, free_time, tried};
 }
 
 }  // namespace gradplan::driver

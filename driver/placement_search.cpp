@@ -150,16 +150,16 @@ class Placer {
       if (trial.fit.peak_bytes < best_.fit.peak_bytes) try_out(std::move(trial), {});
     }
     const plan::Plan plan = plan_without_code(best_.fit.module, target_, best_.settings);
-    const plan::MemoryUse use = plan::memory_use(plan);
+    const int64_t least = best_.fit.peak_bytes;
     std::string means;
     for (const std::string& line : plan::describe_savings(plan)) means += "\n  " + line;
     throw BudgetError(
         fmt::format("the memory budget of {} is too small: the smallest that compiles is {} ({} "
                     "bytes), of which {} is state. Its largest tensors at the peak are:{}{}{}",
-                    format_bytes(budget_), format_bytes(use.total()), use.total(), format_bytes(use.state),
-                    plan::largest_at_peak(plan, kListedTensors),
+                    format_bytes(budget_), format_bytes(least), least,
+                    format_bytes(plan::memory_use(plan).state), plan::largest_at_peak(plan, kListedTensors),
                     means.empty() ? "" : "\nTo get there, it has", means),
-        use.total());
+        least);
   }
 
   const ir::Module& module_;

@@ -16,9 +16,10 @@ using namespace ir;
 
 // An image is cut if it is one part in this many of the largest value, into bands of one in the second.
 constexpr int64_t kLargeShare = 8;
-constexpr int64_t kBandShare = 16;
+constexpr int64_t kBandShare = 64;
 // A band has this many rows for each that it shares with the next, at least.
 constexpr int64_t kRowsPerSharedRow = 4;
+constexpr int64_t kLongAxis = 16;
 constexpr size_t kMaxRepeatedOps = 32;
 
 /// Some rows of a value, and of those that it is made from.
@@ -108,8 +109,8 @@ struct Slide {
 
 /// The batch is best, since its bands share nothing. Else it is the first long axis, or the longest.
 Slide slide_of(const Op& op, const Shape& own, int64_t bands) {
-  if (own[0] >= bands) return {};
-  const int64_t axis = own[2] >= kBandShare ? 2 : std::max_element(own.begin() + 2, own.end()) - own.begin();
+  if (own[0] >= std::min(bands, kLongAxis)) return {};
+  const int64_t axis = own[2] >= kLongAxis ? 2 : std::max_element(own.begin() + 2, own.end()) - own.begin();
   const ConvGeometry geometry = conv_geometry(op);
   const Shape& weight = op.is(kConvWeightGrad) ? op.type().shape : op.operands[1].shape();
   return {axis, geometry.stride[axis - 2], geometry.padding[axis - 2],

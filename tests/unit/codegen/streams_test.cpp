@@ -139,8 +139,15 @@ func @step(%x: f32[4,16,96]) {
 
 class CompiledStreams : public testing::Test {
  protected:
-  static plan::Plan plan_for(int64_t streams, std::optional<int64_t> budget = {}) {
+  /// With no copies, which would take the kernels' streams. copies_test.cpp has those.
+  static CompileOptions on_the_device() {
     CompileOptions options = test::runnable_targets().back();
+    options.host_budget = 0;
+    return options;
+  }
+
+  static plan::Plan plan_for(int64_t streams, std::optional<int64_t> budget = {}) {
+    CompileOptions options = on_the_device();
     options.streams = streams;
     options.memory_budget = budget;
     plan::Plan plan = driver::Compiler(options).generate(test::fused_module(kModel, options));
@@ -148,9 +155,7 @@ class CompiledStreams : public testing::Test {
     return plan;
   }
 
-  static int64_t smallest_budget() {
-    return test::budget_range(kModel, test::runnable_targets().back()).smallest;
-  }
+  static int64_t smallest_budget() { return test::budget_range(kModel, on_the_device()).smallest; }
 
   static std::vector<plan::Launch>& launches_of(plan::Plan& plan) {
     return plan.entries[0].variants[0].launches;
