@@ -29,8 +29,8 @@ def covers(bounds: Bounds, sizes: Sequence[int]) -> bool:
 
 
 class Buckets:
-    def __init__(self, family: Family, form: Hashable) -> None:
-        self.family, self.form = family, form
+    def __init__(self, family: Family, form: Hashable, escaped: frozenset[int]) -> None:
+        self.family, self.form, self.escaped = family, form, escaped
         self.plans: dict[Bounds, PathPlan] = {}  # the latest to have run is the last
         self.refused: set[Bounds] = set()
         target = family.first.conclusion.trace.device.type

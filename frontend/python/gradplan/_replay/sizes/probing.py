@@ -1,7 +1,7 @@
 """Records a path's log again at other sizes, with none of the user's Python."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from ..._capture.tracing.feed import Request
 from ..._capture.tracing.tracer import Tracer
 from ..endings import Conclusion
 from ..keys import Decoder
-from ..tree import Node
+from ..tree import Node, Site
 from .templates import Formula, Sizes, Template, filled, integers_in, outline, parse_formula, template_of
 
 _MOST_SIZES = 6
@@ -78,6 +78,8 @@ class Probe:
     @cached_property
     def split(self) -> tuple[Any, list[int]]:
         """What all probes of a family share, and their integers."""
+        if any(each.views for each in self.conclusion.outcome.aliases):
+            raise Unpaddable("the step keeps a view whose place changes")
         integers: list[int] = []
         shared = outline((list(map(sized_parts, self.nodes)), self.sized_ending()), integers)
         readings = [each.reading for each in self.nodes if each.reading is not None]
@@ -93,15 +95,15 @@ class Guess:
     Each call checks them, so a wrong guess only misses.
     """
 
-    def __init__(self, samples: Sequence[list[Node]], varying: Callable[[Node], bool]) -> None:
-        """The last sample gives all that they share. `varying` tells whose numbers must be inputs anyway."""
+    def __init__(self, samples: Sequence[list[Node]], varying: Container[Site]) -> None:
+        """The last sample gives all that they share. The numbers at `varying` are inputs anyway."""
         self.path = samples[-1]
         self.variables: list[Variable] = []
         self._origins: list[int | _Axis] = []  # of the formulas' sizes: a variable's number, or an axis
         self._formulas: list[Formula] = []
         self._keys = self._fit_keys(samples)
         self._vary = [
-            varying(nodes[-1]) or any(x.varies or x.numbers != nodes[-1].numbers for x in nodes)
+            nodes[-1].site in varying or any(x.varies or x.numbers != nodes[-1].numbers for x in nodes)
             for nodes in zip(*samples, strict=True)
         ]
         if not 0 < len(self.variables) <= _MOST_SIZES:
@@ -129,6 +131,7 @@ class Guess:
             template_of(node.key, map(numbers.get, key)) for node, key in zip(self.path, keys, strict=True)
         ]
 
+    @cached_property
     def sized_tensors(self) -> set[int]:
         """The positions of the outside tensors whose traits change."""
         sizes = Sizes([lambda _: -1] * len(self._formulas))
