@@ -63,9 +63,9 @@ class CatchingUp(Matcher):
 
     def escaped(self) -> list[int]:
         node = self.node
-        node.census = node.census or Census(node)
-        found: list[int] = node.census.escaped(self.tensors, self.held)
-        return found
+        census: Census = node.census or Census(node)
+        node.census = None if node.is_loose else census  # the cycle would keep its nodes past the call
+        return census.escaped(self.tensors, self.held)
 
     def leave_from_now_on(self, cause: Cause) -> None:
         """For what only a call that is being recorded can notice."""

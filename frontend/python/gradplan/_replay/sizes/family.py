@@ -10,7 +10,7 @@ from ..._capture.tracing.outcome import Outcome
 from ..keys import Decoder
 from ..tree import Cause, Node
 from .probing import Guess, Probe, sized_parts
-from .templates import Formula, Sizes, Template, filled, integers_in, outline, template_of
+from .templates import Formula, Sizes, Template, Templates, filled, integers_in, outline
 
 _fields_of = attrgetter(*(each.name for each in fields(Node)))
 
@@ -48,17 +48,17 @@ class Family:
         self.guess, self.ranges, self.formulas = guess, ranges, formulas
         self.first, self._numbers = probes[0], numbers
         self.traces = [(self.sizes_of(each), each.conclusion.trace.body) for each in probes]
-        places = iter(numbers)
-        self.steps = [self._step(index, places) for index in range(len(self.first.nodes))]
+        places, templates = iter(numbers), Templates()
+        self.steps = [self._step(index, templates, places) for index in range(len(self.first.nodes))]
         shapes, *others = self.first.sized_ending()
-        self._shapes = [(each, template_of(each, places)) for each in shapes]
-        self._made, self._aliases = (template_of(each, places) for each in others)
+        self._shapes = [(each, templates.of(each, places)) for each in shapes]
+        self._made, self._aliases = (templates.of(each, places) for each in others)
         self._work: dict[tuple[int, ...], int] = {}
 
-    def _step(self, index: int, numbers: Iterator[int | None]) -> _Step:
+    def _step(self, index: int, templates: Templates, numbers: Iterator[int | None]) -> _Step:
         node, parent = self.first.nodes[index], self.guess.path[index].parent
         assert parent is not None
-        key, made, updates, result, geometry = (template_of(each, numbers) for each in sized_parts(node))
+        key, made, updates, result, geometry = (templates.of(each, numbers) for each in sized_parts(node))
         binds = [each.place for each in self.guess.variables if each.entry == index]
         exits = (parent.exits or {}).items()
         lacked = {outline(exit_key, []): cause for exit_key, cause in exits if isinstance(cause, Cause)}

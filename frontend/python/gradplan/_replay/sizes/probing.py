@@ -19,7 +19,7 @@ from ..._capture.tracing.tracer import Tracer
 from ..endings import Conclusion
 from ..keys import Decoder
 from ..tree import Node, Site
-from .templates import Formula, Sizes, Template, filled, integers_in, outline, parse_formula, template_of
+from .templates import Formula, Sizes, Template, Templates, filled, integers_in, outline, parse_formula
 
 _MOST_SIZES = 6
 
@@ -126,9 +126,10 @@ class Guess:
             if text is None:
                 self._origins.append(origin if isinstance(origin, _Axis) else len(self.variables))
                 self.variables += [origin] if isinstance(origin, Variable) else []
+        templates = Templates()
         numbers = {series: number for number, series in enumerate(found)}
         return [
-            template_of(node.key, map(numbers.get, key)) for node, key in zip(self.path, keys, strict=True)
+            templates.of(node.key, map(numbers.get, key)) for node, key in zip(self.path, keys, strict=True)
         ]
 
     @cached_property

@@ -17,6 +17,7 @@ class Sizes(dict[int, int]):
 
     def __init__(self, formulas: Sequence[Formula], known: Sequence[int] = ()) -> None:
         self.known, self._formulas = list(known), formulas
+        self.filled: dict[Any, Any] = {}  # by template
 
     def __missing__(self, number: int) -> int:
         value = self[number] = self._formulas[number](self.known)
@@ -27,6 +28,7 @@ class Sizes(dict[int, int]):
         if first < len(self.known):
             del self.known[first:]
             self.clear()
+            self.filled.clear()
 
 
 Template = Callable[[Sizes], Any]
@@ -59,23 +61,47 @@ def integers_in(value: Any) -> list[int]:
     return integers
 
 
-def template_of(value: Any, numbers: Iterator[int | None]) -> Template | None:
-    """Takes for each integer the number of its formula, or None if it is fixed. Gives None if all are."""
-    if type(value) is int:
-        number = next(numbers)
-        return None if number is None else itemgetter(number)
-    if not isinstance(value, (tuple, list)):
-        return None
-    parts = [(i, part) for i, each in enumerate(value) if (part := template_of(each, numbers)) is not None]
+class Templates:
+    """Makes one for each distinct tuple, so that a call fills in a shape once, and not for each tensor."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Template] = {}
+
+    def of(self, value: Any, numbers: Iterator[int | None]) -> Template | None:
+        """Takes for each integer the number of its formula, or None if it is fixed. Gives None if all are."""
+        if type(value) is int:
+            number = next(numbers)
+            return None if number is None else itemgetter(number)
+        if not isinstance(value, (tuple, list)):
+            return None
+        own = [next(numbers) for _ in integers_in(value)]
+        if all(each is None for each in own):
+            return None
+        fixed: list[int] = []
+        key = (_types_in(value), outline(value, fixed), *zip(own, fixed, strict=True))
+        if key not in self._known:
+            inner = iter(own)
+            parts = [(i, part) for i, each in enumerate(value) if (part := self.of(each, inner)) is not None]
+            self._known[key] = _remembering(value, parts)
+        return self._known[key]
+
+
+def _types_in(value: Any) -> Hashable:
+    return (type(value), *map(_types_in, value)) if isinstance(value, (tuple, list)) else type(value)
+
+
+def _remembering(value: Any, parts: list[tuple[int, Template]]) -> Template:
     make = getattr(type(value), "_make", type(value))
 
     def fill(sizes: Sizes) -> Any:
-        items = list(value)
-        for index, part in parts:
-            items[index] = part(sizes)
-        return make(items)
+        if (known := sizes.filled.get(fill)) is None:
+            items = list(value)
+            for index, part in parts:
+                items[index] = part(sizes)
+            known = sizes.filled[fill] = make(items)
+        return known
 
-    return fill if parts else None
+    return fill
 
 
 def filled(value: Any, template: Template | None, sizes: Sizes) -> Any:
