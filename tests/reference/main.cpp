@@ -85,7 +85,7 @@ void save(const std::string& path, const ir::NamedTensors& tensors) {
 ir::NamedTensors initial_state(const ir::Module& module, const std::string& path) {
   const StoredTensors stored = path.empty() ? StoredTensors() : io::read_tensor_file(path).tensors;
   ir::NamedTensors state;
-  for (const auto& [name, type, role, initializer, whole_shape] : module.state) {
+  for (const auto& [name, type, role, initializer, whole_shape, is_on_host] : module.state) {
     if (stored.contains(name)) {
       state[name] = load(stored.at(name), type);
     } else {
