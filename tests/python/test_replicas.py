@@ -309,7 +309,9 @@ def test_gradient_is_sent_once_however_it_builds_up(is_tight):
     compile_with = partial(
         gradplan.compile_function, train, torch.zeros(2048, 32), modules=[cell, head], optimizers=optimizer
     )
-    step = tightest(partial(compile_with, replicas=2)) if is_tight else compile_with(replicas=2)
+    # The tightest budget would shard too, and a gather's bytes would hide the gradients'.
+    compile_with = partial(compile_with, replicas=2, shard_optimizer=False, shard_parameters=False)
+    step = tightest(compile_with) if is_tight else compile_with()
     parameter_bytes = sum(each.nbytes for each in optimizer.param_groups[0]["params"])
     assert step.report["entries"]["train"]["sent_bytes"] == parameter_bytes
 
