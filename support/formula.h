@@ -11,10 +11,10 @@ namespace gradplan {
 class Formula {
  public:
   /// Plan files hold these numbers, so add at the end.
-  enum Kind : uint8_t { kNumber, kSize, kSum, kProduct, kQuotient };
+  enum class Kind : uint8_t { number, size, sum, product, quotient };
 
-  Formula(int64_t number = 0) : code_{kNumber, number} {}
-  static Formula size(int64_t index) { return from_code({kSize, index}); }
+  Formula(int64_t number = 0) : code_{code_of(Kind::number), number} {}
+  static Formula size(int64_t index) { return from_code({code_of(Kind::size), index}); }
   /// It may be malformed.
   static Formula from_code(std::vector<int64_t> code);
 
@@ -44,11 +44,12 @@ class Formula {
   template <class T>
   static T fold_at(const int64_t*& next, const auto& leaf, const auto& combine) {
     const auto kind = static_cast<Kind>(*next++);
-    if (kind == kNumber || kind == kSize) return leaf(kind, *next++);
+    if (kind == Kind::number || kind == Kind::size) return leaf(kind, *next++);
     const T left = fold_at<T>(next, leaf, combine);
     return combine(kind, left, fold_at<T>(next, leaf, combine));
   }
   static Formula of(Kind kind, const Formula& a, const Formula& b);
+  static int64_t code_of(Kind kind) { return static_cast<int64_t>(kind); }
 
   std::vector<int64_t> code_;
 };

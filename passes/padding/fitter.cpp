@@ -214,7 +214,7 @@ std::optional<RealFormula> Fitter::fit(const std::vector<double>& numbers) const
           const auto x = [&](size_t i) { return std::pow(series[i], power); };
           const auto y = [&](size_t i) { return std::pow(numbers[i], 1 / root); };
           const double scale = has_offset ? (y(high) - y(low)) / (x(high) - x(low)) : y(high) / x(high);
-          const RealFormula formula{base, power, scale, has_offset ? y(low) - scale * x(low) : 0, root};
+          RealFormula formula{base, power, scale, has_offset ? y(low) - scale * x(low) : 0, root};
           if (reproduces(formula, series, numbers)) return formula;
         }
       }

@@ -123,11 +123,14 @@ Formula Padding::formula_of(const Series& series) {
 
 Value Padding::build(const Formula& formula) const {
   const auto leaf = [&](Formula::Kind kind, int64_t number) {
-    if (kind == Formula::kSize) return values_[number];
+    if (kind == Formula::Kind::size) return values_[number];
     return constant(values_[0].builder(), values_[0].type(), Scalar{.integer = number});
   };
   return formula.fold<Value>(leaf, [](Formula::Kind kind, Value a, Value b) {
-    return binary(kind == Formula::kQuotient ? kFloorDiv : kind == Formula::kSum ? kAdd : kMul, a, b);
+    return binary(kind == Formula::Kind::quotient ? kFloorDiv
+                  : kind == Formula::Kind::sum    ? kAdd
+                                                  : kMul,
+                  a, b);
   });
 }
 

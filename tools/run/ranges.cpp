@@ -26,7 +26,7 @@ Found find_size(const plan::Variant& variant, const Sources& sources, size_t ind
   }
   for (const auto& [space, slot, axis, length] : variant.varying_axes) {
     const auto follows_it_alone = [&](Formula::Kind kind, int64_t number) {
-      return kind == Formula::kNumber || std::cmp_equal(number, index);
+      return kind == Formula::Kind::number || std::cmp_equal(number, index);
     };
     if (space != plan::Space::input || !sources[slot] ||
         !length.fold<bool>(follows_it_alone, [](Formula::Kind, bool a, bool b) { return a && b; }))

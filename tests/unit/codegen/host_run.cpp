@@ -50,6 +50,10 @@ HostRun::HostRun(const std::string& text, std::shared_ptr<const plan::Plan> plan
   if (plan_->target == plan::Target::cuda) {
     runner_ =
         runtime::make_cuda_runner(*plan_, options, std::vector(names_.size(), runtime::Placement::host));
+    for (size_t slot = 0; slot < plan_->state.size(); ++slot) {
+      const StateVariable& variable = plan_->state[slot].variable;
+      if (variable.is_on_host) pinned_[slot] = runtime::allocate_pinned(0, variable.type.bytes());
+    }
     return;
   }
   runner_ = runtime::make_cpu_runner(*plan_, options);
@@ -69,7 +73,23 @@ void HostRun::run(int from_pause, int to_pause) {
   addresses.reserve(names_.size());
   for (const std::string& name : names_)
     addresses.push_back(to_pause == 0 || arrivals_[name] < to_pause ? tensors.at(name).data.data() : nullptr);
-  runner_->run({block_.data(), addresses, nullptr, threads_, from_pause, to_pause});
+  for (const auto& [slot, memory] : pinned_) {
+    std::ranges::copy(tensors.at(names_[slot]).data, memory.get());
+    if (addresses[slot] != nullptr) addresses[slot] = memory.get();
+  }
+  const auto take_back = [&] {
+    for (const auto& [slot, memory] : pinned_) {
+      std::vector<std::byte>& data = tensors.at(names_[slot]).data;
+      std::copy_n(memory.get(), data.size(), data.begin());
+    }
+  };
+  try {
+    runner_->run({block_.data(), addresses, nullptr, threads_, from_pause, to_pause});
+  } catch (const runtime::DataError&) {
+    take_back();
+    throw;
+  }
+  take_back();
 }
 
 }  // namespace gradplan::test

@@ -35,6 +35,8 @@ class HostRun {
   std::map<std::string, int64_t> arrivals_;
   std::unique_ptr<runtime::EmbeddedRunner> runner_;
   Pages block_;
+  std::map<size_t, std::shared_ptr<std::byte>>
+      pinned_;  ///< By slot, for state that the plan keeps on the host.
 };
 
 }  // namespace gradplan::test

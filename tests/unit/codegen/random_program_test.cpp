@@ -18,6 +18,7 @@
 
 #include "ir/attention.h"
 #include "ir/collectives.h"
+#include "ir/host_memory.h"
 #include "ir/mix.h"
 #include "ir/non_finite.h"
 #include "ir/regions.h"
@@ -239,6 +240,7 @@ TEST(RandomPrograms, CanUseEveryOp) {
   // Only passes make these.
   std::set<const OpDef*> used{&kAttentionGrad, &kAttentionPart, &kCheckNonFinite, &kFused,    &kChunked,
                               &kForget,        &kMix,           &kReport,         &kWindowSum};
+  used.insert({&kFromHost, &kGatherShards, &kScatterShards, &kToHost});
   // These need several replicas, which replicas_test runs.
   used.insert({&kAllGather, &kAllReduce, &kFromReplica, &kParameterGradient, &kReduceScatter, &kUnshared});
   for (uint64_t seed = 0; seed < 5 * kDefaultPrograms; ++seed) {

@@ -94,6 +94,7 @@ class Generator {
 
   static std::vector<Series> lengths_of(const Row& x) {
     std::vector<Series> lengths;
+    lengths.reserve(x.rank());
     for (int64_t axis = 0; axis < x.rank(); ++axis) lengths.push_back(x.length(axis));
     return lengths;
   }
@@ -122,7 +123,7 @@ class Generator {
     std::swap(order[axis], order[below(x.rank())]);
     const int64_t kind = below(4);
     if (kind == 0 || axis + 1 == x.rank()) return map(x, [&](Value v) { return transpose(v, order); });
-    const Row merged = map(x, [&](Value v) {
+    Row merged = map(x, [&](Value v) {
       Shape shape = v.shape();
       shape[axis] *= shape[axis + 1];
       shape.erase(shape.begin() + axis + 1);

@@ -218,14 +218,16 @@ TEST(Report, JsonDescribesThePlan) {
   EXPECT_EQ(count["launches"].size(), 4);
   EXPECT_EQ(count["launches"][0], Json::parse(R"(
     {"name": "check", "kind": "kernel", "tiles": 1, "runs": 1, "flops": 0, "moved_bytes": 48,
-     "tilings": 1, "library": null, "passed_bytes": 0})"));
+     "tilings": 1, "library": null, "passed_bytes": 0, "module": ""})"));
   count.erase("launches");
   EXPECT_EQ(count, Json::parse(R"({
     "inputs": [{"name": "label", "dtype": "i32", "shape": [2, 3]}],
     "outputs": [{"name": "total", "dtype": "f32", "shape": []}],
     "sizes": {"batch": 2}, "ranges": {}, "trains": true,
     "live_bytes": 4, "flops": 15, "recomputed_flops": 0, "kernels": 4, "streams": 1,
-    "buffers": [{"name": "step", "offset": 256, "bytes": 4, "first": 2, "last": 3, "source": "model.json:7"}],
+    "buffers": [{"name": "step", "offset": 256, "bytes": 4, "first": 2, "last": 3, "source": "model.json:7",
+                 "module": ""}],
+    "copied_bytes": 0, "estimated_shares": {"copying": 0.0, "exchanging": 0.0, "recomputing": 0.0},
     "peak_launch": 2, "peak_by_line": [{"source": "model.json:7", "bytes": 4, "buffers": 1}],
     "recomputed_by_line": [], "collectives": 0, "sent_bytes": 0, "moved_bytes": 176, "waits": 0,
     "exchanges": [], "pauses": []})"));

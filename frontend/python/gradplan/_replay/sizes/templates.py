@@ -86,7 +86,7 @@ class Templates:
         return self._known[key]
 
 
-def _types_in(value: Any) -> Hashable:
+def _types_in(value: Any) -> Any:
     return (type(value), *map(_types_in, value)) if isinstance(value, (tuple, list)) else type(value)
 
 
