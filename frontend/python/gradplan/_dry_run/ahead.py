@@ -103,13 +103,12 @@ def compile_for_calls(paths: Paths, args: Sequence[Any], kwargs: Mapping[str, An
 def compile_for_ranges(paths: Paths, ranges: Ranges) -> None:
     """Leaves a padded plan for all of their sizes."""
     lows, highs = ranges.corners
-    *others, _ = points = [*points_between(highs, lows, highs)[:0:-1], highs]
-    for point in points:
+    for point in reversed(points_between(highs, lows, highs)):
         with Stage(
             paths, *ranges.example_at(point), is_symbolic=False, is_pure=False, is_first=False
         ) as stage:
             run = stage.run()
-            obstacle = run.call.pad_ahead(run.escaped, run.result, is_last=point not in others)
+            obstacle = run.call.pad_ahead(run.escaped, run.result, is_last=point == highs)
             stage.end(run)
     if obstacle is not None:
         refuse(

@@ -27,7 +27,7 @@ from .paths import Paths
 from .rehearsal import Rehearsal
 from .resizing import Resizing
 from .sizes.families import Sample
-from .tree import Cause, Node, PathPlan
+from .tree import Cause, Node, PathPlan, pauses_among
 
 _KEEPS_OTHERS = Novelty("other tensors that Python keeps")
 _SPARE_PLANS = 32  # beyond max_plans, for the paths that do not count towards it
@@ -247,7 +247,7 @@ class Call(Resizing):
             outcome,
             history,
             frozenset(escaped),
-            [each for each in path if each.reading is not None and each.reading.pause],
+            pauses_among(path),
             novelty.why,
             is_counted=novelty.is_counted and not is_known and not trace.does_nothing and not node.endings,
             is_resumable=is_resumable,

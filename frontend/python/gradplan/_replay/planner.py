@@ -21,7 +21,7 @@ from .sizes.deriving import Deriver
 from .sizes.families import Sample
 from .sizes.family import Family, Fitting
 from .sizes.probing import Guess, Probe, Unpaddable
-from .tree import Node, PathPlan
+from .tree import Node, PathPlan, pauses_among
 
 _MOST_REFUSALS = 2  # of a family's first plan. One may be chance, as when two bounds are equal
 
@@ -39,7 +39,7 @@ def _padded(family: Family, probe: Probe) -> Trace:
     samples = [(sizes, body) for sizes, body in family.traces if sizes != bounds]
     sizes, inputs = [], dict(trace.inputs)
     for index, variable in enumerate(family.guess.variables):
-        after = sum(bool(each.reading and each.reading.pause) for each in probe.nodes[: variable.entry])
+        after = len(pauses_among(probe.nodes[: variable.entry]))
         name, series = f"size of axis {index}", [bounds[index], *(each[index] for each, _ in samples)]
         sizes.append({"name": name, "series": series, "after": after, "least": family.ranges[index].low})
         inputs[Slot(name, torch.int64, ())] = Supply(
@@ -147,7 +147,7 @@ class Planner:
             raise CaptureError("PyTorch runs other operators at other sizes", "usage")
         trace, (_, outcome, history, is_resumable) = _padded(family, probe), probe.conclusion
         trace.moved = shards.moved_in(trace, self._call)
-        pauses = [each for each in probe.nodes if each.reading is not None and each.reading.pause]
+        pauses = pauses_among(probe.nodes)
         why = f"sizes up to {' and '.join(map(str, probe.values))}"
         plan = PathPlan(family.guess.path[-1], outcome, history, self._escaped, pauses, why, is_counted=True)
         plan.executable, plan.is_resumable, plan.epoch = paths.compile(trace), is_resumable, paths.epoch

@@ -9,7 +9,7 @@ from .planner import MakeEnding, Planner
 from .sizes.buckets import Bounds, Buckets, covers
 from .sizes.families import Sample
 from .sizes.family import Fitting
-from .tree import Node, PathPlan
+from .tree import Node, PathPlan, pauses_among
 
 
 class Resizing(Pausing):
@@ -51,7 +51,7 @@ class Resizing(Pausing):
             planner.add_bucket(buckets, buckets.to_cover(sizes))
         if (bounds := buckets.best(sizes)) is None:
             return None
-        pauses = [each for each in path if each.reading is not None and each.reading.pause]
+        pauses = pauses_among(path)
         if (running := self._running_bounds(buckets, fitting)) and pauses:  # another would start from the top
             is_cheaper = family.work(running) - family.work(bounds) <= pauses[-1].eager_bytes
             bounds = running if is_cheaper else bounds

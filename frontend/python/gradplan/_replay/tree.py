@@ -175,4 +175,8 @@ class Node(Entry):
         self.proxy = self.pool = None
 
 
+def pauses_among(nodes: Sequence[Node]) -> list[Node]:
+    return [each for each in nodes if each.reading is not None and each.reading.pause]
+
+
 _MOST_EXITS = 1024  # so that shapes which never repeat do not pile up
