@@ -137,10 +137,10 @@ def test_the_fastest_way_wins_and_later_runs_repeat_it(verdicts):
     assert all(map(torch.equal, results, again))
 
 
-def test_nothing_is_timed_under_the_deterministic_flag(monkeypatch):
+def test_nothing_is_timed_under_the_deterministic_flag():
     run()
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    _, choices = run()
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        _, choices = run()
     assert {each.basis for each in choices} == {"untimed", "untried"}
     assert not any(each.microseconds for each in choices)
 
