@@ -4,6 +4,7 @@ import pickle
 import re
 import runpy
 import typing
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from gradplan._capture.graph import nodes
 from gradplan._capture.recorder import shadows
 from gradplan._errors import Reason
 from programs import ROOT
+from script_cases import installed_module
 
 X = torch.ones(2, 3)
 
@@ -152,3 +154,61 @@ def test_a_step_that_only_updates_may_be_compiled_before_any_gradient():
     layer(X).sum().backward()
     update()
     assert layer.bias.item() == pytest.approx(before - 2)
+
+
+LIBRARY = """
+import torch
+
+class Layer(torch.nn.Linear):
+    def forward(self, x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            return super().forward(x)
+"""
+
+
+@pytest.fixture
+def library_layer():
+    with installed_module("library", LIBRARY) as library:
+        yield library.Layer(3, 1)
+
+
+def test_each_way_out_of_a_line_in_a_library_can_be_taken(library_layer):
+    def step(x):
+        library_layer(x).sum().backward()
+
+    with pytest.raises(gradplan.CaptureError, match=r"library\.py:7 \(called from") as caught:
+        gradplan.jit(step, memory_budget="1MiB")(X)
+    assert str(caught.value).count("replace={function: edited}") == 1
+    assert "Or leave out memory_budget," in str(caught.value)
+
+    in_eager = gradplan.jit(step)
+    in_eager(X)
+    assert "replace={function: edited}" in gradplan.explain(in_eager).eager_causes[0].why
+    expected, library_layer.weight.grad = library_layer.weight.grad, None
+
+    original = type(library_layer).forward
+    gradplan.jit(step, memory_budget="1MiB", replace={original: nn.Linear.forward})(X)
+    assert torch.equal(library_layer.weight.grad, expected)
+    assert type(library_layer).forward is original
+
+
+def test_a_replaced_method_keeps_its_self_on_other_threads(library_layer):
+    seen = []
+
+    def step(x):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(library_layer, X).result())
+        return library_layer(x)
+
+    gradplan.jit(step, replace={type(library_layer).forward: lambda self, x: x * 0})(X)
+    assert torch.equal(seen[0], library_layer(X))
+
+
+def test_the_users_own_line_gets_no_advice_for_libraries():
+    def step(x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            return x * nn.Parameter(x)
+
+    with pytest.raises(gradplan.CaptureError, match="leave out memory_budget and check_finite") as caught:
+        gradplan.jit(step, memory_budget="1MiB", check_finite=True)(X)
+    assert "library" not in str(caught.value)

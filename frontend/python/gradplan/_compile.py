@@ -58,12 +58,30 @@ def compile(
     dynamic_shapes: Any = None,
     **options: Unpack[Keywords],
 ) -> Step:
-    """Compiles the training step of a module: forward, backward and, with an optimizer, the update.
+    """Compiles a module's training step ahead of time: the forward pass, the backward pass and the update.
 
-    `module(*example_inputs)` returns a scalar loss, or a tuple or dict led by one. Otherwise `loss` derives
-    it from the module's outputs and the last inputs. Without an optimizer, a call adds to each `.grad`.
+    Compiling runs no step, changes no value and allocates no activations. If you only want the step's
+    `report`, the module may be on the meta device.
 
-    Compiling runs no step and changes no value. docs/python.md describes the options.
+    Args:
+        module: It returns a scalar loss, or a tuple or dict whose first item is one. Otherwise give `loss`.
+        example_inputs: A tuple or list of positional arguments, a dict of keywords, or one argument. A dict
+            or a named tuple whose items do not fit the signature counts as one argument.
+        optimizer: One or several. A call then does `zero_grad`, both passes and `step`, and leaves each
+            `.grad` as `None`. Without an optimizer, a call adds to each `.grad` as `backward()` does.
+        loss: A function or a criterion, so that a call returns `loss(module(*inputs), *targets)`. The
+            targets are the last arguments: as many as `loss` requires, and any more that `forward` cannot
+            take. A keyword goes to `loss` if only `loss` names it.
+        example_kwargs: Keyword arguments to go with positional `example_inputs`.
+        dynamic_shapes: The axes whose size may change, as for `torch.export`. Each `Dim` needs a `max`.
+        **options: Any of the options in docs/options.md, such as `memory_budget` or `target`.
+
+    Returns:
+        The step. A call of it returns what the module, or `loss`, returns.
+
+    Raises:
+        CaptureError: If the step does something that cannot be compiled ahead of time.
+        BudgetError: If no plan fits the `memory_budget`.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"compile takes an nn.Module, not {type(module).__name__}; see compile_function")
@@ -83,10 +101,25 @@ def compile_function(
     dynamic_shapes: Any = None,
     **options: Unpack[Keywords],
 ) -> Step:
-    """Compiles any function of tensors, such as an evaluation or a whole hand-written training step.
+    """Compiles any function of tensors ahead of time, such as an evaluation or your own training step.
 
-    `modules` and `optimizers` are those that `fn` uses. The keys of a dict of modules prefix the state names.
-    A call returns what `fn` returns.
+    Args:
+        fn: The function. It may take gradients and step optimizers.
+        example_inputs: Its arguments, as for `compile`.
+        modules: The modules that it uses: one, a list or a dict. In a saved plan, a dict's keys or a longer
+            list's positions go in front of the tensors' names. The default is `fn` itself if that is a
+            module, or else the module that it is a method of.
+        optimizers: The optimizers that it steps: one, a list or a dict.
+        example_kwargs: Keyword arguments to go with positional `example_inputs`.
+        dynamic_shapes: The axes whose size may change, as for `torch.export`. Each `Dim` needs a `max`.
+        **options: Any of the options in docs/options.md, such as `memory_budget` or `target`.
+
+    Returns:
+        The step. A call of it returns what `fn` returns.
+
+    Raises:
+        CaptureError: If the function does something that cannot be compiled ahead of time.
+        BudgetError: If no plan fits the `memory_budget`.
     """
     if not callable(fn):
         raise TypeError(f"compile_function takes a function, not {type(fn).__name__}")

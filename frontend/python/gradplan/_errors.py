@@ -15,15 +15,21 @@ Reason = Literal[
     "usage",
     "too_many_plans",
 ]
-"""Why code is unsupported. docs/from-pytorch.md describes each."""
+"""Why code is unsupported. docs/troubleshooting.md describes each."""
 
 
 class Error(Exception):
-    """The base of every error that gradplan raises."""
+    """The base of every error that gradplan raises. Other failures, such as of a file, are of this class."""
 
 
 class CaptureError(Error):
-    """Code that gradplan does not support. The message names the file and line, and a way out."""
+    """Code that cannot be compiled, in a step that may not run in eager.
+
+    The message names the file and line, and a way out. No tensor has changed.
+
+    Attributes:
+        reason: A code for the kind of cause, such as `"operator"`. docs/troubleshooting.md lists them.
+    """
 
     def __init__(self, message: str, reason: Reason = "operator") -> None:
         super().__init__(message)
@@ -31,18 +37,25 @@ class CaptureError(Error):
 
 
 class InternalError(Error):
-    """A bug in gradplan, and no fault of the code that was compiled."""
+    """A bug in gradplan or a fatal error in LLVM, and no fault of your code. Please report it."""
 
     def __str__(self) -> str:
         return f"{self.args[0]}\nThis is a bug in gradplan; please report it."
 
 
 class DataError(Error):
-    """Data that eager would raise an error for, or what `check_finite` or `trace_nan` found."""
+    """Data that eager rejects too, such as a label out of range, or what `check_finite` or `trace_nan` found.
+
+    The message names the line, the value and its position. No tensor has changed, so training can go on.
+    """
 
 
 class BudgetError(Error):
-    """A memory budget that no plan can meet. `minimum_bytes` is the smallest one that compiles."""
+    """A `memory_budget` that no plan can meet. The message lists the largest tensors with their lines.
+
+    Attributes:
+        minimum_bytes: The smallest budget that does compile.
+    """
 
     def __init__(self, message: str, minimum_bytes: int) -> None:
         super().__init__(message, minimum_bytes)

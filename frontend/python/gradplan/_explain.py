@@ -44,16 +44,32 @@ class EagerCause:
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `explain` returns.
+
+    Attributes:
+        calls: All calls so far.
+        compiled_calls: Those that ran as a plan.
+        eager_calls: Those that ran in eager.
+        plans: For each plan: `why` it was compiled, its `calls`, the lines of its `pauses`, its
+            `peak_bytes`, its `compile_seconds`, and on a GPU its `choices` of kernels.
+        eager_causes: For each cause of a call in eager: `where`, `why`, and the number of `calls`.
+        python_seconds: The mean time that a call spends outside its plan, once that plan is ready.
+        compile_seconds: The time of all compiling so far.
+        peak_bytes: The memory of the largest plan.
+        modules: A report for each module that was compiled on its own, because the step kept running in
+            eager.
+    """
+
     name: str
     calls: int
     compiled_calls: int
     eager_calls: int
     plans: list[PlanSummary]
     eager_causes: list[EagerCause]
-    python_seconds: float  # the mean of the calls that found their plan ready, apart from that plan
+    python_seconds: float
     compile_seconds: float
-    peak_bytes: int  # of the largest plan
-    modules: list["Explanation"]  # those that were compiled in its place, while it kept running in eager
+    peak_bytes: int
+    modules: list["Explanation"]
 
     def __str__(self) -> str:
         shares = f"{self.compiled_calls:,} compiled and {self.eager_calls:,} in eager"
@@ -134,7 +150,14 @@ def name_of(step: Any) -> str:
 
 
 def explain(step: Any) -> Explanation:
-    """Reports on the calls so far of a `jit` function, method or module, or of a `Step`. It prints well."""
+    """Reports on a step's calls so far: how many ran compiled, and for the others the line and the cause.
+
+    Args:
+        step: A function, method or module that `jit` has compiled, or a `Step`.
+
+    Returns:
+        A report to print, or to read by its attributes.
+    """
     return _explain(name_of(step), paths_of(step, "explain"))
 
 
@@ -154,7 +177,7 @@ def _explain(name: str, paths: Paths) -> Explanation:
         ]
         tally = paths.tally
         causes = [
-            EagerCause(cause.where, cause.why, count) for cause, count in tally.eager_calls.most_common()
+            EagerCause(cause.where, cause.advice, count) for cause, count in tally.eager_calls.most_common()
         ]
         eager_calls = sum(each.calls for each in causes)
         return Explanation(

@@ -61,10 +61,20 @@ def jit(**options: Unpack[Keywords]) -> Callable[[_Function], _Function]: ...
 
 
 def jit(function: Any = None, /, **options: Unpack[Keywords]) -> Any:
-    """Compiles a training step, or any function of tensors, exactly as it is written.
+    """Compiles a training step, any other function of tensors, or a module, as it is written.
 
-    Its Python runs in every call, and its tensor work runs as one plan. Use it as `@gradplan.jit`, or with
-    the options of `compile`, as in `@gradplan.jit(memory_budget="8GiB")`.
+    The function's Python still runs in every call. Its work on tensors is collected and runs as one compiled
+    program, a plan. A call that cannot be compiled runs in eager, and `gradplan.explain` says why.
+
+    Write `@gradplan.jit`, `@gradplan.jit(memory_budget="8GiB")` or `model = gradplan.jit(model)`.
+
+    Args:
+        function: A function, a method or an `nn.Module`.
+        **options: Any of the options in docs/options.md, such as `memory_budget` or `frozen`.
+
+    Returns:
+        A function to call as the original was called. For a module it is that same module, whose `forward`
+            is now compiled.
     """
     if function is None:
         Options(options, None, is_target_known=False)  # so that a wrong one is reported at its line

@@ -22,7 +22,7 @@ _ONLY_IN_PLANS = (*_SHARDING, "check_finite", "trace_nan")
 
 
 class Keywords(TypedDict, total=False):
-    """docs/python.md describes each. None means the default."""
+    """docs/options.md describes each. None means the default."""
 
     target: str | torch.device | None
     arch: str | None
@@ -61,8 +61,9 @@ class Options:
         self.max_plans = _DEFAULT_MAX_PLANS if max_plans is None else _count("max_plans", max_plans)
         self.settings = _settings(keywords, gpu)
         self.replicas: int | None = self.settings.get("replicas")
-        self.allows_eager = all(self.settings.get(name) in (None, False) for name in _ONLY_IN_PLANS)
-        self.allows_eager &= self.settings.get("memory_budget") is None
+        self.forbidding_eager = ["memory_budget"] if "memory_budget" in self.settings else []
+        self.forbidding_eager += filter(self.settings.get, _ONLY_IN_PLANS)
+        self.allows_eager = not self.forbidding_eager
         self._moves_state = "memory_budget" in self.settings or any(map(self.settings.get, _SHARDING))
         self._keywords, self._is_target_known = keywords, is_target_known
 

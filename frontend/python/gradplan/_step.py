@@ -33,7 +33,11 @@ _MOST_REPEATS = 16
 
 
 class Step:
-    """What `compile` and `compile_function` return. Call it as the module or function would be called."""
+    """What `compile` and `compile_function` return. Call it as you would call the module or the function.
+
+    Each call runs one plan or raises an error, and never falls back to eager. It updates the tensors of your
+    modules and optimizers in place. A step cannot be pickled or copied.
+    """
 
     def __init__(
         self,
@@ -91,7 +95,7 @@ class Step:
 
     @property
     def report(self) -> dict[str, Any]:
-        """What `gradplan inspect --json` would print about the plan for the example inputs."""
+        """The memory and the work of the plan for the example inputs, as from `gradplan inspect --json`."""
         with self._as_last_called():
             return self._reporter.report(*self._example)
 
@@ -103,7 +107,7 @@ class Step:
         max_steps: int | None = None,
         pin: bool = False,
     ) -> None:
-        """Writes the plan for the example inputs as the entry `train`. See `gradplan.save`."""
+        """Writes the plan for the example inputs, as the entry `train`. The keywords are those of `save`."""
         save(path, {ENTRY: self}, schedulers=schedulers, max_steps=max_steps, pin=pin)
 
     def gather_optimizer_state(self) -> None:
@@ -165,12 +169,20 @@ def save(
     max_steps: int | None = None,
     pin: bool = False,
 ) -> None:
-    """Writes the steps as the entries of one plan, which starts from the current state.
+    """Writes one or more steps to a plan file, which `gradplan-run` and the C API run with no Python.
 
-    schedulers: `{scheduler: n}` for one that advances after every n steps, and `{}` for none. By default the
-        plan keeps each optimizer's scheduler, and advances it after each step.
-    max_steps: how far to follow a scheduler that runs your own code, such as LambdaLR.
-    pin: for cuda, also store which kernels and library algorithms this GPU has chosen.
+    The file starts from the present weights and optimizer state. The steps share their common tensors and
+    their working memory, within the smallest of their budgets.
+
+    Args:
+        path: The file to write, usually named `*.gplan`.
+        steps: The steps by name, such as `{"train": step, "eval": evaluate}`. Each becomes an entry of the
+            plan. Where different tensors would get one name, their entries' names go in front, as in `d.lr`.
+        schedulers: `{scheduler: n}` for one that advances after every n steps, or `{}` to keep the present
+            learning rate. By default the plan advances each optimizer's scheduler after each step.
+        max_steps: How many advances to record of a scheduler that runs your own code, such as `LambdaLR`.
+            The default is 100,000.
+        pin: For CUDA, whether to also store the kernels and library algorithms that this GPU has chosen.
     """
     if not isinstance(steps, Mapping) or not steps:
         raise TypeError("save takes a path and a dict of steps by entry name, such as {'train': step}")

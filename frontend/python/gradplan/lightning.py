@@ -1,4 +1,4 @@
-"""Runs an unchanged LightningModule on compiled steps.
+"""Compiles the steps of a LightningModule.
 
     trainer = lightning.Trainer(callbacks=[gradplan.lightning.CompileSteps()])
 
@@ -143,9 +143,14 @@ def _batch_methods(trainer: Any) -> list[tuple[str, Any, str]]:
 
 
 class CompileSteps(_Callback):
-    """Compiles the training, validation, test and prediction steps. It takes the options of `gradplan.jit`.
+    """A Lightning callback that compiles the training, validation, test and prediction steps.
 
-    `steps` has each by its method's name, for `gradplan.explain`.
+    Args:
+        **options: The options of `gradplan.jit`. `frozen` has no effect, since Lightning's hooks must run.
+
+    Attributes:
+        steps: The compiled steps by their methods' names, such as `"training_step"`, to give to
+            `gradplan.explain`. Each is from the latest `fit`, `validate`, `test` or `predict` that used it.
     """
 
     def __init__(self, **options: Unpack[Keywords]) -> None:

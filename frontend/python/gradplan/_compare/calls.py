@@ -168,10 +168,24 @@ def _with_leaves(arguments: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def compare(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
-    """Calls a `jit` function, method or module, or a `Step`, in eager and compiled, from the same state.
+    """Runs one call of a step both in eager and compiled, and reports whether the two agree within rounding.
 
-    Both calls get the same random draws, and the state is put back. The report prints the largest differences
-    by name, and its `ok` says whether all are within rounding.
+    Both calls start from the same state and get the same random draws. Afterwards the tensors, gradients,
+    optimizers, schedulers and random generators are put back, and so are the variables and attributes that
+    the step can reach. What the step prints or writes to files happens in each call. An iterator gives each
+    call the same items, and stays advanced.
+
+    The eager call must fit the device. About four copies of the state are kept in host memory. With
+    `DistributedDataParallel` under `jit`, every rank must call `compare`. A step with `replicas=N` and a
+    `Step` for several ranks are refused, since eager has nothing to compare them with.
+
+    Args:
+        step: A function, method or module that `jit` has compiled, or a `Step`.
+        *args: The step's positional arguments.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        A report to print. Its `ok` is the verdict.
     """
     paths = paths_of(step, "compare")
     if thread.call is not None or thread.is_plain:

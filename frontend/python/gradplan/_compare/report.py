@@ -91,12 +91,22 @@ def difference(
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` returns.
+
+    Attributes:
+        differences: The `largest` difference, the `allowed` one and `ok`, by name and the worst first. It
+            covers the results, the gradients and each tensor that a call changed. Results that are still
+            differentiable, as a module's are, get a backward pass whose gradients are compared too.
+        eager_causes: Why the compiled call ran in eager, if it did. `ok` then says nothing about a plan.
+    """
+
     name: str
-    differences: dict[str, Difference]  # the worst first
-    eager_causes: list[str]  # why the call, or a part of it, did not run compiled
+    differences: dict[str, Difference]
+    eager_causes: list[str]
 
     @property
     def ok(self) -> bool:
+        """Whether every difference is within rounding."""
         return all(each.ok for each in self.differences.values())
 
     def __bool__(self) -> bool:

@@ -86,7 +86,9 @@ class CatchingUp(Matcher):
                     self.adopt_values()
                 raise InEager
             if self.failure is None and not self.paths.may_run_eagerly:
-                self.failure = cause.error()
+                self.failure = cause.error(
+                    () if self.paths.is_strict else self.paths.options.forbidding_eager
+                )
             if self.failure is not None:
                 raise self.failure
             self.close_tracer()
@@ -102,7 +104,7 @@ class CatchingUp(Matcher):
             paths.warn(f"{cause.where}: {cause.why}")
         elif cause.why != NEW_PATH and paths.tally.eager_calls[cause] == 1 and not paths.has_logged:
             paths.has_logged = True
-            _LOGGER.warning("gradplan finishes this step in eager. %s: %s", cause.where, cause.why)
+            _LOGGER.warning("gradplan finishes this step in eager. %s: %s", cause.where, cause.advice)
 
     def _catch_up(self) -> None:
         if not (path := self.node.path()):

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -270,6 +271,9 @@ class _Replaced:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._pair[thread.call is not None](*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._pair[0], name)

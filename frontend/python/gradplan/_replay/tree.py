@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
-from .._capture.base.locations import describe_here, describe_origin
+from .._capture.base.locations import describe_here, describe_origin, with_library_advice
 from .._capture.eager.history import History, PullBack, pull_back
 from .._capture.log.entries import Entry, Layout, TensorRef
 from .._capture.log.proxies import Proxy
@@ -43,8 +43,14 @@ class Cause(NamedTuple):
             "native_code",
         )
 
-    def error(self) -> CaptureError:
-        return CaptureError(f"{self.where}: {self.why}", self.reason)
+    @property
+    def advice(self) -> str:
+        return with_library_advice(*self)
+
+    def error(self, forbidding_eager: Sequence[str] = ()) -> CaptureError:
+        """With the options but for which the call would have gone on in eager."""
+        way_out = f". Or leave out {' and '.join(forbidding_eager)}, so that the call can run in eager"
+        return CaptureError(f"{self.where}: {self.advice}" + way_out * bool(forbidding_eager), self.reason)
 
 
 @dataclass(eq=False)

@@ -122,9 +122,15 @@ def _make_first_state(optimizer: Optimizer) -> None:
 def state_dict(
     model: Modules, optimizer: Optimizers | None = None, *, device: torch.device | str | None = None
 ) -> dict[str, Any]:
-    """The tensors by name, for torch.distributed.checkpoint to save, or to load in place.
+    """Gives the tensors by name, for `torch.distributed.checkpoint` to save, or to load in place.
 
-    To load into a model on the meta device, name the `device`. Its parameters then start as shards of zeros.
+    Every rank must call it. An optimizer of `torch.optim` that has not stepped yet gets its state as zeros.
+
+    Args:
+        model: A module, or a list or dict of modules.
+        optimizer: One or several. Their hyperparameters are not included.
+        device: To load into a model on the meta device, the device where it is to live. Its parameters then
+            start as shards of zeros.
     """
     state = State(model, optimizer)
     for tensor in state.model.values() if device is not None else ():

@@ -120,10 +120,26 @@ def load_state(
     device: torch.device | str = "cpu",
     strict: bool = True,
 ) -> dict[str, str]:
-    """Loads a safetensors file, an index of several or a model's folder, and returns its metadata.
+    """Loads a model and its optimizer, reading only what this rank needs. Every rank must call it.
 
-    A tensor on the meta device comes to be on `device`. Such a parameter is read by the first compiled step
-    that uses it, and then only as far as this rank holds it. With `strict`, the names must match the model's.
+    A parameter that is on the meta device, is sharded or is in host memory gets its values when a compiled
+    step first uses it. So does optimizer state, if there are several ranks or its parameter waits. Other
+    tensors, and all of under 256 elements, are read at once. Values are converted to the model's dtypes.
+
+    Args:
+        path: A safetensors file, an index of several, or a model's folder. Every rank must be able to read
+            it. It may have been written by any number of ranks.
+        model: A module, or a list or dict of modules.
+        optimizer: One or several. Each starts fresh if the file has no state for it.
+        device: Where tensors on the meta device come to be. Each stays the same Python object.
+        strict: Whether the file and the model must have the same names.
+
+    Returns:
+        The file's metadata.
+
+    Raises:
+        Error: If a shape or, with `strict`, a name differs, or if a buffer on the meta device is not
+            persistent. Nothing has changed then.
     """
     state, file = State(model, optimizer), Checkpoint(Path(path))
     sources = _sources(state, file, path, strict)

@@ -80,7 +80,14 @@ def has_ranks() -> bool:
 
 
 def gather_state(model: Modules | None, optimizer: Optimizers | None = None) -> None:
-    """Makes every tensor whole and readable, until a step moves it again. All ranks must call it."""
+    """Makes every sharded or moved tensor whole and readable again. Every rank must call it.
+
+    That needs the memory for the whole tensors, and lasts until the next call of a step that moves them.
+
+    Args:
+        model: A module, or a list or dict of modules.
+        optimizer: One or several.
+    """
     program = _program_of(model, optimizer)
     with State(model, None).locked():
         shards.make_whole(program.parameters())

@@ -90,9 +90,20 @@ def save_state(
     *,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Replaces the file with the state, as whole tensors in safetensors. All ranks must call it.
+    """Writes a model and its optimizer to one safetensors file of whole tensors. Every rank must call it.
 
-    Rank 0 writes, and no rank ever holds more than a few megabytes of another's part.
+    Rank 0 writes, and never holds more than a few megabytes of another rank's part. It writes beside the path
+    and then renames, so a crash leaves the previous file whole. The names are those of the `state_dict`, and
+    `optimizer.NAME.KEY` for the optimizer's state. A tied weight is stored once.
+
+    Args:
+        path: The file to write.
+        model: A module, or a list or dict of modules.
+        optimizer: One or several. Their hyperparameters are saved too, but their schedulers are not.
+        metadata: Text to store with the tensors, such as a scheduler's state. `load_state` returns it.
+
+    Raises:
+        Error: On every rank, if the file cannot be written.
     """
     if any(not isinstance(each, str) for pair in (metadata or {}).items() for each in pair):
         raise TypeError("metadata must be a dict from text to text")

@@ -39,6 +39,7 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _PYTHON = (*_folders(sysconfig.get_path("stdlib")), "<frozen ")
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _UNNAMED = (Author.PYTHON, Author.FRAMEWORK)
+_MENDED_BY_CALLER = ("usage", "too_many_plans")
 
 
 @cache
@@ -127,8 +128,18 @@ def stop_capture(error: Error) -> NoReturn:
     raise error
 
 
+def with_library_advice(where: str, why: str, reason: Reason) -> str:
+    """Most advice is to edit the line, which a user cannot do in an installed package."""
+    is_in_library = author_of(where.partition(":")[0]) is Author.LIBRARY
+    if not is_in_library or reason in _MENDED_BY_CALLER or "replace=" in why:
+        return why
+    return f"{why}. That line is in a library, so pass the edited function as replace={{function: edited}}"
+
+
 def refuse(reason: Reason, problem: str, way_out: str, where: str | None = None) -> NoReturn:
-    stop_capture(CaptureError(f"{where or describe_here()}: {problem}. {way_out}", reason))
+    where = where or describe_here()
+    why = with_library_advice(where, f"{problem}. {way_out}", reason)
+    stop_capture(CaptureError(f"{where}: {why}", reason))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial, wraps
-from types import CellType
+from types import CellType, FunctionType
 from typing import Any
 
 MISSING: Any = object()
@@ -126,6 +126,7 @@ class Patches:
         cls = next((each for each in owners if isinstance(each, type)), None)
         for key, item in list(holder.items()):
             if item is old and cls is not None:
-                self.attribute(cls, key, new if isinstance(new, staticmethod) else staticmethod(new))
+                keeps_binding = isinstance(old, (FunctionType, staticmethod))
+                self.attribute(cls, key, new if keeps_binding else staticmethod(new))
             elif item is old:
                 self._swap(partial(put_item, holder, key), partial(holder.get, key, MISSING), old, new)
