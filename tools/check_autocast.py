@@ -152,7 +152,8 @@ def check_entry(entry: Any, device: str, samples: int) -> list[tuple[str, str]]:
     if torch.float32 not in entry.supported_dtypes("cpu"):
         return []
     torch.manual_seed(0)
-    with warnings.catch_warnings(action="ignore"), pretending_a_gpu():
+    with warnings.catch_warnings(), pretending_a_gpu():
+        warnings.simplefilter("ignore")
         offered = list(itertools.islice(entry.sample_inputs("cpu", torch.float32), 64))
         chosen = offered[:: -max(1, -(-len(offered) // samples))]
         return [outcome for sample in chosen for outcome in compare_sample(entry, sample, device)]

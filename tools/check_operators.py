@@ -208,7 +208,8 @@ def check_entry(
     """Uses the first of `dtypes` that the entry takes. It has no verdicts if it takes none."""
     outcome = Outcome(entry.full_name)
     dtype = next((each for each in dtypes if each in entry.supported_dtypes("cpu")), None)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         samples = select_samples(entry, dtype, count, seed) if dtype else []
         for sample, (verdict, note) in zip(samples, judge(samples, uses_jit) if samples else (), strict=True):
             outcome.verdicts.append(verdict)

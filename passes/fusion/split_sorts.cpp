@@ -1,5 +1,6 @@
 #include "passes/fusion/split_sorts.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "ir/indexing.h"

@@ -81,7 +81,8 @@ def observe(source, wrap):
         last.update(variables, printed=printed.getvalue())
         snapshots.append(Snapshot(last).values)
 
-    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"):
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         scope["scenario"](wrap, after_call)
         for number, memory in enumerate(Snapshot(last).memories):
             memory += number % 7 + 1

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from format_fixtures import FOLDER, LABEL, X, write_data, write_present_versions
+from gradplan._errors import add_note
 from programs import gradplan, gradplan_run
 
 ADVICE = (
@@ -64,5 +65,5 @@ def test_each_model_resumes_from_each_state(model, state, tmp_path):
         expected, found = after_the_second_step(state), load_file(tmp_path / "next")
         assert_close({name: found[name] for name in expected}, expected)
     except AssertionError as failure:
-        failure.add_note(ADVICE)
+        add_note(failure, ADVICE)
         raise

@@ -22,6 +22,7 @@ from torch.optim import SGD
 import gradplan
 import script_loops
 from following import assert_close
+from gradplan._errors import add_note
 from ranks import IS_THOROUGH, GatherWithGradient, on_ranks
 
 STEPS = 4
@@ -100,7 +101,7 @@ def run_scenarios(rank, scenarios):
         try:
             scenario(rank)
         except BaseException as error:
-            error.add_note(f"in {scenario}")
+            add_note(error, f"in {scenario}")
             raise
     return True
 

@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any
 
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from ._capture.base.arguments import FlatArguments
 from ._options import Keywords, Options

@@ -63,3 +63,10 @@ class BudgetError(Error):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Adds it once. Python 3.10 has no `error.add_note`, and its own tracebacks leave notes out."""
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)

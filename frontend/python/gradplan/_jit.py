@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, overload
 
 from torch import nn
+from typing_extensions import Unpack
 
 from ._dry_run.frozen import FrozenStep
 from ._options import Keywords, Options

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from .._capture.base import internals
 

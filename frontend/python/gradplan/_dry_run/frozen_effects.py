@@ -1,7 +1,7 @@
 """What a step's Python does besides its torch calls, for a call that skips that Python."""
 
 from collections.abc import Callable, Mapping, Sequence
-from operator import call, is_
+from operator import is_
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -110,7 +110,7 @@ class Effects:
 
     def fill(self, arguments: Sequence[Any]) -> list[Any] | str:
         """Gives the slots, or else what has changed so that the Python would do otherwise."""
-        if not all(map(is_, map(call, self._getters), self._expected)):
+        if not all(map(is_, [get() for get in self._getters], self._expected)):
             name = next(each.name for each in self._watched if each.get and each.get() is not each.value)
             return f"a new '{name}'"
         slots = self._slots.copy()

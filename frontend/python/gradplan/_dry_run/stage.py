@@ -29,7 +29,7 @@ from .._capture.graph.optimizer_state import Place, map_settings
 from .._capture.log import proxies
 from .._capture.log.entries import Marker
 from .._capture.tracing.tracer import NO_COLLECTIONS, Tracer
-from .._errors import Error
+from .._errors import Error, add_note
 from .._replay import optimizers, running, symbols
 from .._replay.call import Call, name_results, thread
 from .._replay.keys import Opaque
@@ -266,8 +266,8 @@ class Stage:
             except Exception as error:
                 if call.failure is None and not refusals:
                     if not isinstance(error, Error):
-                        error.add_note(
-                            "gradplan was running this code on tensors without data, to compile it."
+                        add_note(
+                            error, "gradplan was running this code on tensors without data, to compile it."
                         )
                     raise
         if (failure := call.failure or next(iter(refusals), None)) is not None:

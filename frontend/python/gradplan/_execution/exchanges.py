@@ -21,7 +21,7 @@ _MOST_FINGERPRINTS = 64
 
 def digest_of(*parts: object) -> int:
     """It fits an int64, and is the same in every process."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], signed=True)
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big", signed=True)
 
 
 def _names_in(json: Any) -> Iterator[str]:

@@ -26,7 +26,9 @@ def _line_that_tests_for_tensor(code: CodeType) -> int | None:
         return None
     pairs = pairwise(dis.get_instructions(code))
     found = next((b for a, b in pairs if a.argval == "Tensor" and b.opname == "IS_OP"), None)
-    return found.positions.lineno if found is not None and found.positions else None
+    if found is None:
+        return None
+    return next(line for start, end, line in code.co_lines() if start <= found.offset < end)
 
 
 class Watch:

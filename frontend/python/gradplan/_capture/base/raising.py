@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import sys
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -46,6 +47,8 @@ def is_within_try(frame: FrameType | None) -> bool:
 def _is_within_try(code: CodeType, offset: int) -> bool:
     """It follows an exception from handler to handler, through those of `with`."""
     bytecode: Any = dis.Bytecode(code)
+    if sys.version_info < (3, 11):  # it has no table of handlers, and a block's handler follows the block
+        return any(each.opname == "SETUP_FINALLY" and each.offset < offset < each.argval for each in bytecode)
     names = {each.offset: each.opname for each in bytecode}
     for _ in bytecode.exception_entries:
         offset = next(
@@ -82,7 +85,7 @@ def _assertion_at(code: CodeType, offset: int) -> Assertion | None:
             if at in seen:
                 continue
             seen.add(at)
-            if each.opcode in dis.hasjrel:
+            if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs:
                 waiting.append(indices[each.argval])
             if each.opname not in _RAISES and not (
                 each.opname.startswith("JUMP") and "_IF_" not in each.opname

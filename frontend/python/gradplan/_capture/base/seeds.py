@@ -78,4 +78,4 @@ def draw_seed(generator: torch.Generator | None, device: torch.device) -> int:
     offset = generator.get_offset()
     generator.set_offset(offset + _OFFSET_STEP)
     digest = hashlib.sha256(f"{generator.initial_seed()} {offset}".encode()).digest()
-    return int.from_bytes(digest[:8]) >> 1
+    return int.from_bytes(digest[:8], "big") >> 1

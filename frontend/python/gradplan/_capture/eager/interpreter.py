@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._errors import DataError
+from ..._errors import DataError, add_note
 from ..base import internals, stock_optimizers
 from ..base.functions import Marks
 from ..base.internals import aten
@@ -164,7 +164,7 @@ class Interpreter:
                 result = call(entry.function, args, kwargs)
         except Exception as error:
             if not step.segments and not isinstance(error, DataError):
-                error.add_note(f"That is from {entry.line}, which gradplan had put off.")
+                add_note(error, f"That is from {entry.line}, which gradplan had put off.")
             raise
         finally:
             self._passes.pop()

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from ..._errors import add_note
 from ..base import internals
 from .entries import Layout
 
@@ -66,8 +67,7 @@ class Lost(Tensor):
     def raise_again(self) -> None:
         error = self.error.with_traceback(None)
         note = "That was in an earlier call of a compiled step, which therefore has not computed this tensor."
-        if note not in getattr(error, "__notes__", ()):
-            error.add_note(note)
+        add_note(error, note)
         raise error
 
 

@@ -166,7 +166,8 @@ class Guess:
         sizes.known = Known()  # type: ignore[assignment]
         sized: set[int] = set()  # the tensors whose shapes or values follow the sizes
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 for sample, key, varies in zip(self.path, self._keys, self._vary, strict=True):
                     node = _decode(sample, filled(sample.key, key, sizes))
                     node.varies = varies and sample.counts[1] > sample.parent.counts[1]  # type: ignore[union-attr]

@@ -68,7 +68,8 @@ def forecast(scheduler: LRScheduler, advances: int) -> list[Options]:
     columns: list[dict[Key, list[float]]] = [
         {key: [] for key in _settings_of(group)} for group in optimizer.param_groups
     ]
-    with warnings.catch_warnings(action="ignore"):  # of steps that the optimizer has not taken
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of steps that the optimizer has not taken
         for done in range(advances + 1):
             for group, column in zip(optimizer.param_groups, columns, strict=True):
                 for (name, index), values in column.items():
