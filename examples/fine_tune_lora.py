@@ -68,7 +68,6 @@ with tempfile.TemporaryDirectory() as folder:
             logging_steps=10,
             save_strategy="no",
         ),
-        # Each length has its own plan, so a few lengths are better than many.
         data_collator=transformers.DataCollatorForLanguageModeling(
             tokenizer, mlm=False, pad_to_multiple_of=32
         ),

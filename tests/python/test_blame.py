@@ -137,7 +137,7 @@ def test_a_refusal_has_a_reason_that_survives_pickling(attempt, reason):
 
 
 def test_the_docs_list_every_reason():
-    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/from-pytorch.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert set(listed) == set(typing.get_args(Reason))
 
 

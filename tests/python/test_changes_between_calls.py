@@ -186,7 +186,7 @@ def test_grad_mode_selects_a_plan():
         (lambda step, net, x: step(x[:2], 1), "the shape of x"),
         (lambda step, net, x: step(x.float(), 1), "the dtype of x"),
         (lambda step, net, x: step(x, 2), r"the arguments of repeat at .*\.py:\d+"),
-        (lambda step, net, x: net.options.flip.update(on=True) or step(x, 1), r"Python takes to .*\.py:\d+"),
+        (lambda step, net, x: net.options.flip.update(on=True) or step(x, 1), r"which leads to .*\.py:\d+"),
     ],
 )
 def test_too_many_plans_name_what_changes(call, named):

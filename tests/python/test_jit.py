@@ -115,7 +115,7 @@ def test_a_step_that_keeps_running_in_eager_says_so_once(caplog):
     for _ in range(4):
         step(torch.eye(2))
     (record,) = (each for each in caplog.records if each.levelname == "WARNING")
-    assert re.search(r"in eager.*test_jit.py:\d+: .*look this far", record.getMessage())
+    assert re.search(r"in eager.*test_jit.py:\d+: .*a tensor's apply_", record.getMessage())
 
 
 def test_with_a_budget_every_call_is_a_plan_or_a_refusal():
@@ -209,7 +209,7 @@ def test_explain_names_the_lines_of_pauses_and_of_what_runs_in_eager():
     (plan,) = report.plans
     assert (plan.why, plan.calls, plan.pauses) == ("the first call", 2, lines[:1])
     assert report.eager_causes[0].where == lines[1]
-    assert "look this far" in report.eager_causes[0].why
+    assert "a tensor's apply_" in report.eager_causes[0].why
     assert report.peak_bytes == plan.peak_bytes > 0
     assert report.python_seconds > 0 < report.compile_seconds
     assert "5 calls, 2 compiled and 3 in eager" in str(report)

@@ -726,7 +726,7 @@ def leave_a_layer_out_on_one_rank(rank):
 def differ_within_a_budget(rank):
     with pytest.raises(gradplan.CaptureError, match="rank 1 is about to run another plan than rank 0"):
         take_layers_in([(0, 1), (1, 0)], False, rank, memory_budget=BUDGET)
-    with pytest.raises(gradplan.Error, match="look this far"):
+    with pytest.raises(gradplan.Error, match="a tensor's apply_"):
         meet_an_unknown_operator_within_a_budget(rank)
 
 

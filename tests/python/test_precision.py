@@ -12,7 +12,7 @@ from eager_reference import assert_matches, collect, in_eager, run_step
 from gradplan import _cache
 from simulated_gpu import simulator  # noqa: F401
 
-BOUNDS = {"tf32": 2**-8, "bf16": 2**-5}  # of a tensor's largest value, as docs/cuda-kernels.md states them
+BOUNDS = {"tf32": 2**-8, "bf16": 2**-5}  # of a tensor's largest value, as docs/numerics.md states them
 
 
 class Net(nn.Module):

@@ -65,7 +65,7 @@ def describe_novelty(node: Node, call: _Call) -> Novelty:
     if not call.paths.recordings:
         return Novelty("the first call")
     differences = (_difference(node, other, call) for other in reversed(node.parent.edges.values()))
-    why = next(filter(None, differences), f"the way that Python takes to {node.line}")
+    why = next(filter(None, differences), f"another branch of the code, which leads to {node.line}")
     # A frozen or saved step needs no other plan for these, so max_plans is not about them.
     is_in_update = node.function not in (Marker.STEP, Marker.FIND_GRADIENTS) and any(
         frame.f_code in _OWN_BRANCHES for frame, _ in traceback.walk_stack(None)

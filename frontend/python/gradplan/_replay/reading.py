@@ -210,4 +210,5 @@ def _leave_for_address(call: Call, function: Any, args: Args, kwargs: Kwargs) ->
 
 @handles(Tensor.apply_, Tensor.map_, Tensor.map2_, getter("_version"), getter("_base"), Tensor.is_set_to)
 def _leave_for_insides(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    call.leave(Cause.here("operator", "a plan cannot look this far into a tensor. Do it outside the step"))
+    problem = "a plan cannot use a tensor's apply_, map_, is_set_to, _version or _base"
+    call.leave(Cause.here("operator", f"{problem}. Do this outside the step"))

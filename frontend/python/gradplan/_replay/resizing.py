@@ -69,4 +69,4 @@ class Resizing(Pausing):
         if not Planner(self, make_ending, sample.escaped).add_family():
             return families.obstacle or "they change no shape that the step uses"
         is_whole = families.buckets[0].family.serves_all_samples
-        return None if is_whole else "it takes other forms for some sizes"
+        return None if is_whole else "it runs other operators for some sizes"

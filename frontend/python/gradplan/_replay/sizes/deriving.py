@@ -78,7 +78,7 @@ class Deriver:
     def _probe(self, values: tuple[int, ...]) -> Probe:
         if values not in self._probes:
             if len(self._probes) == _MOST_PROBES:
-                raise Unpaddable("no range of sizes was found over which it keeps its form")
+                raise Unpaddable("it runs the same operators over no range of sizes")
             try:
                 self._probes[values] = self._record(values)
             except Exception as error:  # the log may not even fit, as when a split gives fewer parts
@@ -110,7 +110,7 @@ class Deriver:
 
         low, high = (next(filter(is_allowed, sizes), seen[-1]) for sizes in ends)
         if low >= high:
-            raise Unpaddable("it has this form at no other size nearby")
+            raise Unpaddable("it runs other operators at every size nearby")
         return Range(unit, low, high)
 
     def _fit(self, ranges: Sequence[Range]) -> Family:
