@@ -43,7 +43,7 @@ def print_model(names: Iterable[str], size: str, cores: int) -> None:
     for name in names:
         workload = load(name, size)
         optimizer = workload.optimizer(workload.module.parameters())
-        step = gradplan.compile(workload.module, workload.inputs, optimizer=optimizer)
+        step = gradplan.compile(workload.module, workload.inputs, optimizer=optimizer, max_threads=cores)
         launches = step.report["entries"]["train"]["launches"]
         idle = Counter[str]()
         for each in launches:

@@ -12,6 +12,7 @@ gradplan_library(gp_cpu
   opaque_masks.cpp
   operand_packing.cpp
   paired_terms.cpp
+  prefetch_queue.cpp
   radix_sort.cpp
   register_tile.cpp
   schedule.cpp

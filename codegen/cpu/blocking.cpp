@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <numeric>
 
 #include "codegen/kernel/loops.h"
@@ -21,10 +22,15 @@ constexpr double kMaxBoxSparsity = 16;
 constexpr double kProductsPerMove = 4;
 // A partial result is written, read back and added.
 constexpr double kMovesPerPartial = 4;
+// A tile with only some of a weight's taps updates that weight element by element.
+constexpr double kMovesPerScattered = 32;
 // A kernel gets this many tiles at any cost. Each further doubling may slow it by this factor.
 constexpr int64_t kEssentialTiles = 4;
 constexpr double kMaxSlowdown = 1.04;
 constexpr double kMinBusyShare = 0.85;
+constexpr int64_t kMaxTilesPerThread = 16;
+// Threads differ in speed, so one ends this much of a tile before another.
+constexpr double kIdleTiles = 0.15;
 
 /// The step, at most `limit`, that covers `extent` most evenly. Long steps keep rows on cache lines.
 int64_t even_step(int64_t extent, int64_t limit) {
@@ -49,10 +55,14 @@ class Blocker {
       return load->guard() != nullptr || is_narrow(load->dtype) ||
              pitch_bytes(program, stage_, load) > kMaxPitchBytes;
     });
-    for (int64_t axis = 0; !packs && axis < std::ssize(stage_.axes); ++axis) {
-      if (!stage_.axes[axis].reduced && depends_on_axis(operands[0], axis) &&
-          depends_on_axis(operands[1], axis))
-        batch_axes_.push_back(axis);
+    for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
+      const Axis& own = stage_.axes[axis];
+      if (own.reduced) continue;
+      if (is_tap(axis)) result_taps_.push_back(axis);
+      if (!depends_on_axis(operands[0], axis) || !depends_on_axis(operands[1], axis)) continue;
+      const bool is_plane = packs && own.grid_axis == kNone && axis != stage_.register_tile()->vector_axis;
+      if (is_plane) whole_.planes.push_back(axis);
+      if (is_plane || !packs) batch_axes_.push_back(axis);
     }
     // A panel that is read in place takes whole cache lines, and only some of the cache's sets.
     if (const int64_t pitch = pitch_bytes(program, stage_, operands[1]);
@@ -64,8 +74,31 @@ class Blocker {
                    machine.l1_bytes / 2 / std::max(std::gcd(pitch, kMaxPitchBytes), 2 * kCacheLineBytes));
     // Cutting across a convolution's taps would copy the same part of the image once for each.
     std::erase_if(order_, [&](int64_t axis) { return is_tap(axis); });
-    wanted_tiles_ =
-        std::clamp<int64_t>(work(kernel) / machine.traits.small_work, 1, machine.traits.min_tiles);
+    useful_tiles_ = std::max<int64_t>(work(kernel) / machine.traits.small_work, 1);
+    wanted_tiles_ = std::min(useful_tiles_, machine.traits.min_tiles);
+  }
+
+  /// Cuts the parallel axes anew, for the threads that there are. The sums stay as they were.
+  Blocking fit_to_threads(const Blocking& general) const {
+    Blocking blocking = general;
+    for (size_t axis = 0; axis < stage_.axes.size(); ++axis) {
+      if (!stage_.axes[axis].reduced) blocking.tile[axis] = blocking.step[axis] = stage_.axes[axis].extent;
+    }
+    const int64_t room = std::max(machine_.l2_bytes, footprint(general));
+    Blocking best = general;
+    while (true) {
+      const bool too_large = footprint(blocking) > room;
+      if (!too_large && time_on_threads(blocking) < time_on_threads(best)) best = blocking;
+      if (!too_large && tiles(blocking) >= std::min(kMaxTilesPerThread * machine_.threads, useful_tiles_)) return best;
+      std::optional<Blocking> next;
+      for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
+        std::optional<Blocking> cut = stage_.axes[axis].reduced ? std::nullopt : halve(blocking, axis);
+        if (cut && too_large && footprint(*cut) > footprint(blocking) / 10 * 9) continue;
+        if (cut && (!next || time(*cut) < time(*next))) next = std::move(cut);
+      }
+      if (!next) return best;
+      blocking = std::move(*next);
+    }
   }
 
   Blocking choose() const {
@@ -103,15 +136,17 @@ class Blocker {
     return static_cast<double>(count) >= kMinBusyShare * static_cast<double>(round_up(count, wanted_tiles_));
   }
 
-  /// Whether the axis is short, and slides along a dimension of an operand together with a parallel axis.
+  /// Whether the axis is short, and slides along a dimension of an operand together with an axis of the other
+  /// kind.
   bool is_tap(int64_t axis) const {
     if (stage_.axes[axis].extent > kMaxTaps) return false;
     for (const Expr* operand : stage_.stores[0].value->operands) {
       for (const Index& index : operand->indices) {
-        const auto is_parallel = [&](const Index::Term& term) {
-          return term.atom->kind == Expr::Kind::axis && !stage_.axes[term.atom->number].reduced;
+        const auto is_other = [&](const Index::Term& term) {
+          return term.atom->kind == Expr::Kind::axis &&
+                 stage_.axes[term.atom->number].reduced != stage_.axes[axis].reduced;
         };
-        if (depends_on_axis(index, axis) && std::ranges::any_of(index.terms, is_parallel)) return true;
+        if (depends_on_axis(index, axis) && std::ranges::any_of(index.terms, is_other)) return true;
       }
     }
     return false;
@@ -202,8 +237,19 @@ class Blocker {
         static_cast<double>(element_count(counts(blocking.step))) * fetched_elements(blocking.step);
     const double reloaded =
         static_cast<double>(terms(counts(blocking.step))) * static_cast<double>(results(whole_.tile));
+    const bool scatters = std::ranges::any_of(result_taps_, [&](int64_t axis) { return blocking.tile[axis] < whole_.tile[axis]; });
+    const double scattered = scatters ? static_cast<double>(results(whole_.tile)) : 0;
     return static_cast<double>(stage_.points()) +
-           kProductsPerMove * (loaded + reloaded + kMovesPerPartial * partials);
+           kProductsPerMove * (loaded + reloaded + kMovesPerPartial * partials + kMovesPerScattered * scattered);
+  }
+
+  /// The threads take turns, most of them at full tiles.
+  double time_on_threads(const Blocking& blocking) const {
+    const auto count = static_cast<double>(tiles(blocking));
+    const auto threads = static_cast<double>(machine_.threads);
+    const double full_tiles = static_cast<double>(stage_.points()) / static_cast<double>(element_count(blocking.tile));
+    const double turns = std::max(std::ceil(count / threads) / count, std::floor(count / threads) / full_tiles);
+    return time(blocking) * (turns + kIdleTiles * (1 - 1 / threads) / full_tiles);
   }
 
   const Stage& stage_;
@@ -212,15 +258,26 @@ class Blocker {
   std::array<Index, 2> addresses_;
   ir::Ints granules_;
   ir::Ints batch_axes_;
+  ir::Ints result_taps_;  ///< Of a weight's gradient.
   int64_t max_step_terms_ = kMaxStepTerms;
   Blocking whole_;
+  int64_t useful_tiles_ = 1;
   int64_t wanted_tiles_ = 1;
 };
 
 }  // namespace
 
 Blocking choose_blocking(Program& program, const Kernel& kernel, const Machine& machine) {
-  return Blocker(program, kernel, machine).choose();
+  const Blocker blocker(program, kernel, machine);
+  return has_sums_in_vectors(kernel) ? blocker.choose() : blocker.fit_to_threads(blocker.choose());
+}
+
+bool has_sums_in_vectors(const Kernel& kernel) {
+  return std::ranges::any_of(kernel.stages, [](const Stage& stage) {
+    return stage.is<LoopNest>() && std::ranges::any_of(stage.stores, [](const Store& store) {
+             return store.combine != nullptr && is_float(store.value->dtype);
+           });
+  });
 }
 
 ir::Ints reduction_order(Program& program, const Stage& stage) {

@@ -9,12 +9,16 @@ namespace gradplan::codegen::cpu {
 struct Blocking {
   ir::Ints tile;  ///< The positions in a tile. Less than the extent on at most one reduced axis.
   ir::Ints step;  ///< The positions in one step of the counted loop. Equal to `tile` on parallel axes.
+  ir::Ints planes;  ///< Axes of a batch that every tile has whole, and packs one position at a time.
 };
 
 /// Blocks the kernel's first stage, a contraction with a register tile, so that a step's operands and the
-/// tile's results stay in L2, there are tiles enough to run in parallel, and the least data moves. It depends
-/// on shapes and the arch alone.
+/// tile's results stay in L2, there are tiles enough to run in parallel, and the least data moves. The order
+/// of its sums depends on shapes and the arch alone.
 Blocking choose_blocking(Program& program, const Kernel& kernel, const Machine& machine);
+
+/// Whether a stage has a reduction whose order may follow the sizes of the tiles.
+bool has_sums_in_vectors(const Kernel& kernel);
 
 /// The reduced axes, from the largest stride in the broadcast operand to the smallest.
 ir::Ints reduction_order(Program& program, const Stage& stage);

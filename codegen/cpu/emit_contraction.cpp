@@ -7,6 +7,7 @@
 #include <ranges>
 #include <set>
 
+#include "codegen/cpu/prefetch_queue.h"
 #include "codegen/cpu/stage_emitters.h"
 #include "codegen/llvm/scalar_ops.h"
 
@@ -32,7 +33,8 @@ class ContractionStage {
         dtype_(store_.value->dtype),
         width_(tile_.lanes),
         panel_(tile_.panel()),
-        point_(stage.axes.size()) {
+        point_(stage.axes.size()),
+        queue_(context, stage, machine) {
     int64_t terms = 1;
     const ir::Ints own{tile_.vector_axis, tile_.inner.axis, tile_.outer.axis};
     for (const Loop& loop : step_loops(context.program, context.kernel, stage, own)) {
@@ -95,8 +97,7 @@ class ContractionStage {
 
   void prefetch(Value* pointer, int64_t elements) {
     Value* ahead = builder_.CreateConstGEP1_64(memory_type(builder_.getContext(), dtype_), pointer, elements);
-    builder_.CreateIntrinsic(llvm::Intrinsic::prefetch, {builder_.getPtrTy()},
-                             {ahead, builder_.getInt32(0), builder_.getInt32(2), builder_.getInt32(1)});
+    emit_prefetch(builder_, ahead);
   }
 
   /// One request for each cache line that these terms will read in the next matrix.
@@ -241,6 +242,7 @@ class ContractionStage {
                      int64_t terms, const std::vector<Variable>& sums) {
     const bool varies = stride_along(broadcast.address, tile_.vector_axis) != 0;
     const bool slides = terms > 1 && rows_slide_along_terms();
+    queue_.request(terms * std::ssize(sums) * width_);
     prefetch_next(broadcast, 0, rows, 1, terms);
     prefetch_next(panel, 1, rows, std::ssize(lanes) * width_, terms);
     for (int64_t term = 0; term < terms; ++term) {
@@ -281,6 +283,7 @@ class ContractionStage {
   int64_t width_;
   int64_t panel_;
   Point point_;
+  PrefetchQueue queue_;
   std::vector<Loop> outermost_;  ///< Each of their points has a vector operand of its own.
   std::vector<Loop> parallel_;
   std::vector<Loop> reduced_;

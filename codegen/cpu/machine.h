@@ -28,6 +28,7 @@ struct Machine {
   int64_t vector_registers = 16;
   int64_t l1_bytes = 32 << 10;
   int64_t l2_bytes = 512 << 10;
+  int64_t threads = 1;  ///< The most that will run the plan. Only tiles that no sum depends on may follow it.
   passes::TargetTraits traits = kTraits;
 };
 

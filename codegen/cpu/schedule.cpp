@@ -23,6 +23,7 @@ constexpr int64_t kLightTiles = 64;
 // With this many of `small_work`, still more tiles even out the cores' shares.
 constexpr int64_t kHeavyWork = 1024;
 constexpr int64_t kHeavyTiles = 128;
+constexpr int64_t kTilesPerThread = 4;
 // Packed operands may add one part in this many to the memory that a loop works on.
 constexpr int64_t kHoistedShare = 8;
 
@@ -93,14 +94,21 @@ class Scheduler {
                 program_.kernels.end());
   }
 
+  int64_t wanted_tiles(const Kernel& kernel) const {
+    const int64_t most = std::max<int64_t>(work(kernel) / machine_.traits.small_work, 1);
+    const int64_t general = most < kHeavyWork ? kLightTiles : kHeavyTiles;
+    if (has_sums_in_vectors(kernel)) return std::min(most, general);
+    // Each tile of a scatter tests all of its terms.
+    if (main_stage(kernel).is<Scatter>()) return std::min(most, machine_.threads);
+    return std::min(most, std::max(general, kTilesPerThread * machine_.threads));
+  }
+
   void schedule(Kernel kernel) {
     if (kernel.stages[0].is<Contraction>()) {
       schedule_contraction(std::move(kernel));
       return;
     }
-    const int64_t most = work(kernel) / machine_.traits.small_work;
-    const int64_t tiles = std::clamp<int64_t>(most, 1, most < kHeavyWork ? kLightTiles : kHeavyTiles);
-    choose_tiles(program_, kernel, tiles, machine_.traits);
+    choose_tiles(program_, kernel, wanted_tiles(kernel), machine_.traits);
     move_to_scratch(program_, kernel, is_private_, machine_.l2_bytes);
     add_room_for_radix_sorts(program_, kernel);
     program_.kernels.push_back(std::move(kernel));
@@ -181,6 +189,12 @@ class Scheduler {
     }
     move_to_scratch(program_, kernel, is_private_, 2 * machine_.l2_bytes);
     add_room_for_radix_sorts(program_, kernel);
+    for (const int64_t axis : blocking.planes) {
+      Axis& plane = kernel.stages[0].axes[axis];
+      plane.grid_axis = std::ssize(kernel.grid);
+      kernel.grid.push_back({plane.extent, plane.extent, 1});
+      kernel.looped_stages = 1;
+    }
     pack(kernel, seconds);
     program_.kernels.push_back(std::move(kernel));
     if (is_split) schedule(std::move(finish));

@@ -15,8 +15,7 @@ class CpuTarget final : public Target {
  public:
   explicit CpuTarget(const CompileOptions& options)
       : arch_(find_arch(options.arch.empty() ? host_arch() : options.arch)),
-        machine_{.vector_bytes = arch_.vector_bytes, .vector_registers = arch_.vector_registers},
-        max_threads_(options.max_threads) {
+        machine_{.vector_bytes = arch_.vector_bytes, .vector_registers = arch_.vector_registers, .threads = options.max_threads} {
     machine_.traits.has_narrow_products = arch_.has_bf16_dot;
     CostOverrides overrides(options.costs);
     overrides.apply(machine_.traits);
@@ -29,7 +28,7 @@ class CpuTarget final : public Target {
     return {.target = plan::Target::cpu,
             .arch = arch_.name,
             .cpu_features = features_of(arch_),
-            .max_threads = max_threads_};
+            .max_threads = machine_.threads};
   }
 
   void schedule(Program& program, std::vector<Stage> stages) const override {
@@ -70,7 +69,6 @@ class CpuTarget final : public Target {
  private:
   const Arch& arch_;
   Machine machine_;
-  int64_t max_threads_;
 };
 
 }  // namespace

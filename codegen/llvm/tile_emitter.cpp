@@ -32,6 +32,13 @@ void emit_edges(TileContext& context, const Stage& stage, ir::Ints extents, size
   emit(extents);
 }
 
+/// Whether each step along the grid axis starts sums of its own.
+bool has_own_results(const Kernel& kernel, int64_t grid_axis) {
+  const Stage& last = kernel.stages[kernel.looped_stages - 1];
+  const int64_t axis = last.axis_on(grid_axis);
+  return last.register_tile() != nullptr && axis != kNone && !last.axes[axis].reduced;
+}
+
 /// Opens the counted loops of the grid axes from `first` on.
 void emit_steps(TileContext& context, size_t first, const std::function<void()>& body) {
   llvm::IRBuilderBase& builder = context.builder;
@@ -44,7 +51,8 @@ void emit_steps(TileContext& context, size_t first, const std::function<void()>&
                                                builder.getInt64(axis.extent));
     emit_loop(builder, start, end, axis.step, [&](Value* origin) {
       context.origins[i] = origin;
-      context.is_first_step = builder.CreateAnd(context.is_first_step, builder.CreateICmpEQ(origin, start));
+      if (!has_own_results(context.kernel, static_cast<int64_t>(i)))
+        context.is_first_step = builder.CreateAnd(context.is_first_step, builder.CreateICmpEQ(origin, start));
       emit_steps(context, i + 1, body);
     });
     context.origins[i] = start;

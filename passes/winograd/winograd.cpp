@@ -49,15 +49,16 @@ double direct_speed_of(const Op& op, const Settings& settings) {
 }
 
 /// The side of a tile of results, or 0 if the direct convolution is as fast. `sharing` convolutions use the
-/// same filters.
-int64_t choose_side(const Op& op, double sharing, double direct_speed, const Settings& settings) {
+/// same filters, and it takes `preparation` to make the image that is transformed.
+int64_t choose_side(const Op& op, double sharing, double direct_speed, const Settings& settings,
+                    double preparation = 0) {
   const Correlation c(op);
   const auto moved = [&](double elements) {
     return move_time(elements * static_cast<double>(byte_size(op.type().dtype)), settings.traits);
   };
   const auto filters = static_cast<double>(element_count(c.weight_shape));
   double best =
-      (arithmetic_time(op) / direct_speed + kPasses * moved(filters)) / settings.traits.min_winograd_gain;
+      (arithmetic_time(op) / direct_speed + kPasses * moved(filters)) / settings.traits.min_winograd_gain - preparation;
   int64_t best_side = 0;
   if (std::min(c.inputs, c.outputs) < settings.traits.min_winograd_channels) return 0;
   for (int64_t side = 2; side + c.taps - 1 <= kMaxWinogradPoints; ++side) {
@@ -118,7 +119,9 @@ std::optional<Values> by_planes(const Op& op, const Values& operands, const Sett
   const int64_t trips = trips_to_fit(bytes, planes.planes(), settings);
   const Op& sample = planes.sample(trips);
   const double sharing = op.is(kConvWeightGrad) ? 1 : static_cast<double>(trips);
-  if (!is_eligible(sample) || choose_side(sample, sharing, direct_speed_of(op, settings), settings) == 0)
+  // Each plane is copied once for each tap that meets it, from an image that is not in cache.
+  const double gathering = bytes_of(sample.operands[0]) * settings.traits.byte_time;
+  if (!is_eligible(sample) || choose_side(sample, sharing, direct_speed_of(op, settings), settings, gathering) == 0)
     return std::nullopt;
   return Values{planes.build(trips)};
 }
