@@ -44,6 +44,7 @@ gradplan_library(gp_passes
   memory/rematerialize.cpp
   memory/schedule.cpp
   memory/task_graph.cpp
+  memory/ties.cpp
   memory/timeline.cpp
   padding/fitter.cpp
   padding/pad_axes.cpp

@@ -89,7 +89,8 @@ class Blocker {
     while (true) {
       const bool too_large = footprint(blocking) > room;
       if (!too_large && time_on_threads(blocking) < time_on_threads(best)) best = blocking;
-      if (!too_large && tiles(blocking) >= std::min(kMaxTilesPerThread * machine_.threads, useful_tiles_)) return best;
+      if (!too_large && tiles(blocking) >= std::min(kMaxTilesPerThread * machine_.threads, useful_tiles_))
+        return best;
       std::optional<Blocking> next;
       for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
         std::optional<Blocking> cut = stage_.axes[axis].reduced ? std::nullopt : halve(blocking, axis);
@@ -237,18 +238,22 @@ class Blocker {
         static_cast<double>(element_count(counts(blocking.step))) * fetched_elements(blocking.step);
     const double reloaded =
         static_cast<double>(terms(counts(blocking.step))) * static_cast<double>(results(whole_.tile));
-    const bool scatters = std::ranges::any_of(result_taps_, [&](int64_t axis) { return blocking.tile[axis] < whole_.tile[axis]; });
+    const bool scatters = std::ranges::any_of(
+        result_taps_, [&](int64_t axis) { return blocking.tile[axis] < whole_.tile[axis]; });
     const double scattered = scatters ? static_cast<double>(results(whole_.tile)) : 0;
     return static_cast<double>(stage_.points()) +
-           kProductsPerMove * (loaded + reloaded + kMovesPerPartial * partials + kMovesPerScattered * scattered);
+           kProductsPerMove *
+               (loaded + reloaded + kMovesPerPartial * partials + kMovesPerScattered * scattered);
   }
 
   /// The threads take turns, most of them at full tiles.
   double time_on_threads(const Blocking& blocking) const {
     const auto count = static_cast<double>(tiles(blocking));
     const auto threads = static_cast<double>(machine_.threads);
-    const double full_tiles = static_cast<double>(stage_.points()) / static_cast<double>(element_count(blocking.tile));
-    const double turns = std::max(std::ceil(count / threads) / count, std::floor(count / threads) / full_tiles);
+    const double full_tiles =
+        static_cast<double>(stage_.points()) / static_cast<double>(element_count(blocking.tile));
+    const double turns =
+        std::max(std::ceil(count / threads) / count, std::floor(count / threads) / full_tiles);
     return time(blocking) * (turns + kIdleTiles * (1 - 1 / threads) / full_tiles);
   }
 

@@ -7,8 +7,8 @@ namespace gradplan::codegen::cpu {
 
 /// How a contraction is cut, for each of its axes.
 struct Blocking {
-  ir::Ints tile;  ///< The positions in a tile. Less than the extent on at most one reduced axis.
-  ir::Ints step;  ///< The positions in one step of the counted loop. Equal to `tile` on parallel axes.
+  ir::Ints tile;    ///< The positions in a tile. Less than the extent on at most one reduced axis.
+  ir::Ints step;    ///< The positions in one step of the counted loop. Equal to `tile` on parallel axes.
   ir::Ints planes;  ///< Axes of a batch that every tile has whole, and packs one position at a time.
 };
 

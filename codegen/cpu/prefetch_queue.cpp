@@ -61,7 +61,8 @@ std::vector<Box> boxes_of(TileContext& context, const Stage& stage, const Access
   const Buffer& buffer = context.program.buffers[access.buffer];
   const int64_t size = byte_size(buffer.type.dtype);
   Box box{&stage, access, context.program.address(access.buffer, *access.indices), 0, size};
-  if (buffer.is_scratch || buffer.bytes() < kMinBufferBytes || !is_predictable(context.program, box.address)) return {};
+  if (buffer.is_scratch || buffer.bytes() < kMinBufferBytes || !is_predictable(context.program, box.address))
+    return {};
   const ir::Ints extents = step_extents(context.kernel, stage);
   std::vector<Box::Repeat> repeats;
   for (int64_t axis = 0; axis < std::ssize(extents); ++axis) {
@@ -128,7 +129,8 @@ NextStep next_step(TileContext& context) {
   const auto advance = [&](size_t axis, int64_t distance, Value* start, Value* end) {
     Value* moved = builder.CreateAdd(next.origins[axis], builder.getInt64(distance));
     Value* wraps = builder.CreateICmpSGE(moved, end);
-    next.origins[axis] = builder.CreateSelect(carry, builder.CreateSelect(wraps, start, moved), next.origins[axis]);
+    next.origins[axis] =
+        builder.CreateSelect(carry, builder.CreateSelect(wraps, start, moved), next.origins[axis]);
     carry = builder.CreateAnd(carry, wraps);
   };
   for (size_t i = grid.size(); i-- > 0;) {
@@ -148,7 +150,8 @@ NextStep next_step(TileContext& context) {
 
 Value* stack_array(llvm::IRBuilderBase& builder, int64_t words) {
   llvm::BasicBlock& entry = builder.GetInsertBlock()->getParent()->getEntryBlock();
-  return llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(llvm::ArrayType::get(builder.getInt64Ty(), words));
+  return llvm::IRBuilder<>(&entry, entry.begin())
+      .CreateAlloca(llvm::ArrayType::get(builder.getInt64Ty(), words));
 }
 
 /// For each box, its first address, or 0 if this step has no need of it.
@@ -162,7 +165,8 @@ Value* emit_corners(TileContext& context, std::span<const Box> boxes) {
     const Box& box = boxes[i];
     const auto corner_in = [&](TileContext& step) {
       PointEmitter first(step, *box.stage, Point(box.stage->axes.size()));
-      Value* address = builder.CreatePtrToInt(first.pointer(box.access.buffer, *box.access.indices), builder.getInt64Ty());
+      Value* address =
+          builder.CreatePtrToInt(first.pointer(box.access.buffer, *box.access.indices), builder.getInt64Ty());
       return builder.CreateAdd(address, builder.getInt64(box.offset));
     };
     Value* present = corner_in(context);
@@ -185,7 +189,8 @@ void push(llvm::IRBuilderBase& builder, const Variable& end, Value* first, Value
 }
 
 /// One loop nest serves all of the boxes, from a table of their shapes.
-void push_boxes(llvm::IRBuilderBase& builder, const Variable& end, std::span<const Box> boxes, Value* corners) {
+void push_boxes(llvm::IRBuilderBase& builder, const Variable& end, std::span<const Box> boxes,
+                Value* corners) {
   std::vector<uint64_t> shapes;
   for (const Box& box : boxes) {
     for (const int64_t number : {box.repeats[1].count, box.repeats[1].stride, box.repeats[0].count,
@@ -200,7 +205,9 @@ void push_boxes(llvm::IRBuilderBase& builder, const Variable& end, std::span<con
   emit_loop(builder, zero, builder.getInt64(boxes.size()), 1, [&](Value* box) {
     Value* corner = builder.CreateLoad(word, builder.CreateGEP(word, corners, box));
     Value* row = builder.CreateGEP(llvm::ArrayType::get(word, shapes.size() / boxes.size()), table, box);
-    const auto field = [&](int i) { return builder.CreateLoad(word, builder.CreateConstGEP1_64(word, row, i)); };
+    const auto field = [&](int i) {
+      return builder.CreateLoad(word, builder.CreateConstGEP1_64(word, row, i));
+    };
     const auto repeat = [&](Value* start, int count_field, const std::function<void(Value*)>& body) {
       emit_loop(builder, zero, field(count_field), 1, [&](Value* i) {
         body(builder.CreateAdd(start, builder.CreateMul(i, field(count_field + 1))));
@@ -209,7 +216,8 @@ void push_boxes(llvm::IRBuilderBase& builder, const Variable& end, std::span<con
     const auto push_run = [&](Value* start) {
       Value* lines = field(4);
       emit_loop(builder, zero, lines, kBatch, [&](Value* line) {
-        push(builder, end, builder.CreateAdd(start, builder.CreateMul(line, builder.getInt64(kCacheLineBytes))),
+        push(builder, end,
+             builder.CreateAdd(start, builder.CreateMul(line, builder.getInt64(kCacheLineBytes))),
              builder.CreateBinaryIntrinsic(llvm::Intrinsic::umin, builder.CreateSub(lines, line),
                                            builder.getInt64(kBatch)));
       });
@@ -248,7 +256,8 @@ void PrefetchQueue::request(int64_t products) const {
       std::min(kBatch, static_cast<int64_t>(std::ceil(lines_per_product_ * static_cast<double>(products))));
   llvm::Type* pointer = builder_.getPtrTy();
   for (int64_t i = 0; i < count; ++i)
-    emit_prefetch(builder_, builder_.CreateLoad(pointer, builder_.CreateConstGEP1_64(pointer, next_->get(), i)));
+    emit_prefetch(builder_,
+                  builder_.CreateLoad(pointer, builder_.CreateConstGEP1_64(pointer, next_->get(), i)));
   Value* moved = builder_.CreateConstGEP1_64(pointer, next_->get(), count);
   next_->set(builder_.CreateSelect(builder_.CreateICmpULT(moved, end_), moved, end_));
 }

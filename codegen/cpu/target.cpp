@@ -15,7 +15,9 @@ class CpuTarget final : public Target {
  public:
   explicit CpuTarget(const CompileOptions& options)
       : arch_(find_arch(options.arch.empty() ? host_arch() : options.arch)),
-        machine_{.vector_bytes = arch_.vector_bytes, .vector_registers = arch_.vector_registers, .threads = options.max_threads} {
+        machine_{.vector_bytes = arch_.vector_bytes,
+                 .vector_registers = arch_.vector_registers,
+                 .threads = options.max_threads} {
     machine_.traits.has_narrow_products = arch_.has_bf16_dot;
     CostOverrides overrides(options.costs);
     overrides.apply(machine_.traits);

@@ -8,6 +8,7 @@
 #include "ir/collectives.h"
 #include "ir/regions.h"
 #include "ir/rewriter.h"
+#include "passes/memory/ties.h"
 #include "passes/simplify/prune_scans.h"
 
 namespace gradplan::passes {
@@ -31,7 +32,12 @@ std::optional<Values> open(Rewriter& rewriter, const Op& old, const Values& /*op
 class Recomputer {
  public:
   explicit Recomputer(const Function& function) {
-    for (const Op* op : all_ops(function.body)) positions_.emplace(op, positions_.size());
+    const Ties ties(function);
+    std::ranges::copy(ties.seen_from(function.body), std::back_inserter(ties_));
+    for (const Op* op : all_ops(function.body)) {
+      positions_.emplace(op, positions_.size());
+      if (is_loop(*op)) std::ranges::copy(ties.seen_from(op->regions[0]), std::back_inserter(ties_));
+    }
   }
 
   std::optional<Values> operator()(Rewriter& rewriter, const Op& old, const Values& /*operands*/) {
@@ -60,6 +66,15 @@ class Recomputer {
         if (seen.insert(use).second) pending.push_back(use);
       }
     }
+    // What is compared with a value that stays must stay too.
+    for (const Tie& tie : ties_) {
+      if (tie.pick == nullptr || !seen.contains(tie.pick->result()) ||
+          forgotten_.contains(tie.pick->result()))
+        continue;
+      for (const Op* sum : tie.sums) {
+        for (const Value result : sum->all_results()) forgotten_.erase(result);
+      }
+    }
   }
 
   /// Computes again what `user` needs, if it was forgotten in the block that is being built.
@@ -85,6 +100,7 @@ class Recomputer {
 
   std::unordered_map<const Op*, size_t> positions_;
   ValueMap<const Block*> forgotten_;
+  std::vector<Tie> ties_;
 };
 
 }  // namespace

@@ -288,7 +288,7 @@ void chunk(Function& function, const Settings& settings) {
     if (peak < static_cast<double>(settings.memory.min_bytes)) return;
     for (const auto& op : function.body) peak += op->is(kRead) ? bytes_of(op->result()) : 0;
     Choice choice;
-    ChunkContext context{stored, settings, peak, IdTable<int32_t>(function)};
+    ChunkContext context{stored, settings, peak, IdTable<int32_t>(function), Ties(function)};
     choose(function.body, context, 0, choice);
     if (choice.block == nullptr) return;
     apply(function, choice);

@@ -58,6 +58,7 @@ class ChunkPlanner::Attempt {
         planner_.nodes_[position].cut_axes |= 1U << cut->result_axis;
     }
     assign_phases();
+    anchor_tied_sums();
     find_results();
     for (Phase& phase : phases_) choose_trips(phase);
     if (worth_ == 0) return {};
@@ -167,10 +168,23 @@ class ChunkPlanner::Attempt {
       if (!state.is_in_loop) continue;
       state.repeat_time = time + std::max(read - node.bytes, 0.0) * context_.settings.traits.byte_time;
       const double wide_bytes = std::max(node.bytes, 4.0 * static_cast<double>(node.op->type().elements()));
-      state.is_anchor = is_partial(position) || state.repeat_time > effort_.recompute_price * wide_bytes;
+      state.is_anchor =
+          is_partial(position) || node.tests_tie || state.repeat_time > effort_.recompute_price * wide_bytes;
       // A sum of products takes less room than its terms.
       state.is_anchor |= effort_.cuts_finely && read_by_it_alone > node.bytes;
       if (state.first_phase >= std::ssize(phases_)) phases_.resize(state.first_phase + 1);
+    }
+  }
+
+  /// Unless one phase both picks and compares.
+  void anchor_tied_sums() {
+    const auto state_of = [&](const Op* op) -> State& { return states_[context_.positions[*op]]; };
+    for (const Tie& tie : planner_.ties_) {
+      const State& test = state_of(tie.test);
+      if (test.is_in_loop && tie.pick != nullptr && state_of(tie.pick).is_in_loop &&
+          state_of(tie.pick).first_phase == test.first_phase)
+        continue;
+      for (const Op* sum : tie.sums) state_of(sum).is_anchor = true;
     }
   }
 
@@ -368,7 +382,7 @@ class ChunkPlanner::Attempt {
 };
 
 ChunkPlanner::ChunkPlanner(const Block& block, ChunkContext& context)
-    : context_(context), nodes_(block.size()) {
+    : context_(context), nodes_(block.size()), ties_(context.ties.seen_from(block)) {
   Positions pauses{-1};
   for (int32_t position = 0; position < std::ssize(block); ++position) {
     const Op& op = *block[position];
@@ -386,6 +400,7 @@ ChunkPlanner::ChunkPlanner(const Block& block, ChunkContext& context)
       if (is_own) nodes_[source].users.push_back(position);
     }
   }
+  for (const Tie& tie : ties_) nodes_[context.positions[*tie.test]].tests_tie = true;
 }
 
 const ChunkPlanner::Node& ChunkPlanner::described(int32_t position) {

@@ -4,6 +4,7 @@
 
 #include "passes/fusion/storage.h"
 #include "passes/memory/dimensions.h"
+#include "passes/memory/ties.h"
 #include "passes/settings.h"
 
 namespace gradplan::passes {
@@ -35,6 +36,7 @@ struct ChunkContext {
   const Settings& settings;
   double peak_bytes = 0;           ///< Of the whole function. Saving a sliver of it is not worth a loop.
   ir::IdTable<int32_t> positions;  ///< Of each op in its own block.
+  Ties ties;
 };
 
 /// Makes the plans for one block, in which late values follow their pauses. Each takes time in proportion to
@@ -61,7 +63,8 @@ class ChunkPlanner {
     const ir::Op* op = nullptr;
     std::vector<Use> uses;  ///< Its operands, and then what its regions capture.
     std::vector<int32_t> users;
-    int32_t pause = -1;     ///< The position of the pause before a late value or another pause.
+    int32_t pause = -1;  ///< The position of the pause before a late value or another pause.
+    bool tests_tie = false;
     uint32_t cut_axes = 0;  ///< A bit for each axis that has_cut().
     // The rest is filled in when a plan first reaches the op.
     bool is_described = false;
@@ -77,6 +80,7 @@ class ChunkPlanner {
 
   const ChunkContext& context_;
   std::vector<Node> nodes_;  ///< By position.
+  std::vector<Tie> ties_;
 };
 
 }  // namespace gradplan::passes

@@ -38,8 +38,18 @@ double pressure(const Timeline& timeline, int64_t scale) {
 }  // namespace
 
 Rematerializer::Rematerializer(TaskGraph graph, double max_share, int64_t min_bytes)
-    : graph_(std::move(graph)), order_(order_tasks(graph_)), min_bytes_(std::max<int64_t>(min_bytes, 1)) {
+    : graph_(std::move(graph)),
+      order_(order_tasks(graph_)),
+      turns_(graph_.tasks.size()),
+      min_bytes_(std::max<int64_t>(min_bytes, 1)) {
+  for (int32_t turn = 0; turn < std::ssize(order_); ++turn) turns_[order_[turn]] = turn;
   descend(max_share);
+}
+
+bool Rematerializer::may_repeat_after(int32_t task, int32_t turn) const {
+  const Task& own = graph_.tasks[task];
+  return own.is_repeatable &&
+         std::ranges::all_of(own.is_unique_until, [&](int32_t other) { return turns_[other] <= turn; });
 }
 
 void Rematerializer::take(const Step& step, Choices& choices) {
@@ -78,7 +88,7 @@ Rematerializer::Step Rematerializer::drop(int32_t tensor, int32_t turn, const st
     step.time += maker.modes[0].time + maker.transfer_time * graph_.exposed_share;
     for (const int32_t input : maker.inputs) {
       if (!is_alive[input] && graph_.bytes[input] > kept_bytes &&
-          graph_.tasks[now.maker_of(input)].is_repeatable &&
+          may_repeat_after(now.maker_of(input), turn) &&
           std::ranges::find(step.dropped, input) == step.dropped.end())
         step.dropped.push_back(input);
     }
@@ -117,7 +127,7 @@ std::vector<Rematerializer::Step> Rematerializer::candidates(const Timeline& now
       priced.emplace_back(both_ways * (is_link_full ? 1 : graph_.exposed_share) / static_cast<double>(bytes),
                           Step{.dropped = {tensor}, .turn = peak.turn, .parks = true});
     }
-    if (!graph_.tasks[now.maker_of(tensor)].is_repeatable) continue;
+    if (!may_repeat_after(now.maker_of(tensor), peak.turn)) continue;
     // A tensor that is dropped elsewhere is recomputed anyway, so to drop it here may only move that work.
     const double discount = choices.drops[tensor].empty() ? 1 : 0.5;
     for (const int64_t kept_bytes : {bytes / 16, bytes * 3 / 4}) {

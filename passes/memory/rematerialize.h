@@ -42,6 +42,7 @@ class Rematerializer {
   static void take(const Step& step, Choices& choices);
   static void undo(const Step& step, Choices& choices);
   Choices no_choices() const;
+  bool may_repeat_after(int32_t task, int32_t turn) const;
   std::vector<Step> candidates(const Timeline& now, const Choices& choices) const;
   Step drop(int32_t tensor, int32_t turn, const std::vector<bool>& is_alive, const Timeline& now,
             const Choices& choices, int64_t kept_bytes) const;
@@ -50,6 +51,7 @@ class Rematerializer {
 
   TaskGraph graph_;
   Ids order_;
+  Ids turns_;  ///< By task.
   int64_t min_bytes_;
   std::vector<Step> steps_;
   std::vector<Rung> rungs_;

@@ -20,6 +20,7 @@
 #include "passes/memory/hurry_pauses.h"
 #include "passes/memory/prefetch.h"
 #include "passes/memory/rematerialize.h"
+#include "passes/memory/ties.h"
 #include "passes/simplify/prune_scans.h"
 #include "support/compile_monitor.h"
 
@@ -63,7 +64,7 @@ Values read_in_place(const Op& fused, Values values) {
 class Schedules::OfBlock {
  public:
   /// The first `carried` values that the block yields, and the arguments for them, are the loop's own memory.
-  OfBlock(const Block& block, int64_t carried, const Settings& settings)
+  OfBlock(const Block& block, int64_t carried, const Ties& ties, const Settings& settings)
       : settings_(settings), deadlines_(block) {
     tensors_.reserve(block.size());
     for (int64_t i = 0; i < carried; ++i) replaces_[yielded_by(block)[i]] = block[i]->result();
@@ -80,9 +81,10 @@ class Schedules::OfBlock {
     for (size_t position = 0; position < block.size(); ++position) {
       stop_if_cancelled();
       if (is_given(*block[position])) continue;
-      add_task(*block[position]);
+      add_task(*block[position], ties);
       positions_.push_back(position);
     }
+    for (const Tie& tie : ties.seen_from(block)) keep_exact(tie);
     mark_fetches(Fetches(block));
     std::vector<Ids> readers(values_.size());
     for (int32_t task = 1; task < std::ssize(ops_); ++task) {
@@ -175,6 +177,12 @@ class Schedules::OfBlock {
     }
   }
 
+  void keep_exact(const Tie& tie) {
+    const auto task_of = [&](const Op* op) { return static_cast<int32_t>(position_of(ops_, op)); };
+    graph_.tasks[task_of(tie.test)].is_repeatable = false;
+    for (const Op* sum : tie.sums) graph_.tasks[task_of(sum)].is_unique_until.push_back(task_of(tie.test));
+  }
+
   bool exchanges_in_turn(int32_t task) const {
     return is_collective(*ops_[task]) && !graph_.tasks[task].is_on_demand;
   }
@@ -217,7 +225,7 @@ class Schedules::OfBlock {
     values_.push_back(value);
   }
 
-  void add_task(const Op& op) {
+  void add_task(const Op& op, const Ties& ties) {
     Task& task = graph_.tasks.emplace_back();
     ops_.push_back(&op);
     const Values uses = uses_of(op);
@@ -247,7 +255,7 @@ class Schedules::OfBlock {
       const int64_t carried = op.attributes.integer("carried");
       for (int64_t i = 0; i < carried; ++i) may_overwrite(op.operands[i], i);
       const auto& body = bodies_[std::ssize(ops_) - 1] =
-          std::make_unique<OfBlock>(op.regions[0], carried, settings_);
+          std::make_unique<OfBlock>(op.regions[0], carried, ties, settings_);
       task.modes.clear();
       for (const Rematerializer::Rung& rung : body->search->rungs())
         task.modes.push_back(
@@ -330,7 +338,7 @@ Schedules::Schedules(const Function& function, const Settings& settings) : funct
                    is_host_copy(*op),
                op->location, "{}: run the fuse pass first", op->def->name);
   }
-  body_ = std::make_unique<OfBlock>(function.body, 0, settings);
+  body_ = std::make_unique<OfBlock>(function.body, 0, Ties(function), settings);
 }
 
 Schedules::~Schedules() = default;

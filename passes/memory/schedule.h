@@ -7,9 +7,9 @@
 
 namespace gradplan::passes {
 
-/// The ways to order a fused function and to recompute its values, from the fastest to the smallest. Every
-/// one gives the same bits: a repeated op repeats its random numbers, and reads the state from before the
-/// call. The function must outlive it.
+/// The ways to order a fused function and to recompute its values, from the fastest to the smallest. A
+/// repeated op repeats its random numbers, and reads the state from before the call. The function must
+/// outlive it.
 class Schedules {
  public:
   Schedules(const ir::Function& function, const Settings& settings);

@@ -26,6 +26,7 @@ struct Task {
   /// Tasks that must come first, although it takes nothing from them. They may be later in the list.
   Ids follows;
   bool is_repeatable = true;
+  Ids is_unique_until;       ///< Tasks that must have run before it may be repeated.
   bool keeps_place = false;  ///< It must not move to an earlier one.
   bool is_pause = false;
   double transfer_time = 0;  ///< Of a collective or a copy, which other tasks can overlap.

@@ -58,7 +58,8 @@ int64_t choose_side(const Op& op, double sharing, double direct_speed, const Set
   };
   const auto filters = static_cast<double>(element_count(c.weight_shape));
   double best =
-      (arithmetic_time(op) / direct_speed + kPasses * moved(filters)) / settings.traits.min_winograd_gain - preparation;
+      (arithmetic_time(op) / direct_speed + kPasses * moved(filters)) / settings.traits.min_winograd_gain -
+      preparation;
   int64_t best_side = 0;
   if (std::min(c.inputs, c.outputs) < settings.traits.min_winograd_channels) return 0;
   for (int64_t side = 2; side + c.taps - 1 <= kMaxWinogradPoints; ++side) {
@@ -121,7 +122,8 @@ std::optional<Values> by_planes(const Op& op, const Values& operands, const Sett
   const double sharing = op.is(kConvWeightGrad) ? 1 : static_cast<double>(trips);
   // Each plane is copied once for each tap that meets it, from an image that is not in cache.
   const double gathering = bytes_of(sample.operands[0]) * settings.traits.byte_time;
-  if (!is_eligible(sample) || choose_side(sample, sharing, direct_speed_of(op, settings), settings, gathering) == 0)
+  if (!is_eligible(sample) ||
+      choose_side(sample, sharing, direct_speed_of(op, settings), settings, gathering) == 0)
     return std::nullopt;
   return Values{planes.build(trips)};
 }
