@@ -3,6 +3,7 @@
 namespace gradplan::ir {
 namespace {
 
+constexpr int64_t kMaxUnrolledTaps = 9;
 constexpr int64_t kMaxTaps = int64_t{1} << 30;
 
 /// `x` with an axis of taps added for each pooled axis.
@@ -22,6 +23,28 @@ Value tap_numbers(const Op& op, Value windows) {
   const Ints& size = op.attributes.ints("size");
   const Value numbers = iota(windows.builder(), {DType::i32, {element_count(size)}}, 0);
   return broadcast(reshape(numbers, size), windows.shape(), tap_axes(op, windows));
+}
+
+/// By comparing the taps in turn. That needs no maximum from another computation, so it can be repeated
+/// alone.
+Value first_largest_tap(const Op& op, Value windows) {
+  const Ints taps = tap_axes(op, windows);
+  Value best;
+  Value chosen = constant(windows.builder(), {DType::i32, op.type().shape}, 0.0);
+  double number = 0;
+  for_each_index(op.attributes.ints("size"), [&](const Ints& place) {
+    Value tap = windows;
+    for (size_t i = 0; i < taps.size(); ++i) tap = slice_axis(tap, taps[i], place[i], place[i] + 1);
+    tap = reshape(tap, op.type().shape);
+    if (best) {
+      const Value stays = le(tap, best);
+      const Value keeps = stays | ne(best, best);
+      chosen = select(keeps, chosen, ++number);
+      tap = select(keeps, best, tap);
+    }
+    best = tap;
+  });
+  return chosen;
 }
 
 Types infer_max_pool(const Op& op) {
@@ -57,6 +80,8 @@ const OpDef kMaxPool{
           const Value windows = windows_of(op, operands[0]);
           const Ints taps = tap_axes(op, windows);
           const Value largest = reduce_max(windows, taps);
+          if (element_count(op.attributes.ints("size")) <= kMaxUnrolledTaps)
+            return Values{largest, convert(first_largest_tap(op, windows), op.result(1).dtype())};
           const Value wins = eq(windows, spread(largest, windows.shape(), taps)) | ne(windows, windows);
           const Value first =
               reduce_min(select(wins, tap_numbers(op, windows), static_cast<double>(kMaxTaps)), taps);

@@ -67,10 +67,9 @@ class Recomputer {
       }
     }
     // What is compared with a value that stays must stay too.
+    const auto stays = [&](Value value) { return seen.contains(value) && !forgotten_.contains(value); };
     for (const Tie& tie : ties_) {
-      if (tie.pick == nullptr || !seen.contains(tie.pick->result()) ||
-          forgotten_.contains(tie.pick->result()))
-        continue;
+      if (tie.pick == nullptr || std::ranges::none_of(tie.pick->all_results(), stays)) continue;
       for (const Op* sum : tie.sums) {
         for (const Value result : sum->all_results()) forgotten_.erase(result);
       }

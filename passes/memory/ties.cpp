@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/axes.h"
 #include "ir/indexing.h"
 #include "ir/ops.h"
 #include "ir/regions.h"
@@ -23,8 +24,8 @@ bool picks(const Op& op) {
 
 /// Whether it only hands its operands' elements on.
 bool copies(const Op& op) {
-  return op.def->kind == OpKind::movement || op.is(kSelect) || op.is(kConvert) || op.is(kFused) ||
-         op.is(kArgument);
+  return op.def->kind == OpKind::movement || op.is(kSelect) || op.is(kMaximum) || op.is(kMinimum) ||
+         op.is(kConvert) || op.is(kFused) || op.is(kArgument);
 }
 
 }  // namespace
@@ -77,19 +78,19 @@ void Ties::walk_back(Value start, const Visit& goes_on) const {
   for (Values pending{start}; !pending.empty();) {
     const Value value = pending.back();
     pending.pop_back();
-    if (!value || !is_float(value.dtype()) || !seen.insert(value.op()) || !goes_on(value.op())) continue;
+    if (!value || !is_float(value.dtype()) || !seen.insert(value) || !goes_on(value.op())) continue;
     const Op& op = value.op();
-    pending.insert(pending.end(), op.operands.begin(), op.operands.end());
-    pending.push_back(op.is(kFused) ? yielded_by(op.regions[0])[0] : places_[op].source);
+    if (op.regions.empty()) pending.insert(pending.end(), op.operands.begin(), op.operands.end());
+    pending.push_back(!op.regions.empty() ? yielded_by(op.regions[0])[position_of(op.all_results(), value)]
+                                          : places_[op].source);
   }
 }
 
 const Op* Ties::pick_behind(Value value) const {
   const Op* pick = nullptr;
   walk_back(value, [&](const Op& op) {
-    // A loop over chunks may carry a maximum.
-    if (pick == nullptr && (picks(op) || is_loop(op))) pick = &op;
-    return pick == nullptr && copies(op);
+    if (pick == nullptr && picks(op)) pick = &op;
+    return pick == nullptr && (copies(op) || is_loop(op));
   });
   return pick;
 }
