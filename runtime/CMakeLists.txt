@@ -38,6 +38,7 @@ if(CUDAToolkit_FOUND)
     cuda/replay.cpp
     cuda/shared_library.cpp
     cuda/streams.cpp
+    cuda/survey.cpp
     cuda/timer.cpp
     cuda/tuning/pins.cpp
     cuda/tuning/samples.cpp

@@ -3,6 +3,7 @@
 #include "runtime/embedded_runner.h"
 #include "runtime/executor.h"
 #include "runtime/pins.h"
+#include "runtime/survey.h"
 
 namespace gradplan::runtime {
 namespace {
@@ -29,5 +30,9 @@ std::unique_ptr<EmbeddedRunner> make_cuda_runner(const plan::Plan& /*plan*/, con
 }
 
 std::shared_ptr<std::byte> allocate_pinned(int /*device*/, int64_t /*bytes*/) { refuse(); }
+
+CudaSurvey survey_cuda() {
+  return {.findings = {{"GPU", "this gradplan was built without the CUDA toolkit"}}};
+}
 
 }  // namespace gradplan::runtime

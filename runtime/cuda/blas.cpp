@@ -177,8 +177,7 @@ std::vector<Algorithm> find_algorithms(const std::shared_ptr<Blas::Library>& sha
 
 // A copy can load and yet not start, as one for a newer CUDA than the driver's does.
 Blas::Blas() {
-  for (const std::string& place :
-       places_of("GRADPLAN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"})) {
+  for (const std::string& place : places_of_blas()) {
     library_ = std::make_shared<Library>(SharedLibrary({place}));
     if (library_->handle != nullptr) return;
   }

@@ -62,16 +62,19 @@ std::string Device::kind() const {
                      attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT));
 }
 
+int Device::capability() const {
+  return attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
+         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
 void Device::require(const std::string& arch, int64_t bytes) const {
   constexpr std::string_view kPrefix = "sm_";
   int needed = 0;
   if (arch.starts_with(kPrefix))
     std::from_chars(arch.data() + kPrefix.size(), arch.data() + arch.size(), needed);
   user_check(needed > 0, "the plan is for the unknown architecture '{}'", arch);
-  const int capability = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
-                         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  user_check(capability >= needed, "the plan is for {} or newer, but the GPU ({}) is sm_{}", arch, name(),
-             capability);
+  user_check(capability() >= needed, "the plan is for {} or newer, but the GPU ({}) is sm_{}", arch, name(),
+             capability());
 
   size_t free = 0;
   size_t total = 0;

@@ -37,6 +37,8 @@ class Device {
 
   /// Equal for GPUs on which the same code is fastest.
   std::string kind() const;
+  /// 86 for sm_86.
+  int capability() const;
 
   /// Throws UserError unless the GPU is at least `arch`, such as "sm_80", and has that much memory free.
   void require(const std::string& arch, int64_t bytes) const;

@@ -25,11 +25,13 @@ std::vector<std::string> places_of_module() {
 
 }  // namespace
 
+bool has_dnn_module() { return SharedLibrary(places_of_module()).is_open(); }
+
 std::unique_ptr<DnnSession> open_dnn() {
   decltype(&gradplan_open_dnn_session) open = nullptr;
   if (!SharedLibrary(places_of_module()).find("gradplan_open_dnn_session", open)) return nullptr;
   // Its parts find each other by name, so a process can have only one copy.
-  const SharedLibrary library(places_of("GRADPLAN_CUDNN", {"libcudnn.so.9"}));
+  const SharedLibrary library(places_of_dnn());
   return std::unique_ptr<DnnSession>(library.is_open() ? open(library.handle()) : nullptr);
 }
 

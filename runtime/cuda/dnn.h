@@ -9,5 +9,6 @@ namespace gradplan::runtime::cuda {
 /// Starts cuDNN in the current context. Gives null if it is absent or does not start, or if this build lacks
 /// the module that calls it.
 std::unique_ptr<DnnSession> open_dnn();
+bool has_dnn_module();
 
 }  // namespace gradplan::runtime::cuda

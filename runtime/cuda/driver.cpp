@@ -17,7 +17,7 @@ constexpr std::string_view kUseTheCpu = "To run without a GPU, compile with --ta
 }  // namespace
 
 Driver::Driver() {
-  const SharedLibrary library(places_of("GRADPLAN_CUDA_DRIVER", {"libcuda.so.1"}));
+  const SharedLibrary library(places_of_driver());
   user_check(library.is_open(), "the plan is for cuda, but no NVIDIA driver was found ({}). {}",
              library.error(), kUseTheCpu);
   PFN_cuGetProcAddress_v12000 get_address = nullptr;

@@ -27,7 +27,7 @@ constexpr std::chrono::seconds kAbortTime{5};
 
 struct Library {
   Library() {
-    const SharedLibrary library(places_of("GRADPLAN_NCCL", {"libnccl.so.2"}));
+    const SharedLibrary library(places_of_nccl());
     user_check(library.is_open(), "replicas on GPUs need NCCL (GRADPLAN_NCCL may name it): {}",
                library.error());
     const auto find = [&](const char* name, auto& function) {

@@ -76,6 +76,16 @@ std::vector<std::string> places_of(const char* variable, std::initializer_list<c
   return places;
 }
 
+std::vector<std::string> places_of_driver() { return places_of("GRADPLAN_CUDA_DRIVER", {"libcuda.so.1"}); }
+
+std::vector<std::string> places_of_blas() {
+  return places_of("GRADPLAN_CUBLASLT", {"libcublasLt.so.13", "libcublasLt.so.12"});
+}
+
+std::vector<std::string> places_of_dnn() { return places_of("GRADPLAN_CUDNN", {"libcudnn.so.9"}); }
+
+std::vector<std::string> places_of_nccl() { return places_of("GRADPLAN_NCCL", {"libnccl.so.2"}); }
+
 SharedLibrary::SharedLibrary(const std::vector<std::string>& places) {
   for (const std::string& place : places) {
     handle_ = dlopen(place.c_str(), RTLD_NOW | RTLD_LOCAL);

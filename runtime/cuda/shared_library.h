@@ -12,6 +12,10 @@ namespace gradplan::runtime::cuda {
 /// search path, what pip has installed with PyTorch, and the toolkit. If the environment variable is set,
 /// only what it names.
 std::vector<std::string> places_of(const char* variable, std::initializer_list<const char*> names);
+std::vector<std::string> places_of_driver();
+std::vector<std::string> places_of_blas();
+std::vector<std::string> places_of_dnn();
+std::vector<std::string> places_of_nccl();
 
 /// A library opened at run time, so that one build serves machines with and without it. It is never closed:
 /// NVIDIA's libraries keep threads and exit handlers.

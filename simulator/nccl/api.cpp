@@ -186,6 +186,11 @@ const char* ncclGetErrorString(ncclResult_t result) {
                                      : "invalid usage";
 }
 
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return library_call(__func__, [&] {
     const std::string folder = Clique::make_folder();

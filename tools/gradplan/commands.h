@@ -27,5 +27,7 @@ void inspect(const std::string& plan_path, bool as_json, const std::optional<std
 void print_ptx(const std::string& plan_path);
 void verify(const std::string& plan_path);
 void pack(const std::string& path, std::optional<int64_t> capacity);
+/// Prints what this machine has, and whether each target that it can use trains as it should.
+void doctor();
 
 }  // namespace gradplan::commands

@@ -175,10 +175,13 @@ int parse_and_run(int argc, char** argv) {
       ->type_name("N");
   pack.callback([&] { commands::pack(table_path, capacity); });
 
+  app.add_subcommand("doctor", "Show what this machine has, and try a training step on each target")
+      ->callback(commands::doctor);
+
   try {
     if (argc > 1 && argv[1][0] != '-') {
       const std::string fault =
-          one_of({"compile", "dump", "inspect", "verify", "pack"})(std::string(argv[1]));
+          one_of({"compile", "dump", "inspect", "verify", "pack", "doctor"})(std::string(argv[1]));
       if (!fault.empty()) throw CLI::ValidationError("the command " + fault);
     }
     app.parse(argc, argv);
