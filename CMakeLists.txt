@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(gradplan VERSION 0.1.0 LANGUAGES C CXX)
+
+set(version_file frontend/python/gradplan/_version.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${version_file})
+file(READ ${version_file} version)
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(gradplan VERSION ${version} LANGUAGES C CXX)
 
 option(GRADPLAN_BUILD_TESTS "Build the tests, the simulated GPU and the benchmarks" ON)
 option(GRADPLAN_REQUIRE_CUDA "Fail if the CUDA toolkit is missing, instead of building for the CPU only" OFF)

@@ -6,6 +6,8 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(FlatBuffers 2 REQUIRED CONFIG)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_package(LLVM 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22)
+# The scripts take clang, lit and the linters from here.
+file(CREATE_LINK ${LLVM_TOOLS_BINARY_DIR} ${PROJECT_BINARY_DIR}/llvm SYMBOLIC)
 
 # The shared library links much faster, but a wheel must run where there is no LLVM.
 if(SKBUILD)

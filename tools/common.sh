@@ -9,6 +9,12 @@ export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 cd -P -- "$(dirname -- "${BASH_SOURCE[0]}")/.."
 
 failed_steps=()
+# CMake links this to the programs of the LLVM that it found.
+llvm=$GRADPLAN_BUILD_DIR/llvm
+
+use_conda() { export PATH=$PWD/.conda/bin:$PATH CMAKE_PREFIX_PATH=$PWD/.conda CC=gcc CXX=g++; }
+is_built_with_conda() { [[ $llvm -ef .conda/bin ]]; }
+if is_built_with_conda; then use_conda; fi
 
 note() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
 
@@ -44,8 +50,8 @@ finish() { ((${#failed_steps[@]} == 0)) || die "these failed: ${failed_steps[*]}
 # build_sanitized FOLDER FLAGS TARGET...: builds with clang, so that a sanitizer's first report is fatal.
 build_sanitized() {
   local flags="$2 -fno-sanitize-recover=all -gline-tables-only -D_GLIBCXX_ASSERTIONS -Wno-deprecated-declarations"
-  cmake -S . -B "$1" -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_C_COMPILER=clang-22 \
-    -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_CXX_FLAGS="$flags" \
+  cmake -S . -B "$1" -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_C_COMPILER="$llvm/clang" \
+    -DCMAKE_CXX_COMPILER="$llvm/clang++" -DCMAKE_CXX_FLAGS="$flags" \
     -DGRADPLAN_SIMULATOR_DIR="$GRADPLAN_BUILD_DIR/simulator" >/dev/null &&
     cmake --build "$1" --target "${@:3}"
 }

@@ -206,7 +206,9 @@ def main() -> None:
         "}  // namespace gradplan::codegen::math\n",
     ]
     root = Path(__file__).resolve().parents[1]
-    subprocess.run(["clang-format-22"], input="\n".join(sections), text=True, cwd=root, check=True)
+    subprocess.run(
+        [root / "build/llvm/clang-format"], input="\n".join(sections), text=True, cwd=root, check=True
+    )
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradplan" / "clang-tidy"
-CLANG_TIDY = "clang-tidy-22"
 SUFFIXES = {".c", ".cpp"}
 
 
@@ -42,8 +41,8 @@ def scan(build_dir: Path, database: Path) -> list[Source]:
     }
     database.parent.mkdir(exist_ok=True)
     database.write_text(json.dumps(list(entries.values())))
-    scanner = ["clang-scan-deps-22", "-format=experimental-full", f"-compilation-database={database}"]
-    report = subprocess.run(scanner, capture_output=True, text=True, check=False).stdout
+    options = ["-format=experimental-full", f"-compilation-database={database}"]
+    report = subprocess.run(["clang-scan-deps", *options], capture_output=True, text=True, check=False).stdout
     inputs = {
         resolved(command["input-file"]): sorted(map(resolved, command["file-deps"]))
         for unit in json.loads(report or "{}").get("translation-units", [])
@@ -59,7 +58,7 @@ def digest(path: Path) -> str:
 
 @cache
 def version() -> str:
-    return subprocess.check_output([CLANG_TIDY, "--version"], text=True)
+    return subprocess.check_output(["clang-tidy", "--version"], text=True)
 
 
 def pass_record(source: Source) -> Path:
@@ -72,7 +71,7 @@ def pass_record(source: Source) -> Path:
 
 def check(source: Source, record: Path, database: Path) -> str:
     """What clang-tidy found, or "" if the source is clean."""
-    command = [CLANG_TIDY, "--quiet", f"-p={database.parent}", str(source.path)]
+    command = ["clang-tidy", "--quiet", f"-p={database.parent}", str(source.path)]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
         return f"{result.stdout}{result.stderr}{source.path}: clang-tidy exited with {result.returncode}\n"
@@ -87,6 +86,7 @@ def main() -> int:
     parser.add_argument("build_dir", type=resolved)
     parser.add_argument("files", type=resolved, nargs="+")
     arguments = parser.parse_args()
+    os.environ["PATH"] = str(arguments.build_dir / "llvm")  # the programs of the LLVM that CMake found
     files = set(arguments.files)
     database = arguments.build_dir / "lint" / "compile_commands.json"
     sources = [s for s in scan(arguments.build_dir, database) if files & {s.path, *s.inputs}]

@@ -69,7 +69,8 @@ class Linker {
   }
 
   void relocate(const Section& table) {
-    for (const Object::Elf_Rela& relocation : checked(object_.relas(table))) {
+    const auto relocations = checked(object_.relas(table));
+    for (const Object::Elf_Rela& relocation : relocations) {
       const uint32_t type = relocation.getType(/*isMips64EL=*/false);
       // With every symbol defined here, a call through the PLT is a direct call.
       internal_check(type == elf::R_X86_64_PC32 || type == elf::R_X86_64_PLT32,

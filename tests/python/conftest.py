@@ -1,13 +1,22 @@
 import os
+import shutil
 
 import pytest
 
-from programs import cuda_tool
+from programs import FASHION_MNIST, cuda_tool
+
+# What a marked test needs, and not every machine has.
+NEEDS = {
+    "cuda": (lambda: cuda_tool("ptxas"), "the build found no CUDA toolkit"),
+    "chromium": (lambda: shutil.which("chromium"), "Chromium is not installed"),
+    "fashion_mnist": (FASHION_MNIST.exists, f"there is no {FASHION_MNIST}"),
+}
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and cuda_tool("ptxas") is None:
-        reason = "the build found no CUDA toolkit"
+    for marker, (is_present, reason) in NEEDS.items():
+        if not item.get_closest_marker(marker) or is_present():
+            continue
         if os.environ.get("CI"):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)

@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD_DIR = Path(os.environ.get("GRADPLAN_BUILD_DIR", ROOT / "build")).resolve()
 STAND_INS = BUILD_DIR / "simulator"
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
 def cmake_setting(name):

@@ -61,6 +61,7 @@ def test_refitting_finds_the_constants_behind_the_times():
     assert fitted.tf32_rate == GUESSED.tf32_rate
 
 
+@pytest.mark.fashion_mnist
 def test_a_cnn_trains_on_tensor_cores_and_races(tmp_path):
     done, records = rehearse(tmp_path, "train", "race", "--precision", "default", "f16")
     assert done.returncode == 0, done.stdout + done.stderr

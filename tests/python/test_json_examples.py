@@ -3,7 +3,6 @@
 import gzip
 import subprocess
 from collections import OrderedDict
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,20 +10,20 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from programs import ROOT, cuda_tool, gradplan, gradplan_run
-
-DATA = Path("/usr/share/datasets/fashion-mnist")
+from programs import FASHION_MNIST, ROOT, cuda_tool, gradplan, gradplan_run
 
 
 def files(part):
     return [
-        f"--input=image={DATA}/{part}-images-idx3-ubyte.gz",
-        f"--input=label={DATA}/{part}-labels-idx1-ubyte.gz",
+        f"--input=image={FASHION_MNIST}/{part}-images-idx3-ubyte.gz",
+        f"--input=label={FASHION_MNIST}/{part}-labels-idx1-ubyte.gz",
     ]
 
 
 def read_idx(name, header_bytes):
-    return torch.tensor(np.frombuffer(gzip.decompress((DATA / name).read_bytes())[header_bytes:], np.uint8))
+    return torch.tensor(
+        np.frombuffer(gzip.decompress((FASHION_MNIST / name).read_bytes())[header_bytes:], np.uint8)
+    )
 
 
 def train_and_evaluate(model, folder, steps):
@@ -39,6 +38,7 @@ def train_and_evaluate(model, folder, steps):
     return load_file(weights), load_file(outputs)
 
 
+@pytest.mark.fashion_mnist
 def test_saved_weights_give_the_same_predictions_in_pytorch(tmp_path):
     weights, outputs = train_and_evaluate(ROOT / "tests/python/models/interface_example.json", tmp_path, 300)
     layers = OrderedDict(c1=nn.Conv2d(1, 32, 3, padding=1), relu=nn.ReLU(), pool=nn.MaxPool2d(2))
@@ -51,6 +51,7 @@ def test_saved_weights_give_the_same_predictions_in_pytorch(tmp_path):
     assert (logits.argmax(1) == read_idx("t10k-labels-idx1-ubyte.gz", 8)).float().mean() > 0.8
 
 
+@pytest.mark.fashion_mnist
 def test_the_gradient_penalty_example_learns(tmp_path):
     _, outputs = train_and_evaluate(ROOT / "examples/gradient_penalty.json", tmp_path, 500)
     assert outputs["accuracy"] > 0.75

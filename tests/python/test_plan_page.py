@@ -10,6 +10,8 @@ import pytest
 
 from programs import gradplan
 
+pytestmark = pytest.mark.chromium
+
 MARKUP = "</script><img><!--<script>&amp;"
 MODEL = {
     "format": 1,
