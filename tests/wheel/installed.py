@@ -41,9 +41,10 @@ def train(x, y):
     return loss.item()
 
 
-jitted = gradplan.jit(train, strict=True)
+jitted = gradplan.jit(train)
 later = [jitted(x, y) for _ in range(50)]
 assert later[-1] < losses[-1], later
+assert gradplan.explain(jitted).eager_calls == 0
 
 step.save("train.gplan")
 np.save("x.npy", x.numpy())
