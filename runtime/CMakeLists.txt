@@ -22,7 +22,8 @@ gradplan_library(gp_runtime
   run_progress.cpp
   state_transfer.cpp
   trace.cpp)
-target_link_libraries(gp_runtime PUBLIC gp_io gp_plan gp_cores PRIVATE nlohmann_json::nlohmann_json Threads::Threads)
+target_link_libraries(gp_runtime PUBLIC gp_io gp_plan gp_cores
+                      PRIVATE nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 if(CUDAToolkit_FOUND)
   target_sources(gp_runtime PRIVATE
@@ -47,7 +48,6 @@ if(CUDAToolkit_FOUND)
     cuda/tuning/verdicts.cpp
     cuda/tuning/ways.cpp)
   target_include_directories(gp_runtime SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  target_link_libraries(gp_runtime PRIVATE ${CMAKE_DL_LIBS})
   if(GRADPLAN_HAS_CUDNN)
     add_subdirectory(cuda/cudnn)
   endif()

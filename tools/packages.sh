@@ -44,7 +44,7 @@ conda_install() {
   conda=$(conda_program)
   [[ -n $conda ]] || die "install micromamba, mamba or conda, none of which needs root, and run this again"
   [[ ! -d $1/conda-meta ]] || action=install
-  note "installing ${*:2} in $1"
+  note "installing packages of conda-forge in $1"
   "$conda" "$action" --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}"
 }
 

@@ -133,7 +133,8 @@ void read_node(Graph& graph, const Field& item) {
   if (field["op"].text() == kCallOp) {
     keys.emplace_back("layer");
     field.expect_keys(keys);
-    const Node& layer = find_layer(graph, field["layer"]);
+    const Field name = field["layer"];
+    const Node& layer = find_layer(graph, name);
     node.args.check(!node.args || layer.block != nullptr || node.args.items().size() == 1,
                     "call takes 1 argument");
     node.op = layer.op;

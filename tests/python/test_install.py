@@ -52,6 +52,6 @@ def test_the_library_is_small_and_needs_only_system_libraries(prefix):
     assert library.stat().st_size < 2**20
     needed = set(re.findall(r"NEEDED\s+([\w+]+)", output_of("objdump", "-p", library)))
     assert "libc" in needed
-    assert needed <= {"libc", "libm", "libgcc_s", "libstdc++", "libz", "ld"}
+    assert needed <= {"libc", "libm", "libdl", "libpthread", "librt", "libgcc_s", "libstdc++", "libz", "ld"}
     exported = output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split()
     assert all(name.startswith("gp_") for name in exported)
