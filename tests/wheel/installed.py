@@ -21,7 +21,7 @@ assert package.is_relative_to(prefix), package
 for binary in (*package.rglob("*.so"), prefix / "bin/gradplan", prefix / "bin/gradplan-run"):
     for name, path in re.findall(r"(\S+) => (\S+)", output_of("ldd", binary)):
         is_everywhere = re.match(r"lib(c|m|dl|rt|pthread|z|gcc_s)\.so", name)
-        assert is_everywhere, f"{binary} needs {path}"
+        assert is_everywhere and re.match("(/usr)?/lib", path), f"{binary} needs {path}"
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1))
