@@ -157,6 +157,23 @@ def test_what_no_range_can_hold_is_refused(function, shapes, error, message):
         gradplan.compile_function(function, torch.ones(4), dynamic_shapes=shapes)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum() * (2 if len(x) == 37 else 1),
+        lambda x: x.sum() if x.shape != (37, 4) else x.mean(),
+        lambda x: x.sum() / (len(x) if len(x) != 37 else 1.5),
+        lambda x: x[: len(x) - (len(x) == 37) - 1].sum(),
+    ],
+)
+def test_a_branch_on_one_size_is_not_saved(function, tmp_path):
+    shapes = [{0: Dim("rows", min=4, max=64), 1: Dim("columns", min=2, max=5)}]
+    step = gradplan.compile_function(function, torch.ones(8, 3), dynamic_shapes=shapes)
+    with pytest.raises(gradplan.CaptureError, match=r"rows=37|cannot serve several sizes"):
+        step.save(tmp_path / "branch.gplan")
+    assert_close(step(torch.ones(37, 4)), function(torch.ones(37, 4)))
+
+
 def test_a_descriptions_size_may_have_a_range(tmp_path):
     description = programs.ROOT / "examples" / "fashion_mnist.json"
     plans = {size: tmp_path / f"{size}.gplan" for size in ("1..12", "12,7,1")}

@@ -1,5 +1,6 @@
 """Embeddings train as in eager, with `sparse=True` too, and a step touches only their gradients' rows."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -142,3 +143,28 @@ def test_a_step_holds_nothing_of_the_tables_size(name):
     with pytest.raises(gradplan.DataError):
         step(ids.index_fill(0, torch.tensor(3), ROWS))
     assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize("failing_call", [0, 2])
+def test_a_failed_call_does_not_count_as_a_step_of_sparse_adam(failing_call):
+    table = nn.Embedding(10, 3, sparse=True)
+    twin = copy.deepcopy(table)
+
+    def step_of(module):
+        optimizer = torch.optim.SparseAdam(module.parameters(), 0.1)
+
+        def step(rows):
+            optimizer.zero_grad()
+            module(rows).square().sum().backward()
+            optimizer.step()
+
+        return step
+
+    compiled, eager = gradplan.jit(step_of(table)), step_of(twin)
+    for call in range(4):
+        if call == failing_call:
+            with pytest.raises(gradplan.DataError):
+                compiled(torch.tensor([1, 10]))
+        compiled(torch.tensor([1, call]))
+        eager(torch.tensor([1, call]))
+    torch.testing.assert_close(table.weight, twin.weight)

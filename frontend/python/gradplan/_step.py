@@ -22,7 +22,7 @@ from ._replay import running
 from ._replay.novelty import aliases_among
 from ._replay.optimizers import stock_class
 from ._replay.paths import Paths
-from ._saving import joining, sampling
+from ._saving import joining, sampling, sweeping
 from ._saving.draft import Draft
 from ._saving.entry import SavedEntry, saved_entry
 from ._saving.next_step import require_repeatable
@@ -127,11 +127,11 @@ class Step:
 
     def _drafts(self) -> tuple[list[Draft], list[Any]]:
         """With ranges they are samples, and come with their sizes."""
-        return (
-            ([self._draft(self._example)], [])
-            if self._ranges is None
-            else sampling.sample(self._ranges, self._draft)
-        )
+        if self._ranges is None:
+            return [self._draft(self._example)], []
+        with self._as_last_called():
+            unusual = sweeping.unusual_points(self._paths, self._ranges)
+        return sampling.sample(self._ranges, unusual, self._draft)
 
     def _draft(self, example: Example) -> Draft:
         """The modules may have been switched since, so it takes its own modes."""

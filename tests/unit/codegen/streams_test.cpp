@@ -139,7 +139,8 @@ func @step(%x: f32[4,16,96]) {
 
 class CompiledStreams : public testing::Test {
  protected:
-  /// With no copies, which would take the kernels' streams. copies_test.cpp has those.
+  /// With no copies, which would take the kernels' streams, and whose waits a loop's end may make needless.
+  /// copies_test.cpp has those.
   static CompileOptions on_the_device() {
     CompileOptions options = test::runnable_targets().back();
     options.host_budget = 0;

@@ -223,10 +223,20 @@ class Stage:
         """A tensor that something other than a torch call has written to."""
         return next((each for each, before in self.checksums.values() if _checksum(each) != before), None)
 
-    def run(self, around: Callable[[], AbstractContextManager[Any]] = nullcontext) -> DryRun:
+    def run(
+        self,
+        around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        *,
+        follows_families: bool = False,
+    ) -> DryRun:
         leaves, args, kwargs = self._give_arguments()
         rehearsal = Rehearsal(
-            self._is_symbolic, self._is_first, self.reachable, self._on_new_tensor, generators.check_builtin
+            self._is_symbolic,
+            self._is_first,
+            self.reachable,
+            self._on_new_tensor,
+            generators.check_builtin,
+            follows_families,
         )
         self._is_first = False
         call, scalers = Call(self.paths, args, kwargs, rehearsal), self._found(GradScaler)

@@ -149,7 +149,11 @@ class Matcher(Keys):
 
     @property
     def follows_families(self) -> bool:
-        return bool(self.paths.families.buckets) and self.novelty is None and self.rehearsal is None
+        return bool(self.paths.families.buckets) and self.novelty is None and self.may_use_families
+
+    @property
+    def may_use_families(self) -> bool:
+        return self.rehearsal is None or self.rehearsal.follows_families
 
     def _rewind(self) -> None:
         self.rewind(self.node.counts)

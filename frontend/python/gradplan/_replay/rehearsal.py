@@ -16,6 +16,7 @@ class Rehearsal:
     reachable: Reachable  # before the first of those that share its stage
     on_new_tensor: Callable[[Tensor], None]
     on_builtin: Callable[[Any], None]  # before each call of a function in C, while a Watch is on
+    follows_families: bool = False  # as a call does, in place of recording each size anew
     undo: list[Callable[[], Any]] = field(default_factory=list)
     # These three are by the id of the tensor.
     gradients_found: dict[int, tuple[Tensor, Tensor | None]] = field(default_factory=dict)

@@ -33,7 +33,7 @@ class Resizing(Pausing):
             ends_here = len(family.steps) == self.node.depth and not is_settled
             return (ends_here and buckets.escaped.issuperset(escaped)) or None
 
-        return self.rehearsal is None and bool(self.follower.find(self.node, self, ask))
+        return self.may_use_families and bool(self.follower.find(self.node, self, ask))
 
     def padded_ending(self, escaped: list[int], make_ending: MakeEnding) -> PathPlan | None:
         """For this call alone. It is None if the call needs a plan at its exact sizes."""

@@ -48,5 +48,7 @@ def step(original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[
         return loss
     for (parameter, group), grad, rows in zip(members, grads, masks, strict=True):
         if grad is not None:
-            _update(parameter, grad, rows, optimizer.state[parameter], group)
+            state = optimizer.state[parameter]
+            call.optimizer_states.append((state, dict(state)))
+            _update(parameter, grad, rows, state, group)
     return loss

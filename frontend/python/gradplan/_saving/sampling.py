@@ -7,7 +7,7 @@ from .. import _native
 from .._caller import find_caller
 from .._errors import CaptureError
 from .._ranges import Example, Ranges
-from .._replay.sizes.deriving import points_between
+from .._replay.sizes.deriving import Point, points_between
 from .._replay.sizes.probing import operators_of
 from .draft import Draft, map_values
 
@@ -20,10 +20,12 @@ def _lengths(draft: Draft) -> list[int]:
     return lengths
 
 
-def sample(ranges: Ranges, draft_for: Callable[[Example], Draft]) -> tuple[list[Draft], list[dict[str, Any]]]:
+def sample(
+    ranges: Ranges, unusual: list[Point], draft_for: Callable[[Example], Draft]
+) -> tuple[list[Draft], list[dict[str, Any]]]:
     """The step's Python runs dry for each. Also gives the sizes, as the compiler takes them."""
     lows, highs = ranges.corners
-    points, drafts = points_between(highs, lows, highs), list[Draft]()
+    points, drafts = [*dict.fromkeys([*points_between(highs, lows, highs), *unusual])], list[Draft]()
 
     def draft_at(point: tuple[int, ...]) -> Draft:
         draft = draft_for(ranges.example_at(point))
