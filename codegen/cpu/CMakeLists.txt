@@ -17,5 +17,6 @@ gradplan_library(gp_cpu
   register_tile.cpp
   schedule.cpp
   skew_planes.cpp
+  stream_stores.cpp
   target.cpp)
 target_link_libraries(gp_cpu PUBLIC gp_codegen PRIVATE gp_llvm)

@@ -1,7 +1,10 @@
 #include "codegen/cpu/emit.h"
 
 #include <llvm/IR/IRBuilder.h>
+#include <llvm/IR/IntrinsicsX86.h>
 #include <llvm/IR/Module.h>
+
+#include <algorithm>
 
 #include "codegen/cpu/stage_emitters.h"
 
@@ -71,6 +74,12 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
   emit_loop(
       builder, tiles->getArg(pointers), tiles->getArg(pointers + 1), 1,
       [&](Value* tile) { emit_tile(context, tile, emit_stage); }, true);
+  const auto streams = [](const Stage& stage) {
+    return std::ranges::any_of(stage.stores, &Store::is_streamed);
+  };
+  // Other threads would not see such stores in order.
+  if (std::ranges::any_of(kernel.stages, streams))
+    builder.CreateIntrinsic(llvm::Intrinsic::x86_sse_sfence, {});
   builder.CreateRetVoid();
 
   llvm::Function* entry =

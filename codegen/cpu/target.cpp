@@ -6,6 +6,7 @@
 #include "codegen/cpu/code_blob.h"
 #include "codegen/cpu/emit.h"
 #include "codegen/cpu/schedule.h"
+#include "codegen/cpu/stream_stores.h"
 #include "codegen/kernel/overwrite_operands.h"
 
 namespace gradplan::codegen::cpu {
@@ -36,6 +37,7 @@ class CpuTarget final : public Target {
   void schedule(Program& program, std::vector<Stage> stages) const override {
     cpu::schedule(program, std::move(stages), machine_);
     overwrite_operands(program);
+    stream_stores(program, machine_);
   }
 
   plan::Kernel describe(const Program& program, const Kernel& kernel) const override {

@@ -125,9 +125,9 @@ class IdentityWriter {
   }
 
   void add(const Store& store) {
-    const auto& [buffer, indices, value, combine, part] = store;
+    const auto& [buffer, indices, value, combine, part, is_streamed] = store;
     add_buffer(buffer);
-    add_all(indices, value, combine, part);
+    add_all(indices, value, combine, part, is_streamed);
   }
 
   void add(const Stage& stage) {

@@ -205,6 +205,7 @@ class KernelPrinter {
                          store.combine != nullptr ? store.combine->name : "set", value,
                          scatter->line.term_axis, spell(scatter->destination), scatter->line.line_axis);
     }
+    if (store.is_streamed) return value + " past the cache";
     return store.combine != nullptr ? fmt::format("reduce {} {}", store.combine->name, value) : value;
   }
 

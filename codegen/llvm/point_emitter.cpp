@@ -15,6 +15,8 @@ namespace {
 using Kind = Expr::Kind;
 using llvm::Value;
 
+constexpr int64_t kStreamedBytes = 64;
+
 /// Whether 32-bit lanes can hold the index and its parts. Sums that wrap on the way still end up right.
 bool is_narrow(const Index& index) {
   const auto fits = [](Range range) { return range.low > INT32_MIN / 2 && range.high < INT32_MAX / 2; };
@@ -129,7 +131,15 @@ void PointEmitter::store(const Store& store, Value* value) {
   if (dtype == DType::boolean)
     value = builder.CreateZExt(value, memory_type(builder.getContext(), dtype, lanes_.lanes));
   if (lanes_.lanes == 1 || stride(context_.program.address(store.buffer, store.indices)) == 1) {
-    builder.CreateAlignedStore(value, pointer(store.buffer, store.indices), alignment_of(dtype));
+    const bool streams = store.is_streamed && lanes_.lanes * byte_size(dtype) == kStreamedBytes;
+    llvm::StoreInst* write =
+        builder.CreateAlignedStore(value, pointer(store.buffer, store.indices),
+                                   streams ? llvm::Align(kStreamedBytes) : alignment_of(dtype));
+    if (streams) {
+      write->setMetadata(
+          llvm::LLVMContext::MD_nontemporal,
+          llvm::MDNode::get(builder.getContext(), llvm::ConstantAsMetadata::get(builder.getInt32(1))));
+    }
   } else {
     builder.CreateMaskedScatter(value, lane_pointers(store.buffer, store.indices), alignment_of(dtype));
   }
