@@ -5,6 +5,7 @@
 
 #include "ir/axes.h"
 #include "ir/ops.h"
+#include "ir/signature.h"
 
 namespace gradplan::driver {
 namespace {
@@ -35,14 +36,6 @@ std::vector<ir::Ints> points_in(const std::vector<SizeRange>& ranges) {
     }
   }
   return points;
-}
-
-std::vector<TensorType> input_types(const ir::Function& function) {
-  std::vector<TensorType> types;
-  for (const auto& op : function.body) {
-    if (op->is(ir::kInput)) types.push_back(op->type());
-  }
-  return types;
 }
 
 int64_t slot_named(const std::vector<plan::Slot>& slots, const std::string& name) {
@@ -91,7 +84,7 @@ RangedModule RangedModule::sampled(const std::function<ir::Module(const ir::Ints
     for (size_t i = 0; i < smallest.functions.size(); ++i) {
       user_check(!entries.contains(samples.functions[i]->name),
                  "a size with a range cannot go with a list of sizes");
-      const bool varies = input_types(*samples.functions[i]) != input_types(*smallest.functions[i]);
+      const bool varies = ir::input_types(*samples.functions[i]) != ir::input_types(*smallest.functions[i]);
       entries[samples.functions[i]->name] = varies ? sizes : Sizes();
     }
     std::erase_if(entries, [](const auto& entry) { return entry.second.empty(); });

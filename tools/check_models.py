@@ -12,7 +12,6 @@ import fnmatch
 import gc
 import json
 import logging
-import multiprocessing
 import os
 import resource
 import statistics
@@ -23,7 +22,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,6 +31,7 @@ from torch import Tensor, nn
 
 import gradplan
 import tiny_models
+from apart import each_apart
 
 LENGTHS = [12, 16] * 4  # of each step's batch. No batch comes twice
 TOLERANCE = 1e-3  # of the largest loss, gradient or weight, or of a buffer's largest value
@@ -141,28 +140,9 @@ def check(name: str, via: str) -> Outcome:
     return Outcome(name, "matches", share, notes)
 
 
-def check_apart(name: str, via: str) -> Outcome:
-    """In a process of its own, so that a crash or a hang is one more failure."""
-
-    def work(sender: Connection) -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-        sender.send(check(name, via))
-
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=work, args=(sender,))
-    process.start()
-    sender.close()
-    try:
-        if not receiver.poll(SECONDS):
-            return Outcome(name, "fails", notes=[f"no answer in {SECONDS} s"])
-        outcome: Outcome = receiver.recv()
-        return outcome
-    except EOFError:
-        return Outcome(name, "fails", notes=["its process died"])
-    finally:
-        process.kill()
-        process.join()
+def check_within_memory(via: str, name: str) -> Outcome:
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    return check(name, via)
 
 
 def totals(outcomes: Sequence[Outcome]) -> str:
@@ -227,8 +207,13 @@ def main() -> int:
         os.environ["GRADPLAN_CACHE_DIR"] = cache
         torch.optim.SGD(tiny_models.build("LlamaForCausalLM").parameters())  # loads what all processes need
         gc.freeze()  # so that their collectors leave the shared pages alone
-        for name in (each for each in names if each not in known):
-            outcome = known[name] = check_apart(name, arguments.via)
+        for name, outcome in each_apart(
+            partial(check_within_memory, arguments.via),
+            [each for each in names if each not in known],
+            lambda name, why: Outcome(name, "fails", notes=[why]),
+            seconds=SECONDS,
+        ):
+            known[name] = outcome
             share = f", {outcome.share:.0%} compiled" * (outcome.verdict == "matches")
             print(f"{name}: {outcome.verdict}{share}", *outcome.notes, sep="\n    ", flush=True)
             if arguments.resume:

@@ -13,7 +13,6 @@ import argparse
 import enum
 import fnmatch
 import gc
-import multiprocessing
 import os
 import random
 import sys
@@ -22,7 +21,6 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +30,7 @@ from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gradplan
+from apart import each_apart
 
 DTYPES = {
     name: getattr(torch, name)
@@ -221,25 +220,6 @@ def check_entry(
     return outcome
 
 
-def check_apart(entry: Any, *settings: Any) -> Outcome:
-    """As check_entry, in a process of its own, so that a crash is one more verdict."""
-
-    def work(sender: Connection) -> None:
-        sender.send(check_entry(entry, *settings))
-
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=work, args=(sender,))
-    process.start()
-    sender.close()
-    try:
-        outcome: Outcome = receiver.recv()
-    except EOFError:
-        outcome = Outcome(entry.full_name, [Verdict.FAILED], ["its process died"])
-    process.join()
-    return outcome
-
-
 def find_entries(patterns: Sequence[str]) -> list[Any]:
     return [each for each in database.op_db if any(fnmatch.fnmatchcase(each.full_name, p) for p in patterns)]
 
@@ -305,8 +285,11 @@ def main() -> int:
         os.environ["GRADPLAN_CACHE_DIR"] = cache
         check_entry(find_entries(["neg"])[0], [torch.float64], 1, 0)  # loads what all the processes need
         gc.freeze()  # so that their collectors leave the shared pages alone
-        for entry in entries:
-            outcome = check_apart(entry, dtypes, arguments.samples, arguments.seed, arguments.jit)
+        for _, outcome in each_apart(
+            lambda entry: check_entry(entry, dtypes, arguments.samples, arguments.seed, arguments.jit),
+            entries,
+            lambda entry, why: Outcome(entry.full_name, [Verdict.FAILED], [why]),
+        ):
             if outcome.verdicts:
                 outcomes.append(outcome)
                 counts = Counter(each.name.lower() for each in sorted(outcome.verdicts))

@@ -13,18 +13,15 @@ import enum
 import fnmatch
 import gc
 import logging
-import multiprocessing
 import os
 import random
 import sys
 import tempfile
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
@@ -35,6 +32,7 @@ from torch.testing._internal.common_optimizers import optim_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradplan
+from apart import each_apart
 from gradplan._capture.base.seeds import draw_seed
 from gradplan._capture.eager.draws import PlanDraws
 
@@ -265,29 +263,6 @@ def check_entry(name: str, count: int) -> Outcome:
     return max(check_sample(sample, least_tolerance) for sample in samples[:count])
 
 
-def check_apart(names: Sequence[str], count: int, jobs: int) -> Iterator[tuple[str, Outcome]]:
-    """As check_entry, each in a process of its own, so that a crash is one more verdict."""
-
-    def work(name: str, sender: Connection) -> None:
-        sender.send(check_entry(name, count))
-
-    context = multiprocessing.get_context("fork")
-    waiting = deque(names)
-    running: dict[Any, str] = {}
-    while waiting or running:
-        while waiting and len(running) < jobs:
-            receiver, sender = context.Pipe(duplex=False)
-            running[receiver] = waiting.popleft()
-            context.Process(target=work, args=(running[receiver], sender)).start()
-            sender.close()
-        ready: Any = wait(list(running))[0]
-        try:
-            outcome = ready.recv()
-        except EOFError:
-            outcome = Outcome(Verdict.FAILED, "its process died")
-        yield running.pop(ready), outcome
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -311,7 +286,12 @@ def main() -> int:
         os.environ["GRADPLAN_CACHE_DIR"] = cache
         check_entry("nn.Linear", 1)  # loads what all the processes need
         gc.freeze()  # so that their collectors leave the shared pages alone
-        for name, outcome in check_apart(names, arguments.samples, arguments.jobs):
+        for name, outcome in each_apart(
+            lambda name: check_entry(name, arguments.samples),
+            names,
+            lambda _, why: Outcome(Verdict.FAILED, why),
+            arguments.jobs,
+        ):
             verdicts.append(outcome.verdict)
             print(f"{name}: {outcome.verdict!s}" + (outcome.note and f"\n    {outcome.note}"), flush=True)
     print(", ".join(f"{verdicts.count(each)} {each.name.lower()}" for each in Verdict))

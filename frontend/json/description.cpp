@@ -5,6 +5,7 @@
 #include "frontend/json/blocks.h"
 #include "frontend/json/entries.h"
 #include "ir/ops.h"
+#include "ir/signature.h"
 #include "ir/verifier.h"
 
 namespace gradplan::frontend {
@@ -83,14 +84,6 @@ void check_same_state(const Graph& graph, const std::vector<StateVariable>& stat
 }
 
 /// What a run has to choose a variant by.
-std::vector<TensorType> input_types(const ir::Function& function) {
-  std::vector<TensorType> types;
-  for (const auto& op : function.body) {
-    if (op->is(ir::kInput)) types.push_back(op->type());
-  }
-  return types;
-}
-
 void add_variants(const Json& json, const std::string& file, const Sizes& overrides, ir::Module& module) {
   Sizes sizes;
   const Field description(json, file, sizes);
@@ -109,7 +102,9 @@ void add_variants(const Json& json, const std::string& file, const Sizes& overri
     const auto same_entry = [&](const auto& other) { return other->name == function->name; };
     const auto first = std::ranges::find_if(functions, same_entry);
     const auto end = std::find_if_not(first, functions.end(), same_entry);
-    const auto same_inputs = [&](const auto& other) { return input_types(*other) == input_types(*function); };
+    const auto same_inputs = [&](const auto& other) {
+      return ir::input_types(*other) == ir::input_types(*function);
+    };
     if (std::none_of(first, end, same_inputs)) functions.insert(end, std::move(function));
   }
 }

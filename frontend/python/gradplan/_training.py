@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._caller import find_caller
+from ._capture.base import internals
 from ._errors import CaptureError
 from ._program import Program, signature_of
 
@@ -110,21 +112,24 @@ def training_program(
         modules[name] = loss
     with_loss = None if loss is None else _WithLoss(module, loss)
 
-    def clear_gradients() -> None:
-        """With PyTorch's own methods, whatever a subclass makes of them."""
-        for each in modules.values() if optimizers else ():
-            nn.Module.zero_grad(each)
-        for optimizer in program.each_optimizer():
-            Optimizer.zero_grad(optimizer)
+    def trained_tensors() -> Any:
+        """In a form that `nn.Module.zero_grad` takes, which under a plan is one entry for all of them."""
+        tensors = (
+            [x for each in modules.values() for x in internals.parameters_in(each)] if optimizers else []
+        )
+        tensors += [
+            x for each in program.each_optimizer() for group in each.param_groups for x in group["params"]
+        ]
+        return SimpleNamespace(parameters={id(each): each for each in tensors}.values)
 
     def step(*args: Any, **kwargs: Any) -> Any:
-        clear_gradients()
+        nn.Module.zero_grad(trained := trained_tensors())
         with torch.enable_grad():
             result = (with_loss or module)(*args, **kwargs)
             _leading_loss(result, "the module" if loss is None else "`loss`").backward()  # type: ignore[no-untyped-call]
         for optimizer in program.each_optimizer():
             optimizer.step()
-        clear_gradients()
+        nn.Module.zero_grad(trained)
         return result
 
     def signature(positional: int, keywords: Mapping[str, Any]) -> inspect.Signature | None:

@@ -333,6 +333,17 @@ MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 STEP_WAS_CALLED = "_opt_called"  # a scheduler warns if it steps before this is set
 
 
+def parameters_in(module: nn.Module) -> list[Tensor]:
+    """With repeats. It makes no names, and so is several times as fast as `parameters()`."""
+    modules, seen = [module], {id(module)}
+    for each in modules:
+        for child in each._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return [x for each in modules for x in each._parameters.values() if x is not None]
+
+
 def persistent_buffers(module: nn.Module) -> list[Tensor]:
     buffers = module.named_buffers(recurse=False)
     return [buffer for name, buffer in buffers if name not in module._non_persistent_buffers_set]
