@@ -114,6 +114,21 @@ def test_a_failed_call_changes_nothing(target, place):
     assert_close(layer.weight, twin.weight - 0.1 * twin.weight.grad)
 
 
+def test_an_error_that_is_kept_does_not_keep_the_next_calls_tensors():
+    layer, x = nn.Linear(4, 4), torch.rand(40, 4) + 0.5
+
+    def train(x):
+        layer.zero_grad()
+        PLACES["custom_backward_in_a_loop"](layer, x).backward()
+
+    step = gradplan.compile_function(train, (x,), modules=layer)
+    with pytest.raises(gradplan.DataError) as kept:
+        step(-x)
+    step(x)
+    assert kept.value.__traceback__ is not None
+    assert len(gradplan.explain(step).plans) == 1
+
+
 def test_a_branch_that_raises_on_some_ways_only_is_refused():
     def function(x, strict):
         if (x < 0).any() and strict.all():

@@ -300,3 +300,4 @@ class Call(Resizing):
         for position in self.escaped():
             if type(self.tensors[position]) is Proxy:
                 proxies.lose(self.tensors[position], error)
+        self.tensors.clear()  # the traceback holds this call, and the next call uses the other proxies again
