@@ -20,11 +20,19 @@ NAMES = (
     "pinn",
     "mlp",
 )
-UNTUNED = ("resnet50", "mobilenet_v2", "vit")
+SUITES = {
+    "everyday": (
+        *("convnext", "swin", "efficientnet", "densenet", "bert", "llama", "t5"),
+        *("lstm", "message_passing", "recommender", "forces", "volume"),
+    ),
+    "awkward": ("rollout", "ranking", "word_vectors", "llama_bf16", "volume_bf16"),
+    "untuned": ("resnet50", "mobilenet_v2", "vit"),
+}
+"""Further steps, by their modules. They have one size, and no twins in JAX."""
 SIZES = ("tiny", "bench", "full")
 
 
 def load(name: str, size: str) -> Workload:
     """Build the named workload at one of `SIZES`."""
-    module, argument = ("untuned", name) if name in UNTUNED else (name, size)
+    module, argument = next(((each, name) for each in SUITES if name in SUITES[each]), (name, size))
     return import_module(f"{__name__}.{module}").make(argument)
