@@ -281,9 +281,9 @@ class Generator {
           const Value seed = constant(builder, {DType::i64, {}}, 7.0);
           return v * random(seed, seed, 0, v.shape());
         }
-        default:
+        default:  // After a norm, the sign of the mean would be that of a rounding error.
           return cond(
-              gt(mean(v, axis_range(0, v.rank())), 0.0), [&] { return Values{softmax(v, axis)}; },
+              gt(mean(v, axis_range(0, v.rank())), 0.0123), [&] { return Values{softmax(v, axis)}; },
               [&] { return Values{v * 2.0}; })[0];
       }
     });
