@@ -49,6 +49,7 @@ dependencies:
   - actionlint              # apt:
   - openmpi=4               # apt: openmpi-bin
   - nccl                    # apt:
+  - make                    # apt: make
   - pkg-config              # apt: pkgconf
   - git                     # apt: git
                             # apt: chromium iproute2

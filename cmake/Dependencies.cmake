@@ -20,6 +20,8 @@ endif()
 find_package(CUDAToolkit 12 QUIET)
 if(CUDAToolkit_FOUND)
   message(STATUS "CUDA toolkit ${CUDAToolkit_VERSION}: building the CUDA runtime")
+  # The tests assemble with it. conda keeps it apart from the rest of the toolkit.
+  find_program(GRADPLAN_PTXAS_PROGRAM ptxas HINTS ${CUDAToolkit_BIN_DIR})
 elseif(GRADPLAN_REQUIRE_CUDA)
   message(FATAL_ERROR "The CUDA toolkit (12 or newer) was not found, and GRADPLAN_REQUIRE_CUDA is on")
 else()

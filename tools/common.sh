@@ -26,6 +26,15 @@ die() {
 # site_packages PYTHON: where that Python installs packages.
 site_packages() { "$1" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
 
+# use_checkout_in PYTHON: the package is used where it lies. `pip install --editable` would override PYTHONPATH.
+use_checkout_in() {
+  {
+    echo "$PWD/frontend/python"
+    # PyTorch would load the system's C++ library first, which may be too old for conda's compiler.
+    if is_built_with_conda; then printf 'import ctypes; ctypes.CDLL("%s")\n' "$PWD/.conda/lib/libstdc++.so.6"; fi
+  } >"$(site_packages "$1")/gradplan.pth"
+}
+
 # usage STATUS: prints the comment at the top of the running script, and exits.
 usage() {
   sed -n '2,/^$/s/^# \?//p' "tools/${0##*/}" >&$(($1 == 0 ? 1 : 2))

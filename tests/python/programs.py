@@ -29,8 +29,8 @@ def cmake_setting(name):
 
 def cuda_tool(name):
     """The path of a program, such as ptxas, in the toolkit that the build found, or None."""
-    directory = cmake_setting("CUDAToolkit_BIN_DIR")
-    return Path(directory, name) if directory and Path(directory, name).exists() else None
+    ptxas = cmake_setting("GRADPLAN_PTXAS_PROGRAM")
+    return path if ptxas and (path := Path(ptxas).with_name(name)).exists() else None
 
 
 def program_path(name):

@@ -1,6 +1,6 @@
 gradplan_unit_test(llvm_test SOURCES backend_test.cpp math_test.cpp LIBRARIES gp_cpu gp_cuda gp_llvm GTest::gmock)
 target_compile_definitions(llvm_test PRIVATE
-  GRADPLAN_PTXAS="$<$<BOOL:${CUDAToolkit_FOUND}>:${CUDAToolkit_BIN_DIR}/ptxas>")
+  GRADPLAN_PTXAS="$<$<BOOL:${CUDAToolkit_FOUND}>:${GRADPLAN_PTXAS_PROGRAM}>")
 
 # Compiles programs in process, runs them, and compares them with the interpreter.
 gradplan_library(gp_differential differential.cpp host_run.cpp reference.cpp)
