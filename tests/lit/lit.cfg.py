@@ -18,8 +18,9 @@ config.test_source_root = str(ROOT / "tests" / "lit")
 config.test_exec_root = str(BUILD_DIR / "tests" / "lit")
 config.substitutions.append(("%{root}", str(ROOT)))
 
-llvm_bin = Path(cmake_setting("LLVM_DIR")).resolve().parents[2] / "bin"  # FileCheck, not and split-file.
-folders = [BUILD_DIR / "bin", BUILD_DIR / "tests" / "bin", ROOT / "tests" / "lit" / "Inputs", llvm_bin]
+llvm = Path(cmake_setting("LLVM_DIR")).resolve().parents[2]
+folders = [BUILD_DIR / "bin", BUILD_DIR / "tests" / "bin", ROOT / "tests" / "lit" / "Inputs"]
+folders += [llvm / "libexec" / "llvm", llvm / "bin"]  # FileCheck, not and split-file: conda's, or Debian's.
 if ptxas := cuda_tool("ptxas"):
     config.available_features.update({"cuda", "ptxas"})
     folders.append(ptxas.parent)
