@@ -68,6 +68,9 @@ def _assertion_at(code: CodeType, offset: int) -> Assertion | None:
     instructions = list(dis.get_instructions(code))
     indices = {each.offset: index for index, each in enumerate(instructions)}
     index = max(index for start, index in indices.items() if start <= offset)
+    # From Python 3.13 on, a comparison asks for its result's truth itself.
+    if instructions[index].opname == "COMPARE_OP" and instructions[index].argrepr.startswith("bool("):
+        index += 1
     while instructions[index].opname in _BEFORE_JUMP:
         index += 1
     jump = instructions[index]
