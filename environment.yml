@@ -3,7 +3,6 @@
 name: gradplan
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   # group: programs
   - gxx=14                  # apt: g++
