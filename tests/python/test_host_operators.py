@@ -424,3 +424,45 @@ def test_an_argument_that_the_compiler_lacks_stops_no_step(name):
         return [step(torch.randn(9, 9, requires_grad=True), torch.randint(9, (9, 9))) for _ in range(3)]
 
     assert counts(assert_as_in_eager(script)) == (1, 3, 0)
+
+
+def with_a_backward_that_keeps(use):
+    def script(wrap):
+        kept, layer = [], nn.Linear(4, 4)
+
+        class Keeps(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, y):
+                return y.clone()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                kept.extend([gradient, gradient * 2])
+                return gradient
+
+        def step(x):
+            kept.clear()
+            layer.zero_grad()
+            for _ in range(3):
+                x = Keeps.apply(layer(x).tanh())
+            x.sum().backward()
+            return use(kept)
+
+        step = wrap(step)
+        return [(step(torch.randn(4)), *kept, layer.weight.grad) for _ in range(4)]
+
+    return script
+
+
+@pytest.mark.parametrize("use", [lambda kept: None, sum, lambda kept: kept[3].tolist()])
+def test_a_backward_may_leave_tensors_behind(use):
+    step = assert_as_in_eager(with_a_backward_that_keeps(use))
+    assert gradplan.explain(step).compiled_calls == 4
+
+
+def test_compile_refuses_what_a_backward_leaves_behind():
+    def wrap(step):
+        return gradplan.compile_function(step, torch.ones(4))
+
+    with pytest.raises(gradplan.CaptureError, match=r"left behind|gradplan\.jit"):
+        with_a_backward_that_keeps(sum)(wrap)

@@ -503,21 +503,25 @@ class Matcher(Keys):
                 self._tracer.record([*self._path[self._tracer.count :], *new])
                 return self._tracer
             except BaseException as error:
-                self.close_tracer()
-                if not isinstance(error, CaptureError) or len(self.paths.inlined) == inlined:
-                    raise
+                self._start_recording_over(error, inlined)
             finally:
                 self.note_compiling(start)
 
     def ask(self, job: Callable[[Tracer], Any]) -> Any:
-        tracer, start = self._feed(), time.perf_counter()
-        try:
-            return tracer.ask(job)
-        except BaseException:
-            self.close_tracer()
-            raise
-        finally:
-            self.note_compiling(start)
+        while True:
+            tracer, start, inlined = self._feed(), time.perf_counter(), len(self.paths.inlined)
+            try:
+                return tracer.ask(job)
+            except BaseException as error:
+                self._start_recording_over(error, inlined)
+            finally:
+                self.note_compiling(start)
+
+    def _start_recording_over(self, error: BaseException, inlined: int) -> None:
+        """Raises the error, unless it has shown that more than so many Functions must be recorded inline."""
+        self.close_tracer()
+        if not isinstance(error, CaptureError) or len(self.paths.inlined) == inlined:
+            raise error
 
     def note_compiling(self, start: float) -> None:
         seconds = time.perf_counter() - start

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -56,15 +56,6 @@ def require_supported(dtype: torch.dtype, what: str) -> None:
         refuse("dtype", f"{what} has the dtype {dtype}, which is not supported", f"Use one of {names}")
 
 
-def refuse_escape_from_branch(where: str | None = None) -> NoReturn:
-    refuse(
-        "side_effect",
-        "this uses a tensor that a branch of torch.cond left behind",
-        "Return it from both branches",
-        where,
-    )
-
-
 @dataclass(eq=False, slots=True, repr=False)
 class Value:
     dtype: torch.dtype
@@ -115,6 +106,18 @@ class Region:
     recorded: dict[Hashable, Node] = field(default_factory=dict)
     repeats: Counter[Hashable] = field(default_factory=Counter)
     is_branch: bool = False
+    on_escape: Callable[[], None] | None = None
+
+    def refuse_escape(self, where: str | None = None) -> NoReturn:
+        """One of its values is used outside it."""
+        if self.on_escape is not None:
+            self.on_escape()
+        place, advice = (
+            ("a branch of torch.cond", "Return it from both branches")
+            if self.is_branch
+            else ("a custom backward", "Keep none there, or use gradplan.jit")
+        )
+        refuse("side_effect", f"this uses a tensor that {place} left behind", advice, where)
 
 
 _OWN_KEYS = frozenset((int, str, type(None), torch.dtype, Value))
@@ -251,8 +254,8 @@ class Graph:
     def localize(self, value: Value) -> Value:
         """What stands for the value in the region that is being recorded."""
         if not self.sees(value):
-            if value.region is not None and value.region.is_branch:
-                refuse_escape_from_branch()
+            if value.region is not None and not self.is_within(value.region):
+                value.region.refuse_escape()
             refuse(
                 "autograd",
                 "a custom backward uses a tensor that was made or changed after its forward",

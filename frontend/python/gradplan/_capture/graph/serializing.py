@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..base.locations import refuse
 from ..base.trees import items_of
-from .nodes import DTYPE_NAMES, Node, Value, declaration_of, refuse_escape_from_branch
+from .nodes import DTYPE_NAMES, Node, Value, declaration_of
 from .planes import split_into_planes
 
 Json = dict[str, Any]
@@ -113,19 +113,22 @@ class _Writer:
     def _backward(self, node: Node, location: list[int]) -> Json:
         region = node.backward
         assert region is not None
+        outer = len(self._numbers)
         results = [self._define(value) for value in region.results.values()]
         cotangents = [self._define(value) for value in region.cotangents]
         nodes = self._identities([*region.results.values(), *region.cotangents], location)
         nodes += self.nodes(region.nodes)
         gradients = self._argument(region.gradients, node)
+        while len(self._numbers) > outer:
+            self._numbers.popitem()
         return {
             "backward": {"results": results, "cotangents": cotangents, "nodes": nodes, "gradients": gradients}
         }
 
     def _argument(self, argument: Any, node: Node) -> Any:
         if isinstance(argument, Value):
-            if argument.region is not None and argument.region.is_branch and argument not in self._numbers:
-                refuse_escape_from_branch("{}:{}".format(*node.location))
+            if argument.region is not None and argument not in self._numbers:
+                argument.region.refuse_escape("{}:{}".format(*node.location))
             return {"v": self._numbers[argument]}
         if argument is None or isinstance(argument, (int, str)):
             return argument

@@ -89,6 +89,7 @@ class Application:
             args = {"outputs": values, "inputs": self._inputs}
             node = recorder.graph.add("custom_vjp", args, [each.type for each in values])
             self._region = recorder.graph.add_backward(node)
+            self._region.on_escape = self._inline_next_time
             self._results = list(self._region.results)
         shadows = ShadowFunction.apply(self, [each.shadow for each in records], *self._input_shadows)  # type: ignore[no-untyped-call]
         for slot, old, value, shadow in zip(self._slots, records, self._results, shadows, strict=True):
@@ -175,10 +176,13 @@ class Application:
                     value = recorder.graph.localize(recorder.memory.read_tracked(record)) if record else None
                     self._keep(region, index, value, needed[index])
         except CaptureError:
-            if self._calls_back and not recorder.is_strict:
-                recorder.inlined.add(self._name)  # for the next recording
+            self._inline_next_time()
             raise
         return records
+
+    def _inline_next_time(self) -> None:
+        if self._calls_back and not self._recorder.is_strict:
+            self._recorder.inlined.add(self._name)
 
     def _run_inline(self, shadows: Sequence[Tensor | None], needed: list[bool]) -> list[Record | None]:
         recorder = self._recorder
