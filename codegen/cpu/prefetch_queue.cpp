@@ -16,7 +16,7 @@ namespace {
 using llvm::Value;
 
 // A smaller contraction is over before the queue has gained what it costs to compile.
-constexpr int64_t kMinProducts = 1 << 23;
+constexpr int64_t kMinProducts = 1 << 26;
 // More lines than one for so many vectors' products would not arrive in time, and hold up the others.
 constexpr int64_t kProductsPerLine = 16;
 // A smaller buffer stays in cache.

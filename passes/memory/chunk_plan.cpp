@@ -170,6 +170,8 @@ class ChunkPlanner::Attempt {
       const double wide_bytes = std::max(node.bytes, 4.0 * static_cast<double>(node.op->type().elements()));
       state.is_anchor =
           is_partial(position) || node.tests_tie || state.repeat_time > effort_.recompute_price * wide_bytes;
+      // A pool's choice of tap takes less room than anything that it was found from.
+      state.is_anchor |= node.op->is(kConvert) && node.op->type().dtype == DType::u8 && node.is_stored;
       // A sum of products takes less room than its terms.
       state.is_anchor |= effort_.cuts_finely && read_by_it_alone > node.bytes;
       if (state.first_phase >= std::ssize(phases_)) phases_.resize(state.first_phase + 1);
