@@ -1,7 +1,7 @@
 """Feeds entries to the recorder, and notes in each new one what came of it."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -260,7 +260,10 @@ class Feed:
             self._owners = {root: owner for root, owner in self._owners.items() if owner != operands[0]}
             if (root := self._root_of(operands[0])) not in self.outside:
                 self._owners[root] = operands[0]
-        updated = self._find_updates([*operands, *(each for root in writes for each in self._members[root])])
+        updated = self._find_updates(operands)
+        # Other views change only along with an operand. A loop that fills a buffer makes very many.
+        if updated or type(entry.function) is Marker:
+            updated += self._find_updates([each for root in writes for each in self._members[root]])
         for outside in recorder.gradients.changed:
             self.graded |= 1 << self.positions[id(outside.tensor)]
         recorder.gradients.changed.clear()
@@ -299,7 +302,7 @@ class Feed:
             (position,) = operands
         return chain
 
-    def _find_updates(self, positions: list[int]) -> list[int]:
+    def _find_updates(self, positions: Sequence[int]) -> list[int]:
         updated = []
         for position in dict.fromkeys(positions):
             if (layout := self._layout_of(self.values[position])) != self._layouts[position]:
