@@ -5,7 +5,8 @@
 namespace gradplan::codegen::cpu {
 namespace {
 
-// The hardware reads ahead for only so many places at once, and each store to a further one waits for its line.
+// The hardware reads ahead for only so many places at once, and each store to a further one waits for its
+// line.
 constexpr int64_t kFollowedPlaces = 15;
 constexpr int64_t kL2sOfPlanes = 4;
 
@@ -38,9 +39,10 @@ void stream_stores(Program& program, const Machine& machine) {
         const auto is_read_by = [&](const Stage& other) {
           return std::ranges::count(other.closure().loads, store.buffer, &Expr::number) > 0;
         };
-        store.is_streamed = (static_cast<double>(buffer.bytes()) > machine.traits.cache_bytes ||
-                             std::ranges::count(stage.stores, store.buffer, &Store::buffer) > kFollowedPlaces) &&
-                            fills_lines(program, kernel, stage, store) && std::ranges::none_of(kernel.stages, is_read_by);
+        store.is_streamed =
+            (static_cast<double>(buffer.bytes()) > machine.traits.cache_bytes ||
+             std::ranges::count(stage.stores, store.buffer, &Store::buffer) > kFollowedPlaces) &&
+            fills_lines(program, kernel, stage, store) && std::ranges::none_of(kernel.stages, is_read_by);
       }
     }
   }
