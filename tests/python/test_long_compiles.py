@@ -25,7 +25,9 @@ def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADPLAN_CACHE_DIR", str(tmp_path))
 
 
-def test_ctrl_c_returns_at_once_and_cancels_the_compiler(monkeypatch):
+def test_ctrl_c_returns_at_once_and_cancels_the_compiler(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     """The compiler is held back until Ctrl-C has arrived, so no clock decides the test."""
     interrupted, failures, threads = threading.Event(), [], []
 
