@@ -22,7 +22,7 @@ dependencies:
                             # apt: dataset-fashion-mnist
 
   # group: python
-  - python=3.11             # apt: python3-venv ca-certificates
+  - python=3.11             # apt: python3-venv python3-dev ca-certificates
   - pip                     # apt:
 
   # group: cuda

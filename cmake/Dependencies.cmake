@@ -16,6 +16,11 @@ else()
   set(GRADPLAN_LLVM_LIBRARIES LLVM)
 endif()
 
+# The programs do without it.
+if(SKBUILD OR GRADPLAN_BUILD_TESTS)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+
 # Only the toolkit's headers are needed: the driver and cuBLASLt are loaded at run time.
 find_package(CUDAToolkit 12 QUIET)
 if(CUDAToolkit_FOUND)

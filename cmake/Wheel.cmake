@@ -20,6 +20,7 @@ function(put_in_wheel target)
 endfunction()
 
 put_in_wheel(gradplan_python gradplan)
+put_in_wheel(gradplan_matching gradplan)
 put_in_wheel(gradplan-run ${SKBUILD_SCRIPTS_DIR})
 if(GRADPLAN_WHEEL_HAS_COMPILER_PROGRAM)
   put_in_wheel(gradplan ${SKBUILD_SCRIPTS_DIR})

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from gradplan import _gpu
+from gradplan._capture.base import internals
 from programs import STAND_INS
 
 DEVICE = torch.device("cuda", 0)
@@ -124,6 +125,11 @@ class Gpu:
         return copy
 
 
+def norms_without_waiting(tensors, dtype):
+    """To read those on the GPU would order its streams, and hide a missing wait. They count as unchanged."""
+    return torch._foreach_norm([x if x.is_cpu else torch.zeros(1) for x in tensors], dtype=dtype)
+
+
 @pytest.fixture
 def simulator(monkeypatch, tmp_path):
     """Steps for cuda run on the simulated GPU, which must find no fault."""
@@ -138,9 +144,10 @@ def simulator(monkeypatch, tmp_path):
 
 @pytest.fixture
 def gpu(simulator, monkeypatch):
-    """It also serves in the place of PyTorch's allocator and streams."""
+    """It also serves in the place of PyTorch's allocator, streams and norms."""
     gpu = Gpu()
     monkeypatch.setattr(_gpu, "empty", gpu.empty)
+    monkeypatch.setattr(internals, "norms_of", norms_without_waiting)
     monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "default_generators", (Generator(),))

@@ -174,6 +174,23 @@ def test_an_activation_that_retains_its_gradient_gets_it():
     assert counts(assert_as_in_eager(script)) == (1, 1, 0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("through", ["data", "numpy", "input"])
+def test_a_hidden_write_before_a_pass_that_repeats_the_call_is_an_error(through, dtype):
+    model = gradplan.jit(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(dtype))
+    x = torch.randn(6, 4, dtype=dtype, requires_grad=True)
+    for _ in range(CALLS):
+        model(x).sum().backward()
+    torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    score = model(x).sum()
+    if through == "numpy":
+        model[0].weight.detach().view(torch.int16).numpy()[0, :2] = 0
+    else:
+        (x if through == "input" else model[0].weight).data.clamp_(-0.1, 0.1)
+    with pytest.raises(gradplan.Error, match=rf"{__file__}:\d+: .* changed through .data or NumPy"):
+        torch.autograd.grad(score, x, create_graph=True)
+
+
 def test_parameters_may_move_before_the_backward_pass():
     def loss_of(model, x):
         loss = plain(model, x)

@@ -4,6 +4,7 @@ ctypes releases the GIL for every call.
 """
 
 import ctypes
+import importlib.util
 import json
 import logging
 import os
@@ -105,6 +106,17 @@ def _library() -> ctypes.CDLL:
         free = getattr(library, f"gradplan_{kind}_free")
         free.argtypes, free.restype = [c_void_p], None
     return library
+
+
+@cache
+def matching() -> Any:
+    """The extension in frontend/python/matching."""
+    _library()  # it words what is wrong with an installation
+    spec = importlib.util.spec_from_file_location(
+        "gradplan_matching", _library_path().with_name("libgradplan_matching.so")
+    )
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)
 
 
 def _text() -> str:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from ._capture.base.arguments import FlatArguments
+from ._capture.base.patching import refill
 from ._capture.graph.optimizer_state import count_step
 from ._dry_run.ahead import compile_for_calls, compile_for_ranges, pointing_to_jit, rehearse
 from ._dry_run.frozen import FrozenStep
@@ -78,19 +79,16 @@ class Step:
             count_step(optimizer)
         return result
 
-    def _prepare_undo(self) -> Callable[[], None]:
+    def _prepare_undo(self) -> list[Callable[[], None]]:
         """A call that fails leaves no tensor without a value where the next call needs one."""
-        places: list[tuple[Any, Any]] = [(each.put, each.get()) for each in self._assigned if each.get]
+        undo: list[Callable[[], None]] = [
+            partial(each.put, each.get()) for each in self._assigned if each.get
+        ]
         for optimizer in self._own_optimizers:
             state = {
                 key: dict(each) if isinstance(each, dict) else each for key, each in optimizer.state.items()
             }
-            places.append((partial(_refill, optimizer.state), state))
-
-        def undo() -> None:
-            for put, value in places:
-                put(value)
-
+            undo.append(partial(refill, optimizer.state, state))
         return undo
 
     @property
@@ -154,11 +152,6 @@ def _kept_apart(
         for each in arguments.leaves
     ]
     return arguments.with_leaves(leaves)
-
-
-def _refill(mapping: dict[Any, Any], contents: Mapping[Any, Any]) -> None:
-    mapping.clear()
-    mapping.update(contents)
 
 
 def save(

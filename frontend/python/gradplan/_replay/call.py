@@ -63,7 +63,7 @@ class Call(Resizing):
         self.native_apply: bool | None = None  # the grad mode, once PyTorch's own Function.apply has begun
         self.skips: Tensor | None = None  # within GradScaler.step: whether the gradients have overflowed
         self.has_wrapper = False  # whether DistributedDataParallel has been called
-        self.optimizer_states: list[tuple[dict[str, Any], dict[str, Any]]] = []  # and what each held before
+        self.undo: list[Callable[[], None]] = []  # what takes back Python's own effects, if the call fails
         self.has_ended = False
         self.plan: PathPlan | None = None  # that ends it
 
@@ -291,11 +291,9 @@ class Call(Resizing):
         """The tensors stay as they were, and so the proxies that Python holds will never have values."""
         if self.has_ended or self.is_eager:
             return
+        while self.undo:
+            self.undo.pop()()
         self.unbear(self.born)
-        while self.optimizer_states:
-            state, before = self.optimizer_states.pop()
-            state.clear()
-            state.update(before)
         self.callbacks.clear()
         for position in self.escaped():
             if type(self.tensors[position]) is Proxy:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._capture.eager import history
 from .._capture.eager.history import PullBack, Rerun
 from .._capture.eager.interpreter import Callbacks
+from .._capture.eager.unchanged import Unchanged
 from .._capture.graph.sources import Bindings
 from .._capture.log import proxies
 from .._capture.log.entries import Ref, TensorRef, fill
@@ -94,7 +95,7 @@ def commit(
     if plan.history is not None:
         results = [values[each] for each in plan.history.results]
         made = {each: values[each] for each in outcome.leaves}
-        rerun = Rerun(plan.history, bindings, callbacks)
+        rerun = Rerun(plan.history, bindings, callbacks, Unchanged({} if plan.history.obstacle else sources))
         values |= history.attach(rerun, pull_back or plan.pull_back, {**sources, **made}, results)
     for alias in outcome.aliases:
         if alias.has_gradient:

@@ -31,7 +31,7 @@ def _with_default_device(kwargs: Kwargs) -> Kwargs:
 
 @handles(*internals.constructors())
 def _construct(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
-    return call.emit(function, args, _with_default_device(kwargs), None, True)
+    return call.emit(function, args, _with_default_device(kwargs), False, True)
 
 
 @handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
@@ -98,7 +98,7 @@ def _get_item(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
             return function(*args)
     if isinstance(args[1], Tensor) and (selection := masked_copies.put_off(*args)) is not None:
         return selection
-    return call.emit(function, args, None, call.index_key, True)
+    return call.emit(function, args, None, True, True)
 
 
 @handles(Tensor.record_stream, Tensor.is_pinned)
@@ -115,4 +115,4 @@ def _set_item(call: Call, function: Any, args: Args, kwargs: Kwargs) -> Any:
     if type(args[2]) is masked_copies.Selection:
         with inside(call):
             return masked_copies.assign(*args)
-    return call.emit(function, args, None, call.index_key, True)
+    return call.emit(function, args, None, True, True)

@@ -20,4 +20,4 @@ from .tree import Cause
 def _factorize(call: Call, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not call.paths.is_strict and is_within_try(asking_frame()):
         raise Lacking(Cause.here("operator", "a plan cannot raise an error that the step catches"))
-    return call.emit(function, args, kwargs, None, True)
+    return call.emit(function, args, kwargs, False, True)

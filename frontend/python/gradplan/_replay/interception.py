@@ -12,6 +12,7 @@ from .._capture.base import internals
 from .._capture.base.internals import aten, in_transform, operator_mode_count
 from .._capture.log.entries import fill, parts_of
 from .._capture.log.proxies import Proxy, successor_of
+from .._native import matching
 from . import autograd as autograd
 from . import data as data
 from . import factorizing as factorizing
@@ -21,7 +22,7 @@ from . import packing as packing
 from . import reading as reading
 from .call import Call, thread
 from .handlers import HANDLERS, inside, query
-from .keys import Beneath
+from .keys import Beneath, Diversion
 from .matcher import InEager, Lacking
 from .paths import active
 from .tree import Cause
@@ -29,6 +30,15 @@ from .tree import Cause
 _BENEATH = (aten.lift_fresh, aten._local_scalar_dense, aten.item, aten.equal, aten.is_nonzero)
 OPERATOR_MODE = "a TorchDispatchMode cannot see the operators of a plan"
 _PATIENCE_SECONDS = 0.02
+_AS_USUAL = object()
+
+matching().bound.update(
+    handlers=HANDLERS,
+    query=query,
+    as_usual=_AS_USUAL,
+    operator_mode_count=operator_mode_count,
+    in_transform=in_transform,
+)
 
 
 class Interception(TorchFunctionMode):
@@ -36,43 +46,41 @@ class Interception(TorchFunctionMode):
 
     def __init__(self, call: Call) -> None:
         self._call, call.mode = call, self
-        self._replacements = call.paths.options.replacements
         self._listener: Any = internals.Listener(self._on_operator)
-        self._is_listening, self._operator_modes = False, operator_mode_count() + 1
+        self._is_listening, call.operator_modes = False, operator_mode_count() + 1
         self._was_inference = torch.is_inference_mode_enabled()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = HANDLERS.get(func)
-        if handler is query:
-            return func(*args, **kwargs) if kwargs else func(*args)
+    __torch_function__ = matching().torch_function
+
+    def _handle_unusual(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._call
-        if not call.is_passive:
+        if call.replacements and (equivalent := self._replacement(func)):
+            with inside(call):
+                return equivalent(*args, **kwargs)
+        if operator_mode_count() > call.operator_modes:
+            call.leave(Cause.here("usage", OPERATOR_MODE))
+        if in_transform() and func is not internals.COND:
+            raise Beneath
+        return _AS_USUAL
+
+    def _divert(
+        self, kind: type[Diversion], cause: Cause, func: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        if kind is Lacking:
             try:
-                if self._replacements and (equivalent := self._replacement(func)):
-                    with inside(call):
-                        return equivalent(*args, **kwargs or {})
-                if operator_mode_count() > self._operator_modes:
-                    call.leave(Cause.here("usage", OPERATOR_MODE))
-                if in_transform() and func is not internals.COND:
-                    raise Beneath
-                try:
-                    if handler is None:
-                        return call.emit(func, args, kwargs, None, True)
-                    return handler(call, func, args, kwargs or {})
-                except Lacking as lack:
-                    cause = lack.cause
-                return lacking.run(call, func, args, kwargs or {}, cause)
-            except Beneath:
-                is_beneath = True
-            except InEager:
-                is_beneath = False
-            if is_beneath:
-                # On a GPU, a transform's backward pass would run in a thread that is not the call's.
-                with torch.autograd.set_multithreading_enabled(False):
-                    return func(*args, **kwargs or {})
+                return lacking.run(self._call, func, args, kwargs, cause)
+            except (Beneath, InEager) as diversion:
+                kind = type(diversion)
+        if kind is Beneath:
+            # On a GPU, a transform's backward pass would run in a thread that is not the call's.
+            with torch.autograd.set_multithreading_enabled(False):
+                return func(*args, **kwargs)
+        return self._run_in_eager(func, args, kwargs)
+
+    def _run_in_eager(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._is_listening:
             self.stop_listening()
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)
 
     def stop_listening(self) -> None:
         """Once the call is in eager, as soon as that is possible."""
@@ -80,9 +88,8 @@ class Interception(TorchFunctionMode):
             self._is_listening = not internals.pop_operator_mode(self._listener)
 
     def _replacement(self, function: Any) -> Any:
-        return self._replacements.get(function) or self._replacements.get(
-            getattr(function, "overloadpacket", None)
-        )
+        known = self._call.replacements
+        return known.get(function) or known.get(getattr(function, "overloadpacket", None))
 
     def _on_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._call

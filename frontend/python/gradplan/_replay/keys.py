@@ -2,14 +2,14 @@
 
 A tensor that the call has met is in the key by its position, and a new one from outside by its traits. A
 float is not in the key but among the call's numbers, and so is an int where an operator can take it at run
-time.
+time. The loop over the arguments is in frontend/python/matching/keys.cpp.
 """
 
 import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,28 +17,26 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._capture.base import internals
+from .._capture.base.modes import modes_key
 from .._capture.base.traits import HAS_HOOKED_ACCUMULATOR, IS_LAZY, NOT_LEAF, Traits, traits_of
 from .._capture.base.trees import Length, RunTimeNumber
 from .._capture.graph.sources import Bindings
 from .._capture.log.entries import Contents, DataRef, NumberRef, ObjectRef, Ref, StateLayout, TensorRef
+from .._native import matching
 from . import accumulators
-from .indices import Window, normalized
+from .tree import Cause
 
-_PLAIN = frozenset(
-    (
-        int,
-        str,
-        type(None),
-        type(...),
-        torch.dtype,
-        torch.device,
-        torch.layout,
-        torch.memory_format,
-        StateLayout,
-    )
+_PLAIN = (
+    str,
+    type(None),
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+    StateLayout,
 )
-_FLOAT, _INT, _DATA, _OBJECT = object(), object(), object(), object()
-_ALL = (slice, (None, None, None))
+_FLOAT, _INT, _DATA, _OBJECT, _WINDOW = object(), object(), object(), object(), object()
 _NEGATIVE_ZERO = (float, "-0.0")
 
 REFS: list[TensorRef] = []
@@ -49,7 +47,7 @@ _COMPARISONS = "eq ne lt le gt ge"
 _OTHERS = "clamp clip clamp_min clamp_max fill masked_fill full full_like new_full where scalar_tensor"
 _OPERATORS = "add sub mul truediv floordiv mod pow"
 _INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
-TAKES_INTS = frozenset(
+_TAKES_INTS = frozenset(
     (
         *(
             function
@@ -65,7 +63,13 @@ TAKES_INTS = frozenset(
 )
 
 
-class Beneath(Exception):
+class Diversion(Exception):
+    """A torch call takes another way than into the log."""
+
+    cause: Cause | None = None
+
+
+class Beneath(Diversion):
     """The call cannot be an entry, but the operators that it runs can."""
 
 
@@ -104,7 +108,50 @@ def ref_at(position: int) -> TensorRef:
     return REFS[position]
 
 
-class Keys(Bindings, ABC):
+matching().bound.update(
+    Parameter=nn.Parameter,
+    Tensor=Tensor,
+    int64=np.int64,
+    array=np.array,
+    plain_types=frozenset(_PLAIN),
+    marked_types=frozenset((bool, torch.Size, Opaque)),
+    float_mark=_FLOAT,
+    int_mark=_INT,
+    window_mark=_WINDOW,
+    takes_ints=_TAKES_INTS,
+    refs=REFS,
+    Diversion=Diversion,
+    Unborn=Unborn,
+    is_grad_enabled=torch.is_grad_enabled,
+    is_any_autocast_enabled=internals.is_any_autocast_enabled,
+    saved_tensors_hooks=internals.saved_tensors_hooks,
+    default_dtype=torch.get_default_dtype,
+    modes_key=modes_key,
+)
+
+
+if TYPE_CHECKING:
+
+    class NativeCall:
+        def key(self, values: Iterable[Any], takes_ints: bool, /) -> tuple[Any, ...]:
+            """Adds what it meets to the bindings."""
+
+        def emit(
+            self,
+            function: Any,
+            args: Any,
+            kwargs: Any = None,
+            is_indexing: bool = False,
+            may_lack: bool = False,
+            /,
+        ) -> Any:
+            """Adds an entry to the path, and gives its result. `may_lack` if the caller handles Lacking."""
+
+else:
+    NativeCall = matching().NativeCall
+
+
+class Keys(Bindings, NativeCall, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.refs: dict[int, Ref] = {}  # by the id of each tensor and object
@@ -117,48 +164,6 @@ class Keys(Bindings, ABC):
     def add(self, tensor: Any) -> None:
         self.refs[id(tensor)] = ref_at(len(self.tensors))
         self.tensors.append(tensor)
-
-    def key(self, values: Iterable[Any], takes_ints: bool) -> tuple[Any, ...]:
-        """Adds what it meets to the bindings."""
-        key: list[Any] = []
-        known = self.refs.get
-        for value in values:
-            if (ref := known(id(value))) is not None:
-                key.append(ref)
-            elif (kind := type(value)) is float and value:
-                key.append(_FLOAT)
-                self.numbers.append(value)
-            elif kind is int and takes_ints:
-                key.append(_INT)
-                self.numbers.append(value)
-            elif kind in _PLAIN:
-                key.append(value)
-            elif kind is nn.Parameter:
-                key.append(self._admit(value))
-            elif kind is Tensor:
-                key.append(self._admit_other(value))
-            elif kind is tuple or kind is list:
-                key.append((kind, self.key(value, False)))
-            elif kind is slice:
-                is_all = value.start is None and value.stop is None and value.step is None
-                key.append(
-                    _ALL if is_all else (slice, self.key((value.start, value.stop, value.step), False))
-                )
-            elif kind is Window:
-                key.append((Window, value.length))
-                self.numbers.append(value.start)
-            elif kind is bool or kind is torch.Size or kind is Opaque:
-                key.append((kind, value))
-            else:
-                key.append(self._key_of_other(value, takes_ints))
-        return tuple(key)
-
-    def index_key(self, values: tuple[Any, ...], _: bool) -> tuple[Any, ...]:
-        """For `x[i, j]`, `x[i:i + n]` and `x[[i, j]]`, whose ints may change."""
-        tensor, index = values[:2]
-        parts = normalized(index if type(index) is tuple else (index,), tensor)  # first, since it may raise
-        key, end = self.key((tensor, *parts, *values[2:]), True), 1 + len(parts)
-        return (key[0], (tuple, key[1:end]), *key[end:]) if type(index) is tuple else key
 
     def _key_of_other(self, value: Any, takes_ints: bool) -> Any:
         kind = type(value)
@@ -260,7 +265,7 @@ class Decoder:
             return DataRef(next(self._numbers), *part[1:])
         if kind is _OBJECT:
             return _object_ref(next(self._objects))
-        if kind is Window:
+        if kind is _WINDOW:
             return slice(NumberRef(next(self._numbers)), Length(part[1]))
         if kind is slice:
             return slice(*self(part[1]))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._capture.base.arguments import ArgumentNames, FlatArguments
 from .._capture.base.locations import is_model_code, line_in_module
-from .._capture.base.modes import Modes, modes_key
+from .._capture.base.modes import Modes
 from .._capture.base.reachable import Reachable
 from .._capture.base.seeds import draw_seed
 from .._capture.base.trees import RunTimeNumber
@@ -25,7 +25,7 @@ from .._capture.tracing.names import Names
 from .._capture.tracing.tracer import Tracer
 from .._errors import CaptureError, InternalError
 from .._execution.peers import seed_mask
-from .keys import REFS, TAKES_INTS, Beneath, Decoder, Keys, Unborn, ref_at
+from .keys import Beneath, Decoder, Diversion, Keys, ref_at
 from .novelty import Novelty, describe_novelty
 from .paths import NEW_PATH, Paths
 from .rehearsal import Rehearsal
@@ -41,12 +41,14 @@ _LACKS = ("operator", "dtype", "data_dependence")
 _MOST_COMPILED_BYTES = 4096  # more data than this is an input from the start
 
 
-class InEager(Exception):
+class InEager(Diversion):
     """The call goes on in eager, where the torch call must now be made for real."""
 
 
-class Lacking(Exception):
+class Lacking(Diversion):
     """The compiler lacks the torch call, which has not been logged."""
+
+    cause: Cause
 
     def __init__(self, cause: Cause) -> None:
         self.cause = cause
@@ -61,8 +63,11 @@ class Matcher(Keys):
         super().__init__()
         self.paths, self.args, self.kwargs, self.rehearsal = paths, args, kwargs, rehearsal
         self.is_symbolic = rehearsal is not None and rehearsal.is_symbolic
-        self.node = paths.root()
+        self.node, self.trail = paths.root(), paths.trail
         self.lock = threading.RLock()
+        self.acquire, self.release = self.lock.acquire, self.lock.release
+        self.replacements = paths.options.replacements
+        self.operator_modes = 0  # how many may be on PyTorch's stack
         self.held: list[Any] = []  # the proxies that no node keeps
         self.flags: dict[int, bool] = {}  # by id: an outside tensor's `requires_grad`, as the log has set it
         self.shared = SharedMemory()
@@ -105,47 +110,19 @@ class Matcher(Keys):
     def land_writes(self, node: Node) -> None:
         """To shared memory."""
 
-    def emit(
-        self, function: Any, args: Any, kwargs: Any = None, key_of: Any = None, may_lack: bool = False
-    ) -> Any:
-        """Adds an entry to the path, and gives its result. `may_lack` if the caller handles Lacking."""
-        with self.lock:
-            if self.is_eager:
-                return self.in_eager(function, args, kwargs)
-            parent, takes_ints = self.node, function in TAKES_INTS
-            try:
-                key = (
-                    function,
-                    modes_key(),
-                    (key_of or self.key)(args, takes_ints),
-                    (tuple(kwargs), self.key(kwargs.values(), takes_ints)) if kwargs else self.is_beneath,
-                )
-            except Beneath:
-                self._rewind()
-                raise
-            except Unborn as unborn:
-                self._rewind()
-                unborn.number.log()
-                return self.emit(function, args, kwargs, key_of, may_lack)
-
-            if (node := parent.latest) is None or node.key != key:  # to compare is quicker than to hash
-                node = parent.latest = parent.edges.get(key) if parent.edges else None
-            if node is not None and node.is_checked:
-                node = self._variant(node)
-            if node is None and self.follows_families:
-                node = self.follower.next(parent, key, self)
-            if self.shared and (changed := self.shared.changed(self._roots_used(node, key))):
-                self._rewind()
-                self.log_changes(changed)
-                return self.emit(function, args, kwargs, key_of, may_lack)
-            if node is None:
-                node = self._miss_unwatched(key, may_lack and not self.paths.is_strict)
-            elif (proxy := node.proxy) is not None:
-                self.node, tensors = node, self.tensors
-                self.refs[id(proxy)] = REFS[len(tensors)]
-                tensors.append(proxy)
-                return proxy
-            return self._answer(node)
+    def _find(self, key: Any, may_lack: bool) -> Node | None:
+        """For an entry that is not simply the last call's. Gives None if others have had to come first."""
+        parent = self.node
+        node = parent.latest = parent.edges.get(key) if parent.edges else None
+        if node is not None and node.is_checked:
+            node = self._variant(node)
+        if node is None and self.follows_families:
+            node = self.follower.next(parent, key, self)
+        if self.shared and (changed := self.shared.changed(self._roots_used(node, key))):
+            self._rewind()
+            self.log_changes(changed)
+            return None
+        return node or self._miss_unwatched(key, may_lack and not self.paths.is_strict)
 
     @property
     def follows_families(self) -> bool:

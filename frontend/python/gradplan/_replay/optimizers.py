@@ -140,15 +140,16 @@ def _log_step(call: Call, kind: type[Optimizer], optimizer: Optimizer, born: lis
         if options.get("differentiable"):
             return False
         parameters, switches = [each for each in group if next(have_gradients)], None
-        layouts, state, started = [], list[Tensor](), []
+        layouts, state, started, keeps_state = [], list[Tensor](), [], True
         for parameter in parameters:
             entries = optimizer.state.get(parameter) or {}
             if entries and not _are_tensors(entries) and not _are_tensors(entries := entries_of(entries)):
                 return False
             started.append(1.0 if entries else 0.0)
-            if not entries:
+            if not entries and keeps_state:
                 switches = switches or switches_of(options)
-                if made := first_state(kind, options, switches, parameter):
+                made = first_state(kind, options, switches, parameter)
+                if keeps_state := bool(made):
                     entries = _bear(call, optimizer, parameter, made)
                     born.append(parameter)
             layouts.append(_layout(tuple(entries)))

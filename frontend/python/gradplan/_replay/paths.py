@@ -78,6 +78,7 @@ class Paths:
         self.arena, self.peers, self.tally = Arena(), Peers(), Tally()
         self.berths = Berths(self.arena, _MOST_WAITING_RUNS if options.allows_eager else 1)
         self.plans: list[PathPlan] = []
+        self.trail = bytearray()  # see frontend/python/matching/trail.h
         self.families = Families()
         self.varying: set[Site] = set()  # whose numbers have changed, and so are inputs
         self.pinned: set[Site] = set()  # whose numbers cannot be inputs

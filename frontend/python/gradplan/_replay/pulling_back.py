@@ -46,6 +46,7 @@ class CompiledPullBack:
         self._is_refused = False
 
     def __call__(self, rerun: Rerun, *tensors: Sequence[Any]) -> list[Tensor | None]:
+        rerun.require_unchanged(tensors[0])
         # A step that has gone on in eager holds its lock, which a GPU's autograd thread could wait for.
         if not self._is_refused and not any(each.is_eager for each in list(active)):
             try:

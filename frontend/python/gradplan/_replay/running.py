@@ -76,14 +76,14 @@ def run(
     paths: Paths,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    prepare_undo: Callable[[], Callable[[], None]] | None = None,
+    prepare_undo: Callable[[], list[Callable[[], None]]] = list,
 ) -> Any:
     """`prepare_undo` gives what takes back Python's own effects, if the call fails."""
     if thread.call is not None or thread.is_plain:  # it is a part of another step
         return paths.program.function(*args, **kwargs)
     with paths.lock, paths.arena:
-        undo = prepare_undo and prepare_undo()
         start, call = time.perf_counter(), Call(paths, args, kwargs)
+        call.undo = prepare_undo()
         try:
             call.replicas.start()
             try:
@@ -96,8 +96,6 @@ def run(
             return call.replicas.conclude(result, call.plan)
         except BaseException as error:
             call.votes.give_up(error)
-            if undo is not None and not call.has_ended:
-                undo()
             call.abandon(error)
             raise
         finally:

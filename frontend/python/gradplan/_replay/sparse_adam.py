@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._capture.base import internals
+from .._capture.base.patching import refill
 from .._capture.log.entries import Marker
 from .autograd import found_gradient
 from .call import thread
@@ -49,6 +51,6 @@ def step(original: Callable[..., Any], optimizer: Optimizer, closure: Callable[[
     for (parameter, group), grad, rows in zip(members, grads, masks, strict=True):
         if grad is not None:
             state = optimizer.state[parameter]
-            call.optimizer_states.append((state, dict(state)))
+            call.undo.append(partial(refill, state, dict(state)))
             _update(parameter, grad, rows, state, group)
     return loss

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from .._capture.base.locations import describe_here, describe_origin, with_library_advice
-from .._capture.eager.history import History, PullBack, pull_back
+from .._capture.eager.history import History, PullBack, pull_back_in_eager
 from .._capture.log.entries import Entry, Layout, TensorRef
 from .._capture.log.proxies import Proxy
 from .._capture.tracing.outcome import Outcome
@@ -68,7 +68,7 @@ class PathPlan:
     seconds: float = 0.0  # to record and to compile
     calls: int = 0
     epoch: int = 0  # of its latest call
-    pull_back: PullBack = pull_back  # for a backward pass through its results, after the call
+    pull_back: PullBack = pull_back_in_eager  # for a backward pass through its results, after the call
     is_resumable: bool = False  # whether such a pass could be the second half of a plan
     shared: "PathPlan | None" = None  # if this serves one call: the padded plan that it was made from
 

@@ -142,6 +142,7 @@ def release_storage(storage: torch.UntypedStorage, message: str) -> None:
 
 
 has_memory: Callable[[Tensor], bool] = _C._has_storage
+norms_of: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 
 
 def take_layout(tensor: Tensor, source: Tensor) -> None:

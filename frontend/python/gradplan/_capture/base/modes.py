@@ -41,10 +41,8 @@ def _changes_saved_tensors() -> bool:
 
 
 def modes_key() -> Hashable:
-    """Those that code switches within a step. Every torch call pays for this, so the usual case is short."""
+    """Those that code switches within a step."""
     has_gradients = _is_grad_enabled()
-    if has_gradients and not is_any_autocast_enabled() and saved_tensors_hooks(False) is None:
-        return _default_dtype()
     return (
         _default_dtype(),
         has_gradients,

@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial, wraps
 from types import CellType, FunctionType
@@ -17,6 +17,11 @@ def put_item(mapping: Any, key: Any, value: Any) -> None:
         mapping.pop(key, None)
     else:
         mapping[key] = value
+
+
+def refill(mapping: dict[Any, Any], contents: Mapping[Any, Any]) -> None:
+    mapping.clear()
+    mapping.update(contents)
 
 
 def put_attribute(owner: Any, name: str, value: Any) -> None:

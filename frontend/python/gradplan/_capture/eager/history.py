@@ -22,6 +22,7 @@ from ..log.entries import Entry, Marker
 from . import chaining
 from .interpreter import Callbacks, Interpreter
 from .steps import Step, nest
+from .unchanged import Unchanged
 
 _UNREPEATABLE = frozenset(
     (
@@ -138,11 +139,21 @@ def history_of(
 class Rerun:
     """One call's history, with the numbers and the callbacks of that call."""
 
-    def __init__(self, history: History, bindings: Bindings, callbacks: Callbacks) -> None:
-        self.history, self.callbacks, self.bindings = history, callbacks, Bindings()
+    def __init__(
+        self, history: History, bindings: Bindings, callbacks: Callbacks, unchanged: Unchanged
+    ) -> None:
+        self.history, self.callbacks, self.bindings, self.unchanged = (
+            history,
+            callbacks,
+            Bindings(),
+            unchanged,
+        )
         self.wanted: Sequence[bool] | None = None  # for each source, unless the pass needs all gradients
         for name in ("numbers", "seeds", "objects"):
             setattr(self.bindings, name, getattr(bindings, name))
+
+    def require_unchanged(self, sources: Sequence[Tensor]) -> None:
+        self.unchanged.require(dict(zip(self.history.sources, sources, strict=True)))
 
 
 PullBack = Callable[[Rerun, Sequence[Tensor], Sequence[Tensor | None]], list[Tensor | None]]
@@ -181,6 +192,13 @@ def pull_back(
     return [next(grads) if each else None for each in flags]
 
 
+def pull_back_in_eager(
+    rerun: Rerun, saved: Sequence[Tensor], cotangents: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    rerun.require_unchanged(saved)
+    return pull_back(rerun, saved, cotangents)
+
+
 class _WayBack:
     """Of one call."""
 
@@ -206,7 +224,7 @@ class _WayBack:
         assert whole.stretch_to is not None
         history = whole if whole.obstacle is not None else whole.stretch_to(result)
         tensors = dict(zip(whole.sources, self.node().saved_tensors, strict=False)) | dict(parents)
-        rerun = Rerun(history, self.rerun.bindings, self.rerun.callbacks)
+        rerun = Rerun(history, self.rerun.bindings, self.rerun.callbacks, self.rerun.unchanged)
         sources = [] if history.obstacle is not None else [tensors[each] for each in history.sources]
         gradients = dict(zip(history.sources, self._run(rerun, sources, [cotangent]), strict=True))
         self._early = {(current := internals.backward_pass_id()): self._early.get(current, [])}
