@@ -78,6 +78,7 @@ struct Uses {
   bool repeated = false;
   bool needs_memory = false;
   bool feeds_contraction = false;  ///< Directly or through views.
+  bool is_merged = false;          ///< By one of those views.
   bool is_copied = false;          ///< By a `mix`, directly or through views.
 
   void add_group(const Op* group) {
@@ -127,6 +128,11 @@ class StorageChooser {
   }
 
  private:
+  /// By a product. A window's addresses stay affine unless its axes are merged with others.
+  bool is_read_in_place(const Op& op) {
+    return is_view(op) || (op.is(kWindow) && !uses_[op.result()].is_merged);
+  }
+
   void record_uses(const Op& op) {
     if (op.is(kPause)) ++pauses_after_;
     for (const Value operand : op.operands) uses_[operand].pauses_after = pauses_after_;
@@ -158,7 +164,8 @@ class StorageChooser {
         uses.add_group(&op);
       }
       uses.repeated |= (i == 0 && repeats_operand(op)) || (moves && own.repeated) || op.is(kAttentionPart);
-      uses.feeds_contraction |= is_factor || (moves && is_view(op) && own.feeds_contraction);
+      uses.feeds_contraction |= is_factor || (moves && is_read_in_place(op) && own.feeds_contraction);
+      uses.is_merged |= own.feeds_contraction && is_view(op) && (own.is_merged || merges_axes(op));
       uses.is_copied |= op.is(kMix) || (moves && is_view(op) && own.is_copied);
       // A convolution takes every position outside its image's buffer as padding, so the image must be
       // stored.
@@ -174,7 +181,7 @@ class StorageChooser {
     if (rounds_for_storage(op) && !uses.is_copied) return true;
     if (op.is(kTensor) || op.is(kMix) || is_walk(op)) return true;
     if (op.is(kConcat) && std::ssize(op.operands) >= traits_.min_placed_parts) return true;
-    if (uses.feeds_contraction) return !is_view(op);
+    if (uses.feeds_contraction) return !is_read_in_place(op);
     if (op.def->kind == OpKind::reduction && reduction_terms(op) > kMaxUnrolledTerms) return true;
     if (op.def->kind == OpKind::source || operations_of(op) == 0 || is_widening(op)) return false;
 

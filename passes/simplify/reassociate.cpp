@@ -71,6 +71,7 @@ class Reassociator {
   }
 
   std::optional<Values> fold(const Op& op) {
+    if (const Value better = op.is(kReduceSum) ? pool_first(op) : Value()) return Values{better};
     if (!op.is(kConv) && !op.is(kDot)) return std::nullopt;
     for (const auto rule :
          {&Reassociator::split_concat, &Reassociator::pass_upsampling, &Reassociator::merge_pointwise}) {
@@ -122,6 +123,22 @@ class Reassociator {
     if (small.type().elements() > x.type().elements() || op.type().elements() > x.type().elements())
       return {};
     return x.builder().add_like(x.op(), {pointwise(small, op.operands[1])})[0];
+  }
+
+  /// Sums the windows of a pointwise convolution's image, and not those of its result. Sums of 16-bit floats
+  /// would round or overflow where eager's do not.
+  Value pool_first(const Op& sum) const {
+    std::vector<const Op*> windows;
+    Value y = sum.operands[0];
+    for (; is_open(y, kWindow) && y.op().attributes.integer("axis") > kChannels; y = y.op().operands[0])
+      windows.insert(windows.begin(), &y.op());
+    if (windows.empty() || !is_open(y, kConv) || !is_pointwise(y.op()) || is_narrow(y.dtype()) ||
+        sum.attributes.ints("axes") != axis_range(y.rank(), sum.operands[0].rank()) ||
+        2 * sum.type().elements() > y.type().elements())
+      return {};
+    Value x = y.op().operands[0];
+    for (const Op* each : windows) x = x.builder().add_like(*each, {x})[0];
+    return pointwise(x.builder().add_like(sum, {x})[0], y.op().operands[1]);
   }
 
   /// Two pointwise convolutions, with at most a bias between them.

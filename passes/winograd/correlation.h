@@ -24,10 +24,19 @@ struct Correlation {
   int64_t taps = 0;     ///< Of one phase of the stride.
 };
 
+/// The images of a correlation may be the planes of `count` slabs of a volume. Each slab of the operand then
+/// has `taps` - 1 more planes than the `depth` of its results, and the op's channels are those of `taps`
+/// planes.
+struct Slabs {
+  int64_t count = 1;
+  int64_t depth = 0;
+  int64_t taps = 1;
+};
+
 /// Builds the parts of a correlation whose results come in tiles of `side` by `side`.
 class TiledCorrelation {
  public:
-  TiledCorrelation(const ir::Op& op, int64_t side);
+  TiledCorrelation(const ir::Op& op, int64_t side, Slabs slabs = {});
 
   /// Of the op's first operand.
   ir::Value transform_image(ir::Value x) const;
@@ -40,7 +49,10 @@ class TiledCorrelation {
   ir::Value weight_gradient(ir::Value image, ir::Value dy) const;
 
  private:
+  ir::Value by_depth_tap(ir::Value image) const;
+
   Correlation c_;
+  Slabs slabs_;
   Transforms f_;
   int64_t rows_;
   int64_t columns_;

@@ -49,23 +49,25 @@ double direct_speed_of(const Op& op, const Settings& settings) {
 }
 
 /// The side of a tile of results, or 0 if the direct convolution is as fast. `sharing` convolutions use the
-/// same filters, and it takes `preparation` to make the image that is transformed.
+/// same filters. Of the op's image, only the share `distinct` is transformed, and that must first be gathered
+/// if it is not all.
 int64_t choose_side(const Op& op, double sharing, double direct_speed, const Settings& settings,
-                    double preparation = 0) {
+                    double distinct = 1) {
   const Correlation c(op);
   const auto moved = [&](double elements) {
     return move_time(elements * static_cast<double>(byte_size(op.type().dtype)), settings.traits);
   };
   const auto filters = static_cast<double>(element_count(c.weight_shape));
+  const double gathering = distinct < 1 ? distinct * bytes_of(op.operands[0]) * settings.traits.byte_time : 0;
   double best =
       (arithmetic_time(op) / direct_speed + kPasses * moved(filters)) / settings.traits.min_winograd_gain -
-      preparation;
+      gathering;
   int64_t best_side = 0;
   if (std::min(c.inputs, c.outputs) < settings.traits.min_winograd_channels) return 0;
   for (int64_t side = 2; side + c.taps - 1 <= kMaxWinogradPoints; ++side) {
     const auto planes = static_cast<double>(c.groups * (side + c.taps - 1) * (side + c.taps - 1));
     const auto tiles = static_cast<double>(c.tiles(side));
-    const double data = planes * tiles * static_cast<double>(c.terms());
+    const double data = distinct * planes * tiles * static_cast<double>(c.terms());
     const double results = planes * tiles * static_cast<double>(c.outputs);
     const double points = planes * static_cast<double>(c.terms() * c.outputs);
     const double time = 2 * points * tiles + kTransformTime * (data + results + points / sharing) +
@@ -78,13 +80,14 @@ int64_t choose_side(const Op& op, double sharing, double direct_speed, const Set
   return best_side;
 }
 
-/// The fewest equal parts of a batch that bring `bytes` into cache, or else the most that there can be.
-int64_t trips_to_fit(double bytes, int64_t batch, const Settings& settings) {
+/// The fewest allowed parts of a batch that bring `bytes` into cache, or else the most that there can be.
+int64_t trips_to_fit(double bytes, int64_t batch, const Settings& settings,
+                     const std::function<bool(int64_t)>& allows) {
   int64_t trips = 1;
   for (int64_t count = 2; count <= std::min(batch, kMaxTrips) &&
                           bytes > settings.traits.cache_bytes * static_cast<double>(trips);
        ++count) {
-    if (batch % count == 0) trips = count;
+    if (allows(count)) trips = count;
   }
   return trips;
 }
@@ -96,7 +99,8 @@ std::optional<Values> in_chunks(const Op& op, const Values& operands, const Sett
   const Correlation c(op);
   const bool sums = op.is(kConvWeightGrad);
   const double bytes = std::max(bytes_of(operands[0]), bytes_of(sums ? operands[1] : op.result()));
-  const int64_t trips = trips_to_fit(bytes, c.batch, settings);
+  const int64_t trips =
+      trips_to_fit(bytes, c.batch, settings, [&](int64_t count) { return c.batch % count == 0; });
   if (trips == 1) return std::nullopt;
   Builder& builder = operands[0].builder();
   const Dimension batch = sums ? Dimension{kWhole, {0, 0}} : Dimension{0, {0, kWhole}};
@@ -110,22 +114,33 @@ std::optional<Values> in_chunks(const Op& op, const Values& operands, const Sett
               : chunked(builder, trips, {}, {operands[0]}, {0, 0}, body);
 }
 
+/// The ops from `first_new` on stand for `old`.
+void mark_like(const Op& old, const Block& block, size_t first_new) {
+  for (size_t i = first_new; old.result()->is_recomputed && i < block.size(); ++i) mark_recomputed(*block[i]);
+}
+
 bool is_volume(const Op& op) { return ByPlanes::takes(op) && op.attributes.integer("winograd") != 0; }
 
-/// Makes a 3-D convolution 2-D ones, on so few planes at a time that their transforms stay in cache.
+/// Does a 3-D convolution on so few planes at a time that their transforms stay in cache.
 std::optional<Values> by_planes(const Op& op, const Values& operands, const Settings& settings) {
   if (!is_volume(op) || op.operands[0].type().elements() >= kMaxElements / 1024 / 1024) return std::nullopt;
   const ByPlanes planes(op, operands);
-  const double bytes = kTransformedSize * bytes_of(planes.sample(1).operands[0]);
-  const int64_t trips = trips_to_fit(bytes, planes.planes(), settings);
+  const double bytes = kTransformedSize * bytes_of(operands[0]);
+  const int64_t trips =
+      trips_to_fit(bytes, planes.planes(), settings, [&](int64_t count) { return planes.allows(count); });
   const Op& sample = planes.sample(trips);
-  const double sharing = op.is(kConvWeightGrad) ? 1 : static_cast<double>(trips);
-  // Each plane is copied once for each tap that meets it, from an image that is not in cache.
-  const double gathering = bytes_of(sample.operands[0]) * settings.traits.byte_time;
-  if (!is_eligible(sample) ||
-      choose_side(sample, sharing, direct_speed_of(op, settings), settings, gathering) == 0)
+  const auto [count, depth, taps] = planes.slabs(trips);
+  if (!is_eligible(sample) || operands[0].shape()[1] < settings.traits.min_winograd_channels)
     return std::nullopt;
-  return Values{planes.build(trips)};
+  const int64_t side = choose_side(sample, op.is(kConvWeightGrad) ? 1 : static_cast<double>(trips),
+                                   direct_speed_of(op, settings), settings,
+                                   static_cast<double>(depth + taps - 1) / static_cast<double>(depth * taps));
+  if (side == 0) return std::nullopt;
+  const Block& block = operands[0].builder().block();
+  const size_t first_new = block.size();
+  const Value result = planes.build(trips, side);
+  mark_like(op, block, first_new);
+  return Values{result};
 }
 
 class Rewrite {
@@ -154,8 +169,7 @@ class Rewrite {
     const Value image = image_of(old, operands[0]);
     const Value result = old.is(kConvWeightGrad) ? tiled.weight_gradient(image, operands[1])
                                                  : tiled.correlate(image, filters_of(old, operands[1]));
-    for (size_t i = first_new; old.result()->is_recomputed && i < block.size(); ++i)
-      mark_recomputed(*block[i]);
+    mark_like(old, block, first_new);
     return Values{result};
   }
 

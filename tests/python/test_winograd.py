@@ -146,7 +146,7 @@ def test_it_serves_learned_weights_between_normalizations(name):
 def test_it_serves_a_large_volume_some_planes_at_a_time():
     layer = nn.Conv3d(CHANNELS, CHANNELS, 3, padding=1, bias=False)
     module = Sandwich(nn.InstanceNorm3d(CHANNELS, affine=True), layer, nn.BatchNorm3d(CHANNELS))
-    x = torch.randn(2, CHANNELS, 12, *SHAPE[2:])
+    x = torch.randn(2, CHANNELS, 36, *SHAPE[2:])
     module.weights = torch.randn(x.shape)
     expected = in_eager(module, [x])
     step = gradplan.compile(module, (x,))
