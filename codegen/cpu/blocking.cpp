@@ -32,6 +32,10 @@ constexpr int64_t kMaxTilesPerThread = 16;
 // Threads differ in speed, so one ends this much of a tile before another.
 constexpr double kIdleTiles = 0.15;
 
+// To hand a thread its share of a launch moves a few cache lines. A kernel of `small_work` lasts as long as
+// this many of those.
+constexpr double kSharesPerSmallWork = 64;
+
 /// The step, at most `limit`, that covers `extent` most evenly. Long steps keep rows on cache lines.
 int64_t even_step(int64_t extent, int64_t limit) {
   constexpr int64_t kLineElements = 16;
@@ -74,8 +78,9 @@ class Blocker {
                    machine.l1_bytes / 2 / std::max(std::gcd(pitch, kMaxPitchBytes), 2 * kCacheLineBytes));
     // Cutting across a convolution's taps would copy the same part of the image once for each.
     std::erase_if(order_, [&](int64_t axis) { return is_tap(axis); });
-    useful_tiles_ = std::max<int64_t>(work(kernel) / machine.traits.small_work, 1);
-    wanted_tiles_ = std::min(useful_tiles_, machine.traits.min_tiles);
+    useful_tiles_ = useful_tiles(kernel, machine);
+    wanted_tiles_ =
+        std::clamp<int64_t>(work(kernel) / machine.traits.small_work, 1, machine.traits.min_tiles);
   }
 
   /// Cuts the parallel axes anew, for the threads that there are. The sums stay as they were.
@@ -91,12 +96,9 @@ class Blocker {
       if (!too_large && time_on_threads(blocking) < time_on_threads(best)) best = blocking;
       if (!too_large && tiles(blocking) >= std::min(kMaxTilesPerThread * machine_.threads, useful_tiles_))
         return best;
-      std::optional<Blocking> next;
-      for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
-        std::optional<Blocking> cut = stage_.axes[axis].reduced ? std::nullopt : halve(blocking, axis);
-        if (cut && too_large && footprint(*cut) > footprint(blocking) / 10 * 9) continue;
-        if (cut && (!next || time(*cut) < time(*next))) next = std::move(cut);
-      }
+      std::optional<Blocking> next = cheapest_cut(blocking, too_large, [&](int64_t axis) {
+        return stage_.axes[axis].reduced ? std::nullopt : halve(blocking, axis);
+      });
       if (!next) return best;
       blocking = std::move(*next);
     }
@@ -112,16 +114,11 @@ class Blocker {
     while (true) {
       const bool too_large = footprint(blocking) > machine_.l2_bytes;
       if (!too_large && keeps_cores_busy(blocking)) return blocking;
-      std::optional<Blocking> best;
-      for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
-        std::optional<Blocking> cut =
-            stage_.axes[axis].reduced && too_large ? halve_step(blocking, axis) : halve(blocking, axis);
-        // A cut that leaves the footprint as it is only loses reuse.
-        if (cut && too_large && footprint(*cut) > footprint(blocking) / 10 * 9 &&
-            tiles(blocking) >= wanted_tiles_)
-          continue;
-        if (cut && (!best || time(*cut) < time(*best))) best = std::move(cut);
-      }
+      std::optional<Blocking> best =
+          cheapest_cut(blocking, too_large && tiles(blocking) >= wanted_tiles_, [&](int64_t axis) {
+            return stage_.axes[axis].reduced && too_large ? halve_step(blocking, axis)
+                                                          : halve(blocking, axis);
+          });
       if (!best ||
           (!too_large && tiles(blocking) >= kEssentialTiles && time(*best) > time(blocking) * kMaxSlowdown)) {
         return blocking;
@@ -131,6 +128,19 @@ class Blocker {
   }
 
  private:
+  /// Where a cut is for room alone, one that leaves the footprint as it is would only lose reuse.
+  std::optional<Blocking> cheapest_cut(
+      const Blocking& blocking, bool is_for_room,
+      const std::function<std::optional<Blocking>(int64_t)>& cut_along) const {
+    std::optional<Blocking> best;
+    for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
+      std::optional<Blocking> cut = cut_along(axis);
+      if (!cut || (is_for_room && footprint(*cut) > footprint(blocking) / 10 * 9)) continue;
+      if (!best || time(*cut) < time(*best)) best = std::move(cut);
+    }
+    return best;
+  }
+
   /// With a core for each wanted tile. A few tiles more would leave most of them idle in a second turn.
   bool keeps_cores_busy(const Blocking& blocking) const {
     const int64_t count = tiles(blocking);
@@ -275,6 +285,16 @@ class Blocker {
 Blocking choose_blocking(Program& program, const Kernel& kernel, const Machine& machine) {
   const Blocker blocker(program, kernel, machine);
   return has_sums_in_vectors(kernel) ? blocker.choose() : blocker.fit_to_threads(blocker.choose());
+}
+
+int64_t useful_tiles(const Kernel& kernel, const Machine& machine) {
+  const int64_t total = work(kernel);
+  const int64_t small = machine.traits.small_work;
+  if (total < small / 2) return 1;
+  // With t threads, the time is least where t times the cost of handing out a share equals a share's work.
+  const auto balanced = static_cast<int64_t>(
+      std::sqrt(static_cast<double>(total) * kSharesPerSmallWork / static_cast<double>(small)));
+  return std::max({total / small, balanced, int64_t{1}});
 }
 
 bool has_sums_in_vectors(const Kernel& kernel) {

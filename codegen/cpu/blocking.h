@@ -17,6 +17,9 @@ struct Blocking {
 /// of its sums depends on shapes and the arch alone.
 Blocking choose_blocking(Program& program, const Kernel& kernel, const Machine& machine);
 
+/// The most tiles among which the kernel is worth dividing, however many threads there are.
+int64_t useful_tiles(const Kernel& kernel, const Machine& machine);
+
 /// Whether a stage has a reduction whose order may follow the sizes of the tiles.
 bool has_sums_in_vectors(const Kernel& kernel);
 

@@ -95,7 +95,7 @@ class Scheduler {
   }
 
   int64_t wanted_tiles(const Kernel& kernel) const {
-    const int64_t most = std::max<int64_t>(work(kernel) / machine_.traits.small_work, 1);
+    const int64_t most = useful_tiles(kernel, machine_);
     const int64_t general = most < kHeavyWork ? kLightTiles : kHeavyTiles;
     if (has_sums_in_vectors(kernel)) return std::min(most, general);
     // Each tile of a scatter tests all of its terms.
