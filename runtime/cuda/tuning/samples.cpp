@@ -17,6 +17,7 @@ constexpr double kMaxDensity = 0.75;
 constexpr double kFineUnit = 1 + 0x1p-12;
 constexpr double kNarrowTolerance = 0x1p-7;
 constexpr double kTolerance = 0x1p-15;
+constexpr double kSumError = 0x1p-20;
 
 bool may_round(const plan::TunedCall& call) {
   return !call.library ||
@@ -48,17 +49,20 @@ io::HostTensor sample_for(const TunedLaunch& tuned, int64_t argument) {
   return io::HostTensor::from_values({dtype, {std::ssize(values)}}, values);
 }
 
-bool agree(const io::HostTensor& found, const io::HostTensor& expected) {
+double typical_size(const io::HostTensor& result) {
+  double total = 0;
+  for (const double value : result.values()) total += std::isfinite(value) ? std::abs(value) : 0;
+  return total / static_cast<double>(result.type.elements());
+}
+
+bool agree(const io::HostTensor& found, const io::HostTensor& expected, double size_of_terms) {
   if (found == expected) return true;
   if (!is_float(expected.type.dtype)) return false;
-  const std::vector<double> wanted = expected.values();
-  double typical = 0;
-  for (const double value : wanted) typical += std::isfinite(value) ? std::abs(value) : 0;
-  typical /= static_cast<double>(wanted.size());
+  const double typical = typical_size(expected);
   const double tolerance = is_narrow(expected.type.dtype) ? kNarrowTolerance : kTolerance;
-  return std::ranges::equal(found.values(), wanted, [&](double a, double b) {
+  return std::ranges::equal(found.values(), expected.values(), [&](double a, double b) {
     if (!std::isfinite(b)) return a == b || (std::isnan(a) && std::isnan(b));
-    return std::abs(a - b) <= tolerance * (std::abs(b) + typical);
+    return std::abs(a - b) <= tolerance * (std::abs(b) + typical) + kSumError * size_of_terms;
   });
 }
 

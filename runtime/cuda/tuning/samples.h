@@ -10,7 +10,11 @@ namespace gradplan::runtime::cuda {
 /// exact in any order and in bf16. The ways then agree even where an epilogue compares a sum with a number.
 io::HostTensor sample_for(const TunedLaunch& tuned, int64_t argument);
 
+/// The mean of its finite magnitudes.
+double typical_size(const io::HostTensor& result);
+
 /// Whether two sets of results differ by no more than rounding in an epilogue explains.
-bool agree(const io::HostTensor& found, const io::HostTensor& expected);
+/// If each value is a sum, `size_of_terms` is that of its terms' magnitudes, which its rounding follows.
+bool agree(const io::HostTensor& found, const io::HostTensor& expected, double size_of_terms = 0);
 
 }  // namespace gradplan::runtime::cuda

@@ -84,6 +84,18 @@ io::HostTensor Trial::read(int64_t argument) const {
   return tuned_.call.parts > 1 ? sum_of_parts(found, tuned_.call.parts) : found;
 }
 
+double Trial::size_of_terms(int64_t result) const {
+  const auto elements = [&](int64_t each) {
+    return static_cast<double>(tuned_.buffer(each).type.elements());
+  };
+  double most = 0;
+  for (const auto& [other, values] : expected_) {
+    if (elements(other) > elements(result) && is_float(values.type.dtype))
+      most = std::max(most, typical_size(values) * elements(other) / elements(result));
+  }
+  return most;
+}
+
 std::string Trial::check(const Algorithm& way) {
   std::vector<int64_t> results;
   for (const auto& [argument, sample] : samples_) {
@@ -105,7 +117,7 @@ std::string Trial::check(const Algorithm& way) {
     io::HostTensor found = read(argument);
     if (!expected_.contains(argument)) {
       expected_[argument] = std::move(found);
-    } else if (!agree(found, expected_[argument])) {
+    } else if (!agree(found, expected_[argument], size_of_terms(argument))) {
       return "its results differ from the kernel's";
     }
   }

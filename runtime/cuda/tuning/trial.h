@@ -31,6 +31,8 @@ class Trial {
   std::byte* place_for(int64_t bytes);
   void fill(int64_t argument) const;
   io::HostTensor read(int64_t argument) const;
+  /// A result may be sums of a larger one, and be nothing but their rounding, as the residual of a mean is.
+  double size_of_terms(int64_t result) const;
 
   const Bench& bench_;
   const Device& device_;
