@@ -11,6 +11,7 @@ gradplan_library(gp_cuda
   emit_points.cpp
   emit_product.cpp
   emit_scatter_sort.cpp
+  image_window.cpp
   library_call.cpp
   library_convolution.cpp
   library_product.cpp

@@ -9,8 +9,14 @@ namespace gradplan::codegen::cuda {
 /// Its PTX runs on every later GPU too.
 constexpr std::string_view kOldestArch = "sm_80";
 
+struct Arch {
+  std::string_view name;
+  int64_t shared_bytes = 0;     ///< Of a multiprocessor, for all of its blocks.
+  bool rounds_to_tf32 = false;  ///< In one instruction, with ties to even. Ties away from zero take three.
+};
+
 /// Throws UserError unless it is sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120.
-void check_arch(std::string_view arch);
+const Arch& arch_named(std::string_view name);
 
 /// It writes the lowest PTX version that has the arch, so that the oldest drivers load it.
 Backend make_backend(std::string_view arch);

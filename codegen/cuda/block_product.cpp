@@ -5,6 +5,7 @@
 #include <map>
 #include <ranges>
 
+#include "codegen/cuda/image_window.h"
 #include "codegen/kernel/loops.h"
 #include "ir/axes.h"
 
@@ -29,6 +30,11 @@ constexpr double kSplitMargin = 1.1;
 constexpr double kUncachedPasses = 3;
 constexpr double kBarrierTime = 30;
 constexpr int64_t kSchedulers = 4;
+// A window is smallest if it is about square, and reads best if it is wide. These widths are tried.
+constexpr std::array<int64_t, 2> kWindowWidths{16, 64};
+constexpr int64_t kMinWindowWidth = 7;
+constexpr int64_t kMaxWindowTaps = 9;
+constexpr int64_t kMinWindowRows = 64;
 
 int64_t distance(const Index& address, int64_t axis) {
   return std::abs(stride_along(address, axis).value_or(0));
@@ -82,8 +88,10 @@ class Cutter {
     int64_t pieces = 1;
   };
 
-  /// The block shape of the innermost axis is a multiple of `unit`, and at least `least` if the axis is.
-  Cutter(const Stage& stage, const Ints& axes, int64_t unit, int64_t least) : unit_(unit), least_(least) {
+  /// The block shape of the innermost axis is a multiple of `unit` up to `most`, and at least `least` if the
+  /// axis is.
+  Cutter(const Stage& stage, const Ints& axes, int64_t unit, int64_t least, int64_t most)
+      : unit_(unit), least_(least), most_(most) {
     for (const int64_t axis : std::views::reverse(axes)) extents_.push_back(stage.axes[axis].extent);
   }
 
@@ -93,7 +101,7 @@ class Cutter {
     if (!is_new || first == extents_.size()) return best;
     const int64_t extent = extents_[first];
     const int64_t unit = first == 0 ? unit_ : 1;
-    const int64_t largest = std::min(round_up(extent, unit), capacity);
+    const int64_t largest = std::min({round_up(extent, unit), capacity, first == 0 ? most_ : capacity});
     best.pieces = INT64_MAX;
     for (int64_t size = largest; size >= (first == 0 ? std::min(least_, largest) : 1); size -= unit) {
       if (size != largest && extent % size != 0 && size != power_of_two_for(size)) continue;
@@ -109,20 +117,22 @@ class Cutter {
   Ints extents_;
   int64_t unit_;
   int64_t least_;
+  int64_t most_;
   std::map<std::pair<size_t, int64_t>, Cut> cuts_;
 };
 
 class Chooser {
  public:
-  Chooser(Program& program, const Stage& stage, const Machine& machine)
+  Chooser(Program& program, const Stage& stage, const Machine& machine, double split_price)
       : program_(program),
         stage_(stage),
         machine_(machine),
+        split_price_(split_price),
         roles_(roles_of(program, stage)),
         dtype_(factor_of(stage, 0)->dtype),
         result_(program.address(stage.stores[0].buffer, stage.stores[0].indices)) {}
 
-  std::vector<Tiling> rank(bool may_split) {
+  std::vector<Tiling> rank() {
     // The columns are contiguous in the result.
     const size_t row_factor = least_step(roles_.own[0]) < least_step(roles_.own[1]) ? 1 : 0;
     BlockProduct product{
@@ -131,42 +141,66 @@ class Chooser {
         .terms = {roles_.terms},
         .row_factor = row_factor,
         .precision = machine_.precision_of(dtype_, stage_.as<Contraction>()->is_convolution)};
-    std::array cutters{cutter_of(product.rows), cutter_of(product.columns), cutter_of(product.terms)};
     std::vector<Tiling> tilings;
-    for (const auto& [height, width, depth] :
-         machine_.product_shape ? std::vector{*machine_.product_shape} : product_shapes(dtype_)) {
-      product.rows.size = height;
-      product.columns.size = width;
-      product.terms.size = depth;
-      const int64_t steps = cutters[2].cut(depth).pieces;
-      const int64_t blocks =
-          positions_in(stage_, roles_.batch) * cutters[0].cut(height).pieces * cutters[1].cut(width).pieces;
-      arrange(product, steps);
-      Tiling& tiling = tilings.emplace_back(Tiling{product, Ints(stage_.axes.size(), 1), 1, INFINITY});
-      for (int64_t parts = 1; parts <= (may_split ? std::min(steps, kMaxParts) : 1); parts *= 2) {
-        const double estimate = time(product, blocks, steps, parts);
-        if (estimate < tiling.time) std::tie(tiling.time, tiling.parts) = std::pair(estimate, parts);
-      }
-      for (size_t i = 0; const BlockProduct::Side* side : {&product.rows, &product.columns, &product.terms}) {
-        auto axis = side->axes.rbegin();
-        for (const int64_t size : cutters.at(i++).cut(side->size).shape) tiling.block_shape[*axis++] = size;
-      }
+    std::vector<BlockProduct::Slide> slides;
+    // Without tensor cores, the multiplications take far longer than the copies.
+    if (product.precision != Precision::f32)
+      slides = find_slides(program_, stage_, factor_of(stage_, row_factor), product.rows.axes, roles_.terms);
+    for (BlockProduct windowed = product;
+         !slides.empty() && std::ssize(windowed.slides) != machine_.window_axes; slides.pop_back()) {
+      windowed.slides.insert(windowed.slides.begin(), slides.back());
+      std::erase(windowed.terms.axes, slides.back().tap_axis);
+      if (windowed.taps() > kMaxWindowTaps) break;
+      if (machine_.window_axes > 0) tilings.clear();
+      for (const int64_t width : kWindowWidths) add_tilings(windowed, width, tilings);
     }
+    if (machine_.window_axes < 0 || tilings.empty()) add_tilings(product, kMaxSide, tilings);
     std::ranges::stable_sort(tilings, {}, &Tiling::time);
     return tilings;
   }
 
  private:
+  void add_tilings(BlockProduct product, int64_t widest_rows, std::vector<Tiling>& tilings) {
+    std::array cutters{cutter_of(product.rows, widest_rows), cutter_of(product.columns),
+                       cutter_of(product.terms)};
+    for (const auto& [height, width, depth] :
+         machine_.product_shape ? std::vector{*machine_.product_shape} : product_shapes(dtype_)) {
+      if (!product.slides.empty() && height < kMinWindowRows) continue;
+      product.rows.size = height;
+      product.columns.size = width;
+      product.terms.size = depth;
+      Ints shape(stage_.axes.size(), 1);
+      for (size_t i = 0; const BlockProduct::Side* side : {&product.rows, &product.columns, &product.terms}) {
+        auto axis = side->axes.rbegin();
+        for (const int64_t size : cutters.at(i++).cut(side->size).shape) shape[*axis++] = size;
+      }
+      for (const BlockProduct::Slide& slide : product.slides) shape[slide.tap_axis] = slide.taps;
+      const int64_t steps = cutters[2].cut(depth).pieces;
+      const int64_t blocks =
+          positions_in(stage_, roles_.batch) * cutters[0].cut(height).pieces * cutters[1].cut(width).pieces;
+      const int64_t bytes = step_bytes(product, shape, dtype_);
+      arrange(product, steps, bytes);
+      if (std::min(product.slots, steps) * bytes > kMaxSharedBytes) continue;
+      Tiling& tiling = tilings.emplace_back(Tiling{product, shape, 1, INFINITY});
+      for (int64_t parts = 1; parts <= (split_price_ != kNeverSplit ? std::min(steps, kMaxParts) : 1);
+           parts *= 2) {
+        const auto [in_steps, estimate] = time(product, shape, blocks, steps, parts);
+        if (estimate < tiling.time)
+          std::tie(tiling.time, tiling.time_in_steps, tiling.parts) = std::tuple(estimate, in_steps, parts);
+      }
+    }
+  }
+
   int64_t least_step(const Ints& axes) const {
     int64_t least = INT64_MAX;
     for (const int64_t axis : axes) least = std::min(least, distance(result_, axis));
     return least;
   }
 
-  Cutter cutter_of(const BlockProduct::Side& side) const {
+  Cutter cutter_of(const BlockProduct::Side& side, int64_t most = kMaxSide) const {
     int64_t unit = 1;
     int64_t least = 1;
-    if (side.axes.empty()) return {stage_, side.axes, unit, least};
+    if (side.axes.empty()) return {stage_, side.axes, unit, least, most};
     const int64_t inner = side.axes.back();
     Ints shape(stage_.axes.size(), 1);
     shape[inner] = kVectorBytes;
@@ -175,14 +209,18 @@ class Chooser {
       if (distance(program_.address(factor_of(stage_, i)), inner) == 1)
         least = kSectorBytes / byte_size(dtype_);
     }
+    // A window's lines must follow each other for as many as a warp reads at once.
+    if (most < kMaxSide) least = std::max(least, kMinWindowWidth);
     if (distance(result_, inner) == 1) least = std::max(least, kMinSide);
-    return {stage_, side.axes, unit, least};
+    return {stage_, side.axes, unit, least, most};
   }
 
   /// Gives each warp a tile that is as square as can be.
-  void arrange(BlockProduct& product, int64_t steps) const {
+  void arrange(BlockProduct& product, int64_t steps, int64_t step_bytes) const {
     const int64_t area = product.rows.size * product.columns.size;
-    const int64_t warps = area * byte_size(stage_.stores[0].value->dtype) >= kMaxResultBytes / 2
+    // A window's steps are long, so fewer warps with larger tiles hide the copies as well, and read less.
+    const int64_t large_bytes = product.slides.empty() ? kMaxResultBytes / 2 : 2 * kMaxResultBytes;
+    const int64_t warps = area * byte_size(stage_.stores[0].value->dtype) >= large_bytes
                               ? 2 * kSchedulers
                               : std::min(area / (kMinSide * kMinSide), kSchedulers);
     product.row_warps = product.column_warps = 1;
@@ -192,10 +230,13 @@ class Chooser {
       (is_tall ? product.row_warps : product.column_warps) *= 2;
     }
     // Tensor cores finish a step sooner, so they need more of them on the way.
-    product.slots = std::clamp<int64_t>(steps, 2, product.precision == Precision::f32 ? 3 : 4);
+    const int64_t most = product.precision == Precision::f32 ? 3 : 4;
+    product.slots = std::clamp<int64_t>(std::min(steps, most * kMaxStepBytes / step_bytes), 2, most);
   }
 
-  double time(const BlockProduct& product, int64_t blocks, int64_t steps, int64_t parts) const {
+  /// That of the steps alone, and all of it.
+  std::pair<double, double> time(const BlockProduct& product, const Ints& shape, int64_t blocks,
+                                 int64_t steps, int64_t parts) const {
     const auto real = [](int64_t count) { return static_cast<double>(count); };
     const double height = real(product.rows.size);
     const double width = real(product.columns.size);
@@ -204,17 +245,20 @@ class Chooser {
     // The last wave counts for half of what it leaves idle: other streams may use that, and GPUs differ.
     const double share = real(blocks) * real(parts) / real(machine_.multiprocessors);
     const double waves = std::max((share + std::ceil(share)) / 2, 1.0);
-    const double resident = std::min(waves, 4 * kSchedulers / warps);
+    const int64_t bytes = std::min(product.slots, steps) * step_bytes(product, shape, dtype_);
+    const double resident = std::min({waves, 4 * kSchedulers / warps, real(machine_.shared_bytes / bytes)});
 
-    const double multiplying = height * width * real(product.terms.size) /
+    const double taps = real(product.taps());
+    const double multiplying = taps * height * width * real(product.terms.size) /
                                machine_.products_per_cycle(dtype_, stage_.as<Contraction>()->is_convolution) *
                                std::max(1.0, kSchedulers / (warps * resident));
     // Without tensor cores, a warp's lanes share what they read less well.
-    const double sharing = (height * real(product.column_warps) + width * real(product.row_warps)) *
+    const double sharing = taps * (height * real(product.column_warps) + width * real(product.row_warps)) *
                            depth_bytes / kSharedBytesPerCycle * (product.precision == Precision::f32 ? 2 : 1);
     // A short row of a tile still takes a whole line's time.
+    const double lines = product.slides.empty() ? height : real(window_lines(product, shape));
     const double loading =
-        (height + width) * std::max(depth_bytes, 2.0 * kSectorBytes) / machine_.bytes_per_cycle;
+        (lines + taps * width) * std::max(depth_bytes, 2.0 * kSectorBytes) / machine_.bytes_per_cycle;
     const double waiting = machine_.latency / real(product.slots - 1) / resident;
     const double step =
         std::max({multiplying, sharing, loading, waiting}) + (sharing + loading) / 4 + kBarrierTime;
@@ -225,15 +269,18 @@ class Chooser {
     const double partial_bytes = real(blocks) * height * width * real(parts) * result_size;
     // Parts that outgrow the cache go to memory and back.
     const double passes = partial_bytes > machine_.traits.cache_bytes ? kUncachedPasses : 1;
-    const double summing = machine_.launch_time + machine_.latency +
-                           passes * partial_bytes / machine_.bytes_per_cycle / real(machine_.multiprocessors);
-    return waves * (real(ceil_div(steps, parts)) * step + ends) * (parts > 1 ? kSplitMargin : 1) +
-           (parts > 1 ? summing : 0);
+    const double summing =
+        machine_.launch_time + machine_.latency +
+        split_price_ * passes * partial_bytes / machine_.bytes_per_cycle / real(machine_.multiprocessors);
+    const double in_steps = waves * real(ceil_div(steps, parts)) * step;
+    return {in_steps,
+            parts > 1 ? (in_steps + waves * ends) * kSplitMargin + summing : in_steps + waves * ends};
   }
 
   Program& program_;
   const Stage& stage_;
   const Machine& machine_;
+  double split_price_;
   Roles roles_;
   DType dtype_;
   Index result_;
@@ -276,8 +323,8 @@ void Tiling::apply_to(Stage& contraction) const {
 }
 
 std::vector<Tiling> rank_tilings(Program& program, const Stage& contraction, const Machine& machine,
-                                 bool may_split) {
-  return Chooser(program, contraction, machine).rank(may_split);
+                                 double split_price) {
+  return Chooser(program, contraction, machine, split_price).rank();
 }
 
 Vector copied_vector(Program& program, const Stage& stage, const Ints& shape, const Expr* load,
@@ -305,10 +352,17 @@ int64_t result_pitch(const Stage& contraction) {
   return used <= 8 ? used : result_pitch(columns.size);
 }
 
+int64_t steps_of(const Stage& contraction) {
+  int64_t steps = 1;
+  for (const int64_t axis : contraction.block_product()->terms.axes)
+    steps *= ceil_div(contraction.axes[axis].extent, contraction.block_shape[axis]);
+  return steps;
+}
+
 int64_t operand_bytes(const Stage& contraction) {
   const BlockProduct& product = *contraction.block_product();
-  return product.slots * (product.rows.size + product.columns.size) * product.terms.size *
-         byte_size(factor_of(contraction, 0)->dtype);
+  return std::min(product.slots, steps_of(contraction)) *
+         step_bytes(product, contraction.block_shape, factor_of(contraction, 0)->dtype);
 }
 
 }  // namespace gradplan::codegen::cuda

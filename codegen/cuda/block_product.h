@@ -22,15 +22,19 @@ std::vector<ProductShape> product_shapes(DType operands);
 struct Tiling {
   BlockProduct product;
   ir::Ints block_shape;
-  int64_t parts = 1;  ///< The terms are best cut into this many.
-  double time = 0;    ///< An estimate.
+  int64_t parts = 1;         ///< The terms are best cut into this many.
+  double time = 0;           ///< An estimate.
+  double time_in_steps = 0;  ///< The part of it that is not spent on the results.
 
   void apply_to(Stage& contraction) const;
 };
 
-/// One for each shape, the fastest first.
+constexpr double kNeverSplit = 0;
+
+/// One for each shape and each kind of window, the fastest first. The traffic of parts counts `split_price`
+/// times.
 std::vector<Tiling> rank_tilings(Program& program, const Stage& contraction, const Machine& machine,
-                                 bool may_split);
+                                 double split_price);
 
 /// The widest vector along `axis` with which a tile of `load` can be copied, when tiles cover `block shape`.
 Vector copied_vector(Program& program, const Stage& stage, const ir::Ints& shape, const Expr* load,
@@ -43,6 +47,9 @@ int64_t result_pitch(const Stage& contraction);
 
 /// How much of a side the result's tile reaches.
 int64_t used_size(const Stage& contraction, const BlockProduct::Side& side);
+
+/// How many times a block copies tiles of the factors, and multiplies them.
+int64_t steps_of(const Stage& contraction);
 
 /// The shared memory for the tiles of the factors.
 int64_t operand_bytes(const Stage& contraction);

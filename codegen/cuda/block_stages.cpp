@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <ranges>
+#include <set>
 #include <utility>
 
 #include "codegen/cuda/attention.h"
@@ -25,6 +26,9 @@ constexpr int64_t kBlocksPerMultiprocessor = 4;
 constexpr size_t kMaxEpilogueDistance = 16;
 // A tiling is worth trying on the GPU if its estimate is within this factor of the best.
 constexpr double kDoubt = 1.5;
+// The parts of a long sum are written and read whichever way runs, but serve only ours, which will seldom
+// win.
+constexpr double kSplitPriceBesideLibrary = 16;
 
 /// Norms go straight to global memory, from one lane of each row.
 bool is_through_scratch(const Stage& stage, const Store& store) {
@@ -82,9 +86,14 @@ class Preparer {
     const bool is_whole = ways.library && ways.library->call.is_whole;
     const std::optional<Store> epilogue =
         is_whole ? take_epilogue(index, stage, ways.library->call) : std::nullopt;
-    const Tiling best = rank_tilings(program_, stage, machine_, !is_whole).front();
+    Tiling best = rank_tilings(program_, stage, machine_, is_whole ? kNeverSplit : 1).front();
     const bool is_tuned = !is_whole && best.time >= machine_.min_tuned_time;
     if (is_tuned && !ways.library) ways.library = offer_convolution(program_, stage, machine_);
+    if (ways.library && !best.product.slides.empty()) {
+      ways.library->gain = gain_over(best, program_, stage, machine_);
+    } else if (ways.library && best.parts > 1 && is_likely_to_win(*ways.library)) {
+      best = rank_tilings(program_, stage, machine_, kSplitPriceBesideLibrary).front();
+    }
     best.apply_to(stage);
     std::optional<Stage> sum =
         best.parts > 1 ? std::optional(split_terms(program_, stage, best.parts)) : std::nullopt;
@@ -94,11 +103,18 @@ class Preparer {
     if (sum) done_.push_back(std::move(*sum));
   }
 
+  /// Even with a launch to finish its result.
+  bool is_likely_to_win(const LibraryOffer& offer) const {
+    return offer.call.is_preferred &&
+           offer.gain > machine_.launch_time * static_cast<double>(machine_.multiprocessors);
+  }
+
   std::vector<Tiling> other_tilings(const Stage& stage) {
-    std::vector<Tiling> tilings = rank_tilings(program_, stage, machine_, false);
+    std::vector<Tiling> tilings = rank_tilings(program_, stage, machine_, kNeverSplit);
     const double limit = machine_.tries_every_way ? INFINITY : kDoubt * tilings.front().time;
+    std::set<ir::Ints> seen{stage.block_shape};
     std::erase_if(tilings, [&](const Tiling& each) {
-      return each.time > limit || each.block_shape == stage.block_shape;
+      return each.time > limit || !seen.insert(each.block_shape).second;
     });
     return tilings;
   }

@@ -3,7 +3,10 @@
 #include <llvm/IR/IRBuilder.h>
 #include <llvm/IR/Module.h>
 
+#include <numeric>
+
 #include "codegen/cuda/emitters.h"
+#include "codegen/cuda/machine.h"
 #include "codegen/kernel/identity.h"
 #include "codegen/kernel/scatter_sort.h"
 
@@ -144,6 +147,11 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
 
   TileContext context{program, kernel, builder};
   for (size_t i = 0; i < globals.size(); ++i) {
+    // With this, LLVM joins loads of neighbouring elements. It may widen them to the alignment, so the
+    // buffer's end must have it too.
+    const int64_t alignment = std::gcd(kVectorBytes, program.buffers[globals[i].buffer].bytes());
+    function->addParamAttr(i,
+                           llvm::Attribute::getWithAlignment(builder.getContext(), llvm::Align(alignment)));
     // `noalias` would let LLVM move an access across the barrier that orders it with another thread's.
     if (globals[i].access == plan::Access::read) {
       function->addParamAttr(i, llvm::Attribute::NoAlias);

@@ -73,6 +73,12 @@ class AttentionEmitter {
     });
     synchronize_block(builder_);
     if (finds_norm_) finish_norm(layout);
+    for (size_t row = 0; divides_late() && row < layout.rows().size(); ++row) {
+      Point point(stage_.axes.size());
+      point[own_] = {builder_.CreateSub(clamped(layout.rows()[row], own_origin(), own_), own_origin())};
+      scale_row(row,
+                PointEmitter(context_, stage_, point).value(attention_.operands[Attention::inverse_sum]));
+    }
     for (const Result& result : results_) {
       for (size_t row = 0; scales_late_ && result.operand == 0 && row < layout.rows().size(); ++row)
         scale_row(result.sums, row, real(attention_.scale));
@@ -93,6 +99,8 @@ class AttentionEmitter {
   };
 
   Value* real(double value) { return llvm::ConstantFP::get(builder_.getFloatTy(), value); }
+  /// Where a row of results belongs to one query, it takes that query's inverse sum once, after the walk.
+  bool divides_late() const { return !finds_norm_ && own_ == attention_.query_axis; }
   int64_t width_axis(size_t operand) const {
     return operand == 0 ? attention_.width_axis : attention_.value_axis;
   }
@@ -251,9 +259,9 @@ class AttentionEmitter {
         if (has(Attention::mask)) weight = builder_.CreateFAdd(weight, operand(Attention::mask));
         weight = unless_hidden(weight, weights.rows()[row], weights.columns()[column], first);
       }
-      if (!finds_norm_)
-        weight =
-            builder_.CreateFMul(raised(weight, operand(Attention::largest)), operand(Attention::inverse_sum));
+      if (!finds_norm_) weight = raised(weight, operand(Attention::largest));
+      if (!finds_norm_ && !divides_late())
+        weight = builder_.CreateFMul(weight, operand(Attention::inverse_sum));
       weights.at(row, column).set(weight);
       if (has(Attention::kept))
         kept.push_back(builder_.CreateSelect(operand(Attention::kept), real(1), real(0)));

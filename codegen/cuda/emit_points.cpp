@@ -78,6 +78,13 @@ class VectorEmitter {
   /// Does once what is the same in every lane, and each load that can be wide.
   void share_between_lanes(const std::vector<const Expr*>& exprs) {
     std::unordered_set<const Expr*> varying;
+    // Plain loads come before any branch, where they can leave a loop or be joined with their neighbours.
+    for (const Expr* expr : exprs) {
+      if (expr->kind != Expr::Kind::load || expr->guard() != nullptr ||
+          !std::ranges::all_of(expr->indices, &Index::is_affine))
+        continue;
+      if (!depends_on_axis(expr, vector_.axis)) lanes_[0].value(expr);
+    }
     for (const Expr* expr : exprs) {
       bool varies = expr->kind == Expr::Kind::axis && expr->number == vector_.axis;
       for (const Expr* operand : expr->operands) varies |= varying.contains(operand);

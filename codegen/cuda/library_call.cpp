@@ -203,6 +203,21 @@ double library_gain(const Program& program, const Stage& contraction, const Mach
   return std::clamp(multiplying + most - loading, kLeastGainShare * most, most);
 }
 
+double gain_over(const Tiling& ours, const Program& program, const Stage& contraction,
+                 const Machine& machine) {
+  const DType dtype = factor_of(contraction, 0)->dtype;
+  double moving = 0;
+  for (const Access& access : accesses(contraction)) {
+    const auto bytes = static_cast<double>(program.buffers[access.buffer].type.elements() * byte_size(dtype));
+    if (bytes > machine.traits.cache_bytes) moving += kUncachedTime * bytes / machine.bytes_per_cycle;
+  }
+  const double theirs =
+      std::max(moving, static_cast<double>(contraction.points()) / machine.products_per_cycle(dtype, true));
+  const double most = library_gain(program, contraction, machine);
+  return std::clamp(ours.time_in_steps * static_cast<double>(machine.multiprocessors) - theirs,
+                    kLeastGainShare * most, most);
+}
+
 void add_library_call(Program& program, Kernel& kernel, LibraryOffer offer, const Machine& machine) {
   if (!offer.call.is_whole) {
     Finisher finisher(program, kernel, offer);

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "codegen/cuda/machine.h"
-#include "codegen/kernel/kernel.h"
+#include "codegen/cuda/block_product.h"
 
 namespace gradplan::codegen::cuda {
 
@@ -14,6 +13,10 @@ struct LibraryOffer {
 
 /// The cycles that a library is taken to save over our own kernel, on all multiprocessors together.
 double library_gain(const Program& program, const Stage& contraction, const Machine& machine);
+
+/// The same for a convolution that reads windows, which leave the library less to gain.
+double gain_over(const Tiling& ours, const Program& program, const Stage& contraction,
+                 const Machine& machine);
 
 /// Gives a scheduled kernel its library call, unless that has no chance of being faster. The stages after the
 /// contraction become a kernel that finishes the library's result.

@@ -62,6 +62,8 @@ struct Machine {
   double min_tuned_time = 20'000;             ///< A contraction that takes this long gets other ways to run.
   bool tries_every_way = false;               ///< Even those that seem to have no chance.
   std::optional<ProductShape> product_shape;  ///< If set, the only one to use.
+  int64_t window_axes = -1;          ///< If not negative, a window has this many slides wherever it can.
+  int64_t shared_bytes = 164 << 10;  ///< Of a multiprocessor, for all of its blocks.
   passes::TargetTraits traits = kTraits;
 
   /// How a product of operands of this type is done.

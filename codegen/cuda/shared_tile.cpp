@@ -17,6 +17,8 @@ constexpr int64_t kSwizzledLines = 8;
 constexpr int64_t kMinAsyncBytes = 4;
 // Each copy that is written out keeps its address and its bounds in registers.
 constexpr int64_t kMaxUnrolledCopies = 4;
+// A window has more, but leaves the other factor few.
+constexpr int64_t kMaxUnrolledWindowCopies = 16;
 
 Value* sum_of(llvm::IRBuilderBase& builder, Value* counter, int64_t offset) {
   return counter != nullptr ? builder.CreateAdd(counter, builder.getInt32(offset)) : builder.getInt32(offset);
@@ -32,6 +34,16 @@ Value* flipped_pieces(llvm::IRBuilderBase& builder, Value* line, int64_t pieces)
       low, pieces == 4 ? builder.CreateAnd(line, 2) : builder.CreateShl(builder.CreateAnd(line, 3), 1));
 }
 
+Value* line_in_runs(llvm::IRBuilderBase& builder, const std::vector<SharedTile::Run>& runs, Value* number) {
+  Value* line = builder.getInt32(0);
+  for (int64_t step = 1; const auto& [count, lines_apart] : runs) {
+    line = builder.CreateAdd(
+        line, builder.CreateMul(digit_of(builder, number, step, count), builder.getInt32(lines_apart)));
+    step *= count;
+  }
+  return line;
+}
+
 class Copier {
  public:
   Copier(TileContext& context, const Stage& stage, const TileSource& source, const SharedTile& tile,
@@ -40,6 +52,8 @@ class Copier {
         builder_(context.builder),
         stage_(stage),
         load_(source.load),
+        is_window_(!source.shape.empty()),
+        shape_(is_window_ ? source.shape : stage.block_shape),
         tile_(tile),
         corner_(corner),
         line_axes_(tile.is_along_terms ? source.outer_axes : source.term_axes),
@@ -58,13 +72,19 @@ class Copier {
     const auto line_of = [&](Value* number) {
       return builder_.CreateUDiv(number, builder_.getInt32(per_line));
     };
-    if (count < threads || count > kMaxUnrolledCopies * threads || per_line > threads) {
+    const int64_t most = is_window_ ? kMaxUnrolledWindowCopies : kMaxUnrolledCopies;
+    if (count < threads || count > most * threads || per_line > threads) {
       for_each_share(builder_, thread, count, threads,
                      [&](Value* number) { copy({line_of(number)}, {element_of(number)}); });
       return;
     }
-    for (int64_t first = 0; first < lines_; first += threads / per_line)
-      copy({line_of(thread), first}, {element_of(thread)});
+    const int64_t at_once = threads / per_line;
+    for (int64_t first = 0; first < lines_; first += at_once) {
+      const auto copy_own = [&] { copy({line_of(thread), first}, {element_of(thread)}); };
+      first + at_once <= lines_
+          ? copy_own()
+          : emit_if(builder_, is_below(builder_, line_of(thread), lines_ - first), copy_own);
+    }
   }
 
  private:
@@ -72,12 +92,12 @@ class Copier {
   /// that place.
   Value* locate(const ir::Ints& axes, const Position& place, int64_t size, Point& point) {
     int64_t count = 1;
-    for (const int64_t axis : axes) count *= stage_.block_shape[axis];
+    for (const int64_t axis : axes) count *= shape_[axis];
     Value* number = sum_of(builder_, place.counter, place.offset);
     int64_t step = 1;
     for (const int64_t axis : std::views::reverse(axes)) {
-      point[axis].counter = digit_of(builder_, number, step, stage_.block_shape[axis]);
-      step *= stage_.block_shape[axis];
+      point[axis].counter = digit_of(builder_, number, step, shape_[axis]);
+      step *= shape_[axis];
     }
     return count == size ? builder_.getTrue() : is_below(builder_, number, count);
   }
@@ -95,7 +115,8 @@ class Copier {
         // As an index, an axis of one position is a constant.
         Value* position =
             extent > 1 ? emitter.index(context_.program.pool.axis(axis, extent)) : point[axis].counter;
-        is_inside = builder_.CreateAnd(is_inside, is_below(builder_, position, extent));
+        const int64_t overhang = shape_[axis] - stage_.block_shape[axis];
+        is_inside = builder_.CreateAnd(is_inside, is_below(builder_, position, extent + overhang));
         if (axis != element_axes_.back() || extent % lanes_ == 0) continue;
         elements = builder_.CreateSelect(is_below(builder_, position, extent - extent % lanes_), elements,
                                          builder_.getInt32(extent % lanes_));
@@ -128,6 +149,8 @@ class Copier {
   llvm::IRBuilderBase& builder_;
   const Stage& stage_;
   const Expr* load_;
+  bool is_window_;
+  const ir::Ints& shape_;
   const SharedTile& tile_;
   const Point& corner_;
   const ir::Ints& line_axes_;
@@ -147,10 +170,11 @@ SharedTile SharedTile::after(llvm::IRBuilderBase& builder, Value* count, int64_t
 
 Value* SharedTile::address(llvm::IRBuilderBase& builder, const Position& outer_position,
                            const Position& term) const {
-  const Position& line = is_along_terms ? outer_position : term;
+  Position line = is_along_terms ? outer_position : term;
+  if (!runs.empty()) line = {line_in_runs(builder, runs, sum_of(builder, line.counter, line.offset))};
   const Position& element = is_along_terms ? term : outer_position;
   const int64_t size = byte_size(dtype);
-  const int64_t line_bytes = (is_along_terms ? terms : outer) * size;
+  const int64_t line_bytes = this->line_bytes();
   // What the swizzle does not see stays a constant, which goes into the instruction.
   const int64_t period = std::min(line_bytes, kBanks * kBankBytes);
   const int64_t near_line = is_swizzled ? line.offset % kSwizzledLines : 0;

@@ -4,8 +4,8 @@
 
 namespace gradplan::codegen::cuda {
 
-/// A matrix in shared memory, of `outer` rows or columns of a product by `terms`. Both are powers of two.
-/// Positions in it have i32 counters.
+/// A matrix in shared memory, of `outer` rows or columns of a product by `terms`. Both are powers of two,
+/// but for the lines of a window. Positions in it have i32 counters.
 struct SharedTile {
   DType dtype = DType::f32;
   int64_t outer = 0;
@@ -15,8 +15,16 @@ struct SharedTile {
   /// banks.
   bool is_swizzled = true;
   llvm::Value* start = nullptr;
+  int64_t gap_bytes = 0;  ///< After each line, in the place of a swizzle.
+  /// A part of a window has its lines in runs with others between them.
+  struct Run {
+    int64_t count = 1;
+    int64_t lines_apart = 1;
+  };
+  std::vector<Run> runs;  ///< From the innermost. None if the lines follow each other.
 
-  int64_t bytes() const { return outer * terms * byte_size(dtype); }
+  int64_t line_bytes() const { return (is_along_terms ? terms : outer) * byte_size(dtype) + gap_bytes; }
+  int64_t bytes() const { return (is_along_terms ? outer : terms) * line_bytes(); }
   /// The same memory, with the two axes in each other's role.
   SharedTile transposed() const { return {dtype, terms, outer, !is_along_terms, is_swizzled, start}; }
   /// The tile that lies an i32 count of `bytes` further on.
@@ -31,6 +39,7 @@ struct TileSource {
   const Expr* load = nullptr;
   ir::Ints outer_axes;
   ir::Ints term_axes;
+  ir::Ints shape;  ///< For a window, what it covers in the place of the block shape.
 };
 
 /// Whether the source's terms lie closer together in memory than its outer positions.

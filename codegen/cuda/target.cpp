@@ -19,8 +19,8 @@ namespace {
 constexpr int64_t kBudgetPeakShare = 256;
 constexpr int64_t kFreePeakShare = 24;
 
-Machine machine_for(const CompileOptions& options) {
-  Machine machine{.precision = options.precision};
+Machine machine_for(const CompileOptions& options, std::string_view arch) {
+  Machine machine{.precision = options.precision, .shared_bytes = arch_named(arch).shared_bytes};
   CostOverrides overrides(options.costs);
   overrides.apply(machine.traits);
   overrides.apply("multiprocessors", machine.multiprocessors);
@@ -29,6 +29,7 @@ Machine machine_for(const CompileOptions& options) {
   overrides.apply("min_sorted_terms", machine.min_sorted_terms);
   overrides.apply("min_tuned_cycles", machine.min_tuned_time);
   overrides.apply("tries_every_way", machine.tries_every_way);
+  overrides.apply("window_axes", machine.window_axes);
   ProductShape shape{};
   overrides.apply("product_rows", shape[0]);
   overrides.apply("product_columns", shape[1]);
@@ -51,12 +52,10 @@ class CudaTarget final : public Target {
  public:
   explicit CudaTarget(const CompileOptions& options)
       : arch_(options.arch.empty() ? kOldestArch : options.arch),
-        machine_(machine_for(options)),
+        machine_(machine_for(options, arch_)),
         traits_(at_precision(machine_.traits, options.precision)),
         streams_(options.streams),
-        memory_budget_(options.memory_budget) {
-    check_arch(arch_);
-  }
+        memory_budget_(options.memory_budget) {}
 
   const passes::TargetTraits& traits() const override { return traits_; }
 

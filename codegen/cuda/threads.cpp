@@ -98,8 +98,18 @@ void move_to(llvm::IRBuilderBase& builder, const std::vector<Loop>& loops, Value
 
 void share_out(llvm::IRBuilderBase& builder, const std::vector<Loop>& loops, Point& point, Value* first,
                int64_t step, const std::function<void()>& body, int64_t lanes) {
-  for_each_share(builder, first, points_in(loops), step, [&](Value* number) {
-    move_to(builder, loops, number, point, lanes);
+  // A thread keeps its place in the inner loops that its steps go round whole. What depends on those alone,
+  // such as a channel's scale, can then leave the loop.
+  auto inner = loops.end();
+  int64_t places = 1;
+  while (inner != loops.begin() && inner - 1 != loops.begin() && step % (places * (inner - 1)->extent) == 0)
+    places *= (--inner)->extent;
+  const std::vector<Loop> moving(loops.begin(), inner);
+  if (inner != loops.end())
+    move_to(builder, {inner, loops.end()}, digit_of(builder, first, 1, places), point, lanes);
+  Value* turn = builder.CreateUDiv(first, llvm::ConstantInt::get(first->getType(), places));
+  for_each_share(builder, turn, points_in(moving), step / places, [&](Value* number) {
+    move_to(builder, moving, number, point, inner == loops.end() ? lanes : 1);
     body();
   });
   for (const Loop& loop : loops) point[loop.axis] = {};

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "codegen/cuda/archs.h"
 #include "codegen/cuda/machine.h"
 #include "codegen/llvm/scalar_ops.h"
 
@@ -41,6 +42,14 @@ std::vector<Value*> read_run(llvm::IRBuilderBase& builder, Value* address, DType
   for (int64_t i = 0; i < count; ++i)
     elements.push_back(count > 1 ? builder.CreateExtractElement(loaded, i) : loaded);
   return elements;
+}
+
+Value* round_to_tf32(llvm::IRBuilderBase& builder, Value* x) {
+  const llvm::StringRef arch =
+      builder.GetInsertBlock()->getParent()->getFnAttribute("target-cpu").getValueAsString();
+  return builder.CreateIntrinsic(
+      arch_named(arch).rounds_to_tf32 ? llvm::Intrinsic::nvvm_f2tf32_rn : llvm::Intrinsic::nvvm_f2tf32_rna,
+      {x});
 }
 
 }  // namespace
@@ -123,14 +132,16 @@ void WarpProduct::add_by_fma(const SharedTile& rows, const SharedTile& columns, 
 }
 
 std::array<Value*, 4> WarpProduct::read_fragment(const SharedTile& tile, const Position& outer,
-                                                 const Position& first) {
+                                                 const Position& first, bool is_of_columns) {
   const int64_t half = kVectorBytes / byte_size(tile.dtype);
+  const auto [positions_apart, terms_apart] = is_of_columns ? std::pair(2, 1) : std::pair(1, 2);
   std::array<Value*, 4> registers{};
   if (tile.is_along_terms || is_narrow(tile.dtype)) {
     // Each lane names one line of one of the four matrices.
     Value* line = digit_of(builder_, lane_, 1, kMatrixLines);
-    Position position = plus(builder_, outer, digit_of(builder_, lane_, kMatrixLines, 2), kMatrixLines);
-    Position term = plus(builder_, first, digit_of(builder_, lane_, 2 * kMatrixLines, 2), half);
+    Position position =
+        plus(builder_, outer, digit_of(builder_, lane_, positions_apart * kMatrixLines, 2), kMatrixLines);
+    Position term = plus(builder_, first, digit_of(builder_, lane_, terms_apart * kMatrixLines, 2), half);
     Position& across = tile.is_along_terms ? position : term;
     across = plus(builder_, across, line);
     Value* address = tile.address(builder_, position, term);
@@ -144,16 +155,15 @@ std::array<Value*, 4> WarpProduct::read_fragment(const SharedTile& tile, const P
     const Position position = plus(builder_, outer, digit_of(builder_, lane_, kMmaColumnLanes, kMatrixLines));
     const Position term = plus(builder_, first, digit_of(builder_, lane_, 1, kMmaColumnLanes));
     for (int64_t i = 0; i < std::ssize(registers); ++i) {
-      registers.at(i) =
-          builder_.CreateLoad(builder_.getInt32Ty(),
-                              tile.address(builder_, position + i % 2 * kMatrixLines, term + i / 2 * half));
+      registers.at(i) = builder_.CreateLoad(
+          builder_.getInt32Ty(), tile.address(builder_, position + i / positions_apart % 2 * kMatrixLines,
+                                              term + i / terms_apart % 2 * half));
     }
   }
   // The mma itself would cut the low bits off, and so shrink every sum.
   for (Value*& each : registers) {
     if (precision_ == Precision::tf32)
-      each = builder_.CreateIntrinsic(llvm::Intrinsic::nvvm_f2tf32_rna,
-                                      {builder_.CreateBitCast(each, builder_.getFloatTy())});
+      each = round_to_tf32(builder_, builder_.CreateBitCast(each, builder_.getFloatTy()));
     // LLVM types the registers of this one mma.
     if (precision_ == Precision::f16)
       each = builder_.CreateBitCast(each, llvm::FixedVectorType::get(builder_.getHalfTy(), 2));
@@ -184,7 +194,7 @@ void WarpProduct::add(const WarpProduct& values, const SharedTile& columns) {
 void WarpProduct::add_by_mma(const SharedTile& rows, const SharedTile& columns, const Position& first) {
   std::vector<std::array<Value*, 4>> left;
   for (int64_t row = 0; row < rows_.share.count; row += kMmaRows)
-    left.push_back(read_fragment(rows, {rows_.share.first, row}, first));
+    left.push_back(read_fragment(rows, {rows_.share.first, row}, first, false));
   multiply(left, columns, first);
 }
 
@@ -198,11 +208,11 @@ void WarpProduct::multiply(const std::vector<std::array<Value*, 4>>& left, const
   // A thread has two rows and two columns of each mma.
   for (size_t column = 0; column < columns_.positions.size() / 2; ++column) {
     if (column % 2 == 0)
-      right =
-          read_fragment(columns, {columns_.share.first, static_cast<int64_t>(column) * kMatrixLines}, first);
+      right = read_fragment(columns, {columns_.share.first, static_cast<int64_t>(column) * kMatrixLines},
+                            first, true);
     for (size_t row = 0; row < left.size(); ++row) {
       std::vector<Value*> operands(left[row].begin(), left[row].end());
-      operands.insert(operands.end(), {right.at(column % 2), right.at(column % 2 + 2)});
+      operands.insert(operands.end(), {right.at(column % 2 * 2), right.at(column % 2 * 2 + 1)});
       const auto sum = [&](unsigned i) { return at(2 * row + i / 2, 2 * column + i % 2); };
       for (unsigned i = 0; i < 4; ++i) operands.push_back(sum(i).get());
       Value* results = builder_.CreateIntrinsic(mma, operands);

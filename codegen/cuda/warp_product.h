@@ -54,10 +54,11 @@ class WarpProduct {
   /// By position and term, for as many terms as one vector holds.
   std::vector<std::vector<llvm::Value*>> read_vectors(const SharedTile& tile, const Side& side,
                                                       const Position& first);
-  /// The four registers of 16 positions by one mma's terms: the second 8 positions are in the odd ones, and
-  /// the second half of the terms in the last two.
+  /// The four registers of 16 positions by one mma's terms. An mma takes neighbouring registers, so any other
+  /// order would cost moves. For rows, the second 8 positions are in the odd ones, and the second half of the
+  /// terms in the last two. For columns it is the other way round.
   std::array<llvm::Value*, 4> read_fragment(const SharedTile& tile, const Position& outer,
-                                            const Position& first);
+                                            const Position& first, bool is_of_columns);
 
   llvm::IRBuilderBase& builder_;
   Precision precision_;

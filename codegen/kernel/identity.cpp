@@ -82,9 +82,12 @@ class IdentityWriter {
   }
 
   void add(const BlockProduct& product) {
-    const auto& [rows, columns, terms, row_factor, row_warps, column_warps, slots, precision] = product;
+    const auto& [rows, columns, terms, row_factor, row_warps, column_warps, slots, precision, slides] =
+        product;
     for (const auto& [axes, size] : {rows, columns, terms}) add_all(axes, size);
-    add_all(row_factor, row_warps, column_warps, slots, precision);
+    add_all(row_factor, row_warps, column_warps, slots, precision, slides.size());
+    for (const auto& [position_axis, tap_axis, taps, step] : slides)
+      add_all(position_axis, tap_axis, taps, step);
   }
 
   void add(const Contraction& contraction) {

@@ -45,10 +45,13 @@ std::string block_of(const Stage& stage) {
   }
   const BlockProduct* product = stage.block_product();
   if (product == nullptr) return "";
-  return fmt::format(" {} block({}x{}x{}) warps({}x{}) slots({}) rows({}) columns({}) terms({})",
+  ir::Ints taps;
+  for (const BlockProduct::Slide& slide : product->slides) taps.push_back(slide.tap_axis);
+  return fmt::format(" {} block({}x{}x{}) warps({}x{}) slots({}) rows({}) columns({}) terms({}){}",
                      to_string(product->precision), product->rows.size, product->columns.size,
                      product->terms.size, product->row_warps, product->column_warps, product->slots,
-                     side(product->rows.axes), side(product->columns.axes), side(product->terms.axes));
+                     side(product->rows.axes), side(product->columns.axes), side(product->terms.axes),
+                     taps.empty() ? "" : fmt::format(" window({})", side(taps)));
 }
 
 std::string describe(const plan::LibraryProduct& product) {

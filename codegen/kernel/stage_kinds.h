@@ -43,6 +43,14 @@ struct BlockProduct {
     int64_t size = 1;
   };
 
+  /// The rows' factor sees two axes only through position + step * tap, as a convolution's image does.
+  struct Slide {
+    int64_t position_axis = kNone;  ///< One of the rows'.
+    int64_t tap_axis = kNone;       ///< It is none of the terms': each step goes through all of it.
+    int64_t taps = 1;
+    int64_t step = 1;
+  };
+
   Side rows;
   Side columns;
   Side terms;
@@ -51,6 +59,13 @@ struct BlockProduct {
   int64_t column_warps = 1;
   int64_t slots = 1;  ///< How many steps' tiles are in shared memory at once.
   Precision precision = Precision::f32;
+  std::vector<Slide> slides;  ///< With any, the rows' tile is a window that serves all of their taps.
+
+  int64_t taps() const {
+    int64_t count = 1;
+    for (const Slide& slide : slides) count *= slide.taps;
+    return count;
+  }
 };
 
 struct ConvolutionForm;

@@ -150,15 +150,21 @@ Value* PointEmitter::pointer(BufferId buffer, const Indices& indices) {
   llvm::Type* element = memory_type(builder.getContext(), context_.program.buffers[buffer].type.dtype);
   const Index address = context_.program.address(buffer, indices);
   Value* moved = context_.pointers.at(buffer);
-  if (context_.counters.empty()) return builder.CreateGEP(element, moved, index(address));
-
-  // One step for each loop, so that each step can leave the loops within it.
   const Sum sum = terms_of(address);
-  std::map<int64_t, Terms> by_depth;
-  for (const Terms& terms : {sum.terms, sum.steps}) {
-    for (const auto& term : terms) by_depth[depth_of(term.first)].push_back(term);
+  if (context_.counters.empty()) {
+    // The constant comes last, so that neighbouring accesses share all else.
+    const bool wraps = context_.narrows_indices && is_narrow(address) && is_narrow(sum.constant);
+    Value* fixed = sum_of(sum.terms, wraps);
+    moved = builder.CreateGEP(element, moved, sum_of({{fixed, 1}, {sum_of(sum.steps, wraps), 1}}, wraps));
+  } else {
+    // One step for each loop, so that each step can leave the loops within it.
+    std::map<int64_t, Terms> by_depth;
+    for (const Terms& terms : {sum.terms, sum.steps}) {
+      for (const auto& term : terms) by_depth[depth_of(term.first)].push_back(term);
+    }
+    for (const auto& [depth, terms] : by_depth)
+      moved = builder.CreateGEP(element, moved, sum_of(terms, false));
   }
-  for (const auto& [depth, terms] : by_depth) moved = builder.CreateGEP(element, moved, sum_of(terms, false));
   return sum.constant != 0 ? builder.CreateGEP(element, moved, builder.getInt64(sum.constant)) : moved;
 }
 

@@ -46,9 +46,13 @@ Bits convert(Form form, Bits source) {
 }
 
 void decode_to_tf32(Decoding& d) {
-  d.take_required({"rna"});
+  const bool ties_to_even = d.take_required({"rna", "rn"}) == 1;
   d.take_required({"f32"});
   d.form().type = kF32;
+  if (ties_to_even) {
+    compute(d, [](Form, Bits a) { return round_to_even_tf32(static_cast<uint32_t>(a)); });
+    return;
+  }
   compute(d, [](Form, Bits a) { return round_to_tf32(static_cast<uint32_t>(a)); });
 }
 

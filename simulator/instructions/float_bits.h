@@ -35,6 +35,11 @@ inline uint32_t round_to_tf32(uint32_t bits) {
   return (bits & 0x7f800000) != 0x7f800000 ? (bits + 0x1000) & ~0x1fffU : bits;
 }
 
+/// To the nearest, with ties to even.
+inline uint32_t round_to_even_tf32(uint32_t bits) {
+  return ((bits & 0x7fffffff) > 0x7f800000 ? 0x7fffffff : bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffU;
+}
+
 /// To the nearest, with ties to even. The result has 16 bits.
 inline uint32_t round_to_bf16(uint32_t bits) {
   return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -157,6 +157,7 @@ void add_conversions(Table& table) {
   add(table, {"cvt.rni.f32.f32"}, [](float a) { return std::rint(a); });
   add(table, {"cvt.sat.f32.f32"}, [](float a) { return saturate_float(a); });
   add(table, {"cvt.rna.tf32.f32"}, [](uint32_t a) { return round_to_tf32(a); });
+  add(table, {"cvt.rn.tf32.f32"}, [](uint32_t a) { return round_to_even_tf32(a); });
   add(table, {"cvt.rn.bf16.f32"}, [](uint32_t a) -> uint16_t { return round_to_bf16(a); });
   add(table, {"cvt.rn.bf16x2.f32"},
       [](uint32_t a, uint32_t b) { return round_to_bf16(a) << 16 | round_to_bf16(b); });

@@ -167,6 +167,9 @@ TEST(Instructions, Conversions) {
       {"mov.b16 %h1, 0x4049; cvt.f32.bf16 %r0, %h1;", 0x40490000},
       {"cvt.rn.relu.bf16x2.f32 %r0, 1.0, -1.0;", 0x3f800000},
       {"cvt.rna.tf32.f32 %r0, 0f3F801000;", 0x3f802000},
+      {"cvt.rn.tf32.f32 %r0, 0f3F801000;", 0x3f800000},
+      {"cvt.rn.tf32.f32 %r0, 0f3F803000;", 0x3f804000},
+      {"cvt.rn.tf32.f32 %r0, 0f7F800001;", 0x7fffe000},
   });
 }
 

@@ -32,14 +32,17 @@ class Program {
     return dot(left, in(rhs, dtype), equation);
   }
   /// With a bias, an activation and every gradient.
-  void convolution(const Shape& x_shape, const Shape& weight_shape, const ir::ConvGeometry& geometry) {
+  /// The compiler chooses the layout of an image that `is_computed`.
+  void convolution(const Shape& x_shape, const Shape& weight_shape, const ir::ConvGeometry& geometry,
+                   bool is_computed = false) {
     Shape shape{x_shape[0], weight_shape[0]};
     for (size_t i = 0; i < geometry.stride.size(); ++i) {
       const int64_t span = (weight_shape[2 + i] - 1) * geometry.dilation[i] + 1;
       shape.push_back((x_shape[2 + i] + 2 * geometry.padding[i] - span) / geometry.stride[i] + 1);
     }
     const ir::Values inputs{in(x_shape), in(weight_shape), in({shape[1]})};
-    with_gradients(softplus(conv(inputs[0], inputs[1], geometry, shape) + broadcast(inputs[2], shape, {1})),
+    const ir::Value image = is_computed ? softplus(inputs[0]) : inputs[0];
+    with_gradients(softplus(conv(image, inputs[1], geometry, shape) + broadcast(inputs[2], shape, {1})),
                    inputs);
   }
 

@@ -112,6 +112,54 @@ TEST_P(InPrecision, Convolutions) {
   for (const auto& [build, word] : cases) expect_right(build, gpu(), {word});
 }
 
+struct Windowed {
+  Shape image;
+  Shape weight;
+  ConvGeometry geometry;
+};
+
+TEST(ImageWindows, ServeTheTapsOfAConvolutionAndOfItsInputGradient) {
+  const std::vector<Windowed> cases{{{2, 16, 9, 19}, {24, 16, 3, 3}, {{1, 1}, {1, 1}, {1, 1}}},
+                                    {{1, 40, 18, 7}, {16, 40, 3, 2}, {{1, 1}, {1, 1}, {0, 0}}},
+                                    {{1, 32, 11, 10}, {32, 16, 3, 3}, {{1, 1}, {2, 3}, {2, 1}, 2}},
+                                    {{3, 16, 70}, {16, 16, 5}, {{1}, {1}, {2}}},
+                                    {{1, 16, 4, 5, 9}, {16, 16, 3, 3, 3}, {{1, 1, 1}, {1, 1, 1}, {1, 1, 1}}},
+                                    {{2, 16, 14, 16}, {16, 16, 4, 4}, {{2, 2}, {1, 1}, {1, 1}}}};
+  for (int64_t count = 0; const Windowed& each : cases) {
+    const std::string text = text_of(
+        [&](Program& p) { p.convolution(each.image, each.weight, each.geometry, /*is_computed=*/true); });
+    Reference reference = run_reference(text, 0);
+    for (const Precision precision : {Precision::tf32, Precision::bf16}) {
+      CompileOptions options = runnable_targets().back();
+      options.precision = precision;
+      options.costs = with_tiles({64 << (count % 3), 16, precision == Precision::bf16 ? 16 : 8});
+      options.costs["multiprocessors"] = 1;  // or sums this small are split by their taps
+      options.costs["window_axes"] = count++ % 4 == 3 ? 1 : 2;
+      const std::string kernels = kernels_of(text, options);
+      SCOPED_TRACE(kernels);
+      EXPECT_NE(kernels.find("window("), std::string::npos);
+      reference.bound = precision == Precision::bf16 ? 0x1p-5 : 0x1p-8;
+      expect_matches(text, reference, options);
+    }
+  }
+}
+
+TEST(Tf32Products, RoundInOneInstructionWhereTheGpuCan) {
+  CompileOptions options = runnable_targets().back();
+  options.precision = Precision::tf32;
+  options.arch = "sm_90";
+  const std::string text = text_of([](Program& p) { p.out({product(p, 1, 40, 24, 72)}); });
+  const plan::Plan plan = driver::Compiler(options).generate(fused_module(text, options));
+  EXPECT_NE(
+      std::string(reinterpret_cast<const char*>(plan.code.data()), plan.code.size()).find("cvt.rn.tf32.f32"),
+      std::string::npos);
+  Reference reference = run_reference(text, 0);
+  reference.bound = 0x1p-8;
+  setenv("GRADPLAN_SIMULATOR_SM", "90", 1);
+  expect_matches(text, reference, options);
+  unsetenv("GRADPLAN_SIMULATOR_SM");
+}
+
 TEST_P(InPrecision, LongProductsAreSummedInParts) {
   expect_right(
       [](Program& p) {
