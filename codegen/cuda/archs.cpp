@@ -47,8 +47,8 @@ void align_loads(llvm::Module& module) {
 }  // namespace
 
 const Arch& arch_named(std::string_view name) {
-  std::vector<std::string> names;
-  for (const Arch& arch : kArchs) names.emplace_back(arch.name);
+  std::vector<std::string> names(kArchs.size());
+  std::ranges::transform(kArchs, names.begin(), &Arch::name);
   codegen::check_arch("cuda", name, names);
   return *std::ranges::find(kArchs, name, &Arch::name);
 }

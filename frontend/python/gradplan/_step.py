@@ -82,7 +82,7 @@ class Step:
     def _prepare_undo(self) -> list[Callable[[], None]]:
         """A call that fails leaves no tensor without a value where the next call needs one."""
         undo: list[Callable[[], None]] = [
-            partial(each.put, each.get()) for each in self._assigned if each.get
+            partial(each.put, each.get()) for each in self._assigned if each.get and each.put
         ]
         for optimizer in self._own_optimizers:
             state = {

@@ -182,7 +182,8 @@ PyObject* from_python(PyObject* self, PyObject* const* arguments, Py_ssize_t cou
 
 template <Object (*Method)(PyObject*, Arguments)>
 PyMethodDef method_named(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&from_python<Method>)), METH_FASTCALL};
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(&from_python<Method>)),
+          METH_FASTCALL};
 }
 
 Object make_module() {

@@ -142,12 +142,8 @@ class Rerun:
     def __init__(
         self, history: History, bindings: Bindings, callbacks: Callbacks, unchanged: Unchanged
     ) -> None:
-        self.history, self.callbacks, self.bindings, self.unchanged = (
-            history,
-            callbacks,
-            Bindings(),
-            unchanged,
-        )
+        self.history, self.callbacks, self.bindings = history, callbacks, Bindings()
+        self.unchanged = unchanged
         self.wanted: Sequence[bool] | None = None  # for each source, unless the pass needs all gradients
         for name in ("numbers", "seeds", "objects"):
             setattr(self.bindings, name, getattr(bindings, name))
