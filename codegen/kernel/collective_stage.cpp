@@ -79,11 +79,7 @@ void lower_host_copy(LoweringContext& context, const Op& op, std::vector<Stage>&
                           .space = is_to_host ? plan::Space::host : plan::Space::arena,
                           .origin = op.location,
                           .is_exchanged = true});
-  const Indices start(op.type().rank());
-  stages.push_back({.label = std::string(op.def->name),
-                    .origin = op.location,
-                    .stores = {{target, start, program.load(source, start)}},
-                    .kind = plan::Copy{is_to_host}});
+  stages.push_back(host_copy_stage(program, source, target, {is_to_host}, op.location));
 }
 
 void lower_collective(LoweringContext& context, const Op& op, const passes::ValueSet& spent,

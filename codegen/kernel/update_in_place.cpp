@@ -19,6 +19,16 @@ bool reads_only_own_point(const Stage& stage, BufferId state) {
   });
 }
 
+/// A plan has no copy from the host to the host, so such a value goes through the device.
+std::vector<Stage> copies_for(Program& program, const Update& update) {
+  Buffer passing = program.buffers[update.next];
+  if (passing.space != plan::Space::host) return {copy_stage(program, update.next, update.state)};
+  passing.space = plan::Space::arena;
+  const BufferId on_device = program.add_buffer(passing);
+  return {host_copy_stage(program, update.next, on_device, {.is_to_host = false}, passing.origin),
+          host_copy_stage(program, on_device, update.state, {.is_to_host = true}, passing.origin)};
+}
+
 }  // namespace
 
 Indices place_in_whole(const TensorType& whole, const TensorType& part, Indices at, const Index& trip,
@@ -45,6 +55,14 @@ Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& trip
   stage.stores.push_back(
       {to, fetches ? in_part : in_whole, program.load(from, fetches ? in_whole : in_part)});
   return stage;
+}
+
+Stage host_copy_stage(Program& program, BufferId from, BufferId to, plan::Copy copy, const Location& origin) {
+  const Indices start(program.buffers[from].type.rank());
+  return {.label = copy.is_to_host ? "to_host" : "from_host",
+          .origin = origin,
+          .stores = {{to, start, program.load(from, start)}},
+          .kind = copy};
 }
 
 void update_in_place(Program& program, std::vector<Stage>& stages, const std::vector<Update>& updates) {
@@ -75,10 +93,11 @@ void update_in_place(Program& program, std::vector<Stage>& stages, const std::ve
       program.buffers[update.state].is_read_updated = !readers[update.next].empty();
       for (Store& store : stages[writer].stores) store.buffer = update.state;
     } else {
-      stages.push_back(copy_stage(program, update.next, update.state));
-      const int64_t copier = graph.add_node();
-      graph.add_edge(writer, copier);
-      writer = copier;
+      for (Stage& copy : copies_for(program, update)) {
+        stages.push_back(std::move(copy));
+        const int64_t copier = graph.add_node();
+        graph.add_edge(std::exchange(writer, copier), copier);
+      }
     }
     for (const int64_t reader : readers[update.state]) graph.add_edge(reader, writer);
   }

@@ -23,5 +23,7 @@ Indices place_in_whole(const TensorType& whole, const TensorType& part, Indices 
 /// A stage that copies a whole buffer. If one of the two is larger, it copies that one's row or chunk for
 /// `trip`, along `axis`.
 Stage copy_stage(Program& program, BufferId from, BufferId to, const Index& trip = {}, int64_t axis = 0);
+/// Between the device and the host.
+Stage host_copy_stage(Program& program, BufferId from, BufferId to, plan::Copy copy, const Location& origin);
 
 }  // namespace gradplan::codegen

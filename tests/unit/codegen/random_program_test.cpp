@@ -185,6 +185,27 @@ TEST(RandomPrograms, MatchWithPauses) { compare_programs(Family::pauses, 2); }
 TEST(RandomPrograms, MatchAroundLargeContractions) { compare_programs(Family::large_contraction, 25); }
 TEST(RandomPrograms, MatchThroughConvolutions) { compare_programs(Family::convolutions, 10); }
 
+// The new value goes to the host before loops, after which the old one is fetched again.
+TEST(HostState, KeepsItsOldValueUntilTheLastFetch) {
+  const std::string text = R"(gpir 2
+state parameter @s: f32[33,3,6,1] = constant(0.0)
+func @step(%w: f32[2,3,3,3], %next: f32[33,3,6,1], %seed: f32[33,3,6,1]) {
+  %s = read {state = "s"} : f32[33,3,6,1]
+  %0 = reduce_sum %s {axes = [1]} : f32[33,6,1]
+  %1 = broadcast %0 {axes = [0,2,3]} : f32[33,3,6,1]
+  %2 = mul %s, %1 : f32[33,3,6,1]
+  %3 = conv %2, %w {stride = [2,2], dilation = [1,1], padding = [-1,1], groups = 1, winograd = 0} : f32[33,2,1,1]
+  %4 = grad %3, %3, %s {outputs = 1} : f32[33,3,6,1]
+  write %next {state = "s"}
+  %5 = sin %4 : f32[33,3,6,1]
+  %6 = grad %5, %seed, %s {outputs = 1} : f32[33,3,6,1]
+  return %4 as "first", %6 as "second"
+})";
+  const Reference reference = reference_for(text, 0);
+  for (const int64_t thirds : {0, 1, 2})
+    EXPECT_EQ(find_difference(text, reference, Trial{runnable_targets().back(), thirds}), "") << thirds;
+}
+
 TEST(RandomPrograms, MatchWhenTheirAxesArePadded) {
   size_t refused = 0;
   size_t tensors = 0;
