@@ -127,7 +127,7 @@ class Gpu:
 
 def norms_without_waiting(tensors, dtype):
     """To read those on the GPU would order its streams, and hide a missing wait. They count as unchanged."""
-    return torch._foreach_norm([x if x.is_cpu else torch.zeros(1) for x in tensors], dtype=dtype)
+    return [torch.zeros((), dtype=dtype) for _ in tensors]
 
 
 @pytest.fixture

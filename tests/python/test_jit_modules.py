@@ -9,6 +9,7 @@ import sys
 import warnings
 import weakref
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -175,7 +176,7 @@ def test_an_activation_that_retains_its_gradient_gets_it():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("through", ["data", "numpy", "input"])
+@pytest.mark.parametrize("through", ["data", "numpy", "input", "signs", "order"])
 def test_a_hidden_write_before_a_pass_that_repeats_the_call_is_an_error(through, dtype):
     model = gradplan.jit(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(dtype))
     x = torch.randn(6, 4, dtype=dtype, requires_grad=True)
@@ -185,10 +186,45 @@ def test_a_hidden_write_before_a_pass_that_repeats_the_call_is_an_error(through,
     score = model(x).sum()
     if through == "numpy":
         model[0].weight.detach().view(torch.int16).numpy()[0, :2] = 0
+    elif through == "signs":
+        model[0].weight.data.neg_()
+    elif through == "order":
+        model[0].weight.data = model[0].weight.data.flip(0)
     else:
         (x if through == "input" else model[0].weight).data.clamp_(-0.1, 0.1)
     with pytest.raises(gradplan.Error, match=rf"{__file__}:\d+: .* changed through .data or NumPy"):
         torch.autograd.grad(score, x, create_graph=True)
+
+
+def test_a_hidden_write_to_many_indices_is_an_error_too():
+    table = torch.randn(8, requires_grad=True)
+    function = gradplan.jit(lambda rows: table[rows].square().mean())
+    rows = torch.arange(1 << 20) % 7  # too many to copy for the backward pass
+    for _ in range(CALLS):
+        function(rows).backward()
+    score = function(rows)
+    rows.numpy()[:] = 7
+    with pytest.raises(gradplan.Error, match=r"changed through \.data or NumPy"):
+        torch.autograd.grad(score, table, create_graph=True)
+
+
+@pytest.mark.parametrize("layouts", list(permutations([torch.contiguous_format, torch.channels_last])))
+def test_another_layout_before_a_pass_that_repeats_the_call_is_no_write(layouts):
+    def loss_of(model, x):
+        x = x.clone().requires_grad_()
+        model[1].weight.data = model[1].weight.data.contiguous(memory_format=layouts[0])
+        score = model(x).square().sum()
+        model[1].weight.data = model[1].weight.data.contiguous(memory_format=layouts[1])
+        return torch.autograd.grad(score, x, create_graph=True)[0].square().sum()
+
+    def gradient(wrap):
+        torch.manual_seed(0)
+        model, x = wrap(nn.Sequential(nn.Tanh(), nn.Conv2d(3, 4, 3))), torch.randn(2, 3, 5, 5)
+        for _ in range(CALLS):
+            loss_of(model, x).backward()
+        return model[1].weight.grad
+
+    assert_close(gradient(gradplan.jit), gradient(lambda model: model), rtol=1e-4, atol=1e-4)
 
 
 def test_parameters_may_move_before_the_backward_pass():

@@ -49,6 +49,7 @@ _FALLIBLE: dict[str, list[Any]] = {
     "describe_options": [],
     "resolve_target": [c_char_p],
     "parse_bytes": [c_char_p, POINTER(c_int64)],
+    "hash_memory": [c_void_p, c_int64, POINTER(c_int64)],
     "monitor_create": [_OUT],
     "monitor_doing": [c_void_p],
     "monitor_timings": [c_void_p],
@@ -193,6 +194,12 @@ def parse_bytes(text: str) -> int:
     count = c_int64()
     _check(_library().gradplan_parse_bytes(_c_string(text), byref(count)), ValueError)
     return count.value
+
+
+def hash_memory(address: int, size: int) -> int:
+    found = c_int64()
+    _check(_library().gradplan_hash_memory(address, size, byref(found)))
+    return found.value
 
 
 def compare_samples(state: list[Any], entries: list[Any]) -> None:

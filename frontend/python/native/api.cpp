@@ -20,6 +20,7 @@
 #include "runtime/pins.h"
 #include "runtime/replicas/callbacks.h"
 #include "support/budget_error.h"
+#include "support/hash.h"
 #include "support/pages.h"
 #include "support/units.h"
 
@@ -111,6 +112,10 @@ Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes) {
     if (!bytes) user_error("'{}' is not a size such as 512MiB or 2GB", size);
     *out_bytes = *bytes;
   });
+}
+
+Outcome gradplan_hash_memory(const std::byte* start, int64_t bytes, int64_t* out_hash) {
+  return guarded([&] { *out_hash = static_cast<int64_t>(hash_bytes({start, static_cast<size_t>(bytes)})); });
 }
 
 Outcome gradplan_monitor_create(CompileMonitor** out_monitor) {

@@ -48,6 +48,7 @@ Outcome gradplan_describe_options();
 /// Gives the text "TARGET ARCH" of a plan with these options.
 Outcome gradplan_resolve_target(const char* options);
 Outcome gradplan_parse_bytes(const char* size, int64_t* out_bytes);
+Outcome gradplan_hash_memory(const std::byte* start, int64_t bytes, int64_t* out_hash);
 
 /// Any thread may use a monitor while another compiles with it.
 Outcome gradplan_monitor_create(CompileMonitor** out_monitor);
