@@ -46,7 +46,9 @@ gradplan_library(gp_passes
   memory/task_graph.cpp
   memory/ties.cpp
   memory/timeline.cpp
+  padding/checks.cpp
   padding/fitter.cpp
+  padding/movement.cpp
   padding/pad_axes.cpp
   padding/padded.cpp
   padding/resampling.cpp

@@ -267,4 +267,8 @@ Padded Padding::reshaped(Padded x, const std::vector<Series>& lengths) {
   return {reshape(x.value == unmoved ? whole : x.value, bounds_of(lengths)), axes, x.is_zeroed};
 }
 
+Value where(Value flag, Value if_true, const Operand& if_false) {
+  return select(broadcast(flag, if_true.shape(), {}), if_true, if_false);
+}
+
 }  // namespace gradplan::passes

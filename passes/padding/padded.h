@@ -3,6 +3,7 @@
 #include <set>
 #include <vector>
 
+#include "ir/ops.h"
 #include "passes/padding/samples.h"
 
 namespace gradplan::passes {
@@ -74,5 +75,7 @@ class Padding {
 
 /// The elements of `x` at the `positions` along an axis, which are a vector.
 ir::Value take(ir::Value x, int64_t axis, ir::Value positions);
+/// Selects by a scalar.
+ir::Value where(ir::Value flag, ir::Value if_true, const ir::Operand& if_false);
 
 }  // namespace gradplan::passes

@@ -2,7 +2,6 @@
 
 #include <limits>
 #include <ranges>
-#include <regex>
 
 #include "ir/attention.h"
 #include "ir/axes.h"
@@ -14,6 +13,8 @@
 #include "ir/regions.h"
 #include "ir/rewriter.h"
 #include "ir/tables.h"
+#include "passes/padding/checks.h"
+#include "passes/padding/movement.h"
 #include "passes/padding/padded.h"
 #include "passes/padding/resampling.h"
 
@@ -40,20 +41,10 @@ bool may_vary(const Op& op, std::string_view attribute, const Samples& samples) 
          attribute == "count" || attribute == "trips";
 }
 
-double value_of_pad(const Op& op) {
-  const Attribute& value = op.attributes.at("value");
-  const auto* integer = std::get_if<int64_t>(&value);
-  return integer != nullptr ? static_cast<double>(*integer) : std::get<double>(value);
-}
-
 Values values_of(const Paddeds& paddeds) {
   Values values;
   for (const Padded& each : paddeds) values.push_back(each.value);
   return values;
-}
-
-Value where(Value flag, Value if_true, const Operand& if_false) {
-  return select(broadcast(flag, if_true.shape(), {}), if_true, if_false);
 }
 
 class Padder {
@@ -188,8 +179,14 @@ class Padder {
     if (old.is(kForget)) return as_compact(old, builder().add_like(old, values_of(in)));
     if (old.is(kOutput) || old.is(kPause))
       return as_compact(old, builder().add_like(old, compact_operands_of(old)));
-    if (old.is(kCheck)) return check(old, in[0]);
-    if (old.is(kCheckCondition) || old.is(kCheckNonFinite)) return check_position(old, values_of(in));
+    if (old.is(kCheck)) {
+      check_padded(old, in[0], is_running_, samples_, padding_);
+      return {};
+    }
+    if (old.is(kCheckCondition) || old.is(kCheckNonFinite)) {
+      check_padded_position(old, values_of(in), is_running_, samples_, padding_);
+      return {};
+    }
     if (old.is(kScan)) return as_compact(old, scan_of(old));
     if (old.is(kCond)) {
       const auto branch = [&](size_t index) {
@@ -301,8 +298,8 @@ class Padder {
   /// The operands' mixed axes are compact.
   Value build(const Op& old, const Paddeds& in) {
     Values operands = values_of(in);
-    if (old.is(kSlice)) return slice_of(old, operands[0]);
-    if (old.is(kPad)) return pad_of(old, operands[0]);
+    if (old.is(kSlice)) return slice_padded(old, operands[0], samples_, padding_);
+    if (old.is(kPad)) return pad_padded(old, operands[0], samples_, padding_);
     if (old.is(kResample)) return resample_padded(old, operands[0], samples_, padding_);
     if (old.is(kGather)) {
       const Series length = samples_.length(old.operands[0], old.attributes.integer("axis"));
@@ -312,64 +309,7 @@ class Padder {
       }
     }
     const Value result = builder().add_like(old, operands)[0];
-    return old.is(kConcat) ? without_gaps(old, result) : result;
-  }
-
-  /// The padding of `x` holds the op's value.
-  Value pad_of(const Op& old, Value x) {
-    Attributes rest = old.attributes;
-    for (int64_t axis = 0; axis < x.rank(); ++axis) {
-      const Series low = samples_.attribute(old, "low", axis);
-      const Series interior = samples_.attribute(old, "interior", axis);
-      if (is_fixed(low) && is_fixed(interior)) continue;
-      const Value own = padding_.positions(old.type().shape[axis]);
-      const Value offset = own - padding_.number(low, own.type());
-      const Value period = padding_.number(interior, own.type()) + 1.0;
-      const Value from = floor_div(offset, period);
-      const Value is_inside = ge(from, 0.0) & lt(from, static_cast<double>(x.shape()[axis]));
-      const Value is_taken = is_inside & eq(from * period, offset);
-      x = take(x, axis, from);
-      x = select(broadcast(is_taken, x.shape(), {axis}), x, value_of_pad(old));
-      for (const char* name : {"low", "high", "interior"}) {
-        Ints counts = rest.ints(name);
-        counts[axis] = 0;
-        rest.set(name, counts);
-      }
-    }
-    return apply(kPad, {x}, rest);
-  }
-
-  Value slice_of(const Op& old, Value x) {
-    Ints start = old.attributes.ints("start");
-    Ints stop = old.attributes.ints("stop");
-    Ints step = old.attributes.ints("step");
-    for (int64_t axis = 0; axis < x.rank(); ++axis) {
-      const Series first = samples_.attribute(old, "start", axis);
-      const Series stride = samples_.attribute(old, "step", axis);
-      if (is_fixed(first) && is_fixed(stride)) continue;
-      const Value own = padding_.positions(old.type().shape[axis]);
-      const Value spaced = own * padding_.number(stride, own.type());
-      x = take(x, axis, spaced + padding_.number(first, own.type()));
-      start[axis] = 0;
-      stop[axis] = x.shape()[axis];
-      step[axis] = 1;
-    }
-    return slice(x, start, stop, step);
-  }
-
-  /// Each part of a concatenation has brought its padding along.
-  Value without_gaps(const Op& old, Value joined) {
-    const int64_t axis = old.attributes.integer("axis");
-    const Value own = padding_.positions(joined.shape()[axis]);
-    Value end = full_like(own, 0);
-    Value from = own;
-    for (const Value part : std::span(old.operands).first(old.operands.size() - 1)) {
-      const Series length = samples_.length(part, axis);
-      const Value count = padding_.number(length, own.type());
-      end = end + count;
-      if (!is_fixed(length)) from = from + select(ge(own, end), static_cast<double>(length[0]) - count, 0.0);
-    }
-    return from == own ? joined : take(joined, axis, from);
+    return old.is(kConcat) ? without_gaps(old, result, samples_, padding_) : result;
   }
 
   Paddeds attention_of(const Op& old, Paddeds in) {
@@ -399,49 +339,6 @@ class Padder {
                                   : Values{attention(x[0], x[1], x[2], scoring)};
     for (size_t i = 0; i < values.size(); ++i) results[i].value = values[i];
     return results;
-  }
-
-  // Checks
-
-  /// A message must not state a size that changes.
-  std::string subject_of(const Op& old) const {
-    const std::string& subject = old.attributes.text("subject");
-    static const std::regex kNumber("[0-9]+");
-    return samples_.varies(old, "subject") ? std::regex_replace(subject, kNumber, "n") : subject;
-  }
-
-  Paddeds check(const Op& old, const Padded& integers) {
-    Value x = padding_.zeroed(padding_.compact(integers)).value;
-    if (is_running_) x = where(is_running_, x, 0.0);
-    const Series limit = samples_.attribute(old, "limit");
-    const Ints& ignored = old.attributes.ints("ignored");
-    if (is_fixed(limit)) {
-      ir::check(x, limit[0], ignored, subject_of(old));
-      return {};
-    }
-    x = convert(x, DType::i64);
-    Value holds = ge(x, 0.0) & lt(x, padding_.number(limit, x.type()));
-    for (const int64_t each : ignored) holds = holds | eq(x, static_cast<double>(each));
-    require(holds, subject_of(old) + " {} is out of range", x);
-    return {};
-  }
-
-  /// Its first operand holds a row-major position, which the plan will read by the shape at the bounds.
-  Paddeds check_position(const Op& old, Values operands) {
-    if (is_running_) operands[0] = where(is_running_, operands[0], 0.0);
-    if (samples_.varies(old, "shape")) {
-      Factors lengths;
-      for (int64_t axis = 0; axis < std::ssize(old.attributes.ints("shape")); ++axis)
-        lengths.push_back(samples_.attribute(old, "shape", axis));
-      const Value code = operands[0];
-      const Value position = old.is(kCheckNonFinite) ? floor_div(code, 4.0) : maximum(code - 1.0, 0.0);
-      const Value moved = padding_.place_of(position, lengths) - position;
-      operands[0] = code + moved * (old.is(kCheckNonFinite) ? 4.0 : 1.0);
-    }
-    Attributes attributes = old.attributes;
-    attributes.set("subject", subject_of(old));
-    builder().add(*old.def, operands, attributes);
-    return {};
   }
 
   // Regions

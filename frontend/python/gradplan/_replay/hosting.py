@@ -194,6 +194,20 @@ def _shares_memory(result: Tensor, operand: _Operand) -> bool:
     return result.layout is not torch.strided or internals.is_alias(result, operand.copy)
 
 
+def _can_return(
+    result: Any, made: list[Tensor], operands: list[_Operand], written: list[_Operand], is_users: bool
+) -> bool:
+    """Whether the step can take over what PyTorch has made of the copies."""
+    # What a Function passes on unchanged is a tensor of its own to autograd.
+    unshared = [each for each in made if not (is_users and each.requires_grad)]
+    return (
+        (is_users or _is_plain(result))
+        and all(_fits_plans(each.tensor) for each in written)
+        and all(_fits_plans(each) for each in made if each.requires_grad)
+        and not any(_shares_memory(each, operand) for each in unshared for operand in operands)
+    )
+
+
 def run(
     call: Call,
     function: Callable[..., Any],
@@ -219,14 +233,9 @@ def run(
 
         steps = {id(each.copy): each.tensor for each in operands}  # what the step gets for each result
         made = list({id(x): x for x in parts_of(result, Tensor) if id(x) not in steps}.values())
-        is_lost = any(each.copy.shape != each.leaf.shape for each in operands)
-        written = [] if is_lost else [each for each in operands if each.is_written]
-        is_lost |= not all(_fits_plans(each.tensor) for each in written)
-        is_lost |= any(each.requires_grad and not _fits_plans(each) for each in made)
-        is_lost |= not is_users and not _is_plain(result)
-        # What a Function passes on unchanged is a tensor of its own to autograd.
-        unshared = [each for each in made if not (is_users and each.requires_grad)]
-        is_lost |= any(_shares_memory(each, operand) for each in unshared for operand in operands)
+        is_resized = any(each.copy.shape != each.leaf.shape for each in operands)
+        written = [] if is_resized else [each for each in operands if each.is_written]
+        is_lost = is_resized or not _can_return(result, made, operands, written, is_users)
         changed = [each for each in written if each.copy.grad_fn is not each.history]  # for autograd too
         overwritten = [(x.tensor, x.copy.detach().clone()) for x in written if x.copy.grad_fn is x.history]
         tracked = [each for each in operands if each.leaf.requires_grad]
