@@ -7,6 +7,7 @@ gradplan_library(gp_cpu
   emit_scatter_sort.cpp
   emit_transposing.cpp
   emit_vectorized.cpp
+  guarded_parts.cpp
   join_functions.cpp
   loops.cpp
   opaque_masks.cpp

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "codegen/cpu/guarded_parts.h"
 #include "codegen/cpu/stage_emitters.h"
 
 namespace gradplan::codegen::cpu {
@@ -68,7 +69,7 @@ void emit_kernel(Program& program, const Kernel& kernel, const std::string& name
       for_each_edge(context, stage,
                     [&](const ir::Ints& extents) { emit_scatter_or_sort(context, stage, extents, machine); });
     } else {
-      emit_loop_nest(context, stage, machine);
+      for (const Stage& part : cut_into_parts(program, kernel, stage)) emit_loop_nest(context, part, machine);
     }
   };
   emit_loop(

@@ -17,6 +17,10 @@ constexpr int64_t kMaxUnroll = 4;
 constexpr int64_t kUnrolledOperations = 64;
 // A stage with fewer points is over before unrolling has gained what it costs to compile.
 constexpr int64_t kMinUnrolledPoints = 1 << 14;
+// A series is a long chain in which each instruction waits for the last, and a core does not look far enough
+// ahead to overlap several. A vector of so many bytes takes several registers, whose chains run side by side.
+constexpr int64_t kSeriesBytes = 128;
+constexpr int64_t kMinSeriesPoints = 1 << 12;
 // In operations: each lane of a gather or scatter, and summing across a vector.
 constexpr double kCostPerGatheredLane = 1.5;
 constexpr double kCostOfHorizontalSum = 10;
@@ -39,7 +43,9 @@ class VectorizedStage {
     for (const Loop& loop : loops) {
       if (loop.axis != vector_.axis) (loop.reduced ? reduced_ : parallel_).push_back(loop);
     }
-    unroll_ = choose_unroll(machine);
+    const int64_t registers = choose_registers(machine);
+    unroll_ = std::max<int64_t>(choose_unroll(machine) / registers, 1);
+    width_ *= registers;
   }
 
   void emit() {
@@ -66,6 +72,29 @@ class VectorizedStage {
                                    std::max<int64_t>(unroll, 2));
     }
     return std::bit_floor(static_cast<uint64_t>(unroll));
+  }
+
+  /// For each vector.
+  int64_t choose_registers(const Machine& machine) const {
+    const ExprClosure& closure = stage_.closure();
+    int64_t bytes = machine.vector_bytes;
+    // A part of a line that passes the cache by costs more than it saves.
+    if (std::ranges::any_of(stage_.stores, &Store::is_streamed)) bytes = kCacheLineBytes;
+    if (stage_.points() >= kMinSeriesPoints && std::ranges::any_of(closure.exprs, is_series, &Expr::op) &&
+        std::ranges::none_of(closure.loads, &Expr::guard))
+      bytes = kSeriesBytes;
+    int64_t registers = bytes / machine.vector_bytes;
+    while (registers > 1 && !is_dense(registers * width_)) registers /= 2;
+    return registers;
+  }
+
+  /// Whether the loop has a vector of so many lanes, and that needs no gather.
+  bool is_dense(int64_t lanes) const {
+    return vector_.extent >= lanes && std::ranges::all_of(accesses(stage_), [&](const Access& access) {
+             const Index address = context_.program.address(access.buffer, *access.indices);
+             const auto stride = lane_stride(context_.kernel, stage_, address, vector_.axis, lanes);
+             return stride == 0 || stride == 1;
+           });
   }
 
   void choose_vector_loop(const std::vector<Loop>& loops) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "codegen/cpu/blocking.h"
 #include "codegen/kernel/loops.h"
 #include "ir/ops.h"
 
@@ -13,6 +14,7 @@ namespace {
 constexpr double kLatency = 8;
 constexpr double kLoopOverhead = 1;
 constexpr double kTransposeTimePerElement = 0.6;
+constexpr double kPackTimePerElement = 1;
 constexpr double kTilesPerImage = 10;
 constexpr double kOutermostRowsPenalty = 1.05;
 constexpr int64_t kCacheWays = 8;
@@ -67,7 +69,9 @@ class Chooser {
     std::ranges::stable_sort(row_axes, {},
                              [&](int64_t row) { return std::abs(stride_along(address, row).value_or(0)); });
 
-    const double rearranging = rearranging_time(axis, vector);
+    // A vector operand that is contiguous needs such a copy too, so only a transposed one makes it count.
+    const bool transposes = stride_along(program_.address(vector), axis) != 1;
+    const double rearranging = rearranging_time(axis, vector) + (transposes ? packing_time(broadcast) : 0);
     for (int64_t vectors = std::min(kMaxVectors, ceil_div(extent(axis), lanes_)); vectors > 0; --vectors) {
       const int64_t rows =
           std::min(kMaxRows, (machine_.vector_registers - vectors - kSpareRegisters) / vectors);
@@ -128,17 +132,34 @@ class Chooser {
     const Store& store = stage_.stores[0];
     double elements = 0;
     if (stride_along(program_.address(vector), axis) != 1) {
-      double touched = 1;
-      for (int64_t other = 0; other < std::ssize(stage_.axes); ++other) {
-        if (depends_on_axis(vector, other)) touched *= static_cast<double>(extent(other));
-      }
       // An image with padding is copied by every tile that reads it.
-      elements += touched * (vector->guard() != nullptr ? kTilesPerImage : 1);
+      elements += touched_by(vector) * (vector->guard() != nullptr ? kTilesPerImage : 1);
     }
     if (stride_along(program_.address(store.buffer, store.indices), axis) != 1) {
       elements += static_cast<double>(program_.buffers[store.buffer].type.elements());
     }
     return elements * kTransposeTimePerElement;
+  }
+
+  /// A broadcast operand whose terms lie far apart is copied by each tile, in every trip of a loop.
+  double packing_time(const Expr* broadcast) const {
+    const ir::Ints terms = reduction_order(program_, stage_);
+    const Index address = program_.address(broadcast);
+    const auto is_near = [&](int64_t axis) {
+      return std::abs(stride_along(address, axis).value_or(0)) * byte_size(broadcast->dtype) <=
+             kMaxPitchBytes;
+    };
+    if (terms.empty() || std::ranges::any_of(terms, is_near)) return 0;
+    const auto elements = static_cast<double>(program_.buffers[broadcast->number].type.elements());
+    return kPackTimePerElement * std::min(elements, touched_by(broadcast));
+  }
+
+  double touched_by(const Expr* load) const {
+    double points = 1;
+    for (int64_t axis = 0; axis < std::ssize(stage_.axes); ++axis) {
+      if (depends_on_axis(load, axis)) points *= static_cast<double>(extent(axis));
+    }
+    return points;
   }
 
   Program& program_;

@@ -27,8 +27,6 @@ bool fills_lines(Program& program, const Kernel& kernel, const Stage& stage, con
 }  // namespace
 
 void stream_stores(Program& program, const Machine& machine) {
-  // A part of a line that passes the cache by costs more than it saves.
-  if (machine.vector_bytes < kCacheLineBytes) return;
   for (Kernel& kernel : program.kernels) {
     for (Stage& stage : kernel.stages) {
       for (Store& store : stage.stores) {
@@ -39,9 +37,12 @@ void stream_stores(Program& program, const Machine& machine) {
         const auto is_read_by = [&](const Stage& other) {
           return std::ranges::count(other.closure().loads, store.buffer, &Expr::number) > 0;
         };
+        // With narrower vectors, the readers of planes that fit in cache lose more than their writer gains.
+        const bool has_many_places =
+            machine.vector_bytes >= kCacheLineBytes &&
+            std::ranges::count(stage.stores, store.buffer, &Store::buffer) > kFollowedPlaces;
         store.is_streamed =
-            (static_cast<double>(buffer.bytes()) > machine.traits.cache_bytes ||
-             std::ranges::count(stage.stores, store.buffer, &Store::buffer) > kFollowedPlaces) &&
+            (static_cast<double>(buffer.bytes()) > machine.traits.cache_bytes || has_many_places) &&
             fills_lines(program, kernel, stage, store) && std::ranges::none_of(kernel.stages, is_read_by);
       }
     }

@@ -57,7 +57,7 @@ struct Store {
   /// If set, the op that combines `value` over the stage's reduced axes. Else it is stored at every point.
   const ir::OpDef* combine = nullptr;
   ir::AttentionPart part{};  ///< In a stage of attention, what it holds. `value` then only has its type.
-  bool is_streamed = false;  ///< Its vectors of 64 bytes are aligned, and pass the cache by.
+  bool is_streamed = false;  ///< Its vectors of whole cache lines are aligned, and pass the cache by.
 };
 
 /// The expressions that some roots depend on, operands first.

@@ -131,7 +131,7 @@ void PointEmitter::store(const Store& store, Value* value) {
   if (dtype == DType::boolean)
     value = builder.CreateZExt(value, memory_type(builder.getContext(), dtype, lanes_.lanes));
   if (lanes_.lanes == 1 || stride(context_.program.address(store.buffer, store.indices)) == 1) {
-    const bool streams = store.is_streamed && lanes_.lanes * byte_size(dtype) == kStreamedBytes;
+    const bool streams = store.is_streamed && lanes_.lanes * byte_size(dtype) % kStreamedBytes == 0;
     llvm::StoreInst* write =
         builder.CreateAlignedStore(value, pointer(store.buffer, store.indices),
                                    streams ? llvm::Align(kStreamedBytes) : alignment_of(dtype));

@@ -19,12 +19,13 @@ using llvm::Value;
 
 bool is_signed(DType dtype) { return dtype == DType::i64 || dtype == DType::i32; }
 
+const std::map<const ir::OpDef*, Value* (*)(IRBuilderBase&, Value*)> kSeries{
+    {&ir::kExp, emit_exp},     {&ir::kExpm1, emit_expm1}, {&ir::kLog, emit_log},
+    {&ir::kLog1p, emit_log1p}, {&ir::kTanh, emit_tanh},   {&ir::kLogistic, emit_logistic},
+    {&ir::kErf, emit_erf},     {&ir::kSin, emit_sin},     {&ir::kCos, emit_cos}};
+
 Value* emit_float(IRBuilderBase& b, const ir::OpDef& op, Value* x, Value* y) {
-  static const std::map<const ir::OpDef*, Value* (*)(IRBuilderBase&, Value*)> functions{
-      {&ir::kExp, emit_exp},     {&ir::kExpm1, emit_expm1}, {&ir::kLog, emit_log},
-      {&ir::kLog1p, emit_log1p}, {&ir::kTanh, emit_tanh},   {&ir::kLogistic, emit_logistic},
-      {&ir::kErf, emit_erf},     {&ir::kSin, emit_sin},     {&ir::kCos, emit_cos}};
-  if (const auto found = functions.find(&op); found != functions.end()) return found->second(b, x);
+  if (const auto found = kSeries.find(&op); found != kSeries.end()) return found->second(b, x);
   const auto number = [&](double value) { return llvm::ConstantFP::get(x->getType(), value); };
   if (&op == &ir::kBits)
     return b.CreateBitCast(x, x->getType()->getWithNewType(b.getIntNTy(x->getType()->getScalarSizeInBits())));
@@ -120,6 +121,8 @@ llvm::Type* memory_type(llvm::LLVMContext& context, DType dtype, int64_t lanes) 
   if (dtype == DType::f64) return widened(llvm::Type::getDoubleTy(context), lanes);
   return widened(llvm::Type::getIntNTy(context, 8 * byte_size(dtype)), lanes);
 }
+
+bool is_series(const ir::OpDef* op) { return kSeries.contains(op); }
 
 int64_t lanes_of(const Value* value) {
   const auto* vector = llvm::dyn_cast<llvm::FixedVectorType>(value->getType());

@@ -21,6 +21,8 @@ llvm::Type* register_type(llvm::LLVMContext& context, DType dtype, int64_t lanes
 /// The type in memory. A boolean is i8.
 llvm::Type* memory_type(llvm::LLVMContext& context, DType dtype, int64_t lanes = 1);
 int64_t lanes_of(const llvm::Value* value);
+/// Whether its code is a polynomial, as that of `exp` is.
+bool is_series(const ir::OpDef* op);
 
 llvm::Value* emit_constant(llvm::LLVMContext& context, DType dtype, ir::Scalar value, int64_t lanes = 1);
 /// What a reduction by `combine` starts from.

@@ -54,6 +54,28 @@ const std::vector<Case> kCases{
        const Value picked = gather(p.in({1, 1, 4}, DType::i32), p.in({1, 1, 4}, DType::i64), 1);
        p.out({pad(pad(picked, {0, 1, 2}, {0, 1, 0}, {0, 0, 0}, 1), {0, 0, 3}, {0, 0, 0}, {0, 0, 0})});
      }},
+    {"SeriesInWideVectors", [](Program& p) {
+       for (const DType dtype : {DType::f32, DType::f64}) {
+         const Value x = p.in({47, 32 * 3 + 29}, dtype);
+         p.out({softplus(x), reduce_sum(softplus(x * 0.5), {1}), reduce_sum(softplus(x * 0.25), {0}), softmax(x, 1)});
+       }
+     }},
+    {"PartsOfAJoin", [](Program& p) {
+       const Value x = p.in({150, 61});
+       const Value joined = concat({softplus(slice_axis(x, 1, 20, 61)), -slice_axis(x, 1, 0, 20)}, 1);
+       const Value planes = concat({p.in({90, 1, 40}) * 2.0, softplus(p.in({90, 2, 40}))}, 1);
+       p.out({joined * x, reduce_sum(joined, {0}), planes + p.in({90, 3, 40})});
+     }},
+    {"GradientOfASplit", [](Program& p) {
+       const Value x = p.in({70, 4 * 37});
+       const auto gate = [&](int64_t i) { return slice_axis(x, 1, 37 * i, 37 * (i + 1)); };
+       p.with_gradients(softplus(gate(0)) * gate(1) + softplus(gate(3)), {x});
+     }},
+    {"LargerThanTheCache", [](Program& p) {
+       const Value rows = concat({softplus(p.in({2100, 496})), -softplus(p.in({2100, 528}))}, 1);
+       const auto corner = [&](int64_t row, int64_t column) { return slice(rows, {row, column}, {row + 2090, column + 1020}, {1, 1}); };
+       p.out({dot(corner(0, 0), p.in({1020, 9}), "mk,kn->mn"), dot(corner(10, 4), p.in({2090, 9}), "km,kn->mn")});
+     }},
     {"CausalBands", [](Program& p) {
        for (const auto& [queries, keys] : {std::pair(200, 200), {290, 131}, {129, 300}}) {
          const Values qkv{p.in({2, queries, 8}), p.in({2, keys, 8}), p.in({2, keys, 5})};
@@ -266,6 +288,7 @@ TEST(ScheduleCases, ReachEverySchedule) {
                                     {"scratch", ".room"},
                                     {"update", ".room"},
                                     {"row_owners"},
+                                    {"past the cache"},
                                     {"kernel pack"}});
   }
   expect_reached(
